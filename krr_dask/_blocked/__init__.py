@@ -1,0 +1,1 @@
+"""Passes over blocks, the kernel matrix as an operator, and the Zarr tile store."""

@@ -1,0 +1,1 @@
+"""Rows of data in blocks, and the places where they are kept."""

@@ -1,0 +1,24 @@
+"""Checks on values that name the place of a fault."""
+
+import numpy as np
+from scipy import sparse
+
+from krr_dask._types import Matrix
+from krr_dask.errors import InputError
+
+
+def require_finite(name: str, values: Matrix, first_row: int = 0) -> None:
+    if np.isfinite(values.data if sparse.issparse(values) else values).all():
+        return
+    if sparse.issparse(values):
+        entries = values.tocoo()
+        at = np.argmin(np.isfinite(entries.data))
+        value, place = entries.data[at], (entries.row[at], entries.col[at])
+    else:
+        place = tuple(np.argwhere(~np.isfinite(values))[0])
+        value = values[place]
+    where = f"row {first_row + place[0]}" + (f", column {place[1]}" if len(place) > 1 else "")
+    raise InputError(
+        f"{name} contains {'NaN' if np.isnan(value) else 'infinity'} at {where} (counted from 0). "
+        "Remove that row or fill in the value."
+    )

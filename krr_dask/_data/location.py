@@ -1,0 +1,150 @@
+"""A file or folder, on local disk or behind fsspec."""
+
+import io
+import os
+import shutil
+import uuid
+import zipfile
+from dataclasses import dataclass, field
+from typing import Any
+
+import fsspec
+import numpy as np
+from scipy import sparse
+
+from krr_dask._types import State
+from krr_dask.errors import BudgetError, InputError, StorageError
+
+
+def size_text(size: float) -> str:
+    for unit, step in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
+        if size >= step:
+            return f"{size / step:,.{0 if size >= 100 * step else 1}f} {unit}"
+    return f"{size / 1e3:.0f} kB"
+
+
+@dataclass(frozen=True)
+class Location:
+    """An absolute path or a URL, with the options that open it. The options may be secret, and never print."""
+
+    url: str
+    options: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    @classmethod
+    def of(cls, path: "str | os.PathLike[str] | Location", options: dict[str, Any] | None = None) -> "Location":
+        if isinstance(path, Location):
+            return path
+        # Zarr's writes are atomic for plain paths, but not for file:// URLs.
+        url = os.fspath(path).removeprefix("file://")
+        return cls(url.rstrip("/") if "://" in url else os.path.abspath(os.path.expanduser(url)), options or {})
+
+    def __str__(self) -> str:
+        return self.url
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(f"{self.url}/{name}", self.options)
+
+    @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Location":
+        return Location(self.url.rpartition("/")[0] or "/", self.options)
+
+    @property
+    def local(self) -> bool:
+        return "://" not in self.url
+
+    @property
+    def _remote_options(self) -> dict[str, Any]:
+        return {"use_listings_cache": False, **self.options}
+
+    @property
+    def fs(self) -> Any:
+        if self.local:
+            return fsspec.filesystem("file")
+        try:
+            return fsspec.core.url_to_fs(self.url, **self._remote_options)[0]
+        except (ImportError, ValueError) as error:
+            raise InputError(f"Cannot open {self}: {error}.") from error
+
+    def exists(self) -> bool:
+        return bool(self.fs.exists(self.url))
+
+    def names(self) -> list[str]:
+        """The entries of a folder, sorted; none if it does not exist."""
+        try:
+            return sorted(path.rstrip("/").rpartition("/")[2] for path in self.fs.ls(self.url, detail=False))
+        except FileNotFoundError:
+            return []
+
+    def make_folder(self) -> None:
+        if self.local:
+            os.makedirs(self.url, exist_ok=True)
+
+    def remove(self) -> None:
+        if self.exists():
+            self.fs.rm(self.url, recursive=True)
+
+    def read(self) -> bytes:
+        return bytes(self.fs.cat_file(self.url))
+
+    def write(self, data: bytes | memoryview, durable: bool = False) -> None:
+        """Write all of the data or none. ``durable`` also waits until it is on the disk."""
+        if not self.local:
+            self.fs.pipe_file(self.url, bytes(data))
+            return
+        self.parent.make_folder()
+        partial = self.parent / f".{self.name}.{uuid.uuid4().hex[:8]}.partial"
+        try:
+            with open(partial.url, "wb") as file:
+                file.write(data)
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            os.replace(partial.url, self.url)
+        finally:
+            partial.remove()
+
+    def write_arrays(self, arrays: State) -> None:
+        """Store named arrays, numbers and CSR matrices as one checksummed ``.npz`` file."""
+        flat = {}
+        for name, value in arrays.items():
+            if sparse.issparse(value):
+                flat |= {f"{name}.{part}": getattr(value, part) for part in ("data", "indices", "indptr", "shape")}
+            else:
+                flat[name] = value
+        buffer = io.BytesIO()
+        np.savez(buffer, **flat)
+        self.write(buffer.getbuffer())
+
+    def read_arrays(self) -> State:
+        try:
+            with np.load(io.BytesIO(self.read()), allow_pickle=False) as file:
+                flat = {name: value.item() if value.ndim == 0 else value for name, value in file.items()}
+        except (FileNotFoundError, zipfile.BadZipFile, ValueError, EOFError, NotImplementedError) as error:
+            raise StorageError(
+                f"The scratch file {self} is missing or damaged ({error}). Check that every worker sees this "
+                "storage, then run again: what is missing is rebuilt."
+            ) from error
+        for name in [name.removesuffix(".indptr") for name in flat if name.endswith(".indptr")]:
+            *parts, shape = (flat.pop(f"{name}.{part}") for part in ("data", "indices", "indptr", "shape"))
+            flat[name] = sparse.csr_matrix(tuple(parts), shape=tuple(shape))
+        return flat
+
+    def zarr_store(self, read_only: bool = False) -> Any:
+        from zarr.storage import FsspecStore, LocalStore
+
+        if self.local:
+            return LocalStore(self.url, read_only=read_only)
+        return FsspecStore.from_url(self.url, storage_options=self._remote_options, read_only=read_only)
+
+    def free_bytes(self) -> float:
+        if not self.local:
+            return float("inf")
+        return shutil.disk_usage(self.url).free if os.path.exists(self.url) else self.parent.free_bytes()
+
+    def require_space(self, size: float, what: str, fix: str) -> None:
+        if size > (free := self.free_bytes()):
+            raise BudgetError(f"{what} {size_text(size)} of disk, but {self} has {size_text(free)} free. {fix}")

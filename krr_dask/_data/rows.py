@@ -1,0 +1,124 @@
+"""Training rows as a sequence of blocks. Targets and weights are blocked like X."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from krr_dask._types import Array, Matrix
+
+
+def dense(X: Matrix) -> Array:
+    return X.toarray() if sparse.issparse(X) else X
+
+
+def stack(matrices: Sequence[Matrix]) -> Matrix:
+    if len(matrices) == 1:
+        return matrices[0]
+    return sparse.vstack(matrices, format="csr") if sparse.issparse(matrices[0]) else np.concatenate(matrices)
+
+
+def as_float(X: Matrix) -> Matrix:
+    return sparse.csr_matrix(X, dtype=np.float64) if sparse.issparse(X) else np.ascontiguousarray(X, dtype=np.float64)
+
+
+class Deferred(ABC):
+    """A value that is read where and when it is needed."""
+
+    @abstractmethod
+    def load(self) -> Any: ...
+
+
+def loaded(value: Any) -> Any:
+    return value.load() if isinstance(value, Deferred) else value
+
+
+@dataclass(frozen=True)
+class Block:
+    """The rows that one task owns. Its part of the objective is ``sum(w (y - f)^2 - 2 linear f)``."""
+
+    start: int
+    X: Matrix
+    y: Array
+    w: Array
+    linear: Array | None = None
+    #: Values of one or more models at these rows, once a solver has scored them.
+    f: Array | None = None
+    #: A hashed group or a time, for folds that must respect it.
+    key: Array | None = None
+
+    def __len__(self) -> int:
+        return len(self.w)
+
+    @property
+    def index(self) -> Array:
+        return np.arange(self.start, self.start + len(self))
+
+    def replace(self, **changes: Any) -> "Block":
+        return dataclasses.replace(self, **changes)
+
+    def take(self, rows: Array | slice) -> "Block":
+        """Some of the rows. The result no longer knows their positions."""
+        values = {name: getattr(self, name) for name in ("X", "y", "w", "linear", "f", "key")}
+        return self.replace(**{name: value[rows] for name, value in values.items() if value is not None})
+
+    def relevant(self) -> "Block":
+        """The rows that count in the objective."""
+        keep = self.w > 0 if self.linear is None else (self.w > 0) | self.linear.any(axis=1)
+        return self if keep.all() else self.take(keep)
+
+
+Step = Callable[[Block], Block]
+
+
+def read_block(start: int, part: Any, steps: Sequence[Step]) -> Block:
+    """A part is a block, or an ``(X, y, w)`` triple; it, or each of the three, may be deferred."""
+    block = loaded(part)
+    if not isinstance(block, Block):
+        X, y, w = (loaded(piece) for piece in block)
+        count = X.shape[0]
+        y = np.empty((count, 0)) if y is None else np.asarray(y, dtype=np.float64)
+        w = np.full(count, 1.0 if w is None else w) if np.ndim(w) == 0 else np.asarray(w, dtype=np.float64)
+        block = Block(start, as_float(X), y[:, None] if y.ndim == 1 else y, w)
+    for step in steps:
+        block = step(block)
+    return block
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Where the blocks are, and the steps that each goes through when a task reads it."""
+
+    parts: Sequence[Any]
+    #: The first row of each part, then the number of rows.
+    offsets: Array
+    features: int
+    targets: int
+    #: Mean number of stored values in a row of sparse features; None for dense ones.
+    sparse_width: float | None = None
+    #: Whether the parts are arrays that the caller already holds.
+    in_memory: bool = False
+    #: Whether the blocks hold no features, so that work on them is not worth a task.
+    labels_only: bool = False
+    steps: tuple[Step, ...] = ()
+
+    @property
+    def count(self) -> int:
+        return int(self.offsets[-1])
+
+    @property
+    def row_bytes(self) -> float:
+        return 8.0 * self.features if self.sparse_width is None else 12.0 * self.sparse_width + 8
+
+    def replace(self, **changes: Any) -> "Rows":
+        return dataclasses.replace(self, **changes)
+
+    def map(self, step: Step, **changes: Any) -> "Rows":
+        return self.replace(steps=(*self.steps, step), **changes)
+
+    def block(self, number: int) -> Block:
+        return read_block(int(self.offsets[number]), self.parts[number], self.steps)

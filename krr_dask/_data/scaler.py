@@ -1,0 +1,20 @@
+"""Standardising features."""
+
+from dataclasses import dataclass
+
+from scipy import sparse
+
+from krr_dask._types import Array, Matrix
+
+
+@dataclass(frozen=True)
+class Scaler:
+    mean: Array
+    scale: Array
+
+    def apply(self, X: Matrix) -> Matrix:
+        if sparse.issparse(X):
+            if not self.mean.any():
+                return sparse.csr_matrix(X @ sparse.diags(1 / self.scale))
+            X = X.toarray()
+        return (X - self.mean) / self.scale

@@ -1,0 +1,160 @@
+"""Kernel learning with any convex loss."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
+from sklearn.utils.metaestimators import available_if
+
+from krr_dask._estimators import inputs
+from krr_dask._estimators.base import KernelEstimator, mapped
+from krr_dask._model.model import Model, probabilities
+from krr_dask._settings import Settings
+from krr_dask._types import Array
+from krr_dask.losses import Logistic
+
+
+class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):
+    """Minimises ``sum_i w_i loss(f(x_i), y_i) + alpha |f|^2`` as a series of weighted ridge problems.
+
+    Parameters
+    ----------
+    loss : {"squared", "huber", "quantile", "epsilon_insensitive", "poisson"} or krr_dask.losses.Loss
+    delta, quantile, epsilon : float
+        The parameter of the Huber, quantile and epsilon-insensitive loss.
+    tol, max_iter
+        The duality gap to reach, relative to the objective, and the most Newton steps (300).
+
+    The other parameters and the attributes are those of :class:`KernelRidge`, and ``residual_`` is the
+    relative gap. The kernel defaults to rbf, with an intercept.
+    """
+
+    def __init__(
+        self,
+        alpha: Any = None,
+        *,
+        lam: Any = None,
+        loss: Any = "squared",
+        delta: float = 1.0,
+        quantile: float = 0.5,
+        epsilon: float = 0.1,
+        kernel: Any = "rbf",
+        gamma: float | None = None,
+        degree: float = 3,
+        coef0: float = 1,
+        kernel_params: dict[str, Any] | None = None,
+        length_scale: Any = None,
+        nu: float = 1.5,
+        fit_intercept: bool = True,
+        standardize: bool = False,
+        solver: str = "auto",
+        n_components: int | None = None,
+        centers: Any = "uniform",
+        route: str = "auto",
+        tiles: str = "auto",
+        tile_dir: Any = None,
+        block_size: int | None = None,
+        tol: float = 1e-6,
+        max_iter: int | None = None,
+        memory_limit: str | int | None = None,
+        work_dir: Any = None,
+        random_state: Any = None,
+        verbose: int = 0,
+    ) -> None:
+        self._keep(locals())
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.positive_only = isinstance(self.loss, str) and self.loss == "poisson"
+        return tags
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit each column of y in turn; the inputs are those of :meth:`KernelRidge.fit`."""
+        return self._fit(X, y, sample_weight)
+
+    def predict(self, X: Any) -> Any:
+        """f(X), or ``exp(f(X))`` for the Poisson loss. Lazy for Dask or Zarr input."""
+        values = self._values(X)
+        return self._shaped(mapped(self._model.settings.make_loss().prediction, values, np.zeros((1, values.shape[1]))))
+
+
+def _is_logistic(estimator: Any) -> bool:
+    return estimator.loss == "logistic" or isinstance(estimator.loss, Logistic)
+
+
+class KernelClassifier(ClassifierMixin, KernelEstimator):
+    """Minimises ``sum_i w_i loss(f(x_i), y_i) + alpha |f|^2`` with y of -1 and +1, each class against the rest.
+
+    scikit-learn's ``C`` is ``1 / (2 alpha)``.
+
+    Parameters
+    ----------
+    loss : {"logistic", "squared_hinge", "hinge", "squared"} or krr_dask.losses.Loss
+        The squared loss solves all classes in shared passes, and is by far the fastest.
+    class_weight : "balanced" or dict, optional
+        Factors on the sample weights.
+
+    The other parameters and the attributes are those of :class:`KernelRegressor`, with ``classes_``.
+    """
+
+    def __init__(
+        self,
+        alpha: Any = None,
+        *,
+        lam: Any = None,
+        loss: Any = "logistic",
+        class_weight: Any = None,
+        kernel: Any = "rbf",
+        gamma: float | None = None,
+        degree: float = 3,
+        coef0: float = 1,
+        kernel_params: dict[str, Any] | None = None,
+        length_scale: Any = None,
+        nu: float = 1.5,
+        fit_intercept: bool = True,
+        standardize: bool = False,
+        solver: str = "auto",
+        n_components: int | None = None,
+        centers: Any = "uniform",
+        route: str = "auto",
+        tiles: str = "auto",
+        tile_dir: Any = None,
+        block_size: int | None = None,
+        tol: float = 1e-6,
+        max_iter: int | None = None,
+        memory_limit: str | int | None = None,
+        work_dir: Any = None,
+        random_state: Any = None,
+        verbose: int = 0,
+    ) -> None:
+        self._keep(locals())
+
+    def _settings(self) -> Settings:
+        return Settings.checked(self.get_params(deep=False) | {"task": "classification"})
+
+    def _targets(self, y: Any) -> tuple[Array | None, Any]:
+        return inputs.labels(y)
+
+    def _adopt(self, model: Model, interface: dict[str, Any], X: Any = None) -> Self:
+        self.classes_ = model.classes
+        return super()._adopt(model, interface, X)
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit labels of any sortable type; the other inputs are those of :meth:`KernelRidge.fit`."""
+        return self._fit(X, y, sample_weight)
+
+    def decision_function(self, X: Any) -> Any:
+        """f(X): of shape (rows,) for two classes, positive for the second, and otherwise (rows, classes)."""
+        values = self._values(X)
+        return self._shaped(values)
+
+    def predict(self, X: Any) -> Any:
+        """The class with the largest f. Lazy for Dask or Zarr input."""
+        values = self._values(X)
+        return mapped(self._model.response, values, self._model.response(np.zeros((1, values.shape[1]))))
+
+    @available_if(_is_logistic)
+    def predict_proba(self, X: Any) -> Any:
+        """Probabilities of shape (rows, classes), in the order of ``classes_``."""
+        values = self._values(X)
+        return mapped(probabilities, values, probabilities(np.zeros((1, values.shape[1]))))

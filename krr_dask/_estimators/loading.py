@@ -1,0 +1,39 @@
+"""From a stored model back to a fitted estimator."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from krr_dask._data.location import Location
+from krr_dask._estimators.convex import KernelClassifier, KernelRegressor
+from krr_dask._estimators.ridge import KernelRidge, KernelRidgeCV
+from krr_dask._storage.model_store import open_model
+
+_ESTIMATORS = {kind.__name__: kind for kind in (KernelRidge, KernelRidgeCV, KernelRegressor, KernelClassifier)}
+
+
+def load_model(
+    path: "str | os.PathLike[str]", *, trust: bool = False, storage_options: dict[str, Any] | None = None
+) -> Any:
+    """Open a model that ``save`` or a job wrote, as a fitted estimator.
+
+    A job's model also holds its column coding, and predicts from a raw data frame. Training rows above
+    256 MB stay in storage and are read as they are needed.
+
+    Parameters
+    ----------
+    path : path or URL
+    trust : bool
+        Allow importing a user's kernel or loss that the model names, which runs that module's code.
+    storage_options : dict, optional
+        Passed to fsspec.
+    """
+    model, interface = open_model(Location.of(path, storage_options), trust)
+    kind: Any = _ESTIMATORS[interface["estimator"]]
+    parameters = {name: value for name, value in model.settings if name in kind._get_param_names()}
+    estimator = kind(**parameters | interface["parameters"])._adopt(model, interface)
+    if interface["feature_names"] is not None:
+        estimator.feature_names_in_ = np.array(interface["feature_names"], dtype=object)
+        estimator.n_features_in_ = len(estimator.feature_names_in_)
+    return estimator

@@ -1,0 +1,234 @@
+"""Kernel ridge regression, with given or tuned settings."""
+
+from functools import partial
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import MultiOutputMixin, RegressorMixin
+
+from krr_dask._data.arrays import is_lazy
+from krr_dask._estimators.base import KernelEstimator
+from krr_dask._model.model import Model
+from krr_dask._runtime.context import Context
+from krr_dask._settings import Search, Settings
+from krr_dask._specs import describe
+from krr_dask._training.problem import Data
+from krr_dask._tuning import folds
+from krr_dask._tuning.search import tune
+from krr_dask.errors import InputError
+
+
+class _Ridge(MultiOutputMixin, RegressorMixin, KernelEstimator):
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """Predict in one pass over X: a NumPy array, or a lazy Dask array for Dask or Zarr input.
+
+        With ``return_std``, also return the latent Gaussian-process deviation
+        ``sqrt(k(x, x) - k' (K + alpha I)^-1 k)``. Times ``sqrt(signal_variance_)`` it is in the target's
+        units. It is exact for ``dense``, an upper bound for ``cg``, and the approximation's own otherwise.
+        """
+        values = self._values(X, return_std)
+        if not return_std:
+            return self._shaped(values)
+        targets = values.shape[1] // 2
+        return self._shaped(values[:, :targets]), self._shaped(values[:, targets:])
+
+
+class KernelRidge(_Ridge):
+    """Kernel ridge regression for data of any size.
+
+    Minimises ``sum_i w_i (y_i - f(x_i))^2 + alpha |f|^2`` over ``f(x) = sum_j c_j k(x_j, x) + b``, so that
+    ``c = (K + alpha I)^-1 y`` without weights or an intercept. With the same arguments, the exact solvers
+    give the answer of ``sklearn.kernel_ridge.KernelRidge``.
+
+    Parameters
+    ----------
+    alpha, lam : float or array of shape (targets,), optional
+        The penalty, on the summed or the mean loss: ``alpha = lam * sum(w)``. Neither means ``alpha=1``.
+    kernel : str, krr_dask.kernels.Kernel or callable on two rows
+    gamma, degree, coef0, kernel_params
+        As in scikit-learn.
+    length_scale : float or array of shape (features,), optional
+        The width of rbf, laplacian and matern, in place of ``gamma``.
+    nu : {0.5, 1.5, 2.5}
+        The smoothness of matern.
+    fit_intercept, standardize : bool
+        Fit an unpenalised b jointly; scale features to weighted mean 0 and deviation 1.
+    solver : {"auto", "exact", "dense", "cg", "nystrom", "random_features", "primal"}
+        ``dense`` takes 8 n^2 bytes and one pass; ``cg`` takes memory linear in n and tens of passes. The
+        other three take memory that does not depend on n.
+    n_components, centers, route
+        The size of an approximation; "uniform", "rpcholesky" or an array; "auto", "gram" or "cg".
+    tiles : {"auto", "zarr", "recompute"}
+        Whether the exact solvers store kernel tiles.
+    tile_dir, work_dir : path or URL, optional
+        A lasting tile store; scratch and checkpoints, with which an interrupted fit resumes.
+    block_size : int, optional
+        Rows on each side of an exact solver's tile.
+    tol, max_iter
+        The true residual to reach, relative to the norm of y, and the most CG steps (500).
+    memory_limit : str or int, optional
+        The most memory that a call adds to the process, such as "2GB".
+    random_state, verbose
+
+    Attributes
+    ----------
+    intercept_, residual_, duality_gap_, signal_variance_ : float or array of shape (targets,)
+    solver_, n_iter_, converged_, n_features_in_, feature_names_in_
+    dual_coef_ : array of shape (centres,) or (centres, targets)
+        For dense and cg, with ``X_fit_``; for nystrom, with ``centers_``.
+    coef_ : array of shape (features,) or (targets, features)
+        For the primal, random features, and any linear kernel.
+    """
+
+    def __init__(
+        self,
+        alpha: Any = None,
+        *,
+        lam: Any = None,
+        kernel: Any = "linear",
+        gamma: float | None = None,
+        degree: float = 3,
+        coef0: float = 1,
+        kernel_params: dict[str, Any] | None = None,
+        length_scale: Any = None,
+        nu: float = 1.5,
+        fit_intercept: bool = False,
+        standardize: bool = False,
+        solver: str = "auto",
+        n_components: int | None = None,
+        centers: Any = "uniform",
+        route: str = "auto",
+        tiles: str = "auto",
+        tile_dir: Any = None,
+        block_size: int | None = None,
+        tol: float = 1e-6,
+        max_iter: int | None = None,
+        memory_limit: str | int | None = None,
+        work_dir: Any = None,
+        random_state: Any = None,
+        verbose: int = 0,
+    ) -> None:
+        self._keep(locals())
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit X of shape (rows, features) to y of shape (rows,) or (rows, targets).
+
+        Each may be NumPy, pandas, Dask or Zarr, and X may be SciPy sparse. An active
+        ``distributed.Client`` does the work; without one, threads in this process do.
+        """
+        return self._fit(X, y, sample_weight)
+
+
+class KernelRidgeCV(_Ridge):
+    """:class:`KernelRidge` with its penalty, and optionally its width, chosen on held-out rows.
+
+    All penalties share one decomposition, preconditioner or Gram matrix. Given neither penalties nor a
+    width, it learns one length scale and takes a grid of penalties from the data.
+
+    Parameters
+    ----------
+    alphas, lams : array, optional
+        The penalties to try.
+    gammas, length_scales : array, optional
+        The widths to try.
+    length_scale : float, array, "auto" or "per_feature", optional
+        A fixed width, or one or one for each feature learned from the marginal likelihood of 1,500 rows.
+    cv : int, float, splitter or pairs of index arrays, optional
+        Consecutive folds, or a random hold-out fraction. None leaves one out on the dense solver,
+        and otherwise holds out 20%.
+    alpha_per_target : bool
+        Choose a penalty for each target.
+
+    The other parameters are those of :class:`KernelRidge`.
+
+    Attributes
+    ----------
+    alpha_ : float or array of shape (targets,)
+    gamma_, length_scale_
+        The width used, whichever applies.
+    cv_results_ : dict of arrays
+        One entry for each candidate: ``alpha``, ``lam``, the width, ``mse``, ``mse_std``,
+        ``mse_per_target`` and ``converged``.
+    """
+
+    def __init__(
+        self,
+        alphas: Any = None,
+        *,
+        lams: Any = None,
+        gammas: Any = None,
+        length_scales: Any = None,
+        cv: Any = None,
+        alpha_per_target: bool = False,
+        kernel: Any = "rbf",
+        gamma: float | None = None,
+        degree: float = 3,
+        coef0: float = 1,
+        kernel_params: dict[str, Any] | None = None,
+        length_scale: Any = None,
+        nu: float = 1.5,
+        fit_intercept: bool = False,
+        standardize: bool = False,
+        solver: str = "auto",
+        n_components: int | None = None,
+        centers: Any = "uniform",
+        route: str = "auto",
+        tiles: str = "auto",
+        tile_dir: Any = None,
+        block_size: int | None = None,
+        tol: float = 1e-6,
+        max_iter: int | None = None,
+        memory_limit: str | int | None = None,
+        work_dir: Any = None,
+        random_state: Any = None,
+        verbose: int = 0,
+    ) -> None:
+        self._keep(locals())
+
+    def _search_parameters(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in Search.model_fields}
+
+    def _settings(self) -> Settings:
+        return Settings.checked(
+            {name: value for name, value in self.get_params(deep=False).items() if name not in Search.model_fields}
+        )
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Tune, then fit all the rows. ``groups`` goes to the splitter given as ``cv``."""
+        return self._fit(X, y, sample_weight, partial(self._tuned, y=y, groups=groups))
+
+    def _tuned(self, context: Context, data: Data, settings: Settings, y: Any, groups: Any) -> Model:
+        search, count = Search.checked(self._search_parameters()), data.rows.count
+        if search.cv is not None and not isinstance(search.cv, Real):
+            made = folds.from_splitter(search.cv, count, None if is_lazy(y) else y, groups)
+        elif groups is not None:
+            raise InputError("groups would be ignored with this cv. Pass a splitter such as GroupKFold as cv.")
+        else:
+            seed = settings.random_state if isinstance(settings.random_state, int | np.integer) else 0
+            made = folds.by_position(search.cv, count, int(seed), shuffle=False)
+        identity = None if search.cv is None else made.description + made.identity
+        return tune(context, data, settings, search, lambda _: made, identity, len(made.train))
+
+    def _adopt(self, model: Model, interface: dict[str, Any], X: Any = None) -> Self:
+        settings = model.settings
+        self.alpha_ = np.array(settings.alpha) if isinstance(settings.alpha, list) else settings.alpha
+        if isinstance(settings.alpha, list) and interface["flat"]:
+            self.alpha_ = settings.alpha[0]
+        self.gamma_ = settings.gamma
+        self.length_scale_ = (
+            np.array(settings.length_scale) if isinstance(settings.length_scale, list) else settings.length_scale
+        )
+        self.cv_results_ = {name: _column(name, values) for name, values in model.facts["tuning"]["results"].items()}
+        return super()._adopt(model, interface, X)
+
+    def _stored_parameters(self) -> dict[str, Any]:
+        stored = self._search_parameters() | {"gamma": self.gamma}  # type: ignore[attr-defined]
+        return describe(stored | {"cv": stored["cv"] if isinstance(stored["cv"], Real) else None})
+
+
+def _column(name: str, values: list[Any]) -> Any:
+    """A stored model spells NaN as null. Lists stay lists, so that the table makes a data frame."""
+    if any(isinstance(value, list) for value in values):
+        return [np.array(value, float) for value in values]
+    return np.array(values, bool if name == "converged" else float)

@@ -1,0 +1,1 @@
+"""Dense linear algebra on the driver, and the conjugate-gradient step."""

@@ -1,0 +1,135 @@
+"""Preconditioned conjugate gradients on many columns, as a step from one explicit state to the next.
+
+Columns share each product but keep their own scalars. Products run in float32 while that helps: each
+time the running residual has fallen far enough, it is replaced by the true one in float64 and the
+search directions are kept. Only a true residual can end a column.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from krr_dask._types import Array
+
+#: How far the running residual may fall on float32 products before it is recomputed.
+_FLOAT32_DROP = 1e-3
+#: The most steps between two true residuals, in float32 and in float64.
+_CHECK_STEPS = {True: 80, False: 250}
+
+
+class System(Protocol):
+    """A symmetric positive definite system. ``columns`` says which of its columns the vectors belong to."""
+
+    def apply(self, vectors: Array, columns: Array, fast: bool) -> Array:
+        """The product; ``fast`` allows float32."""
+
+    def residual(self, solution: Array, columns: Array) -> Array:
+        """The true residual, in float64."""
+
+    def precondition(self, residuals: Array, columns: Array) -> Array: ...
+
+
+@dataclass(frozen=True)
+class CGState:
+    solution: Array
+    residual: Array
+    direction: Array
+    #: The last product over its curvature, ``A p / p'A p``; zero restarts the column.
+    conjugate: Array
+    #: The solution with the smallest true residual so far, and that residual's norm.
+    best: Array
+    best_norm: Array
+    goal: Array
+    open: Array
+    #: Columns that lost positive curvature and wait for the next true residual.
+    broken: Array
+    fast: bool
+    steps: int
+    checked_at: int
+    #: The largest residual norm, in units of its goal, after each step.
+    history: Array
+
+
+def _norms(vectors: Array) -> Array:
+    return np.sqrt(_dots(vectors, vectors))
+
+
+def _dots(a: Array, b: Array) -> Array:
+    return np.einsum("ij,ij->j", a, b)
+
+
+def _with(array: Array, columns: Array, values: Array | bool | float) -> Array:
+    """States are never changed in place, so one that an interrupt saves is always consistent."""
+    changed = array.copy(order="K")
+    changed[..., columns] = values
+    return changed
+
+
+def start(solution: Array, residual: Array, goal: Array, fast: bool) -> CGState:
+    norms = _norms(residual)
+    zeros, never = np.zeros_like(solution), np.zeros(len(goal), bool)
+    return CGState(
+        solution, residual, zeros, zeros, solution, norms, goal, norms > goal, never, fast, 0, 0, np.zeros(0)
+    )
+
+
+def advance(system: System, state: CGState, max_steps: int) -> CGState:
+    """One product: a CG step, or a true residual when one is due. Call it while any column is open."""
+    pause = np.maximum(0.8 * state.goal, state.best_norm * _FLOAT32_DROP if state.fast else 0)
+    running = state.open & ~state.broken & (_norms(state.residual) > pause)
+    overdue = state.steps - state.checked_at >= _CHECK_STEPS[state.fast]
+    if running.any() and not overdue and state.steps < max_steps:
+        return _step(system, state, np.flatnonzero(running))
+    return _check(system, state, ~running, last=state.steps >= max_steps)
+
+
+def _step(system: System, state: CGState, columns: Array) -> CGState:
+    residual = state.residual[:, columns]
+    direction = system.precondition(residual, columns)
+    # Conjugating explicitly tolerates a rounded preconditioner and a replaced residual.
+    direction = direction - state.direction[:, columns] * _dots(direction, state.conjugate[:, columns])
+    # Unit directions keep float32 products clear of overflow and underflow, whatever the targets' scale.
+    direction /= np.maximum(np.abs(direction).max(axis=0), 1e-300)
+    product = system.apply(direction, columns, state.fast)
+    curvature = _dots(direction, product)
+    sound = curvature > 0
+    curvature = np.where(sound, curvature, np.inf)
+    length = _dots(direction, residual) / curvature
+    residuals = _with(state.residual, columns, residual - length * product)
+    worst = np.max(_norms(residuals)[state.open] / np.maximum(state.goal[state.open], 1e-300))
+    return dataclasses.replace(
+        state,
+        solution=_with(state.solution, columns, state.solution[:, columns] + length * direction),
+        residual=residuals,
+        direction=_with(state.direction, columns, direction),
+        conjugate=_with(state.conjugate, columns, product / curvature),
+        broken=_with(state.broken, columns, ~sound),
+        steps=state.steps + 1,
+        history=np.append(state.history, worst),
+    )
+
+
+def _check(system: System, state: CGState, paused: Array, last: bool) -> CGState:
+    columns = np.flatnonzero(state.open)
+    true = system.residual(state.solution[:, columns], columns)
+    norms, before = _norms(true), state.best_norm[columns]
+    unmet = ~(norms <= state.goal[columns])
+    drifted = ~(_norms(true - state.residual[:, columns]) < 0.5 * norms) | state.broken[columns]
+    if state.fast:
+        fast, stuck = not np.any(unmet & drifted & ~(norms < 0.1 * before)), np.zeros(len(columns), bool)
+    else:
+        fast, stuck = False, (paused[columns] | drifted) & ~(norms < 0.5 * before)
+    better = columns[norms < before]
+    return dataclasses.replace(
+        state,
+        residual=_with(state.residual, columns, true),
+        conjugate=_with(state.conjugate, columns[drifted], 0.0),
+        best=_with(state.best, better, state.solution[:, better]),
+        best_norm=_with(state.best_norm, columns, np.fmin(norms, before)),
+        open=_with(state.open, columns, unmet & ~stuck & (not last)),
+        broken=np.zeros_like(state.broken),
+        fast=fast,
+        checked_at=state.steps,
+    )

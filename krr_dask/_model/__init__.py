@@ -1,0 +1,1 @@
+"""A fitted model: a basis, coefficients and an intercept."""

@@ -1,0 +1,79 @@
+"""The functions that a model combines. Exact, Nyström, random-feature and primal models differ only here."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from krr_dask._data.rows import Rows, dense
+from krr_dask._tiles.base import FunctionTile, Tile, spans
+from krr_dask._tiles.fused import cosine_tile
+from krr_dask._types import Array, Matrix, Precision
+from krr_dask.kernels import Kernel
+
+
+class Basis(ABC):
+    @abstractmethod
+    def tile(self, X: Matrix, precision: Precision = np.float64) -> Tile:
+        """The basis functions at the rows of X."""
+
+    def product(self, X: Matrix, coefficients: Array) -> Array:
+        return self.tile(X).product(coefficients)
+
+
+@dataclass(frozen=True)
+class KernelBasis(Basis):
+    """k(., z) for each centre z. The centres are rows, so they may be too many to hold."""
+
+    kernel: Kernel
+    centers: Rows
+
+    def tile(self, X: Matrix, precision: Precision = np.float64) -> Tile:
+        assert len(self.centers.parts) == 1, "only centres held as one block make one tile"
+        return self.kernel._tile(X, self.centers.block(0).X, precision)
+
+    def product(self, X: Matrix, coefficients: Array) -> Array:
+        out = np.zeros((X.shape[0], coefficients.shape[1]))
+        for number in range(len(self.centers.parts)):
+            block = self.centers.block(number)
+            own = coefficients[block.start : block.start + len(block)]
+            for rows in spans(len(block), 8192):
+                out += self.kernel._tile(X, block.X[rows]).product(own[rows])
+        return out
+
+
+@dataclass(frozen=True)
+class FourierBasis(Basis):
+    """``cos(2 pi (frequencies (x - origin) + phases))``."""
+
+    origin: Array
+    frequencies: Array
+    phases: Array
+
+    def tile(self, X: Matrix, precision: Precision = np.float64) -> Tile:
+        return cosine_tile(X, self.origin, self.frequencies, self.phases, precision)
+
+
+@dataclass(frozen=True)
+class MapBasis(Basis):
+    """The explicit features of a kernel that has them."""
+
+    kernel: Kernel
+
+    def features(self, X: Matrix) -> Matrix:
+        feature_map = self.kernel._feature_map()
+        assert feature_map is not None
+        return feature_map(X)
+
+    def tile(self, X: Matrix, precision: Precision = np.float64) -> Tile:
+        width = self.features(X[:1]).shape[1]
+        return FunctionTile(lambda rows: np.array(dense(self.features(X[rows]))), X.shape[0], width, precision)
+
+    def product(self, X: Matrix, coefficients: Array) -> Array:
+        step = max(128, (1 << 21) // len(coefficients))
+        return np.concatenate([self.features(X[rows]) @ coefficients for rows in spans(X.shape[0], step)])
+
+
+def held(X: Matrix) -> Rows:
+    """Centres in memory, as one block."""
+    return Rows([(X, None, None)], np.array([0, X.shape[0]]), X.shape[1], 0, in_memory=True)

@@ -1,0 +1,48 @@
+"""Applying a model to blocks of rows, within a budget."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from krr_dask._model.basis import KernelBasis
+from krr_dask._model.model import Model
+from krr_dask._model.posterior import Posterior, make_posterior, posterior_bytes
+from krr_dask._runtime.budget import Budget
+from krr_dask._types import Array, Matrix
+from krr_dask.errors import BudgetError
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """What a task needs to predict: the model, and its posterior if deviations are wanted."""
+
+    model: Model
+    posterior: Posterior | None = None
+
+    @classmethod
+    def of(cls, model: Model, with_std: bool, budget: Budget) -> "Predictor":
+        if not with_std:
+            return cls(model)
+        if (needed := posterior_bytes(model)) > budget.driver:
+            raise BudgetError(
+                f"The standard deviations of this model need {(needed + budget.reserved) / 1e9:.2f} GB of memory, but "
+                f"the limit is {budget.limit / 1e9:.2f} GB. Raise it, or fit with solver='cg'."
+            )
+        return cls(model, make_posterior(model, budget.threads))
+
+    @property
+    def row_seconds(self) -> float:
+        basis, size = self.model.basis, len(self.model.coefficients)
+        entry = basis.kernel._entry_seconds(basis.centers.row_bytes / 8) if isinstance(basis, KernelBasis) else 2e-9
+        if self.posterior is None:
+            return size * entry
+        return size * (2 * entry + 2e-8) + (1e-3 if self.model.facts["solver"] == "cg" else size**2 / 2e10)
+
+    def task_rows(self) -> int:
+        """Rows for about a second of work."""
+        return int(np.clip(1 / self.row_seconds, 64, 65536))
+
+    def __call__(self, X: Matrix) -> Array:
+        """Values of f, followed by the latent deviations if there is a posterior."""
+        f = self.model.decision(X)
+        return f if self.posterior is None else np.hstack([f, self.posterior.deviation(X)])

@@ -1,0 +1,1 @@
+"""Where work runs and what surrounds it: tasks, budgets, checkpoints and progress."""

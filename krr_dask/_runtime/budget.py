@@ -1,0 +1,63 @@
+"""The memory and threads that a call may use."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+from dask.utils import parse_bytes
+
+from krr_dask.errors import InputError
+
+#: A process that has loaded this package's libraries and compiled its loops.
+PROCESS_BYTES = 400e6
+_WORKER_BASE_BYTES = 260e6
+#: Dask spills at 60% of a worker's limit and pauses it at 80%.
+_WORKER_SHARE = 0.6
+
+
+def parse_memory(limit: Any) -> int:
+    try:
+        size = int(parse_bytes(limit) if isinstance(limit, str) else limit)
+    except (ValueError, TypeError, OverflowError):
+        size = 0
+    if size <= 0:
+        raise InputError(f"memory_limit must be a size such as '2GB' or '500MiB'; got {limit!r}.")
+    return size
+
+
+def default_memory() -> float:
+    """70% of what the machine or its container has free."""
+    free = psutil.virtual_memory().available
+    if sys.platform == "linux":
+        own = Path("/proc/self/cgroup").read_text().splitlines()[-1].rpartition(":")[2].lstrip("/")
+        root = Path("/sys/fs/cgroup")
+        folders = [root / own, *(root / parent for parent in Path(own).parents)]
+        for file in (root / "memory/memory.limit_in_bytes", *(folder / "memory.max" for folder in folders)):
+            if file.exists() and (text := file.read_text().strip()).isdigit():
+                free = min(free, int(text) - psutil.Process().memory_info().rss)
+    return 0.7 * free
+
+
+@dataclass(frozen=True)
+class Budget:
+    #: The driver's limit, and the part of it that is gone before any work starts.
+    limit: float
+    reserved: float = 0
+    threads: int = 1
+    #: A cluster's size and each worker's own limit; no workers means threads in the driver.
+    workers: int = 0
+    worker_threads: int = 0
+    worker_limit: float = 0
+
+    @property
+    def driver(self) -> float:
+        return self.limit - self.reserved
+
+    @property
+    def worker(self) -> float:
+        return _WORKER_SHARE * self.worker_limit - _WORKER_BASE_BYTES
+
+    def worker_limit_for(self, size: float) -> float:
+        return (size + _WORKER_BASE_BYTES) / _WORKER_SHARE

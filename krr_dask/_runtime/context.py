@@ -1,0 +1,130 @@
+"""Everything that surrounds one fit or prediction, in one value that is passed down."""
+
+import dataclasses
+import errno
+import hashlib
+import json
+import sys
+import tempfile
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from dask import config
+from dask.utils import parse_timedelta
+
+from krr_dask._data.location import Location
+from krr_dask._linalg.threads import serial_blas
+from krr_dask._runtime.budget import Budget, default_memory, parse_memory
+from krr_dask._runtime.journal import Journal
+from krr_dask._runtime.progress import Progress
+from krr_dask._runtime.runner import Runner, local_threads
+from krr_dask._types import State
+from krr_dask.errors import StorageError
+
+#: Memory that each of the driver's threads is assumed to need, so that many cores fit a small limit.
+_THREAD_BYTES = 120e6
+
+
+def digest(*values: Any) -> str:
+    """A short name for JSON data."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def active_client() -> Any:
+    """The default Dask client, unless this code is itself a task. Does not import ``distributed``."""
+    distributed = sys.modules.get("distributed")
+    if distributed is None or config.get("scheduler", None) not in (None, "dask.distributed", "distributed"):
+        return None
+    if hasattr(distributed.worker.thread_state, "execution_state"):
+        return None
+    with suppress(ValueError):
+        return distributed.default_client()
+    return None
+
+
+@dataclass(frozen=True)
+class Context:
+    runner: Runner
+    budget: Budget
+    #: A folder for this call alone; it may not exist yet.
+    scratch: Location
+    journal: Journal = field(default_factory=lambda: Journal(None))
+    progress: Progress = field(default_factory=Progress)
+    scope: str = ""
+    #: Where the jobs of a batch keep stored tiles for each other.
+    shared_tiles: Location | None = None
+
+    def within(self, name: str) -> "Context":
+        """The same context, with its checkpoints and scratch files named apart."""
+        return dataclasses.replace(self, scope=f"{self.scope}{name}.")
+
+    def load(self, name: str) -> State | None:
+        return self.journal.load(self.scope + name)
+
+    def record(self, name: str, state: State) -> None:
+        self.journal.record(self.scope + name, state)
+
+    def once(self, name: str, work: Callable[["Context"], State]) -> State:
+        """The result of a stage, from its checkpoint if it finished before."""
+        if (state := self.load(name)) is None:
+            state = work(self.within(name))
+            self.record(name, state)
+            self.journal.discard(f"{self.scope}{name}.")
+        return state
+
+    @contextmanager
+    def checkpointed(self, folder: Location, keep: bool = False) -> Iterator["Context"]:
+        """Work with checkpoints in a folder, which goes when the work has finished, unless ``keep``."""
+        journal = Journal(folder / "checkpoints")
+        try:
+            yield dataclasses.replace(self, scratch=folder, journal=journal, scope="")
+            if keep:
+                journal.flush()
+        except BaseException:
+            with suppress(OSError):  # the first error says more than a failed save
+                journal.flush()
+            raise
+        finally:
+            self.progress.seconds["checkpoints"] += journal.seconds
+        if not keep:
+            folder.remove()
+
+
+@contextmanager
+def open_context(memory_limit: Any = None, reserved: float = 0) -> Iterator[Context]:
+    """Use the active Dask client if there is one, and threads otherwise."""
+    limit = default_memory() + reserved if memory_limit is None else parse_memory(memory_limit)
+    threads = int(max(1, min(local_threads(), (limit - reserved) // _THREAD_BYTES)))
+    budget = Budget(limit, reserved, threads)
+    runner: Runner
+    if (client := active_client()) is None:
+        runner = Runner(threads)
+    else:
+        from krr_dask._runtime.cluster import ClusterRunner
+
+        runner = ClusterRunner(client, parse_timedelta(config.get("krr-dask.wait", "5m")), threads)
+        each, memory = -(-runner.threads // runner.workers), min(runner.worker_memory, 1e12)
+        budget = Budget(limit, reserved, threads, runner.workers, each, memory)
+    temporary = config.get("temporary-directory", None) or tempfile.gettempdir()
+    scratch = Location.of(temporary) / f"krr-dask-{uuid.uuid4().hex}"
+    with ExitStack() as stack, full_disk_explained():
+        stack.callback(scratch.remove)
+        stack.enter_context(serial_blas())
+        stack.callback(runner.close)
+        yield Context(runner, budget, scratch)
+
+
+@contextmanager
+def full_disk_explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise StorageError(
+            f"The disk is full{f' at {error.filename}' if error.filename else ''}. Free some space and run again: "
+            "a job, or a fit with work_dir, goes on from its last checkpoint."
+        ) from error

@@ -1,0 +1,75 @@
+"""Running tasks on Dask's threads in this process. ``cluster`` has the same interface over a client."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from dask import config, system
+from dask.threaded import ContextAwareThreadPoolExecutor
+
+from krr_dask._data.location import Location
+
+
+def local_threads() -> int:
+    """The threads that Dask's own configuration allows in this process."""
+    if config.get("scheduler", None) in ("sync", "synchronous", "single-threaded"):
+        return 1
+    return int(config.get("num_workers", None) or system.CPU_COUNT)
+
+
+class Runner:
+    """Tasks are pure functions, and results come back in the order asked, so sums do not depend on timing."""
+
+    remote = False
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._pool = ContextAwareThreadPoolExecutor(threads, thread_name_prefix="krr-dask")
+
+    @property
+    def local(self) -> "Runner":
+        """The runner for work too small to be worth a round trip."""
+        return self
+
+    def _submit(self, function: Callable[..., Any], arguments: tuple) -> Any:
+        return self._pool.submit(function, *arguments)
+
+    def _result(self, future: Any) -> Any:
+        return future.result()
+
+    def stream(self, function: Callable[..., Any], tasks: Iterable[tuple], window: int | None = None) -> Iterator[Any]:
+        """Each task's result in turn, with at most ``window`` tasks started but not yet handed over."""
+        tasks = iter(tasks)
+        pending: deque[Any] = deque()
+        try:
+            while True:
+                room = (window or 2 * self.threads) - len(pending)
+                pending.extend(self._submit(function, task) for task in itertools.islice(tasks, max(room, 0)))
+                if not pending:
+                    return
+                yield self._result(pending.popleft())
+        finally:
+            for future in pending:
+                future.cancel()
+
+    def map(self, function: Callable[..., Any], tasks: Iterable[tuple]) -> list[Any]:
+        return list(self.stream(function, tasks, window=1 << 30))
+
+    def hold(self, function: Callable[..., Any], tasks: Iterable[tuple]) -> list[Any]:
+        """Like ``map``, but the results stay where they were made. Pass what it returns to later tasks."""
+        return self.map(function, tasks)
+
+    def share(self, value: Any) -> Any:
+        """Make a value available to later tasks without sending it with each."""
+        return value
+
+    def sees(self, location: Location) -> bool:
+        """Whether tasks read and write the same storage as the driver at this location."""
+        return True
+
+    def require(self, location: Location) -> None:
+        """Fail unless ``sees``."""
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=True, cancel_futures=True)

@@ -1,0 +1,240 @@
+"""Every setting of a fit, declared once. Estimators and job files are both checked against these."""
+
+import difflib
+from collections.abc import Iterable
+from numbers import Integral, Real
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from krr_dask import losses
+from krr_dask.errors import InputError
+from krr_dask.kernels import Kernel
+from krr_dask.kernels._named import DISTANCE_NAMES, GAMMA_NAMES, check_arguments, make_kernel
+
+REGRESSION_LOSSES = ("squared", "huber", "quantile", "epsilon_insensitive", "poisson")
+CLASS_LOSSES = ("logistic", "squared_hinge", "hinge", "squared")
+#: Settings that change how a fit runs but not its answer.
+OPERATIONAL = frozenset({"memory_limit", "work_dir", "tile_dir", "tiles", "verbose"})
+
+
+def _numbers(positive: bool, many: bool | None) -> BeforeValidator:
+    """``many``: True for a list, False for one number, None for either."""
+
+    def check(value: Any) -> Any:
+        if value is None:
+            return None
+        try:
+            array = np.asarray(value)
+        except ValueError:
+            array = np.asarray(None)
+        shaped = array.ndim <= (many is not False) and array.size > 0 and array.dtype.kind in "iuf"
+        if not (shaped and np.all(np.isfinite(array) & (array > 0 if positive else array >= 0))):
+            what = {True: "a list of numbers", False: "a number", None: "a number, or a list of numbers,"}[many]
+            raise ValueError(f"must be {what} {'above zero' if positive else 'of zero or more'}; got {value!r}")
+        return (np.atleast_1d(array) if many else array).astype(float).tolist()
+
+    return BeforeValidator(check)
+
+
+def _scale_or_word(value: Any) -> Any:
+    if isinstance(value, str) and value in ("auto", "per_feature"):
+        return value
+    return _numbers(True, None).func(value)  # type: ignore[call-arg]
+
+
+def _centers(value: Any) -> Any:
+    if isinstance(value, str):
+        if value not in ("uniform", "rpcholesky"):
+            raise ValueError(f"must be 'uniform', 'rpcholesky' or an array of centres; got {value!r}")
+        return value
+    from sklearn.utils import check_array
+
+    return check_array(value, accept_sparse="csr", dtype=np.float64, input_name="centers")
+
+
+def _cv(value: Any) -> Any:
+    if isinstance(value, Real):
+        if not (isinstance(value, Integral) and int(value) >= 2 or 0 < float(value) < 1):
+            raise ValueError(f"must be a number of folds (2 or more) or a hold-out fraction below 1; got {value}")
+    elif isinstance(value, str) or not (value is None or hasattr(value, "split") or isinstance(value, Iterable)):
+        raise ValueError(f"must be a number of folds, a hold-out fraction or a splitter; got {value!r}")
+    return value
+
+
+Penalty = Annotated[float | list[float] | None, _numbers(False, None)]
+Grid = Annotated[list[float] | None, _numbers(False, True)]
+Scale = Annotated[Any, BeforeValidator(_scale_or_word)]
+Count = Annotated[int, Field(ge=1)]
+
+
+class Checked(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, arbitrary_types_allowed=True, allow_inf_nan=False, defer_build=True
+    )
+
+    @classmethod
+    def checked(cls, values: dict[str, Any]) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise InputError(" ".join(text for _, text in problems(error))) from None
+
+
+def problems(error: ValidationError) -> list[tuple[tuple[int | str, ...], str]]:
+    """Each fault's path, and a sentence about it."""
+    found = []
+    for fault in error.errors():
+        name, message = ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ").rstrip(".")
+        if fault["type"] == "missing":
+            message = "is required"
+        elif fault["type"] != "value_error":
+            message = f"{message.replace('Input should', 'must')}; got {fault['input']!r:.80}"
+        found.append(
+            (fault["loc"], f"{message}." if message[0].isupper() and not name else f"{name} {message}.".strip())
+        )
+    return found
+
+
+def nearest(name: str, choices: Iterable[str]) -> str:
+    """A suggestion to end an error message with."""
+    choices = list(choices)
+    near = difflib.get_close_matches(name.casefold(), [choice.casefold() for choice in choices], 1)
+    if near:
+        return f"Did you mean {next(choice for choice in choices if choice.casefold() == near[0])!r}?"
+    return f"The choices are {', '.join(choices[:30])}{', ...' if len(choices) > 30 else ''}."
+
+
+class Settings(Checked):
+    """The estimators' parameters; ``docs/python.md`` describes each."""
+
+    alpha: Penalty = None
+    lam: Penalty = None
+    kernel: Any = "rbf"
+    gamma: Annotated[float | None, _numbers(False, False)] = None
+    degree: Annotated[float, Field(ge=0)] = 3
+    coef0: float = 1
+    kernel_params: dict[str, Any] | None = None
+    length_scale: Scale = None
+    nu: Literal[0.5, 1.5, 2.5] = 1.5  # type: ignore[valid-type]
+    fit_intercept: bool = True
+    standardize: bool = False
+    solver: Literal["auto", "exact", "dense", "cg", "nystrom", "random_features", "primal"] = "auto"
+    n_components: Count | None = None
+    centers: Annotated[Any, AfterValidator(_centers)] = "uniform"
+    route: Literal["auto", "gram", "cg"] = "auto"
+    tiles: Literal["auto", "zarr", "recompute"] = "auto"
+    tile_dir: Any = None
+    block_size: Count | None = None
+    tol: Annotated[float, Field(gt=0, lt=1)] = 1e-6
+    max_iter: Count | None = None
+    memory_limit: Any = None
+    work_dir: Any = None
+    random_state: Any = None
+    verbose: int = 0
+
+    task: Literal["regression", "classification"] = "regression"
+    loss: Any = "squared"
+    delta: Annotated[float, Field(gt=0)] = 1.0
+    quantile: Annotated[float, Field(gt=0, lt=1)] = 0.5
+    epsilon: Annotated[float, Field(ge=0)] = 0.1
+    class_weight: Any = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.alpha is not None and self.lam is not None:
+            raise ValueError("Give alpha or lam, not both: alpha = lam * (the sum of the weights)")
+        check_arguments(self.kernel, self.gamma, self.length_scale, self.kernel_params)
+        if self.tile_dir is not None and self.tiles == "recompute":
+            raise ValueError("A tile_dir stores tiles, which tiles='recompute' forbids. Leave one of them out")
+        if not isinstance(self.centers, str) and self.n_components not in (None, self.centers.shape[0]):
+            raise ValueError(f"There are {self.centers.shape[0]} centers, but n_components is {self.n_components}")
+        names = CLASS_LOSSES if self.classifies else REGRESSION_LOSSES
+        if not isinstance(self.loss, losses.Loss) and self.loss not in names:
+            raise ValueError(f"Unknown loss {self.loss!r} for {self.task}. {nearest(str(self.loss), names)}")
+        if self.class_weight is not None and not self.classifies:
+            raise ValueError("The class_weight setting applies only to classification")
+        if not (self.class_weight in (None, "balanced") or isinstance(self.class_weight, dict)):
+            raise ValueError(f"Set class_weight to 'balanced' or to a weight for each class; got {self.class_weight!r}")
+        penalty = self.lam if self.alpha is None else self.alpha
+        if not self.is_ridge and penalty is not None and np.min(penalty) <= 0:
+            raise ValueError("Losses other than the squared one need a penalty above zero, or f may grow without bound")
+        return self
+
+    @property
+    def classifies(self) -> bool:
+        return self.task == "classification"
+
+    @property
+    def is_ridge(self) -> bool:
+        return isinstance(self.make_loss(), losses.Squared)
+
+    def replace(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+    def make_kernel(self, features: int) -> Kernel:
+        """A width that is still to be learned stands in as the default one."""
+        names = ("gamma", "degree", "coef0", "kernel_params", "nu")
+        scale = None if isinstance(self.length_scale, str) else self.length_scale
+        return make_kernel(self.kernel, features, length_scale=scale, **{name: getattr(self, name) for name in names})
+
+    def make_loss(self) -> losses.Loss:
+        if isinstance(self.loss, losses.Loss):
+            return self.loss
+        return {
+            "squared": losses.Squared(),
+            "huber": losses.Huber(self.delta),
+            "quantile": losses.Quantile(self.quantile),
+            "epsilon_insensitive": losses.EpsilonInsensitive(self.epsilon),
+            "poisson": losses.Poisson(),
+            "logistic": losses.Logistic(),
+            "squared_hinge": losses.SquaredHinge(),
+            "hinge": losses.Hinge(),
+        }[self.loss]
+
+
+class Search(Checked):
+    """What to tune, and how to score it."""
+
+    alphas: Grid = None
+    lams: Grid = None
+    gammas: Annotated[list[float] | None, _numbers(True, True)] = None
+    length_scales: list[Annotated[Any, _numbers(True, None)]] | None = Field(None, min_length=1)
+    length_scale: Scale = None
+    cv: Annotated[Any, AfterValidator(_cv)] = None
+    alpha_per_target: bool = False
+
+    @model_validator(mode="after")
+    def _one_of_each(self) -> Self:
+        if self.alphas and self.lams:
+            raise ValueError("Give alphas or lams, not both")
+        if sum(value is not None for value in (self.gammas, self.length_scales, self.length_scale)) > 1:
+            raise ValueError("Give only one of gammas, length_scales and length_scale")
+        return self
+
+    def resolved(self, settings: Settings) -> tuple["Search", Settings]:
+        """Fill in what is left open, and move a single width into the settings."""
+        changes: dict[str, Any] = {}
+        penalty = settings.lam if settings.alpha is None else settings.alpha
+        if penalty is not None:
+            if self.alphas or self.lams or np.ndim(penalty):
+                raise InputError("The penalty is both fixed and tuned. Give one alpha or lam, or a grid of them.")
+            changes["lams" if settings.alpha is None else "alphas"] = [penalty]
+        fixed = settings.gamma is not None or settings.length_scale is not None
+        searched = self.gammas or self.length_scales or self.length_scale is not None
+        if fixed and searched:
+            raise InputError(
+                "The kernel's width is both fixed and tuned. Leave out gamma or length_scale, or the grid."
+            )
+        if self.gammas and settings.kernel not in GAMMA_NAMES:
+            raise InputError(f"gammas applies to the kernels {GAMMA_NAMES}, not to {settings.kernel!r}.")
+        scale = self.length_scale
+        if not (fixed or searched or self.alphas or self.lams) and settings.kernel in DISTANCE_NAMES:
+            scale = "auto"
+        check_arguments(settings.kernel, None, self.length_scales or scale, None)
+        if not settings.is_ridge and min(self.alphas or self.lams or [1]) <= 0:
+            raise InputError("Losses other than the squared one need penalties above zero.")
+        if scale is not None:
+            settings = settings.replace(length_scale=scale)
+        return self.model_copy(update=changes | {"length_scale": None}), settings

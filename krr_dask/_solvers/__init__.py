@@ -1,0 +1,1 @@
+"""Weighted ridge solvers. Each prepares once, then solves for many targets, weights and penalties."""

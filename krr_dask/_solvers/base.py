@@ -1,0 +1,121 @@
+"""What every solver is asked and what it answers."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from krr_dask._data.rows import Rows, Step
+from krr_dask._linalg import cg
+from krr_dask._model.basis import Basis
+from krr_dask._plan.sizes import Plan
+from krr_dask._runtime.context import Context
+from krr_dask._settings import Settings
+from krr_dask._types import Array
+
+DEFAULT_STEPS = 500
+
+
+@dataclass(frozen=True)
+class Solution:
+    """One column for each penalty and target, the targets changing fastest."""
+
+    #: In the solver's own coordinates; ``Solver.export`` turns them into a model's.
+    coefficients: Array
+    intercept: Array
+    residual: Array
+    gap: Array
+    converged: Array
+    #: The minimum of the objective, not divided by the weights.
+    objective: Array
+    steps: int
+    #: The largest relative residual, or gap, after each step.
+    history: Array
+    rank: int = 0
+    least_squares: bool = False
+
+
+@dataclass(frozen=True)
+class Ridge:
+    """Minimise ``sum(w (y - f)^2 - 2 linear f) + alpha |f|^2`` over the given view of the solver's rows."""
+
+    rows: Rows
+    #: Shape (penalties, targets).
+    alphas: Array
+    #: A warm start in the solver's coordinates, and its intercept. The rows' ``f`` holds its values.
+    start: Array | None = None
+    start_intercept: float = 0.0
+    #: Stop at this unnormalised duality gap, not at the settings' tolerance.
+    gap: float | None = None
+
+
+class Solver(ABC):
+    #: The rows that problems are posed on. For the exact solvers they are the labels alone.
+    rows: Rows
+    #: The length of a column of coefficients.
+    size: int
+
+    def __init__(self, settings: Settings, plan: Plan) -> None:
+        self.settings, self.plan = settings, plan
+
+    @abstractmethod
+    def solve(self, context: Context, problem: Ridge) -> Solution: ...
+
+    def solved(self, context: Context, name: str, problem: Ridge) -> Solution:
+        """``solve``, or its answer from a checkpoint."""
+        return Solution(**context.once(name, lambda inner: vars(self.solve(inner, problem))))
+
+    def solve_fold(
+        self, context: Context, number: int, train: Step, parts: Sequence[Step] | None, alphas: Array
+    ) -> Solution:
+        """Solve without one fold. ``parts``, if given, divide all the rows, and this fold leaves out its own."""
+        return self.solved(context, f"fold{number}", Ridge(self.rows.map(train), alphas))
+
+    @abstractmethod
+    def image(self, coefficients: Array) -> Array:
+        """The vectors whose dot product with the coefficients is ``|f|^2``."""
+
+    @abstractmethod
+    def scored(self, context: Context, rows: Rows, image: Array, intercept: Array, keep: bool = False) -> Rows:
+        """The rows with ``f`` filled in. With ``keep``, they are held for several passes if they fit."""
+
+    @abstractmethod
+    def represent(self, context: Context, rows: Rows) -> Array:
+        """The coefficients of ``sum(linear_i k(x_i, .))``."""
+
+    def with_multipliers(self, rows: Rows, multipliers: Array) -> Rows:
+        """The rows with ``linear`` set to these coefficients, if the solver has one for each row."""
+        return rows
+
+    @abstractmethod
+    def export(self, context: Context, coefficients: Array) -> tuple[Basis, Array, dict[str, Array]]:
+        """The model's basis, its coefficients, and the arrays that its posterior needs."""
+
+    @property
+    def max_steps(self) -> int:
+        return (self.settings.max_iter if self.settings.is_ridge else None) or DEFAULT_STEPS
+
+
+def per_column(values: Array, alphas: Array) -> Array:
+    """Repeat what is given for each target, along the last axis, once for each penalty."""
+    return np.tile(values, len(alphas))
+
+
+def relative(norms: Array, reference: Array) -> Array:
+    return norms / np.where(reference > 0, reference, 1.0)
+
+
+def iterate(context: Context, system: cg.System, state: cg.CGState, max_steps: int, tolerance: float) -> cg.CGState:
+    """Run CG to its end, from a fresh state or a checkpoint, recording every step."""
+    with context.progress.stage("conjugate gradients"):
+        context.progress.resumed(state.steps, "iteration")
+        while state.open.any():
+            state = cg.advance(system, state, max_steps)
+            context.record("cg", vars(state))
+            if state.steps:
+                span, left = math.log(max(state.history.max(), 2)), math.log(max(state.history.min(), 1))
+                detail = f"iteration {state.steps}, residual {state.history[-1] * tolerance:.1e}"
+                context.progress.update(detail, 1 - left / span)
+    return state

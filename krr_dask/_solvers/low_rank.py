@@ -1,0 +1,174 @@
+"""Block randomly pivoted Cholesky: ``s K s ~ F F'``, grown a panel of columns at a time.
+
+Each block of rows keeps its panels where they were made, or in files once memory is used up. A panel
+is a pure function of the earlier ones and a small *recipe*, so the recipes are a whole checkpoint.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from krr_dask._blocked.operator import KernelOperator, select
+from krr_dask._data.location import Location
+from krr_dask._data.rows import Deferred, loaded
+from krr_dask._linalg.factor import mirror_upper, pivoted_whitener
+from krr_dask._types import Array, Matrix, Precision, State
+from krr_dask.errors import StorageError
+from krr_dask.kernels import Kernel
+
+#: Pivots below this share of their own diagonal entry are rounding noise.
+_NOISE = {np.float32: 1e-5, np.float64: 1e-13}
+
+
+@dataclass(frozen=True)
+class _Filed(Deferred):
+    file: Location
+
+    def load(self) -> Array:
+        return self.file.read_arrays()["panel"]
+
+
+def _diagonal(kernel: Kernel, block: Any, keep: Array | None) -> Array:
+    return kernel.diagonal(select(block, keep))
+
+
+def _new_panel(
+    kernel: Kernel,
+    block: Any,
+    keep: Array | None,
+    scale: Array,
+    panels: list[Any],
+    pivots: Matrix,
+    recipe: State,
+    file: Location | None,
+    resident: bool,
+) -> Array | _Filed:
+    panel = None
+    if file is not None and file.exists():
+        try:
+            panel = _Filed(file).load()
+        except StorageError:
+            panel = None
+    if panel is None:
+        known, mixer = recipe["known"], recipe["mixer"]
+        rest = kernel._tile(select(block, keep), pivots, mixer.dtype.type).matrix()
+        if np.any(scale != 1):
+            rest *= scale[:, None]
+        at, update = 0, np.empty_like(rest)
+        for earlier in map(loaded, panels):
+            rest -= np.matmul(earlier, known[:, at : at + earlier.shape[1]].T, out=update)
+            at += earlier.shape[1]
+        panel = np.matmul(rest, mixer.T, out=update)
+        if file is not None:
+            file.write_arrays({"panel": panel})
+    return panel if resident or file is None else _Filed(file)
+
+
+def _panel_products(panels: list[Any]) -> tuple[Array, Array]:
+    last = loaded(panels[-1])
+    return np.einsum("ij,ij->i", last, last), np.vstack(
+        [*(loaded(panel).T @ last for panel in panels[:-1]), last.T @ last]
+    )
+
+
+def _rows_of(panels: list[Any], rows: Array) -> Array:
+    return np.hstack([loaded(panel)[rows] for panel in panels])
+
+
+def _transposed_product(panels: list[Any], vectors: Array) -> Array:
+    return np.hstack([vectors.T @ loaded(panel) for panel in panels]).T
+
+
+def _product(panels: list[Any], vectors: Array) -> Array:
+    out, at = 0, 0
+    for panel in map(loaded, panels):
+        out = out + panel @ vectors[at : at + panel.shape[1]]
+        at += panel.shape[1]
+    return np.asarray(out)
+
+
+class LowRankFactor:
+    def __init__(self, operator: KernelOperator, scale: Array, precision: Precision) -> None:
+        self._operator, self._scale, self.precision = operator, scale, precision
+        self._numbers, self._slices = operator.occupied, operator.slices
+        self._panels: dict[int, list[Any]] = {number: [] for number in self._numbers}
+        self._gram_columns: list[Array] = []
+        tasks = ((operator.kernel, operator.shared[i], operator.keep[i]) for i in self._numbers)
+        self._diagonal = scale**2 * np.concatenate(operator.runner.map(_diagonal, tasks))
+        #: The diagonal of what the factor leaves unexplained.
+        self.remaining = self._diagonal.copy()
+        self.rank = 0
+
+    def _pivot_rows(self, index: Array) -> Array:
+        if self.rank == 0:
+            return np.empty((len(index), 0), self.precision)
+        offsets = self._operator.offsets
+        owners = np.searchsorted(offsets, index, side="right") - 1
+        tasks = ((self._panels[i], index[owners == i] - offsets[i]) for i in np.unique(owners).tolist())
+        return np.vstack(self._operator.runner.map(_rows_of, tasks))
+
+    def propose(self, width: int, random: np.random.Generator) -> State | None:
+        """The recipe of the next panel, or None when nothing is left to explain.
+
+        Candidates are drawn in proportion to the remaining diagonal; pivoting among them drops the redundant.
+        """
+        noise = _NOISE[self.precision]
+        live = np.flatnonzero(self.remaining > 2 * noise * self._diagonal)
+        if len(live) > (wanted := width + width // 4):
+            waits = random.exponential(size=len(live)) / self.remaining[live]
+            live = np.sort(live[np.argpartition(waits, wanted)[:wanted]])
+        if len(live) == 0:
+            return None
+        points, known, scale = self._operator.rows(live), self._pivot_rows(live), self._scale[live]
+        unit, exact = 1 / np.sqrt(self._diagonal[live]), known.astype(np.float64)
+        schur = self._operator.kernel._tile(points, points).matrix() * np.outer(scale, scale) - exact @ exact.T
+        schur *= np.outer(unit, unit)
+        kept, whitener = pivoted_whitener(schur, max(noise, 0.01 * np.median(schur.diagonal())), 1, width)
+        if len(kept) == 0:
+            return None
+        # The pivots' own weights are folded into the two small matrices.
+        known = known[kept] / scale[kept, None].astype(self.precision)
+        return {"index": live[kept], "known": known, "mixer": (whitener * (unit * scale)[kept]).astype(self.precision)}
+
+    def extend(self, recipe: State, folder: Location | None, resident: bool) -> None:
+        """Add a panel. With a folder it is also written there, and read from there if it already exists."""
+        operator, runner, order = self._operator, self._operator.runner, np.argsort(recipe["index"])
+        pivots = operator.rows(recipe["index"][order])[np.argsort(order)]
+        shared = runner.share(pivots), runner.share(recipe)
+        tasks = (
+            (operator.kernel, operator.shared[i], operator.keep[i], self._scale[self._slices[i]].astype(self.precision))
+            + (self._panels[i], *shared, folder and folder / f"block-{i}.npz", resident)
+            for i in self._numbers
+        )
+        for number, panel in zip(self._numbers, runner.hold(_new_panel, tasks), strict=True):
+            self._panels[number] = [*self._panels[number], panel]
+        self.rank += len(order)
+        gram = np.zeros((self.rank, len(order)))
+        results = runner.stream(_panel_products, ((self._panels[i],) for i in self._numbers))
+        for number, (explained, products) in zip(self._numbers, results, strict=True):
+            self.remaining[self._slices[number]] -= explained
+            gram += products
+        self.remaining[recipe["index"]] = 0
+        np.maximum(self.remaining, 0, out=self.remaining)
+        self._gram_columns.append(gram)
+
+    def take_gram(self) -> Array:
+        """``F' F``. Call it once, when the factor is complete."""
+        gram = np.empty((self.rank, self.rank))
+        while self._gram_columns:
+            columns = self._gram_columns.pop()
+            gram[: len(columns), len(columns) - columns.shape[1] : len(columns)] = columns
+        mirror_upper(gram)
+        return gram
+
+    def transposed_product(self, vectors: Array) -> Array:
+        vectors = vectors.astype(self.precision)
+        tasks = ((self._panels[i], vectors[self._slices[i]]) for i in self._numbers)
+        return sum(
+            self._operator.runner.stream(_transposed_product, tasks, 1024), np.zeros((self.rank, vectors.shape[1]))
+        )
+
+    def product(self, vectors: Array) -> Array:
+        vectors = np.ascontiguousarray(vectors, self.precision)
+        return np.vstack(self._operator.runner.map(_product, ((self._panels[i], vectors) for i in self._numbers)))

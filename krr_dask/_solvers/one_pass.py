@@ -1,0 +1,218 @@
+"""Solvers that reduce the rows to one small summary, which then serves every penalty and fold."""
+
+import functools
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+
+from krr_dask._blocked.passes import reduce_blocks
+from krr_dask._data.rows import Block, Rows, Step
+from krr_dask._linalg.factor import EPSILON, add_gram, mirror_upper, solve_by_eigen, solve_shifted
+from krr_dask._plan.exact import CHOLESKY_PENALTIES
+from krr_dask._plan.features import PIECE_ROWS
+from krr_dask._plan.sizes import FLOPS
+from krr_dask._runtime.context import Context
+from krr_dask._solvers.base import Ridge, Solution, per_column, relative
+from krr_dask._solvers.features import Features, FeatureSolver
+from krr_dask._tiles.base import spans
+from krr_dask._types import Array, State
+
+
+def _weighted_pieces(
+    blocks: Iterable[Block], features: Features, offset: Array, linear: Array, step: int
+) -> Iterator[Array]:
+    """Pieces of ``sqrt(w) [1, Phi, y]``. On the way, ``[1, Phi]' linear`` is added to ``linear``."""
+    size = features.size
+    for block in map(Block.relevant, blocks):
+        if len(block) == 0:
+            continue
+        if block.linear is not None:
+            raw = features.basis.tile(block.X).products(np.empty((size, 0)), block.linear)[1]
+            linear += np.vstack([block.linear.sum(axis=0), features.whitening.products(raw)])
+            block = block.take(block.w > 0)
+        for rows in spans(len(block), step):
+            piece = np.empty((rows.stop - rows.start, 1 + size + block.y.shape[1]))
+            piece[:, 0], piece[:, 1 + size :] = 1, block.y[rows] - offset
+            piece[:, 1 : 1 + size] = features.whitening.rows(features.basis.tile(block.X[rows]).matrix())
+            if np.any(block.w[rows] != 1):
+                piece *= np.sqrt(block.w[rows, None])
+            yield piece
+
+
+def _gram_summary(blocks: Iterable[Block], features: Features, offset: Array, targets: int) -> State:
+    order = 1 + features.size + targets
+    gram, linear = np.zeros((order, order)), np.zeros((1 + features.size, targets))
+    for piece in _weighted_pieces(blocks, features, offset, linear, PIECE_ROWS):
+        add_gram(gram, piece)
+    return {"matrix": gram, "linear": linear}
+
+
+def _triangle(*parts: Array) -> Array:
+    return np.linalg.qr(np.vstack(parts), mode="r")
+
+
+def _qr_summary(blocks: Iterable[Block], features: Features, offset: Array, targets: int) -> State:
+    order = 1 + features.size + targets
+    triangle, linear = np.zeros((0, order)), np.zeros((1 + features.size, targets))
+    for piece in _weighted_pieces(blocks, features, offset, linear, max(4 * PIECE_ROWS, 2 * order)):
+        triangle = _triangle(triangle, piece)
+    # Zero rows go last, where they cannot disturb the triangle.
+    return {"matrix": np.vstack([triangle, np.zeros((order - len(triangle), order))]), "linear": linear}
+
+
+class _OnePassSolver(FeatureSolver):
+    """A summary describes ``sqrt(w) [1, Phi, y]``; the leading column gives the intercept."""
+
+    _summarise: Any
+    _shared: Any = None
+    _parts: list[State] | None = None
+
+    @abstractmethod
+    def _merged(self, first: State, second: State) -> State:
+        """May reuse the second's arrays."""
+
+    @abstractmethod
+    def _solve(self, context: Context, summary: State, alphas: Array) -> Solution: ...
+
+    def _summary(self, context: Context, rows: Rows, name: str, share: float = 1) -> State:
+        if self._shared is None:
+            self._shared = context.runner.share(self.features)
+        with context.progress.stage("Gram pass"):
+            return reduce_blocks(
+                context,
+                rows,
+                self._summarise,
+                self._shared,
+                self.offset,
+                rows.targets,
+                row_seconds=share * (self._row_seconds + 2 * self.size**2 / FLOPS),
+                merge=self._merged,
+                checkpoint=name,
+                window=self.plan.window,
+            )
+
+    def _combined(self, parts: Sequence[State]) -> State:
+        copies = ({name: value.copy() for name, value in part.items()} for part in parts)
+        return functools.reduce(self._merged, copies)
+
+    def _solve_rows(self, context: Context, problem: Ridge, pull: Array) -> Solution:
+        if self._parts is not None and problem.rows is self.rows:
+            summary, self._parts = self._combined(self._parts), None
+        else:
+            summary = self._summary(context, problem.rows, "summary")
+        with context.progress.stage("factorisation"):
+            linear = summary["linear"] + np.vstack([0 * pull[:1], pull])
+            return self._solve(context, summary | {"linear": linear}, problem.alphas)
+
+    def solve_fold(
+        self, context: Context, number: int, train: Step, parts: Sequence[Step] | None, alphas: Array
+    ) -> Solution:
+        if parts is None:
+            return super().solve_fold(context, number, train, parts, alphas)
+        if self._parts is None:
+            self._parts = [
+                self._summary(context, self.rows.map(part), f"part{i}", 1 / len(parts)) for i, part in enumerate(parts)
+            ]
+        with context.progress.stage("factorisation"):
+            return self._solve(context, self._combined(self._parts[:number] + self._parts[number + 1 :]), alphas)
+
+    def _solution(
+        self,
+        beta: Array,
+        intercept: Array,
+        gradient: Array,
+        right: Array,
+        objective: Array,
+        weight: float,
+        alphas: Array,
+        singular: bool,
+    ) -> Solution:
+        norms, shifts = np.linalg.norm(gradient, axis=0), alphas.ravel()
+        residual = relative(norms, np.linalg.norm(right, axis=0))
+        return Solution(
+            coefficients=beta,
+            intercept=intercept + np.resize(self.offset, len(shifts)),
+            residual=residual,
+            gap=relative(norms**2, shifts * weight),
+            converged=residual <= self.settings.tol,
+            objective=objective,
+            steps=1,
+            history=residual.max(keepdims=True),
+            least_squares=singular,
+        )
+
+
+class GramSolver(_OnePassSolver):
+    """The normal equations of whitened features, whose condition is no worse than the exact system's."""
+
+    _summarise = staticmethod(_gram_summary)
+
+    def _merged(self, first: State, second: State) -> State:
+        return {name: np.add(second[name], first[name], out=second[name]) for name in ("matrix", "linear")}
+
+    def _solve(self, context: Context, summary: State, alphas: Array) -> Solution:
+        matrix, linear, inner, shifts = summary["matrix"], summary["linear"], slice(1, 1 + self.size), alphas.ravel()
+        self._gram = None
+        gram, weight, sums = np.array(matrix[inner, inner]), matrix[0, 0], matrix[0, inner].copy()
+        mirror_upper(gram)
+        right, total = matrix[inner, inner.stop :] + linear[1:], matrix[0, inner.stop :] + linear[0]
+        mean, centre = (sums / weight, total / weight) if self.settings.fit_intercept else (0 * sums, 0 * total)
+        for rows in spans(self.size, 256):
+            gram[rows] -= np.outer(sums[rows], mean)
+        right = per_column(right - np.outer(mean, total), alphas)
+        few = len(np.unique(shifts)) <= CHOLESKY_PENALTIES or not self.plan.repeated
+        beta = solve_shifted(gram, right, shifts, context.budget.threads) if few else None
+        singular = few and beta is None
+        if beta is None:
+            beta = solve_by_eigen(gram, right, shifts, context.budget.threads)
+        gradient = right - gram @ beta - shifts * beta
+        for rows in spans(self.size, 256):
+            gram[rows] += np.outer(sums[rows], mean)
+        self._gram = gram
+        objective = per_column(matrix.diagonal()[inner.stop :] - total * centre, alphas) - np.einsum(
+            "ij,ij->j", right, beta
+        )
+        return self._solution(
+            beta, per_column(centre, alphas) - mean @ beta, gradient, right, objective, weight, alphas, singular
+        )
+
+
+class QRSolver(_OnePassSolver):
+    """Streamed QR, which does not square the condition number of raw features."""
+
+    _summarise = staticmethod(_qr_summary)
+
+    def _merged(self, first: State, second: State) -> State:
+        return {"matrix": _triangle(first["matrix"], second["matrix"]), "linear": first["linear"] + second["linear"]}
+
+    def _solve(self, context: Context, summary: State, alphas: Array) -> Solution:
+        matrix, linear, size, shifts = summary["matrix"], summary["linear"], self.size, alphas.ravel()
+        weight, raw = matrix[0, 0] ** 2, matrix[:, 1 : 1 + size]
+        self._gram = raw.T @ raw
+        mean, centre, first = np.zeros(size), np.zeros(alphas.shape[1]), 0
+        if self.settings.fit_intercept:  # without its first row, the triangle is that of the centred columns
+            mean, centre, first = raw[0] / matrix[0, 0], matrix[0, 1 + size :] / matrix[0, 0] + linear[0] / weight, 1
+        design, y = raw[first:], per_column(matrix[first:, 1 + size :], alphas)
+        pull = per_column(linear[1:] - np.outer(mean, linear[0]), alphas)
+        beta, singular, lengths = np.empty((size, len(shifts))), False, np.linalg.norm(raw, axis=0)
+        for shift in np.unique(shifts):
+            own = shifts == shift
+            penalty = np.sqrt(shift) * np.eye(size, size + own.sum())
+            triangle = _triangle(np.hstack([design, y[:, own]]), penalty)[:size]
+            r, z = triangle[:, :size], triangle[:, size:]
+            if shift > 0 or np.all(np.abs(r.diagonal()) > 1000 * EPSILON * lengths):
+                beta[:, own] = scipy.linalg.solve_triangular(
+                    r, z + scipy.linalg.solve_triangular(r, pull[:, own], trans="T")
+                )
+            else:
+                cutoff = 1000 * EPSILON * lengths.max() / max(np.abs(r).max(), 1e-300)
+                beta[:, own], singular = scipy.linalg.lstsq(r, z, cond=cutoff)[0] if cutoff < 1 else 0, True
+        errors = y - design @ beta
+        gradient, right = design.T @ errors + pull - shifts * beta, design.T @ y + pull
+        objective = (errors**2).sum(axis=0) + shifts * (beta**2).sum(axis=0)
+        return self._solution(
+            beta, per_column(centre, alphas) - mean @ beta, gradient, right, objective, weight, alphas, singular
+        )

@@ -1,0 +1,84 @@
+"""Arrays of a stored model. Zarr reads a lost chunk as its fill value, so each array also has a digest."""
+
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import zarr
+from zarr.codecs import Crc32cCodec
+
+from krr_dask._data.location import Location
+from krr_dask._data.rows import Deferred
+from krr_dask._types import Array
+from krr_dask.errors import StorageError
+
+_CHUNK_BYTES = 8 << 20
+
+
+def damaged(location: Any, why: Any) -> StorageError:
+    return StorageError(
+        f"The stored model at {location} is incomplete or damaged ({why}). Restore it from a copy, or fit again."
+    )
+
+
+def write_array(location: Location, shape: tuple[int, ...], dtype: Any, pieces: Iterable[Array]) -> str:
+    """Write consecutive pieces of rows, holding about one chunk at a time. Returns the digest."""
+    step = max(1, min(shape[0], _CHUNK_BYTES // max(8 * int(np.prod(shape[1:])), 8)))
+    array = zarr.create_array(
+        location.zarr_store(),
+        shape=shape,
+        chunks=(step, *(max(size, 1) for size in shape[1:])),
+        dtype=dtype,
+        fill_value=np.nan if np.dtype(dtype).kind == "f" else 0,
+        compressors=[Crc32cCodec()],
+        config={"write_empty_chunks": True},
+    )
+    hasher, waiting, at = hashlib.sha256(), np.empty((0, *shape[1:]), dtype), 0
+    for piece in pieces:
+        for start in range(0, len(piece), step):
+            waiting = np.concatenate([waiting, piece[start : start + step]], dtype=dtype)
+            while len(waiting) and (len(waiting) >= step or at + len(waiting) == shape[0]):
+                chunk, waiting = waiting[:step], waiting[step:]
+                array[at : at + len(chunk)] = chunk
+                hasher.update(np.ascontiguousarray(chunk))
+                at += len(chunk)
+    return hasher.hexdigest()
+
+
+def open_array(location: Location) -> Any:
+    try:
+        return zarr.open_array(location.zarr_store(read_only=True), mode="r", zarr_format=3)
+    except (OSError, ValueError) as error:
+        raise damaged(location.parent.parent, f"{location.name} cannot be opened") from error
+
+
+def read_array(location: Location, digest: str) -> Array:
+    array = open_array(location)
+    values = np.empty(array.shape, array.dtype)
+    try:
+        for start in range(0, len(values), array.chunks[0]):
+            values[start : start + array.chunks[0]] = array[start : start + array.chunks[0]]
+    except ValueError as error:
+        raise damaged(location.parent.parent, f"{location.name} fails its checksum") from error
+    if hashlib.sha256(values).hexdigest() != digest:
+        raise damaged(location.parent.parent, f"part of {location.name} is missing")
+    return values
+
+
+@dataclass(frozen=True)
+class StoredChunk(Deferred):
+    """One chunk of centres that stay in storage. Centres are finite, so NaN means that it is lost."""
+
+    array: Any
+    number: int
+
+    def load(self) -> Array:
+        try:
+            values = self.array.blocks[self.number]
+        except ValueError as error:
+            raise damaged(self.array.store, "a chunk of its centres fails its checksum") from error
+        if np.isnan(values[0, 0]):
+            raise damaged(self.array.store, "a chunk of its centres is missing, or this worker cannot see it")
+        return values

@@ -1,0 +1,1 @@
+"""Tile arithmetic: the one seam between the solvers and the processor."""

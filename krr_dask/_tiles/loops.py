@@ -1,0 +1,222 @@
+"""Compiled loops that make kernel entries and use them before they leave the first-level cache.
+
+The unit of work is a *strip*: four rows by a few hundred columns. A metric fills it, a profile maps it
+in place, and it is multiplied by every right-hand side. All arrays are flat and padded by the caller.
+"""
+
+import hashlib
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+
+from krr_dask._tiles import vectors
+from krr_dask._tiles.vectors import (
+    PANEL_BYTES,
+    WIDE_BYTES,
+    absolute,
+    cosine_of_turns,
+    half_power,
+    itemsize,
+    load,
+    load_wide,
+    maximum,
+    repeat,
+    sqrt,
+    store,
+    total,
+    zeros,
+)
+from krr_dask._types import Array
+
+STRIP_ROWS = 4
+#: Rows whose strips are kept between the two halves of a normal product.
+BAND_ROWS = 16
+INNER, SQUARED, MANHATTAN = range(3)
+EXPONENTIAL, MATERN_1, MATERN_3, MATERN_5, COSINE = range(5)
+_LN2 = math.log(2)
+_VECTORS_DIGEST = hashlib.sha256(Path(vectors.__file__).read_bytes()).hexdigest()[:8]
+
+
+def _compiled(function: Callable[..., Any]) -> Any:
+    # Numba's cache watches only this file; the name ties each entry to the intrinsics as well.
+    function.__qualname__ += f"_{_VECTORS_DIGEST}"
+    try:
+        return numba.njit(function, nogil=True, cache=True, error_model="numpy")
+    except RuntimeError:  # no folder is writable
+        return numba.njit(function, nogil=True, error_model="numpy")
+
+
+@_compiled
+def pack(points: Array, origin: Array, scale: Array, width: int, packed: Array, norms: Array) -> None:
+    """Write ``(points - origin) * scale`` as panels ``[panel, feature, width]``, and its squared norms."""
+    count, features = points.shape
+    for i in range(count):
+        at = (i // width) * width * features + i % width
+        norm = 0.0
+        for f in range(features):
+            packed[at + f * width] = (points[i, f] - origin[f]) * scale[f]
+            norm += float(packed[at + f * width]) ** 2
+        norms[i] = norm
+
+
+@_compiled
+def apply_profile(profile: int, values: Array, start: int, stop: int) -> None:
+    """Map metric values to kernel entries in place. Distances are scaled so that the decay is base 2."""
+    step = WIDE_BYTES // itemsize(values)
+    if profile == EXPONENTIAL:
+        for i in range(start, stop, step):
+            store(values, i, half_power(load_wide(values, i)))
+    elif profile == COSINE:
+        for i in range(start, stop, step):
+            store(values, i, cosine_of_turns(load_wide(values, i)))
+    else:
+        linear = 0.0 if profile == MATERN_1 else _LN2
+        quadratic = _LN2 * _LN2 / 3 if profile == MATERN_5 else 0.0
+        for i in range(start, stop, step):
+            r = sqrt(maximum(load_wide(values, i), 0.0))
+            store(values, i, (1.0 + r * (linear + r * quadratic)) * half_power(r))
+
+
+@_compiled
+def _fill(pair: Any, row: int, column: int, columns: int, strip: Array, at: int) -> None:
+    """Put the kernel entries of four rows and ``columns`` columns at ``strip[at:]``, row after row."""
+    metric, profile, features, x, x_offset, z, z_offset = pair
+    lanes = PANEL_BYTES // itemsize(x)
+    for j in range(0, columns, lanes):
+        p, q = row * features, (column + j) * features
+        a0 = a1 = a2 = a3 = zeros(x)
+        if metric == INNER:
+            b = load(z_offset, column + j)
+            a0, a1 = b + repeat(x_offset, row), b + repeat(x_offset, row + 1)
+            a2, a3 = b + repeat(x_offset, row + 2), b + repeat(x_offset, row + 3)
+            for _ in range(features):
+                b = load(z, q)
+                a0, a1 = a0 + b * repeat(x, p), a1 + b * repeat(x, p + 1)
+                a2, a3 = a2 + b * repeat(x, p + 2), a3 + b * repeat(x, p + 3)
+                p, q = p + STRIP_ROWS, q + lanes
+        elif metric == SQUARED:
+            for _ in range(features):
+                b = load(z, q)
+                d0, d1, d2, d3 = b - repeat(x, p), b - repeat(x, p + 1), b - repeat(x, p + 2), b - repeat(x, p + 3)
+                a0, a1, a2, a3 = a0 + d0 * d0, a1 + d1 * d1, a2 + d2 * d2, a3 + d3 * d3
+                p, q = p + STRIP_ROWS, q + lanes
+        else:
+            for _ in range(features):
+                b = load(z, q)
+                a0, a1 = a0 + absolute(b - repeat(x, p)), a1 + absolute(b - repeat(x, p + 1))
+                a2, a3 = a2 + absolute(b - repeat(x, p + 2)), a3 + absolute(b - repeat(x, p + 3))
+                p, q = p + STRIP_ROWS, q + lanes
+        store(strip, at + j, a0)
+        store(strip, at + columns + j, a1)
+        store(strip, at + 2 * columns + j, a2)
+        store(strip, at + 3 * columns + j, a3)
+    apply_profile(profile, strip, at, at + STRIP_ROWS * columns)
+
+
+@_compiled
+def _gather(strip: Array, at: int, column: int, columns: int, v: Array, out: Array, row: int) -> None:
+    """``out[:, row:row + 4] += v[:, column:column + columns] @ strip.T``."""
+    lanes = PANEL_BYTES // itemsize(strip)
+    for k in range(v.shape[0]):
+        a0 = a1 = a2 = a3 = zeros(strip)
+        for j in range(0, columns, lanes):
+            b, s = load(v, k * v.shape[1] + column + j), at + j
+            a0, a1 = a0 + b * load(strip, s), a1 + b * load(strip, s + columns)
+            a2, a3 = a2 + b * load(strip, s + 2 * columns), a3 + b * load(strip, s + 3 * columns)
+        out[k, row] += total(a0)
+        out[k, row + 1] += total(a1)
+        out[k, row + 2] += total(a2)
+        out[k, row + 3] += total(a3)
+
+
+@_compiled
+def _scatter(strip: Array, at: int, column: int, columns: int, u: Array, out: Array, row: int) -> None:
+    """``out[:, column:column + columns] += u[:, row:row + 4] @ strip``."""
+    lanes = PANEL_BYTES // itemsize(strip)
+    for k in range(u.shape[0]):
+        p, q = k * u.shape[1] + row, k * out.shape[1] + column
+        u0, u1, u2, u3 = repeat(u, p), repeat(u, p + 1), repeat(u, p + 2), repeat(u, p + 3)
+        for j in range(0, columns, lanes):
+            s = at + j
+            near = u0 * load(strip, s) + u1 * load(strip, s + columns)
+            both = near + u2 * load(strip, s + 2 * columns) + u3 * load(strip, s + 3 * columns)
+            store(out, q + j, load(out, q + j) + both)
+
+
+@_compiled
+def fill_matrix(pair: Any, span: int, strip: Array, first_row: int, out: Array) -> None:
+    """Write the kernel entries of the rows from ``first_row``, a multiple of four, into ``out``."""
+    rows, count = out.shape
+    padded = len(pair[6])
+    for column in range(0, padded, span):
+        columns = min(span, padded - column)
+        for row in range(0, rows, STRIP_ROWS):
+            _fill(pair, first_row + row, column, columns, strip, 0)
+            for i in range(min(STRIP_ROWS, rows - row)):
+                source, target = strip[i * columns :], out[row + i, column : min(column + columns, count)]
+                for j in range(len(target)):
+                    target[j] = source[j]
+
+
+@_compiled
+def products(pair: Any, span: int, strip: Array, lower: bool, v: Array, kv: Array, u: Array, ktu: Array) -> None:
+    """``kv += v K'`` and ``ktu += u K``. With ``lower``, K is symmetric and only one triangle is made."""
+    rows, padded = len(pair[4]), len(pair[6])
+    for column in range(0, padded, span):
+        columns = min(span, padded - column)
+        for row in range(column if lower else 0, rows, STRIP_ROWS):
+            _fill(pair, row, column, columns, strip, 0)
+            _gather(strip, 0, column, columns, v, kv, row)
+            if not lower or row >= column + columns:
+                _scatter(strip, 0, column, columns, u, ktu, row)
+
+
+@_compiled
+def normal_product(
+    pair: Any, span: int, band: Array, v: Array, shift: Array, weights: Array, t: Array, part: Array, out: Array
+) -> None:
+    """``out += (weights * (v K' + shift)) K``, making each entry once. ``t`` and ``part`` are scratch."""
+    rows, padded = len(pair[4]), len(pair[6])
+    for first in range(0, rows, BAND_ROWS):
+        t[:] = 0
+        for column in range(0, padded, span):
+            columns = min(span, padded - column)
+            for row in range(0, BAND_ROWS, STRIP_ROWS):
+                at = column * BAND_ROWS + row * columns
+                _fill(pair, first + row, column, columns, band, at)
+                _gather(band, at, column, columns, v, t, row)
+        for k in range(t.shape[0]):
+            for row in range(BAND_ROWS):
+                t[k, row] = weights[first + row] * (t[k, row] + shift[k, first + row])
+        for column in range(0, padded, span):
+            columns = min(span, padded - column)
+            for row in range(0, BAND_ROWS, STRIP_ROWS):
+                _scatter(band, column * BAND_ROWS + row * columns, column, columns, t, part, row)
+        # Long sums lose digits in float32, so they move to the float64 result every few hundred rows.
+        if (first // BAND_ROWS) % 32 == 31 or first + BAND_ROWS >= rows:
+            for k in range(t.shape[0]):
+                for j in range(padded):
+                    out[k, j] += part[k, j]
+                    part[k, j] = 0
+
+
+@_compiled
+def add_offsets(values: Array, row_offset: Array, column_offset: Array) -> None:
+    for i in range(values.shape[0]):
+        line = values[i]
+        for j in range(len(line)):
+            line[j] += row_offset[i] + column_offset[j]
+
+
+@_compiled
+def add_rows(source: Array, buckets: Array, factors: Array, out: Array) -> None:
+    """``out[buckets[i, k]] += factors[i, k] * source[i]``: a sparse sketch of the rows."""
+    for i in range(source.shape[0]):
+        line = source[i]
+        for k in range(buckets.shape[1]):
+            target, factor = out[buckets[i, k]], factors[i, k]
+            for j in range(len(line)):
+                target[j] += factor * line[j]

@@ -1,0 +1,275 @@
+"""Any convex loss as a series of weighted ridge problems, on whichever solver the plan chose.
+
+Newton's method with a line search, warm-started by a falling penalty. A loss with kinks is replaced by
+its Moreau envelope, whose width falls until the duality gap of the *true* objective meets the tolerance.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from krr_dask._blocked.passes import sum_blocks
+from krr_dask._data.rows import Block, Rows
+from krr_dask._runtime.context import Context
+from krr_dask._solvers.base import Ridge, Solution, Solver
+from krr_dask._types import Array, State
+from krr_dask.losses import Loss
+
+DEFAULT_STEPS = 300
+#: The factor by which the penalty and the width fall.
+_FALL = 10.0
+#: Rows with less than this share of the mean curvature enter the ridge problem by their gradient alone.
+_FLAT = 1e-8
+
+
+@dataclass(frozen=True)
+class _Iterate:
+    coefficients: Array
+    image: Array
+    intercept: float
+    penalty: float
+    width: float
+    #: The objective at the start, and what the last step took off it.
+    first: float
+    decrease: float
+    steps: int
+    #: Steps since the penalty or the width last fell, and those in a row that gained nothing.
+    age: int
+    idle: int
+    history: Array
+
+
+def _measure(block: Block, loss: Loss, width: float) -> State:
+    assert block.f is not None
+    f, y, smooth = block.f[:, 0], block.y[:, 0], loss.smoothed(width)
+    value, slope = block.w @ loss.value(f, y), smooth.gradient(f, y)
+    slack = 0.0 if smooth is loss else value - block.w @ (smooth.value(f, y) + width * slope**2 / 2)
+    return {
+        "weight": block.w.sum(),
+        "value": value,
+        "slack": slack,
+        "pull": block.w @ np.abs(slope),
+        "curvature": block.w @ smooth.curvature(f, y),
+    }
+
+
+def _steepness(block: Block, loss: Loss, spread: float) -> State:
+    y, far = block.y[:, 0], 10 * spread
+    return {"weight": block.w.sum(), "rise": block.w @ (loss.value(y + far, y) + loss.value(y - far, y)) / (2 * far)}
+
+
+def _dual_point(block: Block, smooth: Loss, flat: float) -> Block:
+    """Dual variables from the loss's slopes, which are always feasible. ``f`` gains the values they are taken at.
+
+    Where the model has a multiplier for each row, the values move to where the slope matches it, so
+    that the gap does not magnify rounding errors by one over the penalty.
+    """
+    assert block.f is not None
+    at, w = block.f, block.w[:, None]
+    if block.linear is not None:
+        curvature = smooth.curvature(at, block.y)
+        mismatch = 2 * block.linear + w * smooth.gradient(at, block.y)
+        at = at - np.divide(mismatch, w * curvature, out=np.zeros_like(at), where=(curvature > flat) & (w > 0))
+    return block.replace(f=np.hstack([block.f, at]), linear=-w * smooth.gradient(at, block.y) / 2)
+
+
+def _slack(block: Block, loss: Loss, width: float) -> State:
+    """The Fenchel-Young slack at the dual point. The envelope's conjugate is the loss's plus width u^2 / 2."""
+    assert block.f is not None
+    (f, at), y, smooth = block.f.T, block.y[:, 0], loss.smoothed(width)
+    slope = smooth.gradient(at, y)
+    slack = loss.value(f, y) - smooth.value(at, y) + slope * (at - f) - (smooth is not loss) * width * slope**2 / 2
+    return {"slack": block.w @ slack, "slope": block.w @ slope}
+
+
+def _quadratic_model(block: Block, smooth: Loss, sharpen: float, damping: float, flat: float) -> Block:
+    """``sharpen`` narrows an envelope while keeping the rows that are on its curved part there."""
+    assert block.f is not None
+    f = block.f[:, :1]
+    slope, curvature = smooth.gradient(f, block.y), smooth.curvature(f, block.y) + damping
+    curved = curvature > flat
+    return block.replace(
+        y=f - np.divide(slope, curvature, out=np.zeros_like(f), where=curved),
+        w=block.w * sharpen * (curvature * curved)[:, 0] / 2,
+        linear=-block.w[:, None] * slope * ~curved / 2,
+    )
+
+
+def _slopes(block: Block, smooth: Loss, lengths: Array) -> State:
+    assert block.f is not None
+    f, y, pull = block.f, block.y[:, 0], block.w * block.f[:, 1]
+    return {"slopes": np.array([pull @ smooth.gradient(f[:, 0] + length * f[:, 1], y) for length in lengths])}
+
+
+def _line_search(context: Context, rows: Rows, smooth: Loss, linear: float, quadratic: float) -> tuple[float, float]:
+    """The step length at which the slope vanishes, and the slope at zero.
+
+    Slopes, unlike values, can still be told apart when the objective has converged to all its digits.
+    """
+
+    def slopes(lengths: Array) -> Array:
+        return (
+            sum_blocks(context, rows, _slopes, smooth, lengths, row_seconds=2e-7)["slopes"]
+            + linear
+            + quadratic * lengths
+        )
+
+    lengths = np.array([0.0, 1.0])
+    values = slopes(lengths)
+    first = values[0]
+    if not first < 0:
+        return 0.0, 0.0
+    for _ in range(30):
+        if np.abs(values[1:]).min() <= -0.02 * first:
+            return float(lengths[1 + np.abs(values[1:]).argmin()]), first
+        if (high := int(np.argmax(~(values < 0)))) == 0:
+            trial = lengths[-1] * np.array([2.0, 4.0, 16.0])
+        else:
+            a, b = lengths[high - 1 : high + 1]
+            secant = a + (b - a) * values[high - 1] / (values[high - 1] - values[high])
+            trial = np.append(
+                a + (b - a) * np.array([1 / 256, 1 / 32, 1 / 6, 1 / 2] if a == 0 else [0.25, 0.5, 0.75]), secant
+            )
+        lengths, order = np.unique(np.append(lengths, trial), return_index=True)
+        values = np.append(values, slopes(trial))[order]
+    return float(lengths[values < 0].max()), first
+
+
+class Newton:
+    """Minimises ``sum(w loss(f, y)) + alpha |f|^2`` for the single target of ``rows``."""
+
+    def __init__(self, context: Context, solver: Solver, rows: Rows, loss: Loss, alpha: float, spread: float) -> None:
+        self._context, self._solver, self._rows, self._loss = context, solver, rows, loss
+        self._alpha, self._spread = alpha, spread or 1.0
+
+    def _scored(self, images: Array, intercepts: list[float]) -> Rows:
+        return self._solver.scored(self._context, self._rows, images, np.array(intercepts), keep=True)
+
+    def _measured(self, scored: Rows, width: float) -> State:
+        return sum_blocks(self._context, scored, _measure, self._loss, width, row_seconds=2e-7)
+
+    def _start(self, warm: Solution | None) -> _Iterate:
+        context, zeros = self._context, np.zeros((self._solver.size, 1))
+        width = 0.0
+        if self._loss.smoothed(math.inf) is not self._loss:  # start with the curved part as wide as the targets
+            steep = sum_blocks(context, self._rows, _steepness, self._loss, self._spread, row_seconds=1e-7)
+            width = self._spread * steep["weight"] / (steep["rise"] or steep["weight"])
+        if warm is not None:
+            image = self._solver.image(warm.coefficients)
+            return _Iterate(
+                warm.coefficients, image, warm.intercept[0], self._alpha, width, 0, math.inf, 0, 0, 0, np.zeros(0)
+            )
+        intercept = 0.0
+        for sign in (1.0, -1.0) if self._solver.settings.fit_intercept else ():
+            along = self._rows.map(partial(_constant_values, values=np.array([intercept, sign])))
+            intercept += sign * _line_search(context, along, self._loss.smoothed(width), 0, 0)[0]
+        totals = self._measured(self._rows.map(partial(_constant_values, values=np.array([intercept]))), width)
+        penalty = max(self._alpha, 1e-3 * totals["curvature"] / 2)
+        return _Iterate(zeros, zeros, intercept, penalty, width, totals["value"], math.inf, 0, 0, 0, np.zeros(0))
+
+    def _gap(self, now: _Iterate, scored: Rows, totals: State) -> float:
+        """The primal objective less the dual at the loss's own slopes."""
+        solver, smooth = self._solver, self._loss.smoothed(now.width)
+        dual = solver.with_multipliers(scored, self._alpha * now.coefficients)
+        dual = dual.map(partial(_dual_point, smooth=smooth, flat=_FLAT * totals["curvature"] / totals["weight"]))
+        apart = solver.represent(self._context, dual) / self._alpha - now.coefficients
+        sums = sum_blocks(self._context, dual, _slack, self._loss, now.width, row_seconds=2e-7)
+        gap = sums["slack"] + self._alpha * float(np.vdot(apart, solver.image(apart)))
+        # With an intercept the slopes must sum to zero. What they miss by is charged to second order.
+        if solver.settings.fit_intercept and abs(sums["slope"]) > 1e-13 * totals["pull"]:
+            gap += sums["slope"] ** 2 / max(2 * totals["curvature"], 1e-300)
+        return max(gap, 0.0)
+
+    def _step(
+        self, now: _Iterate, scored: Rows, totals: State, narrow: bool, allowed_gap: float
+    ) -> tuple[_Iterate, Rows]:
+        solver, smooth = self._solver, self._loss.smoothed(now.width)
+        width = now.width / _FALL if narrow else now.width
+        damping = 0.0
+        if totals["curvature"] == 0:  # no row is curved, so nothing holds the step
+            damping = (totals["pull"] / totals["weight"] or 1.0) / self._spread
+        # After a narrowing most rows lie off the curved part. Keeping them on it predicts the new solution.
+        sharpen = _FALL if narrow and self._loss.smoothed(width) is not self._loss else 1.0
+        flat = _FLAT * totals["curvature"] / totals["weight"]
+        model = scored.map(partial(_quadratic_model, smooth=smooth, sharpen=sharpen, damping=damping, flat=flat))
+        problem = Ridge(model, np.array([[now.penalty]]), now.coefficients, now.intercept, allowed_gap)
+        target = solver.solved(self._context, f"step{now.steps}", problem)
+        direction, shift = target.coefficients - now.coefficients, float(target.intercept[0] - now.intercept)
+        image = solver.image(direction)
+        both = self._scored(np.hstack([now.image, image]), [now.intercept, shift])
+        linear, quadratic = (
+            2 * now.penalty * float(np.vdot(vector, image)) for vector in (now.coefficients, direction)
+        )
+        length, slope = _line_search(self._context, both, self._loss.smoothed(width), linear, quadratic)
+        after = replace(
+            now,
+            coefficients=now.coefficients + length * direction,
+            image=now.image + length * image,
+            intercept=now.intercept + length * shift,
+            width=width,
+            # A short step understates what is left to gain, so this is the full step's promise.
+            decrease=-slope * max(length, 1) / 2,
+            steps=now.steps + 1,
+            age=0 if narrow else now.age + 1,
+            idle=now.idle + 1 if length == 0 else 0,
+        )
+        if solver.plan.resident or self._rows.labels_only:
+            return after, both.map(partial(_moved, length=length))
+        return after, self._scored(after.image, [after.intercept])
+
+    def run(self, warm: Solution | None = None) -> Solution:
+        context, settings = self._context, self._solver.settings
+        saved = context.load("newton")
+        now = self._start(warm) if saved is None else _Iterate(**saved)
+        with context.progress.stage("Newton steps"):
+            context.progress.resumed(now.steps, "iteration")
+            scored = self._scored(now.image, [now.intercept])
+            while True:
+                totals = self._measured(scored, now.width)
+                objective = totals["value"] + self._alpha * float(np.vdot(now.coefficients, now.image))
+                size = max(abs(objective), 1e-6 * (now.first - objective), 1e-300)
+                allowed, slack = settings.tol * size, max(totals["slack"], 0.0)
+                if now.penalty > self._alpha and (now.decrease < 0.02 * size or now.age >= 3):
+                    now = replace(now, penalty=max(self._alpha, now.penalty / _FALL), age=0, decrease=0.1 * size)
+                out_of_steps = now.steps >= (settings.max_iter or DEFAULT_STEPS) or now.idle >= 3
+                # The gap costs a pass, and cannot be small while steps still gain much.
+                near = (
+                    now.penalty == self._alpha and slack <= allowed and now.decrease <= max(1e4 * allowed, 0.01 * size)
+                )
+                gap = self._gap(now, scored, totals) if near or out_of_steps or totals["pull"] == 0 else math.inf
+                estimate = min(gap, slack + now.decrease, size) / size
+                now = replace(now, history=np.append(now.history, gap / size if math.isfinite(gap) else estimate))
+                if gap <= allowed or out_of_steps:
+                    break
+                context.progress.update(f"step {now.steps}, relative gap about {estimate:.1e}")
+                narrow = (
+                    now.penalty == self._alpha and slack > allowed / 2 and now.decrease < 0.3 * slack and now.age > 0
+                )
+                inner = 0.01 * (slack if narrow else min(now.decrease, size))
+                if math.isfinite(gap):
+                    inner *= max(min(1.0, allowed / gap), 1e-6)
+                name = f"{context.scope}step{now.steps}"
+                now, scored = self._step(now, scored, totals, narrow, inner * 1e-4**now.idle)
+                context.record("newton", vars(now))
+                context.journal.discard(name)
+        return Solution(
+            coefficients=now.coefficients,
+            intercept=np.array([now.intercept]),
+            residual=np.array([gap / size]),
+            gap=np.array([gap / totals["weight"]]),
+            converged=np.array([gap <= allowed]),
+            objective=np.array([objective]),
+            steps=max(now.steps, 1),
+            history=now.history,
+        )
+
+
+def _constant_values(block: Block, values: Array) -> Block:
+    return block.replace(f=np.broadcast_to(values, (len(block), len(values))))
+
+
+def _moved(block: Block, length: float) -> Block:
+    assert block.f is not None
+    return block.replace(f=block.f[:, :1] + length * block.f[:, 1:])

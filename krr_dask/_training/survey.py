@@ -1,0 +1,126 @@
+"""The first pass over the rows: refuse bad values, and gather moments and a fingerprint."""
+
+import functools
+import hashlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from krr_dask._blocked.operator import hash_rows
+from krr_dask._blocked.passes import reduce_blocks
+from krr_dask._data.checks import require_finite
+from krr_dask._data.rows import Block, Rows
+from krr_dask._data.scaler import Scaler
+from krr_dask._runtime.context import Context
+from krr_dask._types import Array, Matrix, State
+from krr_dask.errors import InputError
+from krr_dask.losses import Loss
+
+
+@dataclass(frozen=True)
+class Survey:
+    weight: float
+    #: Rows with a weight above zero.
+    active: int
+    y_mean: Array
+    y_deviation: Array
+    x_mean: Array
+    x_deviation: Array
+    class_totals: Array
+    fingerprint: int
+
+    def scaler(self, sparse_input: bool, unscaled: Array | None) -> Scaler:
+        """Constant columns and those marked ``unscaled`` are left alone, and sparse input is never centred."""
+        alone = self.x_deviation <= 1e-14 * np.abs(self.x_mean)
+        if unscaled is not None:
+            alone |= unscaled
+        return Scaler(np.where(alone | sparse_input, 0, self.x_mean), np.where(alone, 1, self.x_deviation))
+
+
+def _moments(values: Matrix, w: Array) -> tuple[Array, Array]:
+    """The weighted mean and sum of squared deviations. A constant column gives exactly its value and zero."""
+    weight = w.sum()
+    if weight == 0:
+        return np.zeros(values.shape[1]), np.zeros(values.shape[1])
+    if sparse.issparse(values):
+        mean, entries = values.T @ w / weight, values.tocoo()
+        present = np.bincount(entries.col, w[entries.row], values.shape[1])
+        squares = np.bincount(entries.col, w[entries.row] * (entries.data - mean[entries.col]) ** 2, values.shape[1])
+        return mean, squares + np.where(weight - present > 1e-12 * weight, weight - present, 0) * mean**2
+    first = values[np.argmax(w > 0)]
+    centred = values - first
+    shift = w @ centred / weight
+    centred -= shift
+    return first + shift, w @ np.square(centred, out=centred)
+
+
+def _merge(a: State, b: State) -> State:
+    weight = a["weight"] + b["weight"]
+    share = b["weight"] / weight if weight else 0.0
+    merged = {name: a[name] + b[name] for name in ("weight", "active", "class_totals")}
+    for name in "xy":
+        step = b[f"{name}_mean"] - a[f"{name}_mean"]
+        merged[f"{name}_mean"] = a[f"{name}_mean"] + step * share
+        merged[f"{name}_squares"] = a[f"{name}_squares"] + b[f"{name}_squares"] + step**2 * a["weight"] * share
+    return merged | {"fingerprint": a["fingerprint"] ^ b["fingerprint"]}
+
+
+def _survey_block(block: Block, loss: Loss, classes: int, scaled: bool, hashed: bool) -> State:
+    for name, values in (("X", block.X), ("y", block.y), ("sample_weight", block.w)):
+        require_finite(name, values, block.start)
+    if block.w.min() < 0:
+        row = int(block.w.argmin())
+        raise InputError(
+            f"sample_weight is negative ({block.w[row]:g}) at row {block.start + row}. Weights must be zero or more."
+        )
+    if not classes:
+        loss.check_targets(block.y)
+    hasher = hashlib.sha256(str(block.start).encode())
+    for values in (block.X, block.y, block.w) if hashed else ():
+        hash_rows(hasher, values)
+    state: State = {"weight": block.w.sum(), "active": np.count_nonzero(block.w)}
+    state["fingerprint"] = int(hasher.hexdigest()[:15], 16)
+    state["class_totals"] = np.bincount(block.y[:, 0].astype(np.intp), block.w, classes) if classes else np.zeros(0)
+    state["x_mean"], state["x_squares"] = _moments(block.X if scaled else np.empty((len(block), 0)), block.w)
+    state["y_mean"], state["y_squares"] = _moments(block.y, block.w)
+    return state
+
+
+def _survey_blocks(blocks: Iterable[Block], loss: Loss, classes: int, scaled: bool, hashed: bool) -> State:
+    return functools.reduce(_merge, (_survey_block(block, loss, classes, scaled, hashed) for block in blocks))
+
+
+def survey(
+    context: Context, rows: Rows, loss: Loss, classes: int, scaled: bool, hashed: bool = False, name: str = "survey"
+) -> Survey:
+    """With ``classes``, y holds class numbers. Features' moments are taken if ``scaled``."""
+    with context.progress.stage("reading"):
+        total = reduce_blocks(
+            context,
+            rows,
+            _survey_blocks,
+            loss,
+            classes,
+            scaled,
+            hashed,
+            row_seconds=4e-9 * rows.row_bytes,
+            merge=_merge,
+            checkpoint=name,
+        )
+    weight = float(total["weight"])
+    if weight == 0:
+        raise InputError(
+            "Every sample weight is zero, so there is nothing to fit. Give at least one row a positive weight."
+        )
+    return Survey(
+        weight,
+        int(total["active"]),
+        total["y_mean"],
+        np.sqrt(total["y_squares"] / weight),
+        total["x_mean"],
+        np.sqrt(total["x_squares"] / weight),
+        total["class_totals"],
+        total["fingerprint"],
+    )

@@ -1,0 +1,1 @@
+"""Choosing penalties and kernel widths for little more than the cost of one fit."""

@@ -1,0 +1,137 @@
+"""Length scales and the noise level from the Gaussian-process marginal likelihood of a sample of rows."""
+
+import dataclasses
+
+import numpy as np
+from scipy import sparse
+from scipy.linalg import lapack
+from scipy.optimize import minimize
+from sklearn.metrics import pairwise_distances
+from sklearn.utils.sparsefuncs import mean_variance_axis
+
+from krr_dask._data.rows import Block, dense
+from krr_dask._linalg.factor import cholesky_solve, eigen, mirror_upper, shifted_cholesky
+from krr_dask._linalg.threads import blas_threads
+from krr_dask._runtime.context import Context
+from krr_dask._types import Array, Matrix
+from krr_dask.errors import InputError
+from krr_dask.kernels import Kernel, Laplacian
+from krr_dask.kernels._distance import DistanceKernel
+
+SAMPLE_ROWS = 1500
+MOST_FEATURES = 2000
+_LEAST_NOISE = 1e-9
+#: A weak prior on each log scale, which keeps an irrelevant feature's scale finite.
+_PRIOR_DEVIATION = 3.0
+
+
+def _targets(sample: Block, centre: bool) -> Array:
+    """Each target with unit norm, so that all count alike; constant ones say nothing and are left out."""
+    y = sample.y - centre * np.average(sample.y, axis=0, weights=sample.w)
+    norms = np.linalg.norm(y, axis=0)
+    return y[:, norms > 0] / norms[norms > 0]
+
+
+def noise_ratio(sample: Block, kernel: Kernel, centre: bool, threads: int) -> float:
+    """The penalty that the sample's marginal likelihood prefers for this kernel."""
+    scale = np.sqrt(sample.w)
+    values, vectors = eigen(kernel._tile(sample.X, sample.X).matrix() * np.outer(scale, scale), threads)
+    values, squares = np.abs(values), (vectors.T @ (scale[:, None] * _targets(sample, centre))) ** 2
+    unit = values.mean() or 1.0
+    if squares.shape[1] == 0:
+        return float(unit)
+    grid = unit * np.logspace(np.log10(_LEAST_NOISE) + 2, 2, 19)
+    costs = [len(values) * np.log((1 / (values + a)) @ squares).mean() + np.log(values + a).sum() for a in grid]
+    return float(grid[np.argmin(costs)])
+
+
+class _Evidence:
+    """The negative log likelihood, with the signal variance profiled out, in log scales and log noise."""
+
+    def __init__(self, X: Matrix, y: Array, w: Array, kernel: DistanceKernel, typical: Array, threads: int) -> None:
+        self._X, self._y, self._noise, self._kernel = X, y, w.mean() / w, kernel
+        self._typical, self._threads = typical, threads
+        self._manhattan = isinstance(kernel, Laplacian)
+
+    def __call__(self, point: Array) -> tuple[float, Array]:
+        scales, noise, count = self._typical * np.exp(point[:-1]), np.exp(point[-1]) * self._noise, len(self._y)
+        X = self._X / scales[0] if sparse.issparse(self._X) else self._X / scales
+        with blas_threads(self._threads):
+            distances = pairwise_distances(X, metric="manhattan" if self._manhattan else "euclidean")
+            values = dataclasses.replace(self._kernel, length_scale=1.0)(X, X)
+            slope = self._kernel._slope(values, distances)
+            values[np.diag_indices(count)] += noise
+            factor = shifted_cholesky(values, 0.0, self._threads)
+            solved = cholesky_solve(factor, self._y)
+            fits = np.einsum("ij,ij->j", solved, self._y)
+            cost = count / 2 * np.log(fits).mean() + np.log(factor.diagonal()).sum()
+            # d cost = tr(M dK) / 2, with M the inverse less the scaled outer products of the solutions.
+            M = lapack.dpotri(factor.T, lower=0, overwrite_c=1)[0]
+            mirror_upper(M)
+            M = M.T
+            M -= (solved * (count / fits / len(fits))) @ solved.T
+            by_noise = M.diagonal() @ noise / 2
+            M *= slope
+            if len(scales) == 1:
+                by_scale = np.array([np.vdot(M, distances) / 2 if self._manhattan else np.vdot(M, distances**2)])
+            elif self._manhattan:
+                by_scale = np.array([np.vdot(M, np.abs(column[:, None] - column)) / 2 for column in X.T])
+            else:
+                by_scale = 2 * (M.sum(axis=1) @ X**2 - np.einsum("ij,ij->j", X, M @ X))
+        offsets = point[:-1] / _PRIOR_DEVIATION
+        return (cost + offsets @ offsets / 2) / count, np.append(
+            by_scale + offsets / _PRIOR_DEVIATION, by_noise
+        ) / count
+
+
+def _minimised(context: Context, evidence: _Evidence, starts: list[Array], name: str) -> Array:
+    saved = context.load(name)
+    if saved is not None and saved["done"]:
+        return saved["point"]
+    start = min(starts, key=lambda point: evidence(point)[0]) if saved is None else saved["point"]
+
+    def record(point: Array) -> None:
+        context.record(name, {"point": point.copy(), "done": False})
+        context.progress.update(f"noise ratio {np.exp(point[-1]):.1e}")
+
+    bounds = [(-7.0, 9.0)] * (len(start) - 1) + [(np.log(_LEAST_NOISE), 5.0)]
+    options = {"maxiter": 60, "ftol": 1e-5, "gtol": 1e-4}
+    point = minimize(evidence, start, jac=True, method="L-BFGS-B", bounds=bounds, callback=record, options=options).x
+    context.record(name, {"point": point, "done": True})
+    return point
+
+
+def learn_scales(
+    context: Context, sample: Block, kernel: Kernel, per_feature: bool, centre: bool
+) -> tuple[Array, Array]:
+    """Length scales for the sample's features, and each feature's spread in units of its scale."""
+    assert isinstance(kernel, DistanceKernel)
+    X, features, threads = sample.X, sample.X.shape[1], context.budget.threads
+    if per_feature and features > MOST_FEATURES:
+        raise InputError(
+            f"length_scale='per_feature' handles up to {MOST_FEATURES:,} features, not {features:,}. Use 'auto'."
+        )
+    if sparse.issparse(X) and not per_feature:
+        spread = np.sqrt(mean_variance_axis(X, axis=0)[1])
+    else:
+        X = dense(X) - dense(X[:1])
+        X -= X.mean(axis=0)
+        spread = X.std(axis=0)
+    order = 1 if isinstance(kernel, Laplacian) else 2
+    # Scales at which typical rows are one unit apart. Per feature, each starts from its own spread.
+    typical = np.array([np.linalg.norm(spread, order) or 1.0])
+    shape = np.where(spread > 0, spread, spread.max() or 1.0) * features ** (1 / order) if per_feature else typical
+    y = _targets(sample, centre)
+    scales = shape
+    if y.shape[1] and len(y) > 2:
+        starts = [np.log([scale, noise]) for scale in (0.25, 1, 4) for noise in (1e-3, 0.3)]
+        X = X / shape if per_feature else X
+        unit = np.ones(1) if per_feature else typical
+        point = _minimised(context, _Evidence(X, y, sample.w, kernel, unit, threads), starts, "one-scale")
+        scales = shape * np.exp(point[0])
+        if per_feature and features > 1:
+            evidence = _Evidence(X, y, sample.w, kernel, np.full(features, np.exp(point[0])), threads)
+            scales = scales * np.exp(
+                _minimised(context, evidence, [np.append(np.zeros(features), point[1])], "scales")[:-1]
+            )
+    return scales, spread / scales

@@ -1,0 +1,123 @@
+"""Folds as changes of weight: a held-out row has weight zero, so its target never reaches a fit."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from krr_dask._data.rows import Block, Step
+from krr_dask._data.shuffle import mix, permuted
+from krr_dask._types import Array
+from krr_dask.errors import InputError
+
+HOLD_OUT = 0.2
+
+
+@dataclass(frozen=True)
+class Folds:
+    train: list[Step]
+    test: list[Step]
+    #: If each fold trains on all that it does not test: the test parts, then any rows that are never held out.
+    parts: list[Step] | None
+    description: str
+    identity: str = ""
+
+
+def _weighted(block: Block, factor: Callable[[Block], Array]) -> Block:
+    factors = factor(block)
+    return block.replace(w=block.w * factors, y=np.where(factors[:, None] > 0, block.y, 0.0))
+
+
+def _among(block: Block, label: Callable[[Block], Array], wanted: tuple[int, ...]) -> Array:
+    return np.isin(label(block), wanted)
+
+
+def _labelled(label: Callable[[Block], Array], wanted: Any) -> Step:
+    return partial(_weighted, factor=partial(_among, label=label, wanted=tuple(wanted)))
+
+
+def _by_position(block: Block, bounds: Array, seed: int | None) -> Array:
+    position = block.index if seed is None else permuted(block.index, int(bounds[-1]), seed)
+    return np.searchsorted(bounds, position, side="right")
+
+
+def _by_key(block: Block, bounds: Array, seed: int | None) -> Array:
+    assert block.key is not None
+    return np.searchsorted(bounds, _shuffled(block.key, seed), side="left")
+
+
+def _shuffled(keys: Array, seed: int | None) -> Array:
+    return keys if seed is None else mix(np.ascontiguousarray(keys).view(np.uint64), seed) >> np.uint64(12)
+
+
+def _partition(label: Callable[[Block], Array], folds: int, labels: int, description: str) -> Folds:
+    train = [_labelled(label, set(range(labels)) - {fold}) for fold in range(folds)]
+    parts = [_labelled(label, [number]) for number in range(labels)]
+    return Folds(train, parts[:folds], parts, description)
+
+
+def by_position(cv: float | None, rows: int, seed: int, shuffle: bool) -> Folds:
+    """K folds, consecutive as scikit-learn's unless ``shuffle``; or one random hold-out."""
+    if rows < max(cv or 0, 2):
+        raise InputError(
+            f"Cannot hold rows out with cv={cv}: there are n_samples={rows}. Use fewer folds or more rows."
+        )
+    if isinstance(cv, Integral):
+        bounds = np.cumsum(rows // int(cv) + (np.arange(cv) < rows % int(cv)))
+        return _partition(
+            partial(_by_position, bounds=bounds, seed=seed if shuffle else None), int(cv), int(cv), f"{cv} folds"
+        )
+    held = int(np.clip(round((cv or HOLD_OUT) * rows), 1, rows - 1))
+    return _partition(
+        partial(_by_position, bounds=np.array([held, rows]), seed=seed), 1, 2, f"a hold-out of {held:,} rows"
+    )
+
+
+def by_key(cv: float | None, keys: Array, seed: int, in_time: bool) -> Folds:
+    """Folds that keep groups whole, or that always test on later rows. ``keys`` is a sample of the rows' keys."""
+    folds = int(cv) if isinstance(cv, Integral) else 1
+    share = cv or HOLD_OUT
+    cuts = np.arange(1, folds + in_time) / (folds + in_time) if folds > 1 else [1 - share if in_time else share]
+    shuffle = None if in_time else seed
+    values = _shuffled(keys, shuffle)
+    bounds = np.quantile(values, cuts, method="lower")
+    label = partial(_by_key, bounds=bounds, seed=shuffle)
+    if len(np.unique(np.append(bounds, values.max()))) <= len(bounds):
+        raise InputError(
+            f"There are too few distinct {'times' if in_time else 'groups'} to tune with cv={cv}. Use fewer folds."
+        )
+    if not in_time:
+        return _partition(
+            label, folds, len(bounds) + 1, f"{folds} folds of whole groups" if folds > 1 else "held-out groups"
+        )
+    train = [_labelled(label, range(fold + 1)) for fold in range(folds)]
+    return Folds(train, [_labelled(label, [fold + 1]) for fold in range(folds)], None, f"{folds} later period(s)")
+
+
+def _counted(block: Block, counts: Array) -> Array:
+    return counts[block.start : block.start + len(block)]
+
+
+def from_splitter(cv: Any, rows: int, y: Any, groups: Any) -> Folds:
+    """A scikit-learn splitter, or pairs of index arrays. These keep a byte for each row and fold on the driver."""
+    splits = cv.split(np.empty((rows, 0)), y, groups) if hasattr(cv, "split") else cv
+    pairs, hasher = [], hashlib.sha256()
+    for pair in splits:
+        counts = [np.bincount(np.arange(rows)[np.asarray(index)], minlength=rows) for index in pair]
+        pairs.append([count.astype(np.min_scalar_type(count.max())) for count in counts])
+        hasher.update(np.concatenate(pairs[-1]))
+    if not pairs:
+        raise InputError("cv gave no folds. If it is a generator it has been used up; pass a list or a splitter.")
+
+    def step(counts: Array) -> Step:
+        return partial(_weighted, factor=partial(_counted, counts=counts))
+
+    train, test = ([step(pair[side]) for pair in pairs] for side in (0, 1))
+    tested = np.sum([pair[1] for pair in pairs], axis=0)
+    divides = len(pairs) <= 20 and tested.max() <= 1 and all(np.all(a + b == 1) for a, b in pairs)
+    parts = test + [step(tested == 0)] * int(not tested.all()) if divides else None
+    return Folds(train, test, parts, f"{len(pairs)} folds", hasher.hexdigest())

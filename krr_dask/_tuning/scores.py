@@ -1,0 +1,42 @@
+"""Held-out scores of a path of penalties. Lower is better."""
+
+import numpy as np
+
+from krr_dask._blocked.passes import sum_blocks
+from krr_dask._data.rows import Block, Rows
+from krr_dask._model.model import class_codes, has_probabilities
+from krr_dask._runtime.context import Context
+from krr_dask._settings import Settings
+from krr_dask._solvers.base import Solution, Solver
+from krr_dask._types import Array, State
+from krr_dask.errors import InputError
+from krr_dask.losses import Loss
+
+
+def metric_name(settings: Settings) -> str:
+    if settings.classifies:
+        return "log_loss" if has_probabilities(settings) else "error_rate"
+    return "mse" if settings.is_ridge else "loss"
+
+
+def _block_scores(block: Block, loss: Loss, by_error: bool) -> State:
+    block = block.take(block.w > 0)
+    assert block.f is not None
+    targets = block.y.shape[1]
+    f = block.f.reshape(len(block), block.f.shape[1] // targets, targets)
+    if by_error:
+        values = np.broadcast_to((class_codes(f) != class_codes(block.y)[:, None])[:, :, None], f.shape)
+    else:
+        values = loss.value(f, block.y[:, None, :])
+    return {"weight": block.w.sum(), "total": np.tensordot(block.w, values, 1)}
+
+
+def held_out_scores(context: Context, solver: Solver, rows: Rows, solution: Solution) -> Array:
+    """The weighted mean score of each penalty and target on the rows that have weight."""
+    settings = solver.settings
+    scored = solver.scored(context, rows, solver.image(solution.coefficients), solution.intercept)
+    arguments = settings.make_loss(), metric_name(settings) == "error_rate"
+    totals = sum_blocks(context, scored, _block_scores, *arguments, row_seconds=1e-9 * solver.size)
+    if totals["weight"] == 0:
+        raise InputError("A fold holds out no row that has weight. Use fewer folds, or shuffle the rows.")
+    return totals["total"] / totals["weight"]

@@ -1,0 +1,239 @@
+"""Tuning: for each kernel width, a path of penalties over the folds; then one fit of the best on all the rows."""
+
+import dataclasses
+import logging
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from krr_dask._blocked.passes import sample, sum_blocks
+from krr_dask._data.rows import Block
+from krr_dask._model.model import Model, working_kernel
+from krr_dask._plan.sizes import Needs, Plan, Shape
+from krr_dask._runtime.context import Context
+from krr_dask._settings import Search, Settings
+from krr_dask._solvers.base import Solver
+from krr_dask._solvers.dense import DenseSolver
+from krr_dask._training.fit import finish, newton_path, solver_for
+from krr_dask._training.problem import Data, Problem, make_plan, prepared, shape_of
+from krr_dask._tuning.evidence import SAMPLE_ROWS, learn_scales, noise_ratio
+from krr_dask._tuning.folds import Folds
+from krr_dask._tuning.scores import held_out_scores, metric_name
+from krr_dask._types import Array, State
+from krr_dask.errors import InputError, TuningWarning
+from krr_dask.kernels import Kernel
+
+_log = logging.getLogger("krr_dask")
+#: Default penalties, as multiples of the one that the sample suggests.
+_RIDGE_GRID = np.logspace(-2.5, 2, 10)
+_NEWTON_GRID = np.logspace(-3, 1, 5)
+#: Makes the folds; it is given a sample of the rows if it needs their keys.
+FoldMaker = Callable[[Callable[[], Block]], Folds]
+
+
+def tuning_shape(data: Data, settings: Settings, search: Search, folds: int) -> tuple[Kernel, Shape]:
+    penalties = len(search.alphas or search.lams or (_RIDGE_GRID if settings.is_ridge else _NEWTON_GRID))
+    return shape_of(data, settings, penalties, folds, tuned=True)
+
+
+def plan_tuning(context: Context, data: Data, settings: Settings, search: Search, folds: int) -> Plan:
+    """``folds`` is ignored for leave-one-out, which the dense solver does when no ``cv`` is given."""
+    kernel, shape = tuning_shape(data, settings, search, folds)
+    if isinstance(settings.length_scale, str) or not (search.alphas or search.lams):
+        size = min(shape.rows, SAMPLE_ROWS)
+        needs = Needs(8 * 8 * size**2 + 4 * size * shape.row_bytes)
+        if not needs.fits(context.budget, 0):
+            raise needs.refusal(context.budget, 0, "Learning a width or a grid of penalties", "Give both")
+    plan = make_plan(context, kernel, settings, shape)
+    if plan.solver == "dense" and search.cv is None and settings.is_ridge:  # sized for its eigendecomposition
+        plan = make_plan(context, kernel, settings, dataclasses.replace(shape, penalties=max(shape.penalties, 9)))
+    return plan
+
+
+def _sample(context: Context, problem: Problem, size: int) -> Block:
+    block = sample(context, problem.rows, size, problem.seed + 1).relevant()
+    if len(block) == 0:
+        raise InputError(
+            "Too few rows have weight to learn a width or a penalty from a sample. Remove the rows of weight zero."
+        )
+    return block
+
+
+def _learned_width(context: Context, problem: Problem) -> State:
+    settings, block = problem.settings, _sample(context, problem, SAMPLE_ROWS)
+    if problem.scaler is not None:
+        block = block.replace(X=problem.scaler.apply(block.X))
+    with context.progress.stage("length scales"):
+        kernel, each = settings.make_kernel(problem.features), settings.length_scale == "per_feature"
+        scales, relevance = learn_scales(context, block, kernel, each, settings.fit_intercept)
+    return {"scales": scales, "relevance": relevance}
+
+
+def _penalties(context: Context, problem: Problem, search: Search) -> Array:
+    if search.alphas or search.lams:
+        return np.array(search.alphas) if search.alphas else np.array(search.lams) * problem.survey.weight
+    settings, block = problem.settings, _sample(context, problem, 1000)
+    kernel = working_kernel(settings, problem.features, problem.scaler)
+    centre = noise_ratio(block, kernel, settings.fit_intercept, context.budget.threads)
+    if settings.is_ridge:
+        return centre * _RIDGE_GRID
+    # A loss acts like ridge with weights of half its curvature, taken here at a middling prediction.
+    spread = float(problem.survey.y_deviation.mean()) or 1.0
+    loss, middle = settings.make_loss(), np.median(block.y, axis=0) * (not settings.classifies)
+    if settings.loss == "poisson":
+        middle = np.log(np.maximum(block.y.mean(axis=0), 1e-3))
+    curvature = float(np.mean(loss.smoothed(2 * spread).curvature(middle, block.y))) or 1 / spread
+    return max(centre, 1e-3 * block.w.mean()) * curvature / 2 * _NEWTON_GRID
+
+
+def _weight(block: Block) -> State:
+    return {"weight": block.w.sum()}
+
+
+def _path(context: Context, problem: Problem, solver: Solver, alphas: Array, folds: Folds | None) -> State:
+    """Scores of shape (folds, penalties, targets), and whether each penalty converged on every fold."""
+    if folds is None:
+        assert isinstance(solver, DenseSolver)
+        scores = solver.leave_one_out(context, alphas)
+        return {"scores": scores[None], "converged": np.isfinite(scores)}
+    grid = np.repeat(alphas[:, None], problem.rows.targets, axis=1)
+
+    def fold(inner: Context, number: int) -> State:
+        _log.info("Fold %d of %d, with %d penalties.", number + 1, len(folds.train), len(alphas))
+        train = solver.rows.map(folds.train[number])
+        if problem.survey.active < problem.rows.count and sum_blocks(inner, train, _weight)["weight"] == 0:
+            raise InputError("A fold leaves no row with weight to train on. Use fewer folds, or shuffle the rows.")
+        if problem.settings.is_ridge:  # the parts' summaries outlive a fold, so they go in the width's scope
+            solution = solver.solve_fold(context, number, folds.train[number], folds.parts, grid)
+        else:
+            solution = newton_path(inner, problem, solver, train, grid)
+        scores = held_out_scores(inner, solver, solver.rows.map(folds.test[number]), solution)
+        return {"scores": scores, "converged": solution.converged.reshape(grid.shape)}
+
+    results = [
+        context.once(f"scores{number}", lambda inner, number=number: fold(inner, number))
+        for number in range(len(folds.train))
+    ]  # type: ignore[misc]
+    return {
+        "scores": np.stack([r["scores"] for r in results]),
+        "converged": np.all([r["converged"] for r in results], axis=0),
+    }
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, TuningWarning, stacklevel=3)
+
+
+def _report_edge(name: str, chosen: Any, grid: Any) -> None:
+    if np.ndim(grid[0]) == 0 and len(grid) > 1:
+        for side, edge in (("smallest", min(grid)), ("largest", max(grid))):
+            if edge > 0 and np.any(np.asarray(chosen) == edge):
+                _warn(
+                    f"The best {name}, {edge:.3g}, is the {side} in its grid, so a better one may lie beyond. Widen the grid."
+                )
+
+
+def _best(paths: list[State], per_target: bool) -> tuple[int, Array]:
+    """The width, and each target's penalty. A NaN or unconverged score never wins, and ties go to the larger penalty."""
+    choices = []
+    for path in paths:
+        usable = np.where(
+            path["converged"], np.nan_to_num(path["scores"].mean(axis=0), nan=np.inf, posinf=np.inf), np.inf
+        )
+        usable = usable if per_target else np.broadcast_to(usable.mean(axis=1, keepdims=True), usable.shape)
+        order = np.argsort(-path["alphas"], kind="stable")
+        choices.append((usable.min(axis=0).mean(), order[usable[order].argmin(axis=0)]))
+    width = int(np.argmin([score for score, _ in choices]))
+    if not np.isfinite(choices[width][0]):
+        raise InputError("The solver converged for none of the penalties. Add larger ones, or raise tol or max_iter.")
+    return width, paths[width]["alphas"][choices[width][1]]
+
+
+def _table(paths: list[State], widths: list[dict[str, Any]], metric: str, weight: float) -> dict[str, list[Any]]:
+    table: dict[str, list[Any]] = {}
+    for path, width in zip(paths, widths, strict=True):
+        for position, alpha in enumerate(path["alphas"].tolist()):
+            scores = path["scores"][:, position]
+            row = {"alpha": alpha, "lam": alpha / weight, **width, metric: float(scores.mean())}
+            row |= {
+                f"{metric}_std": float(scores.mean(axis=1).std()),
+                f"{metric}_per_target": scores.mean(axis=0).tolist(),
+            }
+            for name, value in (row | {"converged": bool(path["converged"][position].all())}).items():
+                table.setdefault(name, []).append(value)
+    return table
+
+
+def tune(
+    context: Context,
+    data: Data,
+    settings: Settings,
+    search: Search,
+    make_folds: FoldMaker,
+    identity: Any,
+    fold_count: int,
+) -> Model:
+    """``identity`` tells these folds from others in a checkpoint's name; None lets the dense solver leave one out."""
+    search, settings = search.resolved(settings)
+    plan = plan_tuning(context, data, settings, search, fold_count)
+    extra = [search.model_dump(exclude={"cv"}), identity]
+    with prepared(context, data, settings, plan, extra) as (context, problem):
+        leave_one_out = identity is None and plan.solver == "dense" and settings.is_ridge and not settings.classifies
+        if problem.survey.active < 2:
+            raise InputError("Tuning needs at least two rows with weight; got n_samples=1.")
+        folds = None if leave_one_out else make_folds(lambda: sample(context, problem.rows.map(_keys_only), 100_000, 0))
+        record: dict[str, Any] = {
+            "metric": metric_name(settings),
+            "cv": "leave-one-out" if folds is None else folds.description,
+        }
+        widths: list[dict[str, Any]] = [{"gamma": gamma} for gamma in search.gammas or []]
+        widths += [{"length_scale": scale} for scale in search.length_scales or []]
+        if isinstance(settings.length_scale, str):
+            learned = context.once("width", lambda inner: _learned_width(inner, problem))
+            each = settings.length_scale == "per_feature"
+            widths = [{"length_scale": learned["scales"].tolist() if each else float(learned["scales"][0])}]
+            record |= {"relevance": learned["relevance"].tolist()} if each else {}
+        widths = widths or [{}]
+        candidates = [dataclasses.replace(problem, settings=settings.replace(**width)) for width in widths]
+        for candidate in candidates:
+            candidate.settings.make_kernel(problem.features)
+        solvers: dict[int, Solver] = {}
+
+        def solver(number: int) -> Solver:
+            if number not in solvers:
+                solvers.clear()  # one at a time, within the plan
+                if len(widths) > 1:
+                    (context.scratch / "tiles").remove()
+                solvers[number] = solver_for(context, candidates[number])
+            return solvers[number]
+
+        def path(inner: Context, number: int) -> State:
+            alphas = inner.once("grid", lambda _: {"alphas": _penalties(inner, candidates[number], search)})["alphas"]
+            with context.progress.stage("validation"):
+                return _path(inner, candidates[number], solver(number), alphas, folds) | {"alphas": alphas}
+
+        paths = [
+            context.once(f"width{number}", lambda inner, number=number: path(inner, number))
+            for number in range(len(widths))
+        ]  # type: ignore[misc]
+        best, alphas = _best(paths, search.alpha_per_target)
+        if failed := sorted({alpha for path in paths for alpha in path["alphas"][~path["converged"].all(axis=1)]}):
+            _warn(
+                f"Left out the penalties at which the system was singular or did not converge: {', '.join(f'{a:.3g}' for a in failed)}."
+            )
+        _report_edge("alpha", alphas, paths[best]["alphas"])
+        for name in widths[best]:
+            _report_edge(name, widths[best][name], [width[name] for width in widths])
+        _log.info("Chose alpha %s.", ", ".join(f"{alpha:.3g}" for alpha in np.unique(alphas)))
+        chosen = candidates[best].settings.replace(
+            lam=None, alpha=alphas.tolist() if search.alpha_per_target else float(alphas[0])
+        )
+        model = finish(context, dataclasses.replace(problem, settings=chosen), solver(best), alphas)
+    record |= {"results": _table(paths, widths, record["metric"], problem.survey.weight), "width": widths[best]}
+    return dataclasses.replace(model, facts=model.facts | {"tuning": record})
+
+
+def _keys_only(block: Block) -> Block:
+    return block.replace(X=np.empty((len(block), 0)))

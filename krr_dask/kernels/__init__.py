@@ -1,0 +1,35 @@
+"""Kernels: immutable values that do mathematics on two blocks of rows.
+
+Subclass :class:`Kernel` for your own, and combine kernels with ``+`` and ``*``.
+"""
+
+from krr_dask.kernels._base import Kernel, Product, Scaled, Sum
+from krr_dask.kernels._distance import RBF, Laplacian, Matern
+from krr_dask.kernels._similarity import (
+    AdditiveChi2,
+    Chi2,
+    Cosine,
+    FeatureMap,
+    Linear,
+    Polynomial,
+    Sigmoid,
+    Tanimoto,
+)
+
+__all__ = [
+    "RBF",
+    "AdditiveChi2",
+    "Chi2",
+    "Cosine",
+    "FeatureMap",
+    "Kernel",
+    "Laplacian",
+    "Linear",
+    "Matern",
+    "Polynomial",
+    "Product",
+    "Scaled",
+    "Sigmoid",
+    "Sum",
+    "Tanimoto",
+]
