@@ -1,6 +1,5 @@
 """Every setting of a fit, declared once. Estimators and job files are both checked against these."""
 
-import difflib
 from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Annotated, Any, Literal, Self
@@ -9,6 +8,7 @@ import numpy as np
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from krr_dask import losses
+from krr_dask._data.checks import nearest
 from krr_dask.errors import InputError
 from krr_dask.kernels import Kernel
 from krr_dask.kernels._named import DISTANCE_NAMES, GAMMA_NAMES, check_arguments, make_kernel
@@ -91,19 +91,10 @@ def problems(error: ValidationError) -> list[tuple[tuple[int | str, ...], str]]:
             message = "is required"
         elif fault["type"] != "value_error":
             message = f"{message.replace('Input should', 'must')}; got {fault['input']!r:.80}"
-        found.append(
-            (fault["loc"], f"{message}." if message[0].isupper() and not name else f"{name} {message}.".strip())
-        )
+        if name and message[0].isupper():  # a sentence about a whole section
+            name, message = f"{name}:", message[0].lower() + message[1:]
+        found.append((fault["loc"], f"{name} {message}.".strip()))
     return found
-
-
-def nearest(name: str, choices: Iterable[str]) -> str:
-    """A suggestion to end an error message with."""
-    choices = list(choices)
-    near = difflib.get_close_matches(name.casefold(), [choice.casefold() for choice in choices], 1)
-    if near:
-        return f"Did you mean {next(choice for choice in choices if choice.casefold() == near[0])!r}?"
-    return f"The choices are {', '.join(choices[:30])}{', ...' if len(choices) > 30 else ''}."
 
 
 class Settings(Checked):
@@ -113,8 +104,8 @@ class Settings(Checked):
     lam: Penalty = None
     kernel: Any = "rbf"
     gamma: Annotated[float | None, _numbers(False, False)] = None
-    degree: Annotated[float, Field(ge=0)] = 3
-    coef0: float = 1
+    degree: Annotated[float, Field(ge=0)] = 3.0
+    coef0: float = 1.0
     kernel_params: dict[str, Any] | None = None
     length_scale: Scale = None
     nu: Literal[0.5, 1.5, 2.5] = 1.5  # type: ignore[valid-type]
@@ -221,6 +212,7 @@ class Search(Checked):
             if self.alphas or self.lams or np.ndim(penalty):
                 raise InputError("The penalty is both fixed and tuned. Give one alpha or lam, or a grid of them.")
             changes["lams" if settings.alpha is None else "alphas"] = [penalty]
+            settings = settings.replace(alpha=None, lam=None)
         fixed = settings.gamma is not None or settings.length_scale is not None
         searched = self.gammas or self.length_scales or self.length_scale is not None
         if fixed and searched:

@@ -12,7 +12,7 @@ from krr_dask.errors import InputError
 _OWN_MODULES = ("krr_dask.kernels", "krr_dask.losses")
 
 
-def _import(name: str) -> Any:
+def import_object(name: str) -> Any:
     module, _, attribute = name.partition(":")
     try:
         return functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
@@ -74,7 +74,7 @@ def build(spec: Any, trust: bool) -> Any:
     parameters = {key: build(item, trust) for key, item in spec.items() if key != "class"}
     if "class" not in spec:
         return parameters
-    thing = _import(name)
+    thing = import_object(name)
     if not inspect.isclass(thing):
         return functools.partial(thing, **parameters) if parameters else thing
     try:

@@ -1,10 +1,22 @@
-"""Checks on values that name the place of a fault."""
+"""Helpers for errors that name the place of a fault and its likely fix."""
+
+import difflib
+from collections.abc import Iterable
 
 import numpy as np
 from scipy import sparse
 
 from krr_dask._types import Matrix
 from krr_dask.errors import InputError
+
+
+def nearest(name: str, choices: Iterable[str]) -> str:
+    """A suggestion to end an error message with."""
+    choices = list(choices)
+    near = difflib.get_close_matches(name.casefold(), [choice.casefold() for choice in choices], 1)
+    if near:
+        return f"Did you mean {next(choice for choice in choices if choice.casefold() == near[0])!r}?"
+    return f"The choices are {', '.join(choices[:30])}{', ...' if len(choices) > 30 else ''}."
 
 
 def require_finite(name: str, values: Matrix, first_row: int = 0) -> None:

@@ -5,6 +5,7 @@ import os
 import shutil
 import uuid
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -119,10 +120,12 @@ class Location:
         np.savez(buffer, **flat)
         self.write(buffer.getbuffer())
 
-    def read_arrays(self) -> State:
+    def read_arrays(self, names: Sequence[str] | None = None) -> State:
+        """All that ``write_arrays`` stored, or just the named arrays."""
         try:
-            with np.load(io.BytesIO(self.read()), allow_pickle=False) as file:
-                flat = {name: value.item() if value.ndim == 0 else value for name, value in file.items()}
+            with np.load(self.url if self.local else io.BytesIO(self.read()), allow_pickle=False) as file:
+                flat = {name: file[name] for name in file.files if names is None or name.partition(".")[0] in names}
+            flat = {name: value.item() if value.ndim == 0 else value for name, value in flat.items()}
         except (FileNotFoundError, zipfile.BadZipFile, ValueError, EOFError, NotImplementedError) as error:
             raise StorageError(
                 f"The scratch file {self} is missing or damaged ({error}). Check that every worker sees this "

@@ -98,6 +98,7 @@ def finish(context: Context, problem: Problem, solver: Solver, alphas: Array) ->
         "reason": plan.reason,
         "approximate": plan.approximate,
         "n_components": None if plan.components is None else len(coefficients),
+        "alpha": alphas.tolist(),
         "n_train": problem.rows.count,
         "converged": bool(solution.converged.all()),
         "iterations": int(solution.steps),

@@ -63,6 +63,8 @@ def _sample(context: Context, problem: Problem, size: int) -> Block:
 
 def _learned_width(context: Context, problem: Problem) -> State:
     settings, block = problem.settings, _sample(context, problem, SAMPLE_ROWS)
+    if settings.loss == "poisson":  # f models the logarithm
+        block = block.replace(y=np.log(block.y + 0.5 * np.minimum(problem.survey.y_mean, 1) + 1e-300))
     if problem.scaler is not None:
         block = block.replace(X=problem.scaler.apply(block.X))
     with context.progress.stage("length scales"):

@@ -1,6 +1,5 @@
 """From scikit-learn's kernel arguments to a kernel object."""
 
-import difflib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from krr_dask._data.checks import nearest
 from krr_dask._data.rows import dense
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import InputError
@@ -57,10 +57,7 @@ def check_arguments(kernel: Any, gamma: Any, length_scale: Any, kernel_params: A
         if not callable(kernel):
             raise InputError(f"kernel must be a name, a Kernel or a function of two rows; got {kernel!r}.")
     elif kernel not in NAMES:
-        near = difflib.get_close_matches(kernel.lower(), NAMES, 1)
-        raise InputError(
-            f"Unknown kernel {kernel!r}. " + (f"Did you mean {near[0]!r}?" if near else f"Use one of {NAMES}.")
-        )
+        raise InputError(f"Unknown kernel {kernel!r}. {nearest(kernel, NAMES)}")
     if gamma is not None and length_scale is not None:
         raise InputError("gamma and length_scale both set the kernel's width. Give only one.")
     if gamma is not None and (kernel == "matern" or isinstance(kernel, Kernel)):

@@ -1,0 +1,172 @@
+"""The krr-dask command. The numerical libraries are imported inside the commands, so that --help is instant."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from krr_dask._cli.session import session
+from krr_dask._version import __version__
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+Debug = Annotated[bool, typer.Option("--debug", help="Show where an error came from.")]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a key, such as model.lam=1e-5.")
+]
+Encoding = Annotated[str | None, typer.Option(help="The encoding of a text file.  [default: utf-8]")]
+Delimiter = Annotated[str | None, typer.Option(help="The separator of a text file.")]
+Decimal = Annotated[str | None, typer.Option(help="The decimal mark, '.' or ','.")]
+DateFormat = Annotated[str | None, typer.Option(help="The form of dates, such as %d/%m/%Y.")]
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"krr-dask {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _top(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Kernel ridge regression and kernel learning for data bigger than memory.
+
+    Exit status: 0 done; 1 failed while running; 2 bad job file, input or budget; 3 not converged; 128 + signal when stopped.
+    """
+
+
+@app.command()
+def run(
+    jobs: Annotated[list[Path], typer.Argument(metavar="JOB.yaml...")],
+    overrides: Overrides = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace a finished model.")] = False,
+    debug: Debug = False,
+) -> None:
+    """Run each job. An interrupted one resumes, and a finished one is skipped."""
+    with session(debug):
+        from krr_dask._cli.printing import print_outcomes
+        from krr_dask._jobs.batch import run_batch
+
+        outcomes = run_batch(jobs, overrides or [], force)
+    print_outcomes(outcomes)
+    raise typer.Exit(min((outcome.status for outcome in outcomes if outcome.status), default=0))
+
+
+@app.command()
+def plan(
+    job: Annotated[Path, typer.Argument(metavar="JOB.yaml")], overrides: Overrides = None, debug: Debug = False
+) -> None:
+    """Show the solver, passes, memory, disk and a rough time, beside the other solvers', without fitting."""
+    with session(debug):
+        from krr_dask._cli.printing import print_forecast
+        from krr_dask._jobs.config import load_jobs
+        from krr_dask._jobs.planning import forecast
+
+        for each in load_jobs(job, overrides or []):
+            found = forecast(each)
+            print_forecast(each.name, found)
+            if found.refusal is not None:
+                raise found.refusal
+
+
+@app.command()
+def predict(
+    model: Annotated[str, typer.Argument(metavar="MODEL")],
+    source: Annotated[str, typer.Argument(metavar="INPUT")],
+    output: Annotated[
+        str,
+        typer.Option("--output", "-o", metavar="OUT", help="A .csv, .parquet or .zarr, or a folder/ of Parquet files."),
+    ],
+    keep: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="Copy a column to the output; may be repeated.")
+    ] = None,
+    std: Annotated[
+        bool, typer.Option("--std", help="Add the model's standard deviation, in the target's units.")
+    ] = False,
+    address: Annotated[str | None, typer.Option(help="A Dask scheduler to predict on.")] = None,
+    memory_limit: Annotated[str | None, typer.Option(help="The most memory for this process, such as 2GB.")] = None,
+    trust: Annotated[
+        bool, typer.Option("--trust", help="Import a user's kernel or loss that the model names.")
+    ] = False,
+    encoding: Encoding = None,
+    delimiter: Delimiter = None,
+    decimal: Decimal = None,
+    date_format: DateFormat = None,
+    debug: Debug = False,
+) -> None:
+    """Stream predictions to a file, in the input's order. Columns are matched by name."""
+    with session(debug):
+        from krr_dask._data.location import Location
+        from krr_dask._jobs.cluster import connected
+        from krr_dask._jobs.predict import predict_file
+        from krr_dask._jobs.schema import ClusterKeys, TextFormat
+
+        if trust:
+            sys.path.append(os.getcwd())
+        dialect = TextFormat.checked(
+            _given(encoding=encoding, delimiter=delimiter, decimal=decimal, date_format=date_format)
+        ).dialect
+        with connected(ClusterKeys.checked({"address": address}) if address else None):
+            count = predict_file(
+                *map(Location.of, (model, source, output)),
+                as_folder=output.endswith("/"),
+                keep=keep or [],
+                with_std=std,
+                trust=trust,
+                dialect=dialect,
+                memory_limit=memory_limit,
+            )
+    print(f"Wrote {count:,} predictions to {output}")
+
+
+@app.command()
+def inspect(
+    model: Annotated[str, typer.Argument(metavar="MODEL")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print the whole manifest as JSON.")] = False,
+    debug: Debug = False,
+) -> None:
+    """Show what a model is and how it was fitted. Nothing that it names is imported."""
+    with session(debug):
+        from krr_dask._cli.printing import print_manifest
+        from krr_dask._data.location import Location
+        from krr_dask._storage.model_store import read_manifest
+
+        print_manifest(read_manifest(Location.of(model)), as_json)
+
+
+@app.command()
+def init(
+    data: Annotated[str, typer.Argument(metavar="DATA")],
+    target: Annotated[list[str], typer.Option(metavar="NAME", help="The column to predict; may be repeated.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="JOB.yaml", help="The job file to write.")] = Path(
+        "job.yaml"
+    ),
+    force: Annotated[bool, typer.Option("--force", help="Replace the job file.")] = False,
+    encoding: Encoding = None,
+    delimiter: Delimiter = None,
+    decimal: Decimal = None,
+    date_format: DateFormat = None,
+    debug: Debug = False,
+) -> None:
+    """Write a commented job for a data file."""
+    with session(debug):
+        from krr_dask._jobs.starter import write_starter
+
+        text_format = _given(encoding=encoding, delimiter=delimiter, decimal=decimal, date_format=date_format)
+        notes = write_starter(data, target, output, text_format, force)
+    print(*notes, f"Wrote {output}. Run it with: krr-dask run {output}", sep="\n")
+
+
+def main() -> None:
+    # Arrow's own allocator keeps freed memory, which would count against the limit.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    app(prog_name="krr-dask")

@@ -1,0 +1,131 @@
+"""The commands' results on standard output. Users' text is never read as markup."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+from rich.table import Table
+
+from krr_dask._data.location import size_text
+from krr_dask._jobs.outcome import Outcome
+from krr_dask._runtime.progress import duration_text
+
+if TYPE_CHECKING:
+    from krr_dask._jobs.planning import Forecast
+
+
+def _print_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(box=None, show_header=any(columns), pad_edge=False)
+    for column in columns:
+        table.add_column(column, overflow="fold")
+    for row in rows:
+        table.add_row(*row)
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.width = console.width if console.is_terminal else 200
+    with console.capture() as captured:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def _scores(metrics: dict[str, Any]) -> str:
+    return ", ".join(
+        f"{name} {value:.4g}" for name, value in metrics.get("test", {}).items() if isinstance(value, float)
+    )
+
+
+def print_outcomes(outcomes: list[Outcome]) -> None:
+    if len(outcomes) > 1:
+        rows = []
+        for outcome in outcomes:
+            fit = outcome.metrics
+            figures = [fit["solver"], duration_text(fit["fit_seconds"]), _scores(fit)] if fit else ["", "", ""]
+            rows.append([outcome.name, str(outcome.status), *figures, outcome.summary])
+        _print_table(["job", "status", "solver", "fit", "test", "outcome"], rows)
+    elif fit := outcomes[0].metrics:
+        print(
+            f"{outcomes[0].summary.capitalize()}: {fit['solver']} on {fit['n_train']:,} rows in {duration_text(fit['fit_seconds'])}, "
+            f"{fit['iterations']} iteration{'s' * (fit['iterations'] != 1)}, residual {fit['residual'] or 0:.1e}."
+        )
+        if scores := _scores(fit):
+            print(f"Test: {scores}")
+        print(f"Results are in {outcomes[0].output}; open report.html there.")
+
+
+def print_forecast(name: str, forecast: "Forecast") -> None:
+    print(f"{name}: about {forecast.rows:,} training rows of {forecast.features:,} features.")
+    if chosen := forecast.chosen:
+        print(f"Solver: {chosen.solver}, because {chosen.reason}.")
+    rows = []
+    for solver, plan in forecast.alternatives.items():
+        label = ("* " if chosen and solver == chosen.solver else "  ") + solver
+        if isinstance(plan, str):
+            rows.append([label, "-", "-", "-", "-", plan])
+            continue
+        details = [f"approximate, {plan.components:,} components" if plan.approximate else "exact"]
+        details += [f"tiles: {plan.tiles}" if plan.tiles else f"route: {plan.route}"]
+        details += [f"{size_text(plan.worker_memory)} on each worker"] * bool(plan.worker_memory)
+        rows.append(
+            [
+                label,
+                str(plan.passes),
+                size_text(plan.memory),
+                size_text(plan.disk + forecast.staged),
+                duration_text(plan.seconds),
+                "; ".join(details),
+            ]
+        )
+    _print_table(["  solver", "passes", "memory", "disk", "rough time", ""], rows)
+    print("Memory is an upper bound. Passes and time are guesses: a small penalty can take several times as long.")
+    if forecast.remark:
+        print(forecast.remark)
+
+
+def _value(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_value, value[:20])) + (f" and {len(value) - 20:,} more" if len(value) > 20 else "")
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+
+def print_manifest(manifest: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(manifest, indent=2))
+        return
+    settings, facts, interface = manifest["settings"], manifest["facts"], manifest["interface"]
+    columns = [
+        f"{c['name']} ({len(c['levels'])} levels)" if c["levels"] else c["name"]
+        for c in interface.get("coding", {}).get("columns", [])
+    ]
+    rows = {
+        "estimator": interface["estimator"],
+        "targets": interface.get("targets"),
+        "classes": manifest["classes"] and manifest["classes"]["labels"],
+    }
+    rows |= {"features": manifest["features"], "columns": columns or interface["feature_names"]}
+    rows |= {
+        name: settings[name]
+        for name in ("kernel", "gamma", "length_scale", "loss", "lam", "fit_intercept", "standardize", "tol")
+    }
+    rows |= {
+        "nu": settings["nu"] if settings["kernel"] == "matern" else None,
+        "solver": f"{facts['solver']}, because {facts['reason']}",
+    }
+    rows |= {
+        name: facts[name]
+        for name in (
+            "alpha",
+            "approximate",
+            "n_components",
+            "n_train",
+            "converged",
+            "iterations",
+            "residual",
+            "duality_gap",
+        )
+    }
+    rows |= {
+        "tuned by": facts.get("tuning", {}).get("cv"),
+        "interval": interface.get("interval") and f"{interface['interval']['level']:g}",
+    }
+    rows |= {"format": f"{manifest['format']}, written by krr_dask {manifest['written_by']}"}
+    _print_table(["", ""], ([name, _value(value)] for name, value in rows.items() if value is not None))

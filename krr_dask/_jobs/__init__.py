@@ -1,0 +1,1 @@
+"""Batch jobs: from a YAML file to a folder of results, safe to leave alone."""

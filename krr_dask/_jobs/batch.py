@@ -1,0 +1,110 @@
+"""Many jobs in turn, sharing a cluster, parsed data and stored tiles. One failure does not stop the rest."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from krr_dask._data.location import Location
+from krr_dask._jobs.cluster import connected
+from krr_dask._jobs.config import Job, load_jobs
+from krr_dask._jobs.lease import Lease
+from krr_dask._jobs.outcome import Outcome, failure, noted
+from krr_dask._jobs.run import finished, open_inputs, reading_key, run_job
+from krr_dask._runtime.context import full_disk_explained
+from krr_dask.errors import ClusterError, InputError
+
+_log = logging.getLogger("krr_dask")
+
+
+class _Batch:
+    def __init__(self, jobs: list[Job], force: bool, stack: ExitStack) -> None:
+        self._force, self._stack = force, stack
+        self._cluster, self._cluster_keys = stack.enter_context(ExitStack()), list[Any]()
+        self._digests: dict[str, str] = {}
+        self._users = Counter(map(reading_key, jobs))
+        self._sharing = {key for key, count in self._users.items() if count > 1}
+        #: The first job that reads some data keeps it for the others, in its work folder.
+        self._keepers: dict[str, Job] = {}
+        self._unfinished: set[str] = set()
+        self._outputs: dict[Location, str] = {}
+
+    def _connect(self, job: Job) -> None:
+        if self._cluster_keys != [job.keys.cluster]:
+            self._disconnect()
+            self._cluster.enter_context(connected(job.keys.cluster))
+            self._cluster_keys = [job.keys.cluster]
+
+    def _disconnect(self) -> None:
+        self._cluster_keys = []
+        self._cluster.close()
+
+    def _attempt(self, job: Job, notes: list[str]) -> Outcome:
+        if self._outputs.setdefault(job.output, job.name) != job.name:
+            raise InputError(f"{self._outputs[job.output]} has the same output, {job.output}. Give each job its own.")
+        if job.keys.cluster is None:
+            self._disconnect()
+        inputs, key = open_inputs(job, self._digests), reading_key(job)
+        with ExitStack() as own:
+            lease = own.enter_context(Lease(job.output))
+            metrics = finished(job, inputs, self._force)
+            if (keeper := self._keepers.setdefault(key, job)) is job:
+                self._stack.enter_context(own.pop_all())
+            summary = "already finished"
+            if metrics is None:
+                self._connect(job)
+                metrics, summary = run_job(job, inputs, lease, keeper.work, key in self._sharing, notes), "done"
+            for name in job.work.names():
+                if keeper is not job or name.startswith("fit-"):
+                    (job.work / name).remove()
+            if keeper is not job:
+                job.work.remove()
+        status = 0 if metrics["converged"] else 3
+        return Outcome(
+            job.name, status, summary if status == 0 else f"{summary}, but not converged", job.output, metrics
+        )
+
+    def run(self, job: Job) -> Outcome:
+        key = reading_key(job)
+        try:
+            with noted() as notes, full_disk_explained():
+                outcome = self._attempt(job, notes)
+        except Exception as error:
+            outcome = Outcome(job.name, *failure(error))
+            _log.error("%s", outcome.summary)
+            keeper = self._keepers.get(key)
+            if outcome.status != 2 or (
+                keeper
+                and any(
+                    name.startswith("fit-") and (keeper.work / name / "checkpoints").names()
+                    for name in keeper.work.names()
+                )
+            ):
+                self._unfinished.add(key)
+            if isinstance(error, ClusterError):
+                self._disconnect()
+        self._users[key] -= 1
+        if self._users[key] == 0 and key in self._keepers and key not in self._unfinished:
+            self._keepers[key].work.remove()
+        return outcome
+
+
+def run_batch(files: Sequence[Path], overrides: Sequence[str], force: bool) -> list[Outcome]:
+    """Every file is checked before the first job starts."""
+    entries: list[Job | Outcome] = []
+    for file in dict.fromkeys(files):
+        try:
+            entries += load_jobs(file, overrides)
+        except Exception as error:
+            entries.append(refused := Outcome(str(file), *failure(error)))
+            _log.error("%s", refused.summary)
+    outcomes = []
+    with ExitStack() as stack:
+        batch = _Batch([entry for entry in entries if isinstance(entry, Job)], force, stack)
+        for number, entry in enumerate(entries, 1):
+            if isinstance(entry, Job) and len(entries) > 1:
+                _log.info("Job %d of %d: %s", number, len(entries), entry.name)
+            outcomes.append(batch.run(entry) if isinstance(entry, Job) else entry)
+    return outcomes

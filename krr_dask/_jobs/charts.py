@@ -1,0 +1,115 @@
+"""Small charts as inline SVG. Every piece of text goes through ``escape``."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from html import escape
+
+import numpy as np
+
+from krr_dask._types import Array
+
+COLOURS = ("#1f6fb2", "#d1661a", "#2c8c5a", "#b23a68", "#7456b5", "#8a6d1f", "#178c9c", "#666666", "#c43c2e", "#5c7f1b")
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 460, 300, 66, 16, 12, 44
+
+
+def number_text(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.4g}"
+
+
+@dataclass(frozen=True)
+class Series:
+    x: Array
+    y: Array
+    #: line, dots, marked (a line with dots), bars, or guide (a dashed grey line).
+    style: str = "line"
+    label: str = ""
+
+
+class _Axis:
+    def __init__(self, values: Array, log: bool, start: float, stop: float) -> None:
+        self._log, self._start, self._stop = log, start, stop
+        values = self._scaled(values)
+        values = values[np.isfinite(values)]
+        low, high = (values.min(), values.max()) if len(values) else (0.0, 1.0)
+        margin = 0.04 * (high - low) if high - low > 1e-9 * abs(high) else max(0.05 * abs(high), 0.5)
+        self._low, self._high = low - margin, high + margin
+
+    def _scaled(self, values: Array) -> Array:
+        values = np.asarray(values, float)
+        return np.log10(np.where(values > 0, values, np.nan)) if self._log else values
+
+    def __call__(self, values: Array) -> Array:
+        return self._start + (self._scaled(values) - self._low) / (self._high - self._low) * (self._stop - self._start)
+
+    def ticks(self) -> Array:
+        rough = (self._high - self._low) / 6
+        unit = 10.0 ** math.floor(math.log10(rough))
+        step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
+        step = max(step, 1) if self._log and self._high - self._low > 1.5 else step
+        ticks = np.arange(math.ceil(self._low / step), math.floor(self._high / step) + 1) * step
+        return np.array([float(f"{10.0**tick:.2g}") for tick in ticks]) if self._log else ticks
+
+
+def _marks(series: Series, xs: Array, ys: Array, colour: str, floor: float) -> str:
+    points = [(x, y) for x, y in zip(xs, ys, strict=True) if np.isfinite(x + y)]
+    if series.style == "bars":
+        width = 0.9 * abs(xs[1] - xs[0])
+        return "".join(
+            f'<rect x="{x - width / 2:.1f}" y="{y:.1f}" width="{width:.1f}" height="{floor - y:.1f}" fill="{colour}"/>'
+            for x, y in points
+        )
+    path = " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
+    if series.style == "guide":
+        return f'<polyline points="{path}" class="guide"/>'
+    line = f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.8"/>'
+    radius, opacity = (2, 0.35) if series.style == "dots" else (3, 1)
+    dots = (
+        f'<g fill="{colour}" fill-opacity="{opacity}">'
+        + "".join(f'<circle cx="{x:.1f}" cy="{y:.1f}" r="{radius}"/>' for x, y in points)
+        + "</g>"
+    )
+    return {"line": line, "dots": dots, "marked": line + dots}[series.style]
+
+
+def plot(
+    title: str, x_name: str, y_name: str, series: Sequence[Series], log_x: bool = False, log_y: bool = False
+) -> str:
+    bottom, right = _HEIGHT - _BOTTOM, _WIDTH - _RIGHT
+    across = _Axis(np.concatenate([own.x for own in series]), log_x, _LEFT, right)
+    up = _Axis(np.concatenate([np.append(own.y, [0] * (own.style == "bars")) for own in series]), log_y, bottom, _TOP)
+    parts, legend = [], []
+    for tick, x in zip(across.ticks(), across(across.ticks()), strict=True):
+        parts.append(
+            f'<path d="M{x:.1f} {_TOP}V{bottom}" class="grid"/><text x="{x:.1f}" y="{bottom + 15}" text-anchor="middle">{number_text(tick)}</text>'
+        )
+    for tick, y in zip(up.ticks(), up(up.ticks()), strict=True):
+        parts.append(
+            f'<path d="M{_LEFT} {y:.1f}H{right}" class="grid"/><text x="{_LEFT - 5}" y="{y + 4:.1f}" text-anchor="end">{number_text(tick)}</text>'
+        )
+    for number, own in enumerate(series):
+        colour = COLOURS[number % len(COLOURS)]
+        parts.append(_marks(own, across(own.x), up(own.y), colour, float(up(np.zeros(1))[0])))
+        if own.label:
+            legend.append(
+                f'<span><i style="background:{"#888" if own.style == "guide" else colour}"></i>{escape(own.label)}</span>'
+            )
+    parts.append(f'<text x="{(_LEFT + right) / 2}" y="{_HEIGHT - 6}" text-anchor="middle">{escape(x_name[:60])}</text>')
+    parts.append(
+        f'<text transform="translate(11 {(bottom + _TOP) / 2}) rotate(-90)" text-anchor="middle">{escape(y_name[:40])}</text>'
+    )
+    svg = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg>'
+    return figure(title, f'{svg}<p class="legend">{" ".join(legend)}</p>')
+
+
+def bars(title: str, values: dict[str, float], unit: str = "") -> str:
+    longest = max(values.values(), default=0) or 1
+    rows = (
+        f'<tr><th>{escape(name)}</th><td class="bar"><div style="width:{100 * value / longest:.1f}%"></div></td><td>{value:,.{0 if value >= 100 else 2}f}{unit}</td></tr>'
+        for name, value in values.items()
+    )
+    return figure(title, f"<table>{''.join(rows)}</table>")
+
+
+def figure(title: str, body: str) -> str:
+    return f"<figure><figcaption>{escape(title)}</figcaption>{body}</figure>"

@@ -1,0 +1,46 @@
+"""How a job ended, and what it had to say on the way."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from krr_dask._data.location import Location
+from krr_dask.errors import InputError, KrrDaskError
+
+_log = logging.getLogger("krr_dask")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    name: str
+    status: int
+    summary: str
+    output: Location | None = None
+    metrics: dict[str, Any] | None = None
+
+
+@contextmanager
+def noted() -> Iterator[list[str]]:
+    """Log each distinct warning as one plain line, and gather them."""
+    notes: list[str] = []
+
+    def show(message: Any, category: type[Warning], *_: Any, **__: Any) -> None:
+        if not issubclass(category, DeprecationWarning | FutureWarning | ResourceWarning) and str(message) not in notes:
+            notes.append(str(message))
+            _log.warning("%s", message)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = show
+        yield notes
+
+
+def failure(error: Exception) -> tuple[int, str]:
+    """The exit status and the message for an error."""
+    _log.debug("The error came from here:", exc_info=error)
+    if isinstance(error, KrrDaskError):
+        return 2 if isinstance(error, InputError) else 1, str(error)
+    return 1, f"{type(error).__name__}: {error} (run with --debug to see where)."

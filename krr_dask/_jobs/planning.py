@@ -1,0 +1,112 @@
+"""What a job will take, from its first rows and its size, without fitting."""
+
+from dataclasses import dataclass, replace
+from numbers import Integral
+
+import numpy as np
+from scipy import sparse
+
+from krr_dask._data.rows import Block, Rows
+from krr_dask._jobs.cluster import local_size
+from krr_dask._jobs.config import Job
+from krr_dask._jobs.ingest import block_rows
+from krr_dask._jobs.source import Source
+from krr_dask._plan.choice import SOLVERS
+from krr_dask._plan.sizes import Plan
+from krr_dask._runtime.budget import PROCESS_BYTES, default_memory, parse_memory
+from krr_dask._runtime.context import Context, open_context
+from krr_dask._settings import Settings
+from krr_dask._tables.coding import Coding
+from krr_dask._training.problem import Data, make_plan, shape_of
+from krr_dask._tuning.search import plan_tuning
+from krr_dask.errors import InputError
+
+
+def open_sources(job: Job) -> tuple[Source, Source | None]:
+    """The training and test files, checked as far as their headers go."""
+    keys, classifies = job.keys.data, job.settings.classifies
+    apart = job.location(keys.target["path"]) if isinstance(keys.target, dict) else None
+    train = Source(keys, job.location(keys.train), apart, classifies)
+    train.require()
+    if keys.test is None:
+        return train, None
+    return train, Source(
+        keys, job.location(keys.test), job.location(keys.test_target) if keys.test_target else None, classifies, train
+    )
+
+
+def fold_count(job: Job) -> int:
+    return int(job.search.cv) if job.search and isinstance(job.search.cv, Integral) else 1
+
+
+def outline(job: Job, source: Source) -> Data:
+    """Data with the expected shape, whose every block is the first rows."""
+    layout, levels = source.layout([]), dict[str, list[str]]()
+    part = source.parse(source.first_batch(), replace(layout, empty=[]), levels, {"rows": 0, "dropped": 0, "filled": 0})
+    coding = Coding([replace(column, levels=levels.get(column.name, [])) for column in layout.columns])
+    X = coding.encode(part["numbers"], list(part["codes"].T))
+    X = X if sparse.issparse(X) else np.nan_to_num(X)
+    count = max(1, round(source.table.row_count() * (1 - (job.keys.data.test_fraction or 0))))
+    offsets = np.append(np.arange(0, count, min(block_rows(layout, levels), max(2048, count // 8))), count)
+    width = X.nnz / max(X.shape[0], 1) if sparse.issparse(X) else None
+    rows = Rows(
+        [Block(0, X, part["y"], part["w"])] * (len(offsets) - 1), offsets, X.shape[1], part["y"].shape[1], width
+    )
+    return Data(rows, np.array(levels[layout.targets[0].name]) if job.settings.classifies else None)
+
+
+def plan_job(context: Context, job: Job, data: Data, settings: Settings | None = None) -> Plan:
+    settings = settings or job.settings
+    context = replace(context, scratch=job.work)
+    if job.search is not None:
+        return plan_tuning(context, data, settings, job.search, fold_count(job))
+    kernel, shape = shape_of(data, settings)
+    return make_plan(context, kernel, settings, shape)
+
+
+def expected_budget(context: Context, job: Job) -> Context:
+    """The context with the job's workers in its budget, though none is started or asked."""
+    if (keys := job.keys.cluster) is None:
+        return context
+    if keys.address or keys.manager:
+        workers, threads, memory = keys.workers or 1, 1, 1e12
+    else:
+        workers, threads = local_size(keys)
+        memory = parse_memory(keys.memory_limit) if keys.memory_limit else default_memory() / workers
+    return replace(
+        context, budget=replace(context.budget, workers=workers, worker_threads=threads, worker_limit=memory)
+    )
+
+
+@dataclass(frozen=True)
+class Forecast:
+    rows: int
+    features: int
+    #: Disk for the parsed rows.
+    staged: float
+    chosen: Plan | None
+    refusal: InputError | None
+    #: Each solver's plan, or why it cannot be used.
+    alternatives: dict[str, Plan | str]
+    remark: str | None
+
+
+def forecast(job: Job) -> Forecast:
+    data = outline(job, open_sources(job)[0])
+    found: dict[str, Plan | InputError] = {}
+    with open_context(job.settings.memory_limit, PROCESS_BYTES) as context:
+        for solver in dict.fromkeys((*SOLVERS, job.settings.solver)):
+            try:
+                found[solver] = plan_job(expected_budget(context, job), job, data, job.settings.replace(solver=solver))
+            except InputError as error:
+                found[solver] = error
+    own, cluster = found[job.settings.solver], job.keys.cluster
+    others = {solver: plan if isinstance(plan := found[solver], Plan) else str(plan) for solver in SOLVERS}
+    remark = None
+    if cluster and (cluster.address or cluster.manager):
+        remark = (
+            f"The cluster was not asked: this assumes {cluster.workers or 1} worker(s) of one thread and ample memory."
+        )
+    chosen, refusal = (own, None) if isinstance(own, Plan) else (None, own)
+    staged = data.rows.count * (data.rows.row_bytes + 24) / (1 - (job.keys.data.test_fraction or 0))
+    return Forecast(data.rows.count, data.rows.features, staged, chosen, refusal, others, remark)

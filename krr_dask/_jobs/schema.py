@@ -1,0 +1,142 @@
+"""The keys of a job file. ``docs/jobs.md`` describes each."""
+
+import codecs
+import datetime
+from typing import Annotated, Any, Literal, Self
+
+from dask.utils import parse_timedelta
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from krr_dask._runtime.budget import parse_memory
+from krr_dask._settings import Checked, Count, Search, Settings
+from krr_dask._tables.table import Dialect
+
+
+def _text(value: Any) -> Any:
+    """YAML reads a column named 2020 as a number."""
+    return str(value) if isinstance(value, int | float | datetime.date) else value
+
+
+def _listed(value: Any) -> Any:
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
+def _target(value: Any) -> Any:
+    if isinstance(value, dict) and list(value) == ["path"] and isinstance(value["path"], str):
+        return value
+    names = [_text(name) for name in _listed(value)]
+    if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+        raise ValueError("must be a column's name, a list of distinct names, or {path: FILE}")
+    return names
+
+
+def _split(value: Any) -> Any:
+    if isinstance(value, dict) and list(value) in (["group"], ["time"]) and isinstance(_text(*value.values()), str):
+        return {kind: _text(column) for kind, column in value.items()}
+    if value != "random":
+        raise ValueError(f"must be random, {{group: COLUMN}} or {{time: COLUMN}}; got {value!r}")
+    return value
+
+
+def _encoding(name: str) -> str:
+    try:
+        return codecs.lookup(name).name
+    except LookupError:
+        raise ValueError(f"must name a text encoding, such as utf-8 or cp1252; got {name!r}") from None
+
+
+def _seconds(value: Any) -> Any:
+    try:
+        if parse_timedelta(value) > 0:
+            return value
+    except (ValueError, KeyError, TypeError, IndexError, AttributeError):
+        pass
+    raise ValueError(f"must be a duration such as 90s or 30m; got {value!r}")
+
+
+def _size(value: Any) -> Any:
+    if value is not None:
+        parse_memory(value)
+    return value
+
+
+Name = Annotated[str, BeforeValidator(_text)]
+Names = Annotated[list[Name], BeforeValidator(_listed)]
+Share = Annotated[float, Field(gt=0, lt=1)]
+
+
+class TextFormat(Checked):
+    encoding: Annotated[str, AfterValidator(_encoding)] = "utf-8"
+    delimiter: Annotated[str, Field(min_length=1, max_length=1, pattern=r"[\t -!#-~]")] | None = None
+    decimal: Literal[".", ","] | None = None
+    date_format: str | None = None
+    na_values: Names = []
+
+    @property
+    def dialect(self) -> Dialect:
+        return Dialect(self.encoding, self.delimiter, self.decimal, self.date_format, tuple(self.na_values))
+
+
+class DataKeys(TextFormat):
+    train: Name
+    target: Annotated[Any, AfterValidator(_target)]
+    features: Names = []
+    exclude: Names = []
+    id: Names = []
+    categorical: Names = []
+    weight: Name | None = None
+    test: Name | None = None
+    test_target: Name | None = None
+    test_fraction: Annotated[float, Field(ge=0, lt=1)] | None = None
+    split: Annotated[Any, AfterValidator(_split)] = "random"
+    missing: Literal["error", "drop", "mean"] = "error"
+
+    @model_validator(mode="after")
+    def _one_test_set(self) -> Self:
+        if self.test and self.test_fraction:
+            raise ValueError("takes test or test_fraction, not both")
+        if bool(self.test and isinstance(self.target, dict)) != bool(self.test_target):
+            raise ValueError("needs test_target exactly when it has a test file and target is {path: FILE}")
+        return self
+
+    @property
+    def split_by(self) -> tuple[str, str | None]:
+        return ("random", None) if self.split == "random" else next(iter(self.split.items()))
+
+
+class ClusterKeys(Checked):
+    address: str | None = None
+    manager: str | None = Field(None, alias="class")
+    options: dict[str, Any] = {}
+    workers: Count | None = None
+    threads_per_worker: Count | None = None
+    memory_limit: Annotated[Any, AfterValidator(_size)] = None
+    wait: Annotated[Any, AfterValidator(_seconds)] = "5m"
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if self.address and (self.manager or self.options):
+            raise ValueError("takes an address or a class with options, not both")
+        if (self.address or self.manager) and (self.threads_per_worker or self.memory_limit):
+            raise ValueError(
+                "sets threads_per_worker and memory_limit only for local workers; give them to the workers, or under options"
+            )
+        return self
+
+
+class JobKeys(Checked):
+    data: DataKeys
+    model: Settings
+    tune: Search | None = None
+    cluster: ClusterKeys | None = None
+    storage_options: dict[str, Any] = Field({}, repr=False)
+    interval: Share | None = 0.9
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    output: Name
+
+
+SECTIONS: dict[str, type[Checked]] = {"data": DataKeys, "model": Settings, "tune": Search, "cluster": ClusterKeys}
+
+
+def keys_of(section: type[Checked]) -> list[str]:
+    return [field.alias or name for name, field in section.model_fields.items()]

@@ -1,0 +1,245 @@
+"""From a column of cells to numbers or labels. Whatever cannot be read is an error that names its place."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from scipy import sparse
+
+from krr_dask._data.rows import as_float
+from krr_dask._tables import dates
+from krr_dask._tables.file import Batch
+from krr_dask._tables.numbers import mask, parse_numbers, readable
+from krr_dask._tables.table import Dialect
+from krr_dask._types import Array, Matrix
+from krr_dask.errors import InputError
+
+#: Missing in any column, and also missing where a number or a date is expected. Letter case is ignored.
+MISSING = ("", "na", "n/a", "nan", "null", "#n/a", "<na>", "\\n", "nat")
+MISSING_NUMBER = (
+    "none",
+    "nil",
+    "missing",
+    "n.a.",
+    "-",
+    "--",
+    "\u2013",
+    "\u2014",
+    "?",
+    ".",
+    "#div/0!",
+    "#value!",
+    "#num!",
+    "#ref!",
+    "#null!",
+    "#name?",
+)
+_TRUE, _FALSE = ("true", "yes"), ("false", "no")
+_SAMPLE = 2000
+
+
+def _is_text(values: Any) -> bool:
+    return (
+        pa.types.is_string(values.type) or pa.types.is_large_string(values.type) or pa.types.is_string_view(values.type)
+    )
+
+
+def _decoded(values: Any) -> Any:
+    return values.dictionary_decode() if isinstance(values, pa.DictionaryArray) else values
+
+
+def _among(text: Any, spellings: Any) -> Any:
+    return pc.is_in(pc.utf8_lower(text), pa.array(list(spellings), pa.string()))
+
+
+@dataclass
+class CellReader:
+    """Reads one table. What it learns of the table's conventions, it keeps to for the rest of the rows."""
+
+    dialect: Dialect
+    delimiter: str | None
+    #: The conventions found so far, and those of the training file, which settle a tie.
+    found: dict[str, str] = field(default_factory=dict)
+    fallback: dict[str, str] = field(default_factory=dict)
+
+    def _text(self, values: Any, numeric: bool) -> Any:
+        """Trimmed text with missing cells as null."""
+        text = pc.utf8_trim_whitespace(pc.cast(values, pa.string()))
+        if (
+            self.delimiter and pc.any(pc.starts_with(text, '"')).as_py()
+        ):  # quoted after a space, so the parser kept the quotes
+            text = pc.replace_substring_regex(text, '^"(.*)"$', r"\1")
+        spellings = (
+            *MISSING,
+            *(MISSING_NUMBER if numeric else ()),
+            *(value.strip().lower() for value in self.dialect.na_values),
+        )
+        return pc.if_else(_among(text, spellings), None, text)
+
+    def blank_rows(self, batch: Batch) -> Array:
+        """Rows of a text file with nothing in any cell."""
+        blank = np.full(batch.count, self.delimiter is not None)
+        for values in batch.columns.values():
+            if not blank.any():
+                break
+            if isinstance(values, pa.Array) and _is_text(values):
+                blank &= mask(pc.equal(pc.utf8_trim_whitespace(values), ""))
+        return blank
+
+    def kind(self, batch: Batch, name: str) -> str | None:
+        """number, boolean, date, vector or text, by the majority of the cells; None if all are missing."""
+        values = _decoded(batch.columns[name])
+        if not isinstance(values, pa.Array) or hasattr(values.type, "value_type"):
+            return "vector"
+        if not _is_text(values):
+            kinds = {"boolean": pa.types.is_boolean, "date": pa.types.is_temporal, "text": pa.types.is_binary}
+            if pa.types.is_nested(values.type):
+                raise InputError(
+                    f"The column {name!r} holds {values.type} values. Flatten it, or list it under data.exclude."
+                )
+            kind = next((kind for kind, test in kinds.items() if test(values.type)), "number")
+            empty = values.null_count == len(values) or (kind == "number" and np.isnan(self._typed(values)).all())
+            return None if empty else kind
+        text = self._text(values, numeric=True).drop_null()
+        if len(text) == 0:
+            return None
+        sample = text[:_SAMPLE]
+        if np.logical_or(*readable(sample)).mean() > 0.5:
+            return "number"
+        if mask(_among(text, _TRUE + _FALSE)).all():
+            return "boolean"
+        return "date" if self._date_formats(pc.unique(sample).to_pylist()) else "text"
+
+    def _date_formats(self, cells: list[str]) -> list[str]:
+        given = self.dialect.date_format
+        return (
+            [given]
+            if given and np.isfinite(dates.parse_dates(cells, given)).mean() > 0.5
+            else dates.best_formats(cells)
+        )
+
+    def _decimal(self, batch: Batch, numeric: list[str]) -> str:
+        """The table's decimal mark, from the first cells that can be read only one way."""
+        if known := self.dialect.decimal or self.found.get("decimal"):
+            return known
+        evidence, doubtful = {}, None
+        for name in numeric:
+            if isinstance(values := _decoded(batch.columns[name]), pa.Array) and _is_text(values):
+                rows = np.flatnonzero(mask(pc.match_substring_regex(values, "[.,]")))[:_SAMPLE]
+                text = self._text(values.take(rows), numeric=True)
+                point, comma = readable(text)
+                for mark, own in ((".", point & ~comma), (",", comma & ~point)):
+                    evidence[mark] = evidence.get(mark, 0) + int(own.sum())
+                unsure = point & comma & (mask(pc.match_substring(text, ",")) | (self.delimiter == ";"))
+                if unsure.any():
+                    doubtful = (
+                        doubtful
+                        or f"{batch.where(rows[unsure.argmax()])} has {text[unsure.argmax()].as_py()!r} in {name!r}"
+                    )
+        if any(evidence.values()):
+            self.found["decimal"] = max(evidence, key=lambda mark: evidence[mark])
+        elif doubtful and "decimal" not in self.fallback:
+            raise InputError(
+                f"{doubtful}, where the mark could be a decimal one or group thousands. Say which is the decimal mark: "
+                "data.decimal in a job, or --decimal for predict."
+            )
+        return self.found.get("decimal") or (self.fallback["decimal"] if doubtful else ".")
+
+    def _date_format(self, batch: Batch, name: str, text: Any) -> str:
+        key = f"date {name}"
+        if key not in self.found:
+            cells = pc.unique(text.drop_null()).to_pylist()
+            forms = self._date_formats(cells) if cells else []
+            if len(forms) > 1 and self.fallback.get(key) not in forms:
+                raise InputError(
+                    f"The dates in column {name!r} from {batch.where(0)}, such as {cells[0]!r}, could be day first or month first. "
+                    f"Set data.date_format in a job, or --date-format for predict, to {' or '.join(map(repr, forms))}."
+                )
+            if not forms:
+                return dates.ISO
+            self.found[key] = forms[0] if len(forms) == 1 else self.fallback[key]
+        return self.found[key]
+
+    def _typed(self, values: Any) -> Array:
+        if pa.types.is_time(values.type):
+            return self._typed(pc.cast(pc.cast(values, pa.time64("ns")), pa.int64())) / 3.6e12
+        if pa.types.is_temporal(values.type):
+            moments = values.to_numpy(zero_copy_only=False)
+            return (moments if moments.dtype.kind == "m" else moments - np.datetime64(0, "s")) / np.timedelta64(1, "D")
+        return pc.cast(values, pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+
+    def _vectors(self, batch: Batch, name: str) -> Matrix:
+        values = batch.columns[name]
+        if not isinstance(values, pa.Array):
+            values = as_float(values)
+            if sparse.issparse(values):
+                values.sum_duplicates()
+            return values
+        if not hasattr(values.type, "value_type") or _is_text(values.flatten()):
+            raise InputError(f"The column {name!r} must hold a list of numbers in each row, not {values.type}.")
+        lengths = pc.list_value_length(values).fill_null(-1).to_numpy()
+        width = int(lengths[np.argmax(lengths >= 0)])
+        if np.any(odd := (lengths != width) & (lengths >= 0)):
+            row = int(odd.argmax())
+            raise InputError(
+                f"{batch.where(row)} has {lengths[row]} values in {name!r}, but earlier rows have {width}."
+            )
+        matrix = np.full((len(values), max(width, 0)), np.nan)
+        matrix[lengths >= 0] = self._typed(values.flatten()).reshape(np.sum(lengths >= 0), max(width, 0))
+        return matrix
+
+    def _from_text(self, batch: Batch, name: str, kind: str, decimal: str) -> Array:
+        values = _decoded(batch.columns[name])
+        if kind == "number" and decimal == "." and not self.dialect.na_values:
+            try:
+                return self._typed(values)  # the usual case, and many times faster
+            except pa.ArrowInvalid:
+                pass
+        text = self._text(values, numeric=True)
+        if kind == "date":
+            numbers = dates.parse_dates(text.to_numpy(zero_copy_only=False), self._date_format(batch, name, text))
+            stray = np.isnan(numbers) & mask(pc.is_valid(text))
+        else:
+            numbers, stray = parse_numbers(text, decimal)
+            if kind == "boolean" or (len(text) > text.null_count and stray.sum() == len(text) - text.null_count):
+                true, false = mask(_among(text, _TRUE)), mask(_among(text, _FALSE))
+                numbers, stray = np.where(true | false, true, numbers), stray & ~true & ~false
+        if stray.any():
+            row = int(stray.argmax())
+            expected = f"a number with the decimal mark {decimal!r}" if kind == "number" else f"a {kind} like the rest"
+            raise InputError(
+                f"{batch.where(row)} has {text[row].as_py()[:60]!r} in column {name!r}, which is not {expected}. Correct it, "
+                "add it to data.na_values if it means missing, or list the column under data.categorical or data.exclude."
+            )
+        return numbers
+
+    def numbers(self, batch: Batch, kinds: dict[str, str]) -> list[Matrix]:
+        """Each of these columns as a matrix of floats, with NaN where a value is missing."""
+        decimal, out = self._decimal(batch, [name for name, kind in kinds.items() if kind == "number"]), []
+        codes = parse_numbers(pa.array(self.dialect.na_values, pa.string()), ".")[0] if self.dialect.na_values else None
+        for name, kind in kinds.items():
+            values = _decoded(batch.columns[name])
+            if kind == "vector" or not isinstance(values, pa.Array) or hasattr(values.type, "value_type"):
+                matrix = self._vectors(batch, name)
+            else:
+                matrix = (self._from_text(batch, name, kind, decimal) if _is_text(values) else self._typed(values))[
+                    :, None
+                ]
+            if codes is not None and not sparse.issparse(matrix):
+                matrix = np.where(np.isin(matrix, codes), np.nan, matrix)
+            out.append(matrix)
+        return out
+
+    def labels(self, batch: Batch, name: str) -> Any:
+        """A column as text, with null where missing. 7, 7.0 and "7" are one label."""
+        values = _decoded(batch.columns[name])
+        if not isinstance(values, pa.Array):
+            if values.shape[1] != 1:
+                raise InputError(f"The column {name!r} holds {values.shape[1]} values a row, so it cannot be a label.")
+            values = pa.array(values[:, 0])
+        encoded = pc.dictionary_encode(pc.cast(values, pa.string()))
+        levels = pc.replace_substring_regex(self._text(encoded.dictionary, numeric=False), r"^(-?\d+)[.,]0+$", r"\1")
+        levels = pc.if_else(_among(levels, ("true", "false")), pc.utf8_lower(levels), pc.utf8_normalize(levels, "NFC"))
+        return levels.take(encoded.indices)

@@ -1,0 +1,178 @@
+"""How a table's columns become features: numbers first, then one column for each level of each text."""
+
+import warnings
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from scipy import sparse
+
+from krr_dask._data.rows import dense
+from krr_dask._tables.cells import CellReader
+from krr_dask._tables.file import Batch
+from krr_dask._types import Array, Matrix
+from krr_dask.errors import DataWarning, InputError
+
+MOST_LEVELS = 1000
+#: With more one-hot columns than this, the features are held sparse.
+_DENSE_LEVELS = 256
+#: The level of a missing text, which no real cell can have.
+NO_LEVEL = ""
+
+
+def note(message: str) -> None:
+    warnings.warn(message, DataWarning, stacklevel=2)
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    kind: str
+    width: int = 1
+    levels: list[str] = field(default_factory=list)
+
+
+def side_by_side(matrices: list[Matrix], rows: int) -> Matrix:
+    if any(map(sparse.issparse, matrices)):
+        return sparse.hstack([sparse.csr_matrix(matrix) for matrix in matrices], format="csr")
+    return matrices[0] if len(matrices) == 1 else np.hstack([np.empty((rows, 0)), *matrices])
+
+
+class Gaps:
+    """The rows of a batch that lack a value."""
+
+    def __init__(self, batch: Batch, blank: Array) -> None:
+        self._batch, self._blank = batch, blank
+        self.rows = np.zeros(batch.count, bool)
+        self._first: tuple[int, str] | None = None
+
+    def add(self, name: str, missing: Array) -> None:
+        missing = missing & ~self._blank
+        if missing.any():
+            self.rows |= missing
+            found = int(missing.argmax()), name
+            self._first = min(self._first or found, found)
+
+    def add_numbers(self, name: str, matrix: Matrix) -> None:
+        """Infinity is never taken for a missing value, and neither is NaN in a sparse file."""
+        if sparse.issparse(matrix):
+            bad = matrix.tocoo().row[~np.isfinite(matrix.data)]
+        elif np.isfinite(matrix).all():
+            return
+        else:
+            bad = np.flatnonzero(np.isinf(matrix).any(axis=1))
+            self.add(name, np.isnan(matrix).any(axis=1))
+        if len(bad):
+            what = "NaN or infinity" if sparse.issparse(matrix) else "infinity"
+            raise InputError(
+                f"{self._batch.where(int(bad[0]))} has {what} in column {name!r}. Correct it or remove the row."
+            )
+
+    def refuse(self, fix: str) -> None:
+        if self._first is not None:
+            row, name = self._first
+            raise InputError(f"{self._batch.where(row)} has a missing value (empty or NaN) in column {name!r}. {fix}")
+
+
+def read_features(reader: CellReader, batch: Batch, columns: list[Column], gaps: Gaps) -> tuple[Matrix, list[Any]]:
+    """The numeric columns as one matrix with NaN for missing values, and the text columns."""
+    numeric = [column for column in columns if column.kind != "text"]
+    matrices = reader.numbers(batch, {column.name: column.kind for column in numeric})
+    for position, column in enumerate(numeric):
+        if matrices[position].shape[1] == 0:  # every list in the batch is null
+            matrices[position] = np.full((batch.count, column.width), np.nan)
+        if (width := matrices[position].shape[1]) != column.width:
+            raise InputError(
+                f"{batch.where(0)} has {width:,} values in {column.name!r}, where {column.width:,} are expected."
+            )
+        gaps.add_numbers(column.name, matrices[position])
+    texts = {column.name: reader.labels(batch, column.name) for column in columns if column.kind == "text"}
+    for name, text in texts.items():
+        gaps.add(name, text.is_null().to_numpy(zero_copy_only=False))
+    return side_by_side(matrices, batch.count), [text.fill_null(NO_LEVEL) for text in texts.values()]
+
+
+def level_codes(text: Any, levels: list[str]) -> Array:
+    """Each cell's position among the levels, or -1."""
+    return pc.index_in(text, pa.array(levels, pa.string())).fill_null(-1).to_numpy()
+
+
+@dataclass(frozen=True)
+class Coding:
+    """Stored with a job's model, so that prediction reads raw columns as the fit did."""
+
+    columns: list[Column]
+    missing: str = "error"
+    #: The training mean of each numeric feature, if missing values are filled in.
+    means: list[float] = field(default_factory=list)
+    na_values: list[str] = field(default_factory=list)
+    conventions: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Coding":
+        return cls(**data | {"columns": [Column(**column) for column in data["columns"]]})
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @property
+    def texts(self) -> list[Column]:
+        return [column for column in self.columns if column.kind == "text"]
+
+    def feature_names(self) -> list[str]:
+        numeric = [
+            c.name if c.kind != "vector" else f"{c.name}[{i}]"
+            for c in self.columns
+            if c.kind != "text"
+            for i in range(c.width)
+        ]
+        return numeric + [f"{c.name}={level or '(missing)'}" for c in self.texts for level in c.levels]
+
+    def one_hot(self) -> Array:
+        """Which features are levels of a text."""
+        numeric = sum(column.width for column in self.columns if column.kind != "text")
+        return np.arange(numeric + sum(len(column.levels) for column in self.texts)) >= numeric
+
+    def encode(self, numbers: Matrix, codes: list[Array]) -> Matrix:
+        """A code of -1, for a level not seen in training, gives all zeros."""
+        if self.means:
+            if sparse.issparse(numbers):
+                numbers.data = np.where(np.isnan(numbers.data), np.asarray(self.means)[numbers.indices], numbers.data)
+            else:
+                numbers = np.where(np.isnan(numbers), self.means, numbers)
+        wide, blocks = sum(len(column.levels) for column in self.texts) > _DENSE_LEVELS, [numbers]
+        for column, code in zip(self.texts, codes, strict=True):
+            rows = np.flatnonzero(code >= 0)
+            block = sparse.csr_matrix((np.ones(len(rows)), (rows, code[rows])), shape=(len(code), len(column.levels)))
+            blocks.append(block if wide else dense(block))
+        return side_by_side(blocks, numbers.shape[0])
+
+    def apply(self, reader: CellReader, batch: Batch, blank: Array, counts: Counter) -> tuple[Matrix, Array]:
+        """The features of the rows that can be predicted, and which rows those are. ``counts`` gathers the oddities."""
+        gaps = Gaps(batch, blank)
+        numbers, texts = read_features(reader, batch, self.columns, gaps)
+        if self.missing == "error":
+            gaps.refuse("Fill it in, or fit with data.missing set to drop or mean.")
+        usable = ~blank & ~(gaps.rows & (self.missing == "drop"))
+        counts["incomplete"] += int(gaps.rows.sum())
+        codes = [level_codes(text, column.levels) for text, column in zip(texts, self.texts, strict=True)]
+        for text, column, code in zip(texts, self.texts, codes, strict=True):
+            if (unseen := (code < 0) & usable).any():
+                example = next((key for key in counts if key.startswith(f"{column.name!r}, ")), None)
+                counts[example or f"{column.name!r}, such as {text[int(unseen.argmax())].as_py()[:60]!r}"] += int(
+                    unseen.sum()
+                )
+        return self.encode(numbers[usable], [code[usable] for code in codes]), usable
+
+    def report(self, counts: Counter) -> None:
+        for key, count in counts.items():
+            if key != "incomplete":
+                note(
+                    f"{count:,} rows have a level not seen in training in column {key}. They count as none of the known levels."
+                )
+            elif count:
+                treatment = "have no prediction" if self.missing == "drop" else "were filled in with training means"
+                note(f"{count:,} rows with missing values {treatment}.")

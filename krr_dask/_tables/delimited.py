@@ -1,0 +1,160 @@
+"""Delimited text. The caller names columns that it wants, and the header is the first row that holds them."""
+
+import csv
+import io
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.csv
+from fsspec.utils import infer_compression
+
+from krr_dask._data.location import Location
+from krr_dask._tables.file import Batch, TableFile
+from krr_dask._tables.names import Header, plain_name
+from krr_dask.errors import InputError
+
+_DELIMITERS = (",", ";", "\t", "|")
+#: The header must lie within this many lines and characters.
+_HEAD_LINES, _HEAD_CHARACTERS = 100, 2 << 20
+_BLOCK_BYTES = 2 << 20
+
+
+def _rows(lines: list[str], delimiter: str) -> list[tuple[int, list[str]]]:
+    """Each row with the line that it ends on, as far as the lines can be parsed."""
+    reader, rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " "), []
+    try:
+        for row in reader:
+            rows.append((reader.line_num, row))
+    except csv.Error:
+        return rows
+    return rows
+
+
+class DelimitedFile(TableFile):
+    def __init__(self, location: Location, wanted: Sequence[str], delimiter: str | None, encoding: str) -> None:
+        super().__init__(location)
+        self._encoding = encoding
+        with self._open() as file:
+            head = io.TextIOWrapper(file, encoding, newline="").read(_HEAD_CHARACTERS).removeprefix("\ufeff")
+        lines = list(itertools.islice(io.StringIO(head, newline=""), _HEAD_LINES))
+        if not head.strip():
+            raise InputError(f"{location} is empty: it has no header and no rows.")
+        if "\0" in head:
+            raise InputError(
+                f"{location} is not {encoding} text. Save it as UTF-8 CSV, or set data.encoding (such as utf-16)."
+            )
+        targets, best = set(map(plain_name, wanted)), None
+        for candidate in (delimiter,) if delimiter else _DELIMITERS:
+            rows = _rows(lines, candidate)
+            for number, (line, row) in enumerate(rows):
+                cells = [plain_name(cell) for cell in row if cell.strip()]
+                # A title may be the target's name on its own, and a note may be "target, name".
+                width = max((sum(bool(cell.strip()) for cell in later) for _, later in rows[number:]), default=0)
+                rank = (
+                    len(targets.intersection(cells)) * (2 * len(cells) > width),
+                    2 * len(cells) > width > 1,
+                    width,
+                    -number,
+                )
+                if best is None or rank > best[0]:
+                    best = (
+                        rank,
+                        candidate,
+                        line,
+                        row,
+                        [later for _, later in rows[number + 1 :] if "".join(later).strip()],
+                    )
+        if best is None:
+            raise InputError(f"Cannot find a header in the first {_HEAD_LINES} lines of {location}. Check its quotes.")
+        _, self.delimiter, self._header_line, names, later = best
+        # A separator may end the header and not the rows, or the rows and not the header.
+        if later and not "".join(names[len(later[0]) :] + later[0][len(names) :]).strip():
+            names = (names + [""] * len(later[0]))[: len(later[0])]
+        self.header = Header(names, location)
+
+    @contextmanager
+    def _open(self) -> Iterator[Any]:
+        try:
+            with self.location.fs.open(
+                self.location.url, "rb", compression=infer_compression(self.location.url)
+            ) as file:
+                yield file
+        except (UnicodeError, LookupError) as error:
+            raise self._undecodable(error) from error
+        except (EOFError, OSError) as error:
+            if getattr(error, "errno", None):
+                raise
+            raise InputError(f"Cannot read {self.location} ({error}). It may be cut short; copy it again.") from error
+
+    def _undecodable(self, error: Exception) -> InputError:
+        return InputError(
+            f"{self.location} is not {self._encoding} text ({error}). Save it as UTF-8 CSV, or name its encoding with "
+            "data.encoding in a job or --encoding for predict (such as cp1252 or utf-16)."
+        )
+
+    def row_count(self) -> int:
+        with self._open() as file:
+            sample = file.read(64 << 20)
+            packed = getattr(file, "fileobj", file).tell()
+        lines = max(sample.count(b"\n"), sample.count(b"\r"))
+        return max(1, round(lines * max(1, self.location.fs.size(self.location.url) / packed)) - self._header_line)
+
+    def _blocks(self, file: Any) -> Iterator[bytes]:
+        """UTF-8 in pieces that end between rows, where the count of quotes is even."""
+        text = io.TextIOWrapper(file, self._encoding, newline=None)
+        for _ in range(self._header_line):
+            text.readline()
+        while block := text.read(_BLOCK_BYTES) + text.readline(_BLOCK_BYTES):
+            pieces, odd, extra = [block], block.count('"') % 2, 0
+            # A lone inch mark never closes, and no real cell is this long.
+            while odd and extra < _BLOCK_BYTES and (line := text.readline(_BLOCK_BYTES)):
+                pieces.append(line)
+                odd, extra = odd ^ line.count('"') % 2, extra + len(line)
+            yield "".join(pieces).encode()
+
+    def _parsed(self, block: bytes, positions: list[int], first_line: int) -> Any:
+        width, faults = len(self.header.names), []
+
+        def ragged(row: Any) -> str:
+            if not row.text.replace(self.delimiter, "").strip():
+                return "skip"
+            faults.append(row)
+            return "error"
+
+        keys = [str(position) for position in positions]
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(block),
+                pyarrow.csv.ReadOptions(
+                    column_names=list(map(str, range(width))), use_threads=False, block_size=len(block) + 1
+                ),
+                pyarrow.csv.ParseOptions(
+                    delimiter=self.delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=ragged
+                ),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string()), include_columns=keys),
+            )
+        except pa.ArrowInvalid as error:
+            if not faults:
+                raise InputError(
+                    f"Cannot parse {self.location} after line {first_line - 1:,} ({error}). Check its quotes."
+                ) from error
+            row = faults[0]
+            raise InputError(
+                f"{self.location}, line {first_line + row.number - 1:,} has {row.actual_columns} cells where the header has "
+                f"{width}: {row.text[:80]!r}. Remove that line, or mend its separators and quotes."
+            ) from error
+        return table
+
+    def batches(self, names: Sequence[str], skip: int, rows: int) -> Iterator[Batch]:
+        positions, done = [self.header.position(name) for name in names], 0
+        with self._open() as file:
+            for block in self._blocks(file):
+                first = self._header_line + 1 + done
+                table = self._parsed(block, positions, first)
+                columns = {name: column.combine_chunks() for name, column in zip(names, table.columns, strict=True)}
+                batch = Batch(columns, len(table), first, f"{self.location}, line")
+                yield from (batch.part(start, start + rows) for start in range(max(skip - done, 0), batch.count, rows))
+                done += batch.count

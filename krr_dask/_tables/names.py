@@ -1,0 +1,60 @@
+"""Matching the column names that a user wrote to those in a file."""
+
+import fnmatch
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+
+from krr_dask._data.checks import nearest
+from krr_dask.errors import InputError
+
+MOST_COLUMNS = 20_000
+
+
+def plain_name(name: str) -> str:
+    """Letter case, and spaces against underscores, do not tell names apart."""
+    return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+
+
+def is_unnamed(name: str) -> bool:
+    """No name, or one that pandas made up for an index."""
+    return bool(re.fullmatch(r"\s*|Unnamed: \d+|__index_level_\d+__|__null_dask_index__", name))
+
+
+class Header:
+    def __init__(self, names: Sequence[str], source: object) -> None:
+        if len(names) > MOST_COLUMNS:
+            raise InputError(
+                f"{source} has {len(names):,} columns, past the limit of {MOST_COLUMNS:,}. "
+                "Store wide features as one Parquet list column, or as .npy or Zarr."
+            )
+        self.names, self._source = [name.strip() for name in names], source
+        self._positions: dict[str, list[int]] = defaultdict(list)
+        for position, name in enumerate(self.names):
+            self._positions[plain_name(name)].append(position)
+
+    def has(self, name: str) -> bool:
+        return plain_name(name) in self._positions
+
+    def position(self, name: str, role: str = "column") -> int:
+        alike = self._positions.get(plain_name(name), [])
+        found = [position for position in alike if self.names[position] == name.strip()] or alike
+        if not found:
+            choices = [name for name in self.names if not is_unnamed(name)]
+            raise InputError(f"{self._source} has no {role} {name!r}. {nearest(name, choices)}")
+        if len(found) > 1:
+            raise InputError(f"{self._source} has {len(found)} columns named {name!r}. Rename all but one.")
+        return found[0]
+
+    def matching(self, patterns: Sequence[str], role: str) -> list[str]:
+        """The columns that these names or shell-style patterns pick, in the order asked."""
+        found: list[str] = []
+        for pattern in patterns:
+            matches = (
+                []
+                if self.has(pattern)
+                else [name for name in self.names if fnmatch.fnmatchcase(name.casefold(), pattern.casefold())]
+            )
+            found += [name for name in matches if not is_unnamed(name)] or [self.names[self.position(pattern, role)]]
+        return list(dict.fromkeys(found))

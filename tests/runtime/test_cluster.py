@@ -1,0 +1,152 @@
+"""Real worker processes, on loopback."""
+
+import datetime
+import os
+import signal
+import time
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+from distributed import Client, LocalCluster
+
+from krr_dask import KernelClassifier, KernelRidge, KernelRidgeCV
+from krr_dask._runtime.journal import Journal
+from krr_dask.errors import ClusterError
+from tests.conftest import free_port, listening, wait_until
+from tests.reference import smooth_data
+
+X, Y = smooth_data(3000, 6)
+RBF = {"kernel": "rbf", "gamma": 0.15, "fit_intercept": True, "random_state": 0}
+LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+
+
+def models():
+    return [
+        KernelRidge(0.01, solver="dense", **RBF),
+        KernelRidge(0.01, solver="cg", **RBF),
+        KernelRidge(0.01, solver="cg", tiles="zarr", **RBF),
+        KernelRidge(0.01, solver="cg", memory_limit="70MB", **RBF),
+        KernelRidge(0.01, solver="nystrom", n_components=200, centers="rpcholesky", **RBF),
+        KernelRidge(0.01, solver="random_features", n_components=200, route="cg", tol=1e-9, **RBF),
+        KernelRidge(0.01, standardize=True),
+        KernelRidgeCV([0.01, 1], cv=3, solver="nystrom", n_components=100, **RBF),
+    ]
+
+
+@pytest.mark.filterwarnings("ignore::krr_dask.errors.TuningWarning")
+def test_worker_processes_give_the_threads_answers():
+    expected = [model.fit(X, Y).predict(X) for model in models()]
+    classifier = KernelClassifier(solver="nystrom", n_components=50, random_state=0)
+    chances = classifier.fit(X, Y > 0).predict_proba(X)
+    with LocalCluster(n_workers=2, threads_per_worker=1, memory_limit="2GB", **LOOPBACK) as cluster, Client(cluster) as client:
+        lazy = da.from_array(X, chunks=700).persist()
+        for model, answer in zip(models(), expected, strict=True):
+            assert np.abs(model.fit(X, Y).predict(X) - answer).max() < 2e-5, model
+        for model, answer in list(zip(models(), expected, strict=True))[1::3]:
+            assert np.abs(model.fit(lazy, Y).predict(lazy).compute() - answer).max() < 2e-5, model
+        np.testing.assert_allclose(classifier.fit(lazy, Y > 0).predict_proba(X), chances, atol=1e-8)
+        assert all(client.run(lambda dask_worker: dask_worker.state.executed_count > 50).values())
+
+
+@pytest.mark.parametrize("arguments", [{"solver": "cg", "memory_limit": "70MB"}, {"solver": "nystrom", "route": "cg", "tol": 1e-9}], ids=["cg", "nystrom"])
+def test_workers_may_die_and_join_in_mid_fit(arguments, monkeypatch):
+    model = KernelRidge(0.01, **arguments, **RBF)
+    expected, record, killed = model.fit(X, Y).predict(X), Journal.record, []
+    with LocalCluster(n_workers=2, threads_per_worker=1, memory_limit="2GB", **LOOPBACK) as cluster, Client(cluster) as client:
+        pids = list(client.run(os.getpid).values())
+
+        def kill_all_at_the_third_step(self, name, state):
+            if name.endswith("cg") and state["steps"] == 3 and not killed:
+                killed.extend(os.kill(pid, signal.SIGKILL) for pid in pids)
+            record(self, name, state)
+
+        monkeypatch.setattr(Journal, "record", kill_all_at_the_third_step)
+        assert np.abs(model.fit(X, Y).predict(X) - expected).max() < 2e-5
+    assert killed
+
+
+def test_no_workers_and_a_paused_worker_end_in_a_message():
+    with LocalCluster(n_workers=0, processes=False, protocol="tcp://", **LOOPBACK) as cluster, Client(cluster) as client, dask.config.set({"krr-dask.wait": "1s"}):
+        with pytest.raises(ClusterError, match="no working worker for 1 s"):
+            KernelRidge().fit(X, Y)
+        with dask.config.set({"distributed.worker.memory.pause": 1e-9, "distributed.worker.memory.spill": False}):
+            cluster.scale(1)
+            wait_until(lambda: [worker["status"] for worker in client.scheduler_info()["workers"].values()] == ["paused"])
+        with pytest.raises(ClusterError, match="is paused"):
+            KernelRidge().fit(X, Y)
+
+
+def start_cluster(spawn, worker_environment=None, scheme="tcp"):
+    port = free_port()
+    address = f"{scheme}://127.0.0.1:{port}"
+    scheduler = spawn("dask", "scheduler", "--host", address, "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
+    options = ("--host", "127.0.0.1", "--nthreads", "1", "--no-nanny", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
+    spawn("dask", "worker", address, *options, env=os.environ | (worker_environment or {}))
+    wait_until(lambda: listening(port))
+    return address, scheduler
+
+
+def certificate(folder):
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import rsa
+
+    key, name = rsa.generate_private_key(65537, 2048), x509.Name.from_rfc4514_string("CN=localhost")
+    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(1)
+    signed = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day).sign(key, hashes.SHA256())
+    private = key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    (folder / "tls.pem").write_bytes(signed.public_bytes(serialization.Encoding.PEM) + private)
+    return str(folder / "tls.pem")
+
+
+def test_a_job_and_a_prediction_on_a_running_scheduler_over_tls(space, spawn, monkeypatch):
+    space.run(model={"solver": "cg", "tol": 1e-10})
+    expected, file = space.predictions["prediction"], certificate(space.folder)
+    settings = {f"distributed.comm.tls.{key}": file for key in ("ca-file", "scheduler.cert", "worker.cert", "client.cert")}
+    for key, value in settings.items():
+        monkeypatch.setenv("DASK_" + key.upper().replace(".", "__").replace("-", "_"), value)
+    address, _ = start_cluster(spawn, scheme="tls")
+    with dask.config.set(settings):
+        space.run("--force", model={"solver": "cg", "tol": 1e-10}, cluster={"address": address, "wait": "60s"})
+        output = space.command("predict", space.out / "model.zarr", space.folder / "houses.csv", "-o", space.folder / "p.csv", "--address", address)
+    np.testing.assert_allclose(space.predictions["prediction"], expected, rtol=1e-8)
+    assert "Wrote 300" in output
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("import krr_dask._version as v; v.__version__ = '0.0.1'", "has krr_dask 0.0.1 but the driver has"),
+        ("import sys; sys.modules['krr_dask'] = None", "does not have krr_dask"),
+        ("from krr_dask._data.location import Location; Location.exists = lambda self: False", "A worker cannot see"),
+    ],
+    ids=["version", "absent", "storage"],
+)
+def test_a_worker_that_differs_from_the_driver_is_named(space, spawn, fault, message):
+    (space.folder / "sitecustomize.py").write_text(fault)
+    address, _ = start_cluster(spawn, {"PYTHONPATH": str(space.folder)})
+    assert message in space.run(cluster={"address": address, "wait": "60s"}, status=1)
+
+
+def test_an_unreachable_or_dying_scheduler_ends_in_a_message(space, spawn, monkeypatch):
+    address, scheduler = start_cluster(spawn)
+    record = Journal.record
+
+    def kill_the_scheduler(self, name, state):
+        if name.endswith("survey"):
+            scheduler.kill()
+            time.sleep(0.5)
+        record(self, name, state)
+
+    monkeypatch.setattr(Journal, "record", kill_the_scheduler)
+    assert "Lost the scheduler" in space.run(cluster={"address": address, "wait": "15s"}, status=1)
+    assert "Cannot reach the scheduler" in space.run(cluster={"address": address, "wait": "1s"}, status=1)
+    space.run()
+    assert space.metrics["converged"]
+
+
+def test_a_cluster_manager_named_by_class(space):
+    space.run(cluster={"class": "distributed.LocalCluster", "workers": 1, "options": {"threads_per_worker": 2}})
+    assert space.metrics["plan"]["worker_memory"] > 0

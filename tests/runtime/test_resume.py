@@ -1,0 +1,202 @@
+"""Interrupted work goes on from its checkpoints, and never from another fit's."""
+
+import json
+import random
+import signal
+import subprocess
+import threading
+import time
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from krr_dask import KernelClassifier, KernelRidge, KernelRidgeCV
+from krr_dask._blocked import passes
+from krr_dask._data.location import Location
+from krr_dask._jobs import lease, spool
+from krr_dask._runtime.journal import Journal
+from krr_dask.errors import InputError, StorageError
+from tests.conftest import free_port, houses, listening, wait_until
+from tests.reference import smooth_data
+
+X, Y = smooth_data(3100, 6)
+RBF = {"kernel": "rbf", "gamma": 0.15, "random_state": 0}
+
+
+class Recorder:
+    """Notes each checkpoint's name, and raises after a chosen one."""
+
+    def __init__(self, monkeypatch):
+        self.names, self.stop, self.error = [], lambda: False, KeyboardInterrupt()
+        record = Journal.record
+
+        def recording(journal, name, state):
+            record(journal, name, state)
+            if journal.lasting:
+                journal.flush()
+                self.names.append(name)
+                if self.stop():
+                    self.stop = lambda: False
+                    raise self.error
+
+        monkeypatch.setattr(Journal, "record", recording)
+        monkeypatch.setattr(passes, "TASK_SECONDS", 0.002)
+
+    def stop_at(self, ending, count):
+        self.names.clear()
+        self.stop = lambda: sum(name.endswith(ending) for name in self.names) == count
+
+
+@pytest.fixture
+def recorder(monkeypatch):
+    return Recorder(monkeypatch)
+
+
+@pytest.mark.filterwarnings("ignore::krr_dask.errors.TuningWarning")
+@pytest.mark.parametrize(
+    ("model", "stage", "count"),
+    [
+        (KernelRidge(0.01, solver="cg", **RBF), "panel1", 1),
+        (KernelRidge(0.01, solver="cg", fit_intercept=True, **RBF), "cg", 4),
+        (KernelRidge(0.01, solver="nystrom", route="gram", **RBF), "summary", 2),
+        (KernelRidge(0.01, solver="nystrom", route="cg", **RBF), "sketch0of1", 1),
+        (KernelRidge(0.01, solver="random_features", route="cg", **RBF), "cg", 4),
+        (KernelRidgeCV([0.1, 1], cv=3, **RBF), "scores1", 1),
+        (KernelRidgeCV([0.1, 1], cv=3, solver="nystrom", **RBF), "scores1", 1),
+        (KernelClassifier(solver="cg", **RBF), "newton", 2),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_each_stage_resumes_to_the_same_answer_with_less_work(tmp_path, recorder, model, stage, count):
+    y = Y > 0 if isinstance(model, KernelClassifier) else Y
+    expected = model.set_params(work_dir=tmp_path).fit(X, y)._model.coefficients
+    whole = recorder.names.copy()
+    recorder.stop_at(stage, count)
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(X, y)
+    recorder.names.clear()
+    np.testing.assert_allclose(model.fit(X, y)._model.coefficients, expected, atol=1e-7 * np.abs(expected).max())
+    assert len(recorder.names) < len(whole)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_damaged_checkpoint_falls_back_and_other_data_starts_afresh(tmp_path, recorder):
+    model = KernelRidge(0.01, solver="cg", work_dir=tmp_path, **RBF)
+    recorder.stop_at("cg", 4)
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(X, Y)
+    assert model.fit(X, np.append(Y[:-1], 0))._model.facts["resumed_from"] == 0
+    newest = max(tmp_path.glob("*/checkpoints/final.cg@*"))
+    content = bytearray(newest.read_bytes())
+    content[1000] ^= 1
+    newest.write_bytes(content)
+    assert model.fit(X, Y)._model.facts["resumed_from"] == 3
+    assert model.converged_
+
+
+@pytest.mark.parametrize("stage", ["train", "predictions"])
+def test_a_full_disk_in_ingest_or_prediction_leaves_a_resumable_job(space, recorder, monkeypatch, stage):
+    monkeypatch.setattr(spool, "_FILE_ROWS", 1000)
+    houses(150_000).to_csv(space.folder / "houses.csv", index=False)
+    model = {"solver": "nystrom", "n_components": 30}
+    space.run(model=model)
+    expected = space.predictions
+    recorder.stop_at(stage, 2)
+    recorder.error = OSError(28, "No space left on device")
+    assert "disk is full" in space.run("--force", model=model, status=1)
+    assert "Resuming" in space.run("--force", model=model)
+    assert space.metrics["resumed_from"] > 0
+    pd.testing.assert_frame_equal(space.predictions, expected, rtol=1e-9)
+
+
+def test_the_predict_command_resumes(space, recorder, monkeypatch):
+    monkeypatch.setattr(spool, "_FILE_ROWS", 1000)
+    space.run()
+    houses(150_000).to_csv(space.folder / "new.csv", index=False)
+    command = ("predict", space.out / "model.zarr", space.folder / "new.csv", "-o")
+    space.command(*command, space.folder / "whole.csv")
+    recorder.stop_at("predictions", 2)
+    recorder.error = OSError(28, "No space left on device")
+    space.command(*command, space.folder / "p.csv", status=1)
+    assert not (space.folder / "p.csv").exists()
+    assert "Resuming" in space.command(*command, space.folder / "p.csv")
+    np.testing.assert_allclose(pd.read_csv(space.folder / "p.csv"), pd.read_csv(space.folder / "whole.csv"), rtol=1e-10)
+
+
+def test_real_kills_signals_and_a_rival_run(space, spawn):
+    features, y = smooth_data(22_000, 8)
+    pd.DataFrame(features).rename(columns=str).assign(price=y).to_parquet(space.folder / "big.parquet")
+    job = {"data": {"train": "big.parquet"}, "model": {"gamma": 0.3, "memory_limit": "520MB"}}
+    space.run(output="whole", **job)
+    file, moments = space.job(**job), random.Random(0)
+
+    def checkpoints():
+        return set(space.out.glob("work/fit-*/checkpoints/final.cg@*"))
+
+    for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT):
+        before = checkpoints()
+        process = spawn("krr_dask", "run", file, stderr=subprocess.PIPE, text=True)
+        wait_until(lambda before=before: checkpoints() - before)
+        if number == signal.SIGKILL:
+            assert f"Another run (process {process.pid}" in space.command("run", file, status=2)
+        time.sleep(0.2 * moments.random())
+        process.send_signal(number)
+        errors = process.communicate(timeout=30)[1]
+        assert process.returncode == (-number if number == signal.SIGKILL else 128 + number)
+        assert "Traceback" not in errors
+        assert not (space.out / "model.zarr").exists()
+    space.command("run", file)
+    assert space.metrics["resumed_from"] >= 3
+    assert np.abs(space.predictions["prediction"] - pd.read_parquet(space.folder / "whole/predictions.parquet")["prediction"]).max() < 2e-5
+
+
+@pytest.fixture
+def bucket(spawn):
+    import s3fs
+
+    port = free_port()
+    spawn("moto.server", "-H", "127.0.0.1", "-p", port)
+    wait_until(lambda: listening(port))
+    options = {"key": "test", "secret": "hunter2", "endpoint_url": f"http://127.0.0.1:{port}"}
+    options["client_kwargs"] = {"region_name": "eu-west-1"}
+    s3fs.S3FileSystem(**options).mkdir("bucket")
+    return Location.of("s3://bucket", options)
+
+
+def test_input_work_and_output_on_object_storage(space, bucket, recorder, monkeypatch):
+    model = {"solver": "cg", "tiles": "zarr", "block_size": 100, "tol": 1e-10}
+    space.run(model=model)
+    (bucket / "houses.csv").write((space.folder / "houses.csv").read_bytes())
+    job = {"data": {"train": "s3://bucket/hou*.csv"}, "model": model, "output": "s3://bucket/out", "storage_options": bucket.options}
+    recorder.stop_at("cg", 1)
+    recorder.error = OSError("the network went away")
+    space.run(status=1, **job)
+    space.run(**job)
+    assert "Already finished" in space.run(**job)
+    assert (bucket / "out").names() == ["job.yaml", "metrics.json", "model.zarr", "predictions.parquet", "report.html"]
+    assert json.loads((bucket / "out/metrics.json").read())["resumed_from"] == 1
+    found = pd.read_parquet("s3://bucket/out/predictions.parquet", storage_options=bucket.options)
+    pd.testing.assert_frame_equal(found, space.predictions, rtol=1e-8)
+
+    import fsspec.config
+
+    monkeypatch.setitem(fsspec.config.conf, "s3", bucket.options)
+    for out in ("p.csv", "p.zarr", "parts/"):
+        assert "Wrote 300" in space.command("predict", "s3://bucket/out/model.zarr", "s3://bucket/houses.csv", "-o", f"s3://bucket/{out}")
+    assert bucket.names() == ["houses.csv", "out", "p.csv", "p.zarr", "parts"]
+    assert (bucket / "parts").names() == ["predictions-000000.parquet"]
+
+
+def test_a_lease_from_another_host_holds_while_it_is_renewed(bucket, monkeypatch):
+    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.2)
+    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 3)
+    monkeypatch.setattr(lease, "_host", lambda: "elsewhere")
+    with lease.Lease(bucket / "out") as first:
+        monkeypatch.setattr(lease, "_host", lambda: "here")
+        with pytest.raises(InputError, match="on elsewhere"), lease.Lease(bucket / "out"):
+            pass
+        first._stop.set()  # as if its host had died
+        time.sleep(0.3)
+        with lease.Lease(bucket / "out"), pytest.raises(StorageError, match="taken over"):
+            first.confirm()
