@@ -191,7 +191,7 @@ class Search(Checked):
     alphas: Grid = None
     lams: Grid = None
     gammas: Annotated[list[float] | None, _numbers(True, True)] = None
-    length_scales: list[Annotated[Any, _numbers(True, None)]] | None = Field(None, min_length=1)
+    length_scales: list[Annotated[Any, _numbers(True, None)]] | None = Field(default=None, min_length=1)
     length_scale: Scale = None
     cv: Annotated[Any, AfterValidator(_cv)] = None
     alpha_per_target: bool = False

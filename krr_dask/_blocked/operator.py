@@ -52,7 +52,7 @@ class Collected:
 def collect(context: Context, rows: Rows, block_rows: int, spill: Location | None) -> Collected:
     """Recut the rows through the driver, one block at a time. With ``spill``, the blocks go to files."""
     blocks: list[Any] = []
-    labels, waiting, hasher = [], [], hashlib.sha256()
+    labels, waiting, hasher = list[Block](), list[Matrix](), hashlib.sha256()
 
     def emit(X: Matrix) -> None:
         hash_rows(hasher, X)
@@ -224,7 +224,7 @@ class KernelOperator:
             )
 
         for part in self.runner.stream(
-            _product_task, map(task, self._groups(self.pass_seconds(precision, out.shape[1])))
+            _product_task, map(task, self._groups(self.pass_seconds(precision, vectors.shape[1])))
         ):
             for number, values in part.items():
                 out[slices[number]] += values

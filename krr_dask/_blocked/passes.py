@@ -47,7 +47,7 @@ def over_blocks(
         count = task_count(left * (row_seconds + 2e-9 * rows.row_bytes), runner.threads, total - first)
         middles = (rows.offsets[first:-1] + rows.offsets[first + 1 :]) / 2 - rows.offsets[first]
         ends = ends[np.append(np.diff((middles * count / left).astype(int)) > 0, True)]
-    tasks = (
+    tasks: Iterator[tuple] = (
         (function, rows.steps, [[int(rows.offsets[i]), rows.parts[i]] for i in range(start, stop)], *arguments)
         for start, stop in zip([first, *ends], ends, strict=False)
     )

@@ -40,7 +40,8 @@ def _top(
 ) -> None:
     """Kernel ridge regression and kernel learning for data bigger than memory.
 
-    Exit status: 0 done; 1 failed while running; 2 bad job file, input or budget; 3 not converged; 128 + signal when stopped.
+    Exit status: 0 done; 1 failed while running; 2 bad job file, input or budget; 3 not converged;
+    128 + signal when stopped.
     """
 
 

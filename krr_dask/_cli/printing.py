@@ -44,7 +44,8 @@ def print_outcomes(outcomes: list[Outcome]) -> None:
         _print_table(["job", "status", "solver", "fit", "test", "outcome"], rows)
     elif fit := outcomes[0].metrics:
         print(
-            f"{outcomes[0].summary.capitalize()}: {fit['solver']} on {fit['n_train']:,} rows in {duration_text(fit['fit_seconds'])}, "
+            f"{outcomes[0].summary.capitalize()}: {fit['solver']} on {fit['n_train']:,} rows in "
+            f"{duration_text(fit['fit_seconds'])}, "
             f"{fit['iterations']} iteration{'s' * (fit['iterations'] != 1)}, residual {fit['residual'] or 0:.1e}."
         )
         if scores := _scores(fit):

@@ -97,11 +97,10 @@ def _pieces(array: Any, offsets: Array) -> list[Any]:
         return [Slice(array, *bound) for bound in bounds]
     if not is_lazy(array):
         return [array[start:stop] for start, stop in bounds]
-    import dask
     from dask.core import flatten
     from dask.optimization import cull
 
-    (array,) = dask.optimize(array.rechunk((tuple(np.diff(offsets).tolist()), *array.shape[1:])))
+    array = array.rechunk((tuple(np.diff(offsets).tolist()), *array.shape[1:]))
     graph = dict(array.__dask_graph__())
     return [GraphBlock(cull(graph, [key])[0], key) for key in flatten(array.__dask_keys__())]
 

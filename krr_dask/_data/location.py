@@ -80,6 +80,11 @@ class Location:
         except FileNotFoundError:
             return []
 
+    def files(self) -> list[str]:
+        """What follows this location in the path of each file at or below it, sorted."""
+        root = self.fs._strip_protocol(self.url)
+        return sorted(path.removeprefix(root) for path in self.fs.find(root))
+
     def make_folder(self) -> None:
         if self.local:
             os.makedirs(self.url, exist_ok=True)
@@ -110,7 +115,7 @@ class Location:
 
     def write_arrays(self, arrays: State) -> None:
         """Store named arrays, numbers and CSR matrices as one checksummed ``.npz`` file."""
-        flat = {}
+        flat: State = {}
         for name, value in arrays.items():
             if sparse.issparse(value):
                 flat |= {f"{name}.{part}": getattr(value, part) for part in ("data", "indices", "indptr", "shape")}

@@ -81,7 +81,7 @@ class KernelEstimator(BaseEstimator):
     def _adopt(self, model: Model, interface: dict[str, Any], X: Any = None) -> Self:
         """Set the fitted attributes, shaped as scikit-learn's ``Ridge`` and ``KernelRidge`` shape theirs."""
         for name in ("dual_coef_", "coef_", "X_fit_", "centers_", "signal_variance_", "_predictor"):
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         self._model, self._interface, facts = model, interface, model.facts
         self.solver_, self.n_iter_, self.converged_ = facts["solver"], facts["iterations"], facts["converged"]
         self.n_features_in_, self.intercept_ = model.features, self._shaped(model.intercept)

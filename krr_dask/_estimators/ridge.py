@@ -223,7 +223,7 @@ class KernelRidgeCV(_Ridge):
         return super()._adopt(model, interface, X)
 
     def _stored_parameters(self) -> dict[str, Any]:
-        stored = self._search_parameters() | {"gamma": self.gamma}  # type: ignore[attr-defined]
+        stored = self._search_parameters() | {"gamma": self.gamma}
         return describe(stored | {"cv": stored["cv"] if isinstance(stored["cv"], Real) else None})
 
 

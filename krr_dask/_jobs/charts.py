@@ -81,22 +81,26 @@ def plot(
     parts, legend = [], []
     for tick, x in zip(across.ticks(), across(across.ticks()), strict=True):
         parts.append(
-            f'<path d="M{x:.1f} {_TOP}V{bottom}" class="grid"/><text x="{x:.1f}" y="{bottom + 15}" text-anchor="middle">{number_text(tick)}</text>'
+            f'<path d="M{x:.1f} {_TOP}V{bottom}" class="grid"/><text x="{x:.1f}" y="{bottom + 15}" '
+            f'text-anchor="middle">{number_text(tick)}</text>'
         )
     for tick, y in zip(up.ticks(), up(up.ticks()), strict=True):
         parts.append(
-            f'<path d="M{_LEFT} {y:.1f}H{right}" class="grid"/><text x="{_LEFT - 5}" y="{y + 4:.1f}" text-anchor="end">{number_text(tick)}</text>'
+            f'<path d="M{_LEFT} {y:.1f}H{right}" class="grid"/><text x="{_LEFT - 5}" y="{y + 4:.1f}" '
+            f'text-anchor="end">{number_text(tick)}</text>'
         )
     for number, own in enumerate(series):
         colour = COLOURS[number % len(COLOURS)]
         parts.append(_marks(own, across(own.x), up(own.y), colour, float(up(np.zeros(1))[0])))
         if own.label:
             legend.append(
-                f'<span><i style="background:{"#888" if own.style == "guide" else colour}"></i>{escape(own.label)}</span>'
+                f'<span><i style="background:{"#888" if own.style == "guide" else colour}">'
+                f"</i>{escape(own.label)}</span>"
             )
     parts.append(f'<text x="{(_LEFT + right) / 2}" y="{_HEIGHT - 6}" text-anchor="middle">{escape(x_name[:60])}</text>')
     parts.append(
-        f'<text transform="translate(11 {(bottom + _TOP) / 2}) rotate(-90)" text-anchor="middle">{escape(y_name[:40])}</text>'
+        f'<text transform="translate(11 {(bottom + _TOP) / 2}) rotate(-90)" '
+        f'text-anchor="middle">{escape(y_name[:40])}</text>'
     )
     svg = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg>'
     return figure(title, f'{svg}<p class="legend">{" ".join(legend)}</p>')
@@ -105,7 +109,8 @@ def plot(
 def bars(title: str, values: dict[str, float], unit: str = "") -> str:
     longest = max(values.values(), default=0) or 1
     rows = (
-        f'<tr><th>{escape(name)}</th><td class="bar"><div style="width:{100 * value / longest:.1f}%"></div></td><td>{value:,.{0 if value >= 100 else 2}f}{unit}</td></tr>'
+        f'<tr><th>{escape(name)}</th><td class="bar"><div style="width:{100 * value / longest:.1f}%"></div></td>'
+        f"<td>{value:,.{0 if value >= 100 else 2}f}{unit}</td></tr>"
         for name, value in values.items()
     )
     return figure(title, f"<table>{''.join(rows)}</table>")

@@ -36,7 +36,7 @@ def _start(keys: ClusterKeys) -> Any:
     if isinstance(kind, type) and issubclass(kind, LocalCluster):
         workers, threads = local_size(keys)
         memory = parse_memory(keys.memory_limit) if keys.memory_limit else "auto"
-        quiet = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.ERROR}
+        quiet: dict[str, Any] = {"host": "127.0.0.1", "dashboard_address": None, "silence_logs": logging.ERROR}
         quiet["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
         options = {"n_workers": workers, "threads_per_worker": threads, "memory_limit": memory, **quiet} | options
     elif kind.__module__.startswith("dask_jobqueue") and issubclass(kind, SpecCluster):
@@ -60,7 +60,8 @@ def _await_workers(client: Any, wanted: int, wait: float) -> None:
             return
         if not first and time.monotonic() - started > wait:
             raise ClusterError(
-                f"No worker joined the cluster within {wait:g} s. Start workers, check the queue, or raise cluster.wait."
+                f"No worker joined the cluster within {wait:g} s. Start workers, check the queue, or "
+                "raise cluster.wait."
             )
         time.sleep(0.2)
 
@@ -87,8 +88,10 @@ def connected(keys: ClusterKeys | None) -> Iterator[None]:
             client = Client(keys.address or cluster, timeout=patience)
         except (OSError, ValueError, TypeError, RuntimeError) as error:
             raise ClusterError(
-                f"Cannot reach the scheduler at {keys.address or cluster.scheduler_address} within {patience:g} s ({error}). "  # type: ignore[union-attr]
-                "Check the address, that the scheduler runs, and Dask's TLS settings."
+                (f"Cannot reach the scheduler at {keys.address or cluster.scheduler_address} within "
+                f"{patience:g} s ({error}). ")  # type: ignore[union-attr]
+                "Check the address, that the scheduler runs, and "
+                "Dask's TLS settings."
             ) from error
         stack.callback(_close, client)
         _await_workers(client, keys.workers or 1, wait)

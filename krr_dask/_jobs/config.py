@@ -53,9 +53,9 @@ class Job:
     def text(self) -> str:
         """The job with every default filled in, and without its storage options."""
         keys = self.keys
-        filled = {"data": keys.data.model_dump(), "model": describe(dict(keys.model))}
-        filled["tune"] = keys.tune and keys.tune.model_dump()  # type: ignore[assignment]
-        filled["cluster"] = keys.cluster and keys.cluster.model_dump(by_alias=True)  # type: ignore[assignment]
+        filled: dict[str, Any] = {"data": keys.data.model_dump(), "model": describe(dict(keys.model))}
+        filled["tune"] = keys.tune and keys.tune.model_dump()
+        filled["cluster"] = keys.cluster and keys.cluster.model_dump(by_alias=True)
         return document.dump(filled | {"interval": keys.interval, "seed": keys.seed, "output": keys.output})
 
 
@@ -72,9 +72,10 @@ def _assign(data: dict[str, Any], key: str, value: Any) -> None:
 def _grid(sweep: Any, prefix: str = "") -> dict[str, list[Any]]:
     if not isinstance(sweep, dict) or not sweep:
         raise InputError(
-            f"sweep{'.' * bool(prefix)}{prefix[:-1]} must give lists of values, such as sweep: {{model.alpha: [0.1, 1]}}."
+            f"sweep{'.' * bool(prefix)}{prefix[:-1]} must give lists of values, such as sweep: "
+            f"{{model.alpha: [0.1, 1]}}."
         )
-    grid = {}
+    grid: dict[str, list[Any]] = {}
     for key, values in sweep.items():
         grid |= {f"{prefix}{key}": values} if isinstance(values, list) and values else _grid(values, f"{prefix}{key}.")
     return grid

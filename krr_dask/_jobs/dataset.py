@@ -76,8 +76,11 @@ def _tally(context: Context, data: Ingested, split: Split, with_means: bool, cla
     texts += [data.layout.targets[0].name] * classifies
     firsts, most = np.cumsum([0, *data.sizes]), max((len(data.levels[name]) for name in texts), default=0)
     state = context.load(f"{data.folder.name}-tally-{split.kind}-{split.seed}-{split.threshold}") or {
-        "sizes": np.zeros(0, np.int64), "levels": np.zeros((2, len(texts), most), np.int64), "sums": 0.0, "present": 0, "stored": 0
-    }  # fmt: skip
+        "sizes": np.zeros(0, np.int64),
+        "levels": np.zeros((2, len(texts), most), np.int64),
+        "sums": 0.0,
+        "present": 0,
+    }
     for number in range(len(state["sizes"]), len(data.sizes)):
         part = data.file(number).read_arrays(["key", "codes", *["y"] * classifies, *["numbers"] * with_means])
         test = split.is_test(int(firsts[number]), part["key"])
@@ -162,13 +165,15 @@ def make_dataset(context: Context, keys: DataKeys, seed: int, train: Ingested, t
         note(f"Dropped {counts['dropped']:,} rows with missing values.")
     if counts["filled"]:
         note(
-            f"Filled in {counts['filled']:,} rows: a missing number with the training mean, a missing text as a level of its own."
+            f"Filled in {counts['filled']:,} rows: a missing number with the training mean, a missing text as a "
+            "level of its own."
         )
     for name, seen in zip(names, test_levels, strict=True):
         if unseen := int(seen[: len(tested.levels[name])][_recode(tested.levels[name], kept[name]) < 0].sum()):
             treatment = "as wrongly classified" if classifies and name == names[-1] else "as none of the known levels"
             note(
-                f"{unseen:,} test rows have a level not seen in training in column {name.strip()!r}. They count {treatment}."
+                f"{unseen:,} test rows have a level not seen in training in column {name.strip()!r}. They "
+                f"count {treatment}."
             )
     train_rows = _rows(train, side(train, split, False), tally["sizes"])
     assert train_rows is not None

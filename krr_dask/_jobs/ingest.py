@@ -65,7 +65,8 @@ def _fresh(layout: Layout, levels: dict[str, list[str]]) -> dict:
 
 
 def _layout(data: dict) -> Layout:
-    return Layout(**data | {key: [Column(**column) for column in data[key]] for key in ("columns", "targets")})
+    columns, targets = ([Column(**column) for column in data[key]] for key in ("columns", "targets"))
+    return replace(Layout(**data), columns=columns, targets=targets)
 
 
 def _stage(context: Context, source: Source, folder: Location, state: dict, sizes: list[int]) -> None:
@@ -80,20 +81,20 @@ def _stage(context: Context, source: Source, folder: Location, state: dict, size
             {name: stack([part[name] for part in waiting]) for name in waiting[0] if name != "ids"} if waiting else {}
         )
         count = len(joined["w"]) if waiting else 0
-        ids = pa.concat_tables([part["ids"] for part in waiting], promote_options="permissive") if waiting else None
+        ids = pa.concat_tables([part["ids"] for part in waiting], promote_options="permissive") if waiting else []
         # Small blocks first, so that a small table still has some for every thread.
         step = min(block_rows(layout, state["levels"]), max(2048, max(sum(sizes), count) // 8))
         for rows in np.array_split(np.arange(count), max(1, round(count / step))) if count else []:
             own = slice(rows[0], rows[-1] + 1)
             _file(folder, len(sizes)).write_arrays(
                 {name: values[own] for name, values in joined.items()} | {"ids": pack_table(ids[own])}
-            )  # type: ignore[index]
+            )
             sizes.append(len(rows))
         waiting.clear()
         state["found"] = source.reader.found
         context.record(folder.name, {"state": json.dumps(state), "sizes": np.array(sizes, np.int64)})
 
-    for batch, position in source.batches(layout, tuple(state["position"]), block_rows(layout, {})):  # type: ignore[arg-type]
+    for batch, position in source.batches(layout, tuple(state["position"]), block_rows(layout, {})):
         waiting.append(source.parse(batch, layout, state["levels"], state["counts"]))
         state["position"] = position
         full = (
@@ -128,8 +129,12 @@ def ingest(context: Context, source: Source, folder: Location, like: Ingested | 
             except LateColumnError as error:
                 saved, late = None, [*late, *_layout(state["layout"]).columns, error.column]
     if not sizes:
-        why = f"all {state['counts']['dropped']:,} have missing values. Exclude the emptiest columns, or set data.missing to mean"
+        why = (
+            f"all {state['counts']['dropped']:,} have missing values. Exclude the emptiest columns, or set "
+            "data.missing to mean"
+        )
         raise InputError(
-            f"No rows are left in {source.table.location}: {why if state['counts']['dropped'] else 'it has only a header'}."
+            f"No rows are left in {source.table.location}: "
+            f"{why if state['counts']['dropped'] else 'it has only a header'}."
         )
     return Ingested(folder, np.array(sizes), _layout(state["layout"]), state["levels"], state["counts"], state["found"])

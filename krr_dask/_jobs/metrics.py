@@ -96,7 +96,7 @@ def class_scores(model: Model, f: Array) -> Array:
 
 
 def classification_metrics(model: Model, stream: Iterable[Scored], sample: Sample) -> dict[str, Any]:
-    """A test label that training never saw has the code -1. The AUC of many classes is the mean of each against the rest."""
+    """A label that training never saw has the code -1. With many classes the AUC is the mean of each one's."""
     from sklearn.metrics import roc_auc_score
 
     assert model.classes is not None

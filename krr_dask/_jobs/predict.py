@@ -51,7 +51,8 @@ def _coding(model: Model, interface: dict[str, Any], table: Table, keep: list[st
     names = [name for name in table.header.names if name not in keep and not is_unnamed(name)]
     if len(names) not in (1, model.features):
         raise InputError(
-            f"The model was fitted on {model.features} unnamed features, but {table.location} has {len(names)} columns. "
+            f"The model was fitted on {model.features} unnamed features, but {table.location} has "
+            f"{len(names)} columns. "
             "Give just the features, in order, and name any others with --keep."
         )
     note("The model was fitted without column names, so the file's columns are taken in order.")
@@ -77,7 +78,7 @@ class _Prediction:
             else []
         )
         names = list(dict.fromkeys(self._names + [name for name in others if others.count(name) == 1][:8]))
-        for batch, (file, done) in table.batches(names, tuple(saved["position"])):  # type: ignore[arg-type]
+        for batch, (file, done) in table.batches(names, tuple(saved["position"])):
             blank = reader.blank_rows(batch)
             if (
                 reader.delimiter and done == batch.count > step
@@ -113,7 +114,8 @@ def _open(context: Context, location: Location, trust: bool, with_std: bool) -> 
     budget = context.budget
     if budget.driver < _WORKING_BYTES:
         raise BudgetError(
-            f"Predicting needs {(_WORKING_BYTES + budget.reserved) / 1e6:.0f} MB of memory, but the limit is {budget.limit / 1e6:.0f} MB. Raise it."
+            f"Predicting needs {(_WORKING_BYTES + budget.reserved) / 1e6:.0f} MB of memory, but the limit is "
+            f"{budget.limit / 1e6:.0f} MB. Raise it."
         )
     room = (budget.driver - _WORKING_BYTES) / (4 if budget.workers else 2)
     model, interface = open_model(location, trust, min(room, budget.worker / 2) if budget.workers else room, with_std)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from html import escape
+from importlib.resources import files
 from typing import Any
 
 import numpy as np
@@ -15,18 +16,7 @@ from krr_dask._model.model import Model, probabilities
 
 _DOTS, _MOST_TARGETS, _MOST_CLASSES, _MOST_FEATURES = 2000, 4, 20, 25
 _NAMES = {"rmse": "RMSE", "mae": "MAE", "r2": "R²", "auc": "AUC", "mse": "mean squared error"}
-_STYLE = """
-body{font:15px/1.45 system-ui,sans-serif;color:#1c2128;max-width:980px;margin:2rem auto;padding:0 1rem}
-h1{font-size:1.5rem;margin-bottom:.2rem;overflow-wrap:anywhere}h2{font-size:1.15rem;margin-top:2rem;border-bottom:1px solid #d8dde3}
-.cards{display:flex;flex-wrap:wrap;gap:.8rem}.cards div{background:#f2f5f8;border-radius:6px;padding:.6rem 1rem;min-width:7rem}
-.cards b{display:block;font-size:1.35rem}.figures{display:grid;grid-template-columns:repeat(auto-fill,minmax(min(420px,100%),1fr));gap:1.4rem}
-figure{margin:0;overflow-x:auto}figcaption{font-weight:600;margin-bottom:.3rem}svg{width:100%;font-size:11px;fill:#444}
-.grid{stroke:#e4e8ec}.guide{fill:none;stroke:#888;stroke-dasharray:4 3}.legend{font-size:.8rem;margin:0}
-.legend i{display:inline-block;width:.7em;height:.7em;margin:0 .3em 0 .6em}table{border-collapse:collapse;width:100%;font-size:.9rem}
-th{text-align:left;font-weight:400;color:#555;overflow-wrap:break-word;max-width:14rem}th,td{padding:.15rem .5rem .15rem 0;vertical-align:top}
-.bar{width:50%;vertical-align:middle}.bar div{background:#1f6fb2;height:.8em}.matrix td,.matrix th{text-align:right;padding:.2rem .4rem}
-.warning{background:#fff4dc;border-left:4px solid #d1661a;padding:.5rem .8rem}pre{background:#f2f5f8;padding:1rem;overflow-x:auto}
-"""
+_STYLE = files(__package__).joinpath("report.css").read_text()
 
 
 def _name(key: str) -> str:

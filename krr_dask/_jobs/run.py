@@ -93,7 +93,8 @@ def finished(job: Job, inputs: Inputs, force: bool) -> dict[str, Any] | None:
     if stored != identity:
         changed = " and ".join(part for part in identity if stored.get(part) != identity[part])
         raise InputError(
-            f"{job.output} holds a finished model, made from other {changed}. Run with --force to replace it, or choose another output."
+            f"{job.output} holds a finished model, made from other {changed}. Run with --force to replace it, or "
+            "choose another output."
         )
     try:
         metrics = json.loads(record.read())
@@ -169,7 +170,7 @@ def run_job(
         base.runner.require(job.work)
         with base.checkpointed(shared / f"data-{inputs.content}", keep=True) as context:
             train = ingest(context, inputs.train, context.scratch / "train")
-            test = inputs.test and ingest(context, inputs.test, context.scratch / "test", train)
+            test = ingest(context, inputs.test, context.scratch / "test", train) if inputs.test else None
             dataset = make_dataset(context, job.keys.data, job.keys.seed, train, test)
         rows = dataset.train.rows
         _log.info(
@@ -190,7 +191,7 @@ def run_job(
             fit_started = time.monotonic()
             model = _train(context, job, dataset)
             fit_seconds = time.monotonic() - fit_started
-            evaluation = dataset.test and Evaluation(context, model, dataset, job.keys.interval)
+            evaluation = Evaluation(context, model, dataset, job.keys.interval) if dataset.test else None
             interface = _interface(job, dataset, evaluation, identity)
             metrics = _metrics(context, model, dataset, plan, interface)
             # metrics.json marks a finished job, so it goes first and comes back last.
@@ -215,7 +216,7 @@ def run_job(
         metrics = plain(metrics | timings | ({"test": evaluation.metrics} if evaluation else {}) | {"notes": notes})
         (job.output / "job.yaml").write(job.text().encode())
         (job.output / "report.html").write(
-            render_report(job, model, dataset, metrics, evaluation and evaluation.sample).encode()
+            render_report(job, model, dataset, metrics, evaluation.sample if evaluation else None).encode()
         )
         (job.output / "metrics.json").write(
             json.dumps(metrics, indent=2, ensure_ascii=False).encode() + b"\n", durable=True

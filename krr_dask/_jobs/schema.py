@@ -119,7 +119,8 @@ class ClusterKeys(Checked):
             raise ValueError("takes an address or a class with options, not both")
         if (self.address or self.manager) and (self.threads_per_worker or self.memory_limit):
             raise ValueError(
-                "sets threads_per_worker and memory_limit only for local workers; give them to the workers, or under options"
+                "sets threads_per_worker and memory_limit only for local workers; give them to the workers, "
+                "or under options"
             )
         return self
 

@@ -122,7 +122,8 @@ class Source:
     def _mismatch(self, counts: str = "") -> InputError:
         assert self._apart is not None
         return InputError(
-            f"{self.table.location} and {self._apart.location} have different numbers of rows{counts}. Give one target for each row."
+            f"{self.table.location} and {self._apart.location} have different numbers of rows{counts}. Give one "
+            "target for each row."
         )
 
     def fingerprint(self) -> list[str]:
@@ -190,7 +191,8 @@ class Source:
             levels = pc.unique(labels).to_pylist()
             if not named and len(labels) >= 20 and len(levels) > 0.5 * len(labels):
                 return False, (
-                    f"Left out the column {name!r}: with {len(levels):,} different texts in {len(labels):,} rows it looks like an "
+                    f"Left out the column {name!r}: with {len(levels):,} different texts in {len(labels):,} rows "
+                    "it looks like an "
                     "identifier. List it under data.id or data.exclude, or under data.categorical to use it."
                 )
             if len({level.casefold() for level in levels}) < len(levels):
@@ -203,7 +205,8 @@ class Source:
         elif not named and self.counts_rows(batch, column):
             return (
                 True,
-                f"The column {name!r} counts the rows, and is used as a feature. If it is an index, list it under data.exclude.",
+                f"The column {name!r} counts the rows, and is used as a feature. If it is an index, list it "
+                "under data.exclude.",
             )
         return True, None
 
@@ -223,7 +226,10 @@ class Source:
             notes.append("Left out the columns that have no name, such as a saved index.")
         if not columns:
             raise InputError(
-                f"No feature is left in {self.table.location}. Check data.features and data.exclude. {' '.join(notes)}".strip()
+                (
+                    f"No feature is left in {self.table.location}. Check data.features and data.exclude. "
+                    f"{' '.join(notes)}"
+                ).strip()
             )
         targets = [self._column(batch, name) or Column(name, "number") for name in self._targets]
         if self._classifies:
@@ -261,7 +267,8 @@ class Source:
                 else "Group its rare levels, or list it under data.exclude."
             )
             raise InputError(
-                f"The column {name!r} has more than {MOST_LEVELS:,} levels by {batch.where(batch.count - 1)}, past the limit. {fix}"
+                f"The column {name!r} has more than {MOST_LEVELS:,} levels by {batch.where(batch.count - 1)}, "
+                f"past the limit. {fix}"
             )
         return level_codes(text, known)
 
@@ -297,7 +304,8 @@ class Source:
         w = values[self._weight[0]][:, 0] if self._weight else np.ones(batch.count)
         if np.any(w < 0):
             raise InputError(
-                f"{batch.where(int(np.argmax(w < 0)))} has a negative weight in column {self._weight[0]!r}. Weights must be zero or more."
+                f"{batch.where(int(np.argmax(w < 0)))} has a negative weight in column {self._weight[0]!r}. "
+                "Weights must be zero or more."
             )
         if policy == "error":
             for found in (gaps, vital):

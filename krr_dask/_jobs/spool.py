@@ -53,7 +53,7 @@ class Spool:
                 order.append((table, state))
                 yield shared, X
 
-        values, tables, written_at, state = [], [], time.monotonic(), self.state
+        values, tables, written_at, state = list[Array](), list[Any](), time.monotonic(), self.state
 
         def write() -> None:
             joined = pa.concat_tables(tables, promote_options="permissive")

@@ -35,7 +35,7 @@ def kernel_identity(kernel: Kernel, sample: Matrix) -> str:
     except InputError:
         name = tokenize(kernel)
     values = kernel._tile(sample[:24], sample[:24]).matrix().astype(np.float32)
-    return digest(name, hashlib.sha256(values).hexdigest())
+    return digest(name, hashlib.sha256(values.tobytes()).hexdigest())
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ def _gram_summary(blocks: Iterable[Block], features: Features, offset: Array, ta
 
 
 def _triangle(*parts: Array) -> Array:
-    return np.linalg.qr(np.vstack(parts), mode="r")
+    return np.asarray(np.linalg.qr(np.vstack(parts), mode="r"))
 
 
 def _qr_summary(blocks: Iterable[Block], features: Features, offset: Array, targets: int) -> State:

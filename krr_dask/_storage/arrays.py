@@ -42,7 +42,7 @@ def write_array(location: Location, shape: tuple[int, ...], dtype: Any, pieces: 
             while len(waiting) and (len(waiting) >= step or at + len(waiting) == shape[0]):
                 chunk, waiting = waiting[:step], waiting[step:]
                 array[at : at + len(chunk)] = chunk
-                hasher.update(np.ascontiguousarray(chunk))
+                hasher.update(np.ascontiguousarray(chunk).data)
                 at += len(chunk)
     return hasher.hexdigest()
 
@@ -62,7 +62,7 @@ def read_array(location: Location, digest: str) -> Array:
             values[start : start + array.chunks[0]] = array[start : start + array.chunks[0]]
     except ValueError as error:
         raise damaged(location.parent.parent, f"{location.name} fails its checksum") from error
-    if hashlib.sha256(values).hexdigest() != digest:
+    if hashlib.sha256(values.data).hexdigest() != digest:
         raise damaged(location.parent.parent, f"part of {location.name} is missing")
     return values
 

@@ -169,7 +169,7 @@ def _basis(manifest: dict[str, Any], arrays: dict[str, Array], folder: Location,
         return FourierBasis(*(arrays.pop(name) for name in ("origin", "frequencies", "phases")))
     if "centers_data" in arrays:
         data, indices, indptr = (arrays.pop(f"centers_{part}") for part in ("data", "indices", "indptr"))
-        arrays["centers"] = sparse.csr_matrix((data, indices, indptr), shape=(len(indptr) - 1, manifest["features"]))  # type: ignore[assignment]
+        arrays["centers"] = sparse.csr_matrix((data, indices, indptr), shape=(len(indptr) - 1, manifest["features"]))
     if "centers" in arrays:
         centers = arrays.pop("centers")
         return KernelBasis(

@@ -198,8 +198,7 @@ class ZarrFile(_TypedFile):
         self._count = self._arrays.get(MATRIX, next(iter(self._arrays.values()))).shape[0]
 
     def contents(self) -> list[Location]:
-        root = self.location.fs._strip_protocol(self.location.url)
-        return [self.location / path.removeprefix(root).lstrip("/") for path in sorted(self.location.fs.find(root))]
+        return [self.location / name[1:] for name in self.location.files()]
 
     def _chunks(self, array: Any, skip: int, step: int) -> Iterator[Array]:
         """Pieces of ``step`` rows, decoding each chunk once."""

@@ -124,7 +124,7 @@ class CellReader:
         """The table's decimal mark, from the first cells that can be read only one way."""
         if known := self.dialect.decimal or self.found.get("decimal"):
             return known
-        evidence, doubtful = {}, None
+        evidence, doubtful = dict[str, int](), None
         for name in numeric:
             if isinstance(values := _decoded(batch.columns[name]), pa.Array) and _is_text(values):
                 rows = np.flatnonzero(mask(pc.match_substring_regex(values, "[.,]")))[:_SAMPLE]
@@ -154,7 +154,8 @@ class CellReader:
             forms = self._date_formats(cells) if cells else []
             if len(forms) > 1 and self.fallback.get(key) not in forms:
                 raise InputError(
-                    f"The dates in column {name!r} from {batch.where(0)}, such as {cells[0]!r}, could be day first or month first. "
+                    f"The dates in column {name!r} from {batch.where(0)}, such as {cells[0]!r}, could be day "
+                    "first or month first. "
                     f"Set data.date_format in a job, or --date-format for predict, to {' or '.join(map(repr, forms))}."
                 )
             if not forms:
@@ -210,8 +211,10 @@ class CellReader:
             row = int(stray.argmax())
             expected = f"a number with the decimal mark {decimal!r}" if kind == "number" else f"a {kind} like the rest"
             raise InputError(
-                f"{batch.where(row)} has {text[row].as_py()[:60]!r} in column {name!r}, which is not {expected}. Correct it, "
-                "add it to data.na_values if it means missing, or list the column under data.categorical or data.exclude."
+                f"{batch.where(row)} has {text[row].as_py()[:60]!r} in column {name!r}, which is not "
+                f"{expected}. Correct it, "
+                "add it to data.na_values if it means missing, or list the column under data.categorical "
+                "or data.exclude."
             )
         return numbers
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -113,7 +113,7 @@ class Coding:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Coding":
-        return cls(**data | {"columns": [Column(**column) for column in data["columns"]]})
+        return replace(cls(**data), columns=[Column(**column) for column in data["columns"]])
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -171,7 +171,8 @@ class Coding:
         for key, count in counts.items():
             if key != "incomplete":
                 note(
-                    f"{count:,} rows have a level not seen in training in column {key}. They count as none of the known levels."
+                    f"{count:,} rows have a level not seen in training in column {key}. They count as none of "
+                    "the known levels."
                 )
             elif count:
                 treatment = "have no prediction" if self.missing == "drop" else "were filled in with training means"

@@ -132,7 +132,10 @@ class DelimitedFile(TableFile):
                     column_names=list(map(str, range(width))), use_threads=False, block_size=len(block) + 1
                 ),
                 pyarrow.csv.ParseOptions(
-                    delimiter=self.delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=ragged
+                    delimiter=self.delimiter,
+                    newlines_in_values=True,
+                    ignore_empty_lines=False,
+                    invalid_row_handler=ragged,
                 ),
                 pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string()), include_columns=keys),
             )
@@ -143,7 +146,8 @@ class DelimitedFile(TableFile):
                 ) from error
             row = faults[0]
             raise InputError(
-                f"{self.location}, line {first_line + row.number - 1:,} has {row.actual_columns} cells where the header has "
+                f"{self.location}, line {first_line + row.number - 1:,} has {row.actual_columns} cells where "
+                "the header has "
                 f"{width}: {row.text[:80]!r}. Remove that line, or mend its separators and quotes."
             ) from error
         return table

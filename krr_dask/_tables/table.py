@@ -2,7 +2,7 @@
 
 import glob
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from fsspec.utils import infer_compression
@@ -13,7 +13,13 @@ from krr_dask._tables.delimited import DelimitedFile
 from krr_dask._tables.file import Batch, TableFile
 from krr_dask.errors import InputError
 
-_TYPED = {"parquet": ParquetFile, "pq": ParquetFile, "parq": ParquetFile, "npy": NpyFile, "npz": SparseFile}
+_TYPED: dict[str, Callable[[Location], TableFile]] = {
+    "parquet": ParquetFile,
+    "pq": ParquetFile,
+    "parq": ParquetFile,
+    "npy": NpyFile,
+    "npz": SparseFile,
+}
 _TEXT = ("csv", "tsv", "txt", "tab", "dat")
 _OTHER = ("xls", "xlsx", "xlsm", "ods", "json", "jsonl", "pkl", "pickle", "h5", "hdf5", "feather", "arrow")
 
@@ -43,8 +49,7 @@ def _members(location: Location) -> list[Location]:
     if location.exists():
         if fs.isfile(url) or _is_zarr(location):
             return [location]
-        root = fs._strip_protocol(url)
-        below = [path.removeprefix(root).lstrip("/") for path in sorted(fs.find(root))]
+        below = [name[1:] for name in location.files()]
         visible = [location / path for path in below if not any(part[:1] in "._" for part in path.split("/"))]
         found = [file for file in visible if _suffix(file) in (*_TYPED, "csv", "tsv")]
         if len({_TYPED.get(_suffix(file)) for file in found}) != 1:

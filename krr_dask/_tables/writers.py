@@ -35,7 +35,8 @@ def output_format(location: Location, as_folder: bool = False) -> str:
         kind = "folder"
     if kind is None:
         raise InputError(
-            f"Cannot tell the format of {location}. End it with .csv, .parquet or .zarr, or with / for a folder of Parquet files."
+            f"Cannot tell the format of {location}. End it with .csv, .parquet or .zarr, or with / for a folder "
+            "of Parquet files."
         )
     names = location.names() if location.exists() and location.fs.isdir(location.url) else []
     if kind == "zarr" and "zarr.json" in names:
@@ -131,4 +132,6 @@ def write_tables(location: Location, kind: str, tables: Iterable[Any], draft: Lo
     if location.local:
         os.replace(draft.url, location.url)
     else:
-        location.fs.mv(draft.url, location.url, recursive=kind in ("zarr", "folder"))
+        for name in draft.files():
+            location.fs.cp_file(f"{draft}{name}", f"{location}{name}")
+        draft.remove()

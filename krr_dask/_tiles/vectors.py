@@ -11,11 +11,14 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
 from numba.core.registry import cpu_target
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import models, overload, register_model
 from numpy.polynomial import Chebyshev, Polynomial
+
+#: Untyped, because Numba supplies each intrinsic's first argument and callers do not.
+intrinsic: Callable[[Callable[..., Any]], Any] = extending.intrinsic
 
 
 def _panel_bytes() -> int:
@@ -65,7 +68,7 @@ def _loader(width: int, repeat: bool) -> Any:
             if repeat:
                 data = context.make_array(array)(context, builder, args[0]).data
                 return _broadcast(context, builder, builder.load(builder.gep(data, [args[1]])), array.dtype, kind)
-            return builder.load(_address(context, builder, array, *args, kind), align=1)
+            return builder.load(_address(context, builder, array, args[0], args[1], kind), align=1)
 
         return kind(array, types.intp), emit
 
@@ -170,7 +173,7 @@ def _polynomial(builder: Any, x: Any, coefficients: list[float]) -> Any:
 
 
 def _interpolant(function: Callable[[Any], Any], degree: int, domain: list[float]) -> list[float]:
-    return Chebyshev.interpolate(function, degree, domain).convert(kind=Polynomial).coef.tolist()
+    return list(map(float, Chebyshev.interpolate(function, degree, domain).convert(kind=Polynomial).coef.real))
 
 
 def _rounder(kind: Vector) -> float:

@@ -69,8 +69,10 @@ def _report(solution: Solution, problem: Problem) -> None:
     if not solution.converged.all():
         measure = "residual" if settings.is_ridge else "gap"
         warnings.warn(
-            f"The {problem.plan.solver} solver did not converge: after {solution.steps} iterations the relative {measure} is "
-            f"{solution.residual.max():.1e}, above tol={settings.tol:g}. Raise the penalty, tol, max_iter or memory_limit.",
+            f"The {problem.plan.solver} solver did not converge: after {solution.steps} iterations the "
+            f"relative {measure} is "
+            f"{solution.residual.max():.1e}, above tol={settings.tol:g}. Raise the penalty, tol, max_iter "
+            "or memory_limit.",
             ConvergenceWarning,
             stacklevel=2,
         )

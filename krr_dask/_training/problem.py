@@ -93,7 +93,8 @@ def _class_factors(class_weight: Any, classes: Array, totals: Array) -> Array:
         position = known.get(label, known.get(str(label)))
         if position is None or not (isinstance(factor, int | float | np.number) and 0 <= factor < np.inf):
             raise InputError(
-                f"class_weight has {label!r}: {factor!r}. Give weights of zero or more to the classes {classes.tolist()}."
+                f"class_weight has {label!r}: {factor!r}. Give weights of zero or more to the classes "
+                f"{classes.tolist()}."
             )
         factors[position] = factor
     return factors
@@ -110,7 +111,8 @@ def shape_of(
             raise InputError(f"{name} has {len(penalty)} values for {outputs} targets. Give one, or one for each.")
     if settings.kernel == "precomputed" and (rows.features != rows.count or settings.standardize):
         raise InputError(
-            f"A precomputed kernel must be a square matrix, and cannot be standardised; got {rows.count} x {rows.features}."
+            f"A precomputed kernel must be a square matrix, and cannot be standardised; got {rows.count} x "
+            f"{rows.features}."
         )
     width = None
     if (feature_map := kernel._feature_map()) is not None:

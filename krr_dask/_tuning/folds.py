@@ -60,14 +60,14 @@ def _partition(label: Callable[[Block], Array], folds: int, labels: int, descrip
     return Folds(train, parts[:folds], parts, description)
 
 
-def by_position(cv: float | None, rows: int, seed: int, shuffle: bool) -> Folds:
+def by_position(cv: Any, rows: int, seed: int, shuffle: bool) -> Folds:
     """K folds, consecutive as scikit-learn's unless ``shuffle``; or one random hold-out."""
     if rows < max(cv or 0, 2):
         raise InputError(
             f"Cannot hold rows out with cv={cv}: there are n_samples={rows}. Use fewer folds or more rows."
         )
     if isinstance(cv, Integral):
-        bounds = np.cumsum(rows // int(cv) + (np.arange(cv) < rows % int(cv)))
+        bounds = np.cumsum(rows // int(cv) + (np.arange(int(cv)) < rows % int(cv)))
         return _partition(
             partial(_by_position, bounds=bounds, seed=seed if shuffle else None), int(cv), int(cv), f"{cv} folds"
         )
@@ -109,7 +109,7 @@ def from_splitter(cv: Any, rows: int, y: Any, groups: Any) -> Folds:
     for pair in splits:
         counts = [np.bincount(np.arange(rows)[np.asarray(index)], minlength=rows) for index in pair]
         pairs.append([count.astype(np.min_scalar_type(count.max())) for count in counts])
-        hasher.update(np.concatenate(pairs[-1]))
+        hasher.update(np.concatenate(pairs[-1]).data)
     if not pairs:
         raise InputError("cv gave no folds. If it is a generator it has been used up; pass a list or a splitter.")
 

@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -114,10 +115,7 @@ def _path(context: Context, problem: Problem, solver: Solver, alphas: Array, fol
         scores = held_out_scores(inner, solver, solver.rows.map(folds.test[number]), solution)
         return {"scores": scores, "converged": solution.converged.reshape(grid.shape)}
 
-    results = [
-        context.once(f"scores{number}", lambda inner, number=number: fold(inner, number))
-        for number in range(len(folds.train))
-    ]  # type: ignore[misc]
+    results = [context.once(f"scores{number}", partial(fold, number=number)) for number in range(len(folds.train))]
     return {
         "scores": np.stack([r["scores"] for r in results]),
         "converged": np.all([r["converged"] for r in results], axis=0),
@@ -133,12 +131,13 @@ def _report_edge(name: str, chosen: Any, grid: Any) -> None:
         for side, edge in (("smallest", min(grid)), ("largest", max(grid))):
             if edge > 0 and np.any(np.asarray(chosen) == edge):
                 _warn(
-                    f"The best {name}, {edge:.3g}, is the {side} in its grid, so a better one may lie beyond. Widen the grid."
+                    f"The best {name}, {edge:.3g}, is the {side} in its grid, so a better one may lie beyond. "
+                    "Widen the grid."
                 )
 
 
 def _best(paths: list[State], per_target: bool) -> tuple[int, Array]:
-    """The width, and each target's penalty. A NaN or unconverged score never wins, and ties go to the larger penalty."""
+    """The width and each target's penalty. NaN and unconverged scores never win; ties go to the larger penalty."""
     choices = []
     for path in paths:
         usable = np.where(
@@ -216,14 +215,12 @@ def tune(
             with context.progress.stage("validation"):
                 return _path(inner, candidates[number], solver(number), alphas, folds) | {"alphas": alphas}
 
-        paths = [
-            context.once(f"width{number}", lambda inner, number=number: path(inner, number))
-            for number in range(len(widths))
-        ]  # type: ignore[misc]
+        paths = [context.once(f"width{number}", partial(path, number=number)) for number in range(len(widths))]
         best, alphas = _best(paths, search.alpha_per_target)
         if failed := sorted({alpha for path in paths for alpha in path["alphas"][~path["converged"].all(axis=1)]}):
             _warn(
-                f"Left out the penalties at which the system was singular or did not converge: {', '.join(f'{a:.3g}' for a in failed)}."
+                "Left out the penalties at which the system was singular or did not converge: "
+                f"{', '.join(f'{a:.3g}' for a in failed)}."
             )
         _report_edge("alpha", alphas, paths[best]["alphas"])
         for name in widths[best]:

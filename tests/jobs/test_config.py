@@ -35,7 +35,12 @@ def test_defaults_paths_and_a_file_saved_on_windows(tmp_path):
         ("", "is not a job"),
         (JOB + "x: " + "[" * 5000 + "]" * 5000, "nests more than 20"),
         (JOB + "#" * 300_000, "larger than the 256 KiB"),
-        (JOB + "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{', '.join([f'*a{i}'] * 9)}]\n" for i in range(9)), "expands to more than"),
+        (
+            JOB
+            + "a0: &a0 [1, 1]\n"
+            + "".join(f"a{i + 1}: &a{i + 1} [{', '.join([f'*a{i}'] * 9)}]\n" for i in range(9)),
+            "expands to more than",
+        ),
         (JOB + f"sweep: {{model.lam: {list(range(40))}, seed: {list(range(40))}}}\n", "1,600 jobs"),
     ],
     ids=range(15),

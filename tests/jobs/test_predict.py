@@ -11,7 +11,15 @@ from tests.reference import smooth_data
 
 def predict(space, frame, out="p.csv", *flags, status=0):
     frame.to_csv(space.folder / "new.csv", index=False)
-    return space.command("predict", space.out / "model.zarr", space.folder / "new.csv", "-o", f"{space.folder}/{out}", *flags, status=status)
+    return space.command(
+        "predict",
+        space.out / "model.zarr",
+        space.folder / "new.csv",
+        "-o",
+        f"{space.folder}/{out}",
+        *flags,
+        status=status,
+    )
 
 
 READERS = {
@@ -19,7 +27,9 @@ READERS = {
     "p.csv.gz": pd.read_csv,
     "p.parquet": pd.read_parquet,
     "parts/": pd.read_parquet,
-    "p.zarr": lambda path: pd.DataFrame({name: array[:].tolist() for name, array in zarr.open_group(path, mode="r").arrays()}),
+    "p.zarr": lambda path: pd.DataFrame(
+        {name: array[:].tolist() for name, array in zarr.open_group(path, mode="r").arrays()}
+    ),
 }
 
 
@@ -28,7 +38,9 @@ def test_every_format_in_input_order_with_columns_matched_by_name(space, out):
     space.run()
     frame, model = houses(3000, seed=2).assign(id=[f"n{i}" for i in range(3000)]), load_model(space.out / "model.zarr")
     for _ in range(2):  # the second run replaces the first's output
-        predict(space, frame.iloc[:, ::-1].rename(columns=lambda name: f" {name.upper()}"), out, "--keep", "id", "--std")
+        predict(
+            space, frame.iloc[:, ::-1].rename(columns=lambda name: f" {name.upper()}"), out, "--keep", "id", "--std"
+        )
     found, (expected, latent) = READERS[out](space.folder / out), model.predict(frame, return_std=True)
     assert found["ID"].tolist() == frame["id"].tolist()
     np.testing.assert_allclose(found["prediction"], expected)
@@ -40,7 +52,9 @@ def test_every_format_in_input_order_with_columns_matched_by_name(space, out):
 def test_a_jobs_model_predicts_a_dask_frame_lazily(space):
     space.run()
     model = load_model(space.out / "model.zarr")
-    np.testing.assert_allclose(model.predict(dd.from_pandas(houses(), npartitions=3)).compute(), model.predict(houses()))
+    np.testing.assert_allclose(
+        model.predict(dd.from_pandas(houses(), npartitions=3)).compute(), model.predict(houses())
+    )
 
 
 def test_unseen_levels_missing_values_and_missing_columns(space):
@@ -70,7 +84,9 @@ def test_a_model_saved_from_python_predicts_arrays_and_tables(space):
     model.save(space.out / "model.zarr")
     np.save(space.folder / "X.npy", X)
     space.command("predict", space.out / "model.zarr", space.folder / "X.npy", "-o", space.folder / "p.parquet")
-    np.testing.assert_allclose(pd.read_parquet(space.folder / "p.parquet")[["prediction_0", "prediction_1"]], model.predict(X))
+    np.testing.assert_allclose(
+        pd.read_parquet(space.folder / "p.parquet")[["prediction_0", "prediction_1"]], model.predict(X)
+    )
     assert "taken in order" in predict(space, pd.DataFrame(X, columns=list("wxyz")))
     np.testing.assert_allclose(pd.read_csv(space.folder / "p.csv"), model.predict(X))
 

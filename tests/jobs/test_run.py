@@ -24,15 +24,34 @@ def test_a_job_equals_the_same_work_by_hand(space, solver):
     frame, predictions, metrics = houses(), space.predictions, space.metrics
     train = ~frame.index.isin(predictions["row"])
     numbers = frame[["area", "rooms", "garden"]].assign(sold=(frame["sold"] - pd.Timestamp(0)).dt.days).to_numpy(float)
-    X = np.hstack([(numbers - numbers[train].mean(axis=0)) / numbers[train].std(axis=0), pd.get_dummies(frame["district"])])
+    X = np.hstack(
+        [(numbers - numbers[train].mean(axis=0)) / numbers[train].std(axis=0), pd.get_dummies(frame["district"])]
+    )
     c, b = ridge(rbf(X[train], X[train], 0.02), frame["price"].to_numpy()[train], 0.01, intercept=True)
     expected, actual = rbf(X[~train], X[train], 0.02) @ c + b, frame["price"][~train]
     np.testing.assert_allclose(predictions["prediction"], expected, rtol=1e-8)
-    np.testing.assert_allclose(load_model(space.out / "model.zarr").predict(frame[~train].iloc[:, ::-1]), expected, rtol=1e-8)
-    assert (metrics["solver"], metrics["n_train"], metrics["converged"], metrics["resumed_from"]) == (solver, 240, True, 0)
-    for name, score in (("rmse", reference.root_mean_squared_error), ("mae", reference.mean_absolute_error), ("r2", reference.r2_score)):
+    np.testing.assert_allclose(
+        load_model(space.out / "model.zarr").predict(frame[~train].iloc[:, ::-1]), expected, rtol=1e-8
+    )
+    assert (metrics["solver"], metrics["n_train"], metrics["converged"], metrics["resumed_from"]) == (
+        solver,
+        240,
+        True,
+        0,
+    )
+    for name, score in (
+        ("rmse", reference.root_mean_squared_error),
+        ("mae", reference.mean_absolute_error),
+        ("r2", reference.r2_score),
+    ):
         assert metrics["test"][name] == pytest.approx(score(actual, expected))
-    assert sorted(path.name for path in space.out.iterdir()) == ["job.yaml", "metrics.json", "model.zarr", "predictions.parquet", "report.html"]
+    assert sorted(path.name for path in space.out.iterdir()) == [
+        "job.yaml",
+        "metrics.json",
+        "model.zarr",
+        "predictions.parquet",
+        "report.html",
+    ]
 
 
 def test_a_finished_job_is_skipped_refused_when_changed_and_replaced_by_force(space):
@@ -53,7 +72,11 @@ def test_a_finished_job_is_skipped_refused_when_changed_and_replaced_by_force(sp
 @pytest.mark.parametrize(
     ("change", "data", "message"),
     [
-        (lambda f: f.assign(area=f["area"].mask(f.index == 5)), {}, "line 7 has a missing value (empty or NaN) in column 'area'"),
+        (
+            lambda f: f.assign(area=f["area"].mask(f.index == 5)),
+            {},
+            "line 7 has a missing value (empty or NaN) in column 'area'",
+        ),
         (lambda f: f.assign(price=f["price"].mask(f.index == 0, np.inf)), {}, "line 2 has infinity in column 'price'"),
         (lambda f: f.assign(w=np.where(f.index == 9, -1, 1)), {"weight": "w"}, "line 11 has a negative weight"),
         (lambda f: f.iloc[:0], {}, "no rows"),
@@ -61,7 +84,11 @@ def test_a_finished_job_is_skipped_refused_when_changed_and_replaced_by_force(sp
         (lambda f: f, {"train": "nowhere.csv"}, "nowhere.csv does not exist"),
         (lambda f: f, {"target": {"path": "short.npy"}}, "different numbers of rows"),
         (lambda f: f, {"target": "district"}, "set model.task to classification"),
-        (lambda f: f.assign(rooms=f["rooms"].astype(str).mask(f.index == 200, "many")), {}, "line 202 has 'many' in column 'rooms'"),
+        (
+            lambda f: f.assign(rooms=f["rooms"].astype(str).mask(f.index == 200, "many")),
+            {},
+            "line 202 has 'many' in column 'rooms'",
+        ),
     ],
 )
 def test_bad_input_gets_one_message_and_spares_the_earlier_model(space, change, data, message):
@@ -114,16 +141,30 @@ def test_the_split_does_not_depend_on_the_files_blocks(space):
         space.run("--force", data={"train": train}, model=model)
         pd.testing.assert_frame_equal(space.predictions, first, rtol=1e-9)
     assert 0.87 < space.metrics["test"]["coverage"] < 0.93
-    assert space.metrics["test"]["coverage"] == pytest.approx(first["actual"].between(first["lower"], first["upper"]).mean())
+    assert space.metrics["test"]["coverage"] == pytest.approx(
+        first["actual"].between(first["lower"], first["upper"]).mean()
+    )
 
 
 def test_a_test_file_several_targets_and_weights(space):
     for name, seed in (("train", 0), ("test", 1)):
-        houses(seed=seed).assign(double=lambda f: 2 * f["price"], w=np.arange(300) % 3).to_csv(space.folder / f"{name}.csv", index=False)
-    space.run(data={"train": "train.csv", "test": "test.csv", "test_fraction": None, "target": ["price", "double"], "weight": "w"})
+        houses(seed=seed).assign(double=lambda f: 2 * f["price"], w=np.arange(300) % 3).to_csv(
+            space.folder / f"{name}.csv", index=False
+        )
+    space.run(
+        data={
+            "train": "train.csv",
+            "test": "test.csv",
+            "test_fraction": None,
+            "target": ["price", "double"],
+            "weight": "w",
+        }
+    )
     found = space.predictions
     np.testing.assert_allclose(found["prediction_double"], 2 * found["prediction_price"])
-    expected = reference.root_mean_squared_error(houses(seed=1)["price"], found["prediction_price"], sample_weight=np.arange(300) % 3)
+    expected = reference.root_mean_squared_error(
+        houses(seed=1)["price"], found["prediction_price"], sample_weight=np.arange(300) % 3
+    )
     assert space.metrics["test"]["per_target"]["price"]["rmse"] == pytest.approx(expected)
 
 
@@ -131,12 +172,17 @@ def test_a_test_file_several_targets_and_weights(space):
 def test_classification_metrics_equal_scikit_learns(space, target):
     space.run(data={"target": target}, model={"loss": "logistic"})
     found, test, model = space.predictions, space.metrics["test"], load_model(space.out / "model.zarr")
-    chances, actual = found[[f"probability_{label}" for label in model.classes_]].to_numpy(), houses()[target][found["row"]]
+    chances, actual = (
+        found[[f"probability_{label}" for label in model.classes_]].to_numpy(),
+        houses()[target][found["row"]],
+    )
     assert model.classes_.tolist() == sorted(set(houses()[target]))
     assert found["actual"].tolist() == actual.tolist()
     assert test["accuracy"] == pytest.approx(reference.accuracy_score(actual, found["prediction"]))
     assert test["log_loss"] == pytest.approx(reference.log_loss(actual, chances))
-    assert test["auc"] == pytest.approx(reference.roc_auc_score(actual, chances[:, 1] if target == "garden" else chances, multi_class="ovr"))
+    assert test["auc"] == pytest.approx(
+        reference.roc_auc_score(actual, chances[:, 1] if target == "garden" else chances, multi_class="ovr")
+    )
     assert test["confusion"] == reference.confusion_matrix(actual, found["prediction"]).tolist()
 
 
@@ -164,13 +210,29 @@ def test_the_report_is_self_contained_and_keeps_users_text_as_text(space):
     evil = "<script>alert(1)</script>"
     frame = houses().rename(columns={"area": "<img src=x>", "district": f"d{evil}"}).replace({"north": evil})
     frame.to_csv(space.folder / "houses.csv", index=False)
-    space.run(data={"target": f"d{evil}"}, model={"task": "classification", "gamma": None, "length_scale": "per_feature"})
+    space.run(
+        data={"target": f"d{evil}"}, model={"task": "classification", "gamma": None, "length_scale": "per_feature"}
+    )
     tags, text = [], []
     parser = HTMLParser()
-    parser.handle_starttag, parser.handle_data = lambda tag, attributes: tags.append((tag, dict(attributes))), text.append
+    parser.handle_starttag, parser.handle_data = (
+        lambda tag, attributes: tags.append((tag, dict(attributes))),
+        text.append,
+    )
     parser.feed((space.out / "report.html").read_text())
-    assert not [tag for tag, attributes in tags if tag in ("script", "img", "link") or {"src", "href"} & set(attributes)]
-    for expected in (evil, "<img src=x>", "Confusion matrix", "ROC curve", "Calibration", "Relevance", "Validation", "Time by stage"):
+    assert not [
+        tag for tag, attributes in tags if tag in ("script", "img", "link") or {"src", "href"} & set(attributes)
+    ]
+    for expected in (
+        evil,
+        "<img src=x>",
+        "Confusion matrix",
+        "ROC curve",
+        "Calibration",
+        "Relevance",
+        "Validation",
+        "Time by stage",
+    ):
         assert any(expected in piece for piece in text), expected
 
 
@@ -210,7 +272,9 @@ def test_init_writes_a_job_that_works(space):
 
 
 def test_help_imports_no_numerical_library():
-    lines = subprocess.run([sys.executable, "-X", "importtime", "-m", "krr_dask", "--help"], capture_output=True, text=True, check=True)
+    lines = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "krr_dask", "--help"], capture_output=True, text=True, check=True
+    )
     imported = {line.rpartition("|")[2].strip() for line in lines.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"numpy", "dask", "numba", "sklearn", "pyarrow", "pydantic"}

@@ -40,7 +40,10 @@ def test_worker_processes_give_the_threads_answers():
     expected = [model.fit(X, Y).predict(X) for model in models()]
     classifier = KernelClassifier(solver="nystrom", n_components=50, random_state=0)
     chances = classifier.fit(X, Y > 0).predict_proba(X)
-    with LocalCluster(n_workers=2, threads_per_worker=1, memory_limit="2GB", **LOOPBACK) as cluster, Client(cluster) as client:
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, memory_limit="2GB", **LOOPBACK) as cluster,
+        Client(cluster) as client,
+    ):
         lazy = da.from_array(X, chunks=700).persist()
         for model, answer in zip(models(), expected, strict=True):
             assert np.abs(model.fit(X, Y).predict(X) - answer).max() < 2e-5, model
@@ -50,11 +53,18 @@ def test_worker_processes_give_the_threads_answers():
         assert all(client.run(lambda dask_worker: dask_worker.state.executed_count > 50).values())
 
 
-@pytest.mark.parametrize("arguments", [{"solver": "cg", "memory_limit": "70MB"}, {"solver": "nystrom", "route": "cg", "tol": 1e-9}], ids=["cg", "nystrom"])
+@pytest.mark.parametrize(
+    "arguments",
+    [{"solver": "cg", "memory_limit": "70MB"}, {"solver": "nystrom", "route": "cg", "tol": 1e-9}],
+    ids=["cg", "nystrom"],
+)
 def test_workers_may_die_and_join_in_mid_fit(arguments, monkeypatch):
     model = KernelRidge(0.01, **arguments, **RBF)
     expected, record, killed = model.fit(X, Y).predict(X), Journal.record, []
-    with LocalCluster(n_workers=2, threads_per_worker=1, memory_limit="2GB", **LOOPBACK) as cluster, Client(cluster) as client:
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, memory_limit="2GB", **LOOPBACK) as cluster,
+        Client(cluster) as client,
+    ):
         pids = list(client.run(os.getpid).values())
 
         def kill_all_at_the_third_step(self, name, state):
@@ -68,12 +78,18 @@ def test_workers_may_die_and_join_in_mid_fit(arguments, monkeypatch):
 
 
 def test_no_workers_and_a_paused_worker_end_in_a_message():
-    with LocalCluster(n_workers=0, processes=False, protocol="tcp://", **LOOPBACK) as cluster, Client(cluster) as client, dask.config.set({"krr-dask.wait": "1s"}):
+    with (
+        LocalCluster(n_workers=0, processes=False, protocol="tcp://", **LOOPBACK) as cluster,
+        Client(cluster) as client,
+        dask.config.set({"krr-dask.wait": "1s"}),
+    ):
         with pytest.raises(ClusterError, match="no working worker for 1 s"):
             KernelRidge().fit(X, Y)
         with dask.config.set({"distributed.worker.memory.pause": 1e-9, "distributed.worker.memory.spill": False}):
             cluster.scale(1)
-            wait_until(lambda: [worker["status"] for worker in client.scheduler_info()["workers"].values()] == ["paused"])
+            wait_until(
+                lambda: [worker["status"] for worker in client.scheduler_info()["workers"].values()] == ["paused"]
+            )
         with pytest.raises(ClusterError, match="is paused"):
             KernelRidge().fit(X, Y)
 
@@ -82,7 +98,16 @@ def start_cluster(spawn, worker_environment=None, scheme="tcp"):
     port = free_port()
     address = f"{scheme}://127.0.0.1:{port}"
     scheduler = spawn("dask", "scheduler", "--host", address, "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
-    options = ("--host", "127.0.0.1", "--nthreads", "1", "--no-nanny", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
+    options = (
+        "--host",
+        "127.0.0.1",
+        "--nthreads",
+        "1",
+        "--no-nanny",
+        "--no-dashboard",
+        "--dashboard-address",
+        "127.0.0.1:0",
+    )
     spawn("dask", "worker", address, *options, env=os.environ | (worker_environment or {}))
     wait_until(lambda: listening(port))
     return address, scheduler
@@ -96,7 +121,9 @@ def certificate(folder):
     key, name = rsa.generate_private_key(65537, 2048), x509.Name.from_rfc4514_string("CN=localhost")
     now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(1)
     signed = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day).sign(key, hashes.SHA256())
-    private = key.private_bytes(serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    private = key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
     (folder / "tls.pem").write_bytes(signed.public_bytes(serialization.Encoding.PEM) + private)
     return str(folder / "tls.pem")
 
@@ -104,13 +131,23 @@ def certificate(folder):
 def test_a_job_and_a_prediction_on_a_running_scheduler_over_tls(space, spawn, monkeypatch):
     space.run(model={"solver": "cg", "tol": 1e-10})
     expected, file = space.predictions["prediction"], certificate(space.folder)
-    settings = {f"distributed.comm.tls.{key}": file for key in ("ca-file", "scheduler.cert", "worker.cert", "client.cert")}
+    settings = {
+        f"distributed.comm.tls.{key}": file for key in ("ca-file", "scheduler.cert", "worker.cert", "client.cert")
+    }
     for key, value in settings.items():
         monkeypatch.setenv("DASK_" + key.upper().replace(".", "__").replace("-", "_"), value)
     address, _ = start_cluster(spawn, scheme="tls")
     with dask.config.set(settings):
         space.run("--force", model={"solver": "cg", "tol": 1e-10}, cluster={"address": address, "wait": "60s"})
-        output = space.command("predict", space.out / "model.zarr", space.folder / "houses.csv", "-o", space.folder / "p.csv", "--address", address)
+        output = space.command(
+            "predict",
+            space.out / "model.zarr",
+            space.folder / "houses.csv",
+            "-o",
+            space.folder / "p.csv",
+            "--address",
+            address,
+        )
     np.testing.assert_allclose(space.predictions["prediction"], expected, rtol=1e-8)
     assert "Wrote 300" in output
 

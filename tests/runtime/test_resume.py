@@ -4,7 +4,6 @@ import json
 import random
 import signal
 import subprocess
-import threading
 import time
 
 import numpy as np
@@ -125,9 +124,9 @@ def test_the_predict_command_resumes(space, recorder, monkeypatch):
 
 
 def test_real_kills_signals_and_a_rival_run(space, spawn):
-    features, y = smooth_data(22_000, 8)
+    features, y = smooth_data(13_000, 8)
     pd.DataFrame(features).rename(columns=str).assign(price=y).to_parquet(space.folder / "big.parquet")
-    job = {"data": {"train": "big.parquet"}, "model": {"gamma": 0.3, "memory_limit": "520MB"}}
+    job = {"data": {"train": "big.parquet"}, "model": {"gamma": 0.3, "memory_limit": "490MB"}}
     space.run(output="whole", **job)
     file, moments = space.job(**job), random.Random(0)
 
@@ -148,7 +147,12 @@ def test_real_kills_signals_and_a_rival_run(space, spawn):
         assert not (space.out / "model.zarr").exists()
     space.command("run", file)
     assert space.metrics["resumed_from"] >= 3
-    assert np.abs(space.predictions["prediction"] - pd.read_parquet(space.folder / "whole/predictions.parquet")["prediction"]).max() < 2e-5
+    assert (
+        np.abs(
+            space.predictions["prediction"] - pd.read_parquet(space.folder / "whole/predictions.parquet")["prediction"]
+        ).max()
+        < 2e-5
+    )
 
 
 @pytest.fixture
@@ -168,7 +172,12 @@ def test_input_work_and_output_on_object_storage(space, bucket, recorder, monkey
     model = {"solver": "cg", "tiles": "zarr", "block_size": 100, "tol": 1e-10}
     space.run(model=model)
     (bucket / "houses.csv").write((space.folder / "houses.csv").read_bytes())
-    job = {"data": {"train": "s3://bucket/hou*.csv"}, "model": model, "output": "s3://bucket/out", "storage_options": bucket.options}
+    job = {
+        "data": {"train": "s3://bucket/hou*.csv"},
+        "model": model,
+        "output": "s3://bucket/out",
+        "storage_options": bucket.options,
+    }
     recorder.stop_at("cg", 1)
     recorder.error = OSError("the network went away")
     space.run(status=1, **job)
@@ -183,7 +192,9 @@ def test_input_work_and_output_on_object_storage(space, bucket, recorder, monkey
 
     monkeypatch.setitem(fsspec.config.conf, "s3", bucket.options)
     for out in ("p.csv", "p.zarr", "parts/"):
-        assert "Wrote 300" in space.command("predict", "s3://bucket/out/model.zarr", "s3://bucket/houses.csv", "-o", f"s3://bucket/{out}")
+        assert "Wrote 300" in space.command(
+            "predict", "s3://bucket/out/model.zarr", "s3://bucket/houses.csv", "-o", f"s3://bucket/{out}"
+        )
     assert bucket.names() == ["houses.csv", "out", "p.csv", "p.zarr", "parts"]
     assert (bucket / "parts").names() == ["predictions-000000.parquet"]
 

@@ -1,4 +1,3 @@
-import json
 import pickle
 from pathlib import Path
 
@@ -13,7 +12,6 @@ from krr_dask._data.location import Location
 from krr_dask._storage import model_store
 from krr_dask.errors import InputError, StorageError
 from tests import user_code
-from tests.conftest import houses
 from tests.reference import smooth_data
 
 X, Y = smooth_data(120, targets=2)
@@ -26,7 +24,10 @@ RBF = {"kernel": "rbf", "standardize": True, "fit_intercept": True}
 @pytest.mark.parametrize(
     "model",
     [
-        *(KernelRidge([0.1, 1], solver=solver, n_components=30, **RBF) for solver in ("dense", "cg", "nystrom", "random_features")),
+        *(
+            KernelRidge([0.1, 1], solver=solver, n_components=30, **RBF)
+            for solver in ("dense", "cg", "nystrom", "random_features")
+        ),
         KernelRidge(solver="nystrom", centers=X[:9], **RBF),
         KernelRidge(standardize=True),
         KernelRidge(kernel=2 * kernels.Matern([1, 2, 3, 4], 0.5) + kernels.Linear()),
@@ -38,8 +39,12 @@ def test_a_ridge_model_comes_back_whole(tmp_path, model, form):
     model.fit(form, Y, np.arange(120) % 3).save(tmp_path / "m.zarr")
     for copy in (load_model(tmp_path / "m.zarr"), pickle.loads(pickle.dumps(model))):
         assert type(copy) is type(model)
-        np.testing.assert_allclose(copy.predict(form, return_std=True), model.predict(form, return_std=True), atol=1e-12)
-        assert {name for name in vars(copy) if name.endswith("_")} == {name for name in vars(model) if name.endswith("_")}
+        np.testing.assert_allclose(
+            copy.predict(form, return_std=True), model.predict(form, return_std=True), atol=1e-12
+        )
+        assert {name for name in vars(copy) if name.endswith("_")} == {
+            name for name in vars(model) if name.endswith("_")
+        }
         np.testing.assert_array_equal(copy.residual_, model.residual_)
 
 
@@ -57,7 +62,9 @@ def test_classifiers_other_losses_and_precomputed_kernels_come_back(tmp_path):
         assert copy.get_params() == model.get_params()
 
 
-@pytest.mark.parametrize("kernel", [user_code.Cauchy(2.0), kernels.FeatureMap(user_code.squares), user_code.on_two_rows], ids=range(3))
+@pytest.mark.parametrize(
+    "kernel", [user_code.Cauchy(2.0), kernels.FeatureMap(user_code.squares), user_code.on_two_rows], ids=range(3)
+)
 def test_users_code_is_named_and_imported_only_on_trust(tmp_path, kernel):
     model = KernelRidge(kernel=kernel).fit(X[:30], Y[:30])
     model.save(tmp_path / "m.zarr")
@@ -77,7 +84,9 @@ def test_a_lambda_and_a_foreign_folder_are_refused(tmp_path):
 
 @pytest.mark.parametrize("array", ["centers", "coefficients"])
 @pytest.mark.parametrize("hold", [0, 1e9])
-@pytest.mark.parametrize("harm", [Path.unlink, lambda chunk: chunk.write_bytes(b"\1" + chunk.read_bytes()[1:])], ids=["lost", "flipped"])
+@pytest.mark.parametrize(
+    "harm", [Path.unlink, lambda chunk: chunk.write_bytes(b"\1" + chunk.read_bytes()[1:])], ids=["lost", "flipped"]
+)
 def test_a_lost_or_damaged_chunk_is_an_error_and_not_zeros(tmp_path, array, hold, harm):
     KernelRidge(kernel="rbf").fit(X, Y).save(tmp_path / "m.zarr")
     harm(next(tmp_path.glob(f"m.zarr/*/{array}/c/0/0")))

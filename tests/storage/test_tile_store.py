@@ -15,12 +15,16 @@ X, Y = smooth_data(250)
 @pytest.fixture
 def computed(monkeypatch):
     made, tile = [], TileStore.tile
-    monkeypatch.setattr(TileStore, "tile", lambda self, i, j, make: tile(self, i, j, lambda: made.append((i, j)) or make()))
+    monkeypatch.setattr(
+        TileStore, "tile", lambda self, i, j, make: tile(self, i, j, lambda: made.append((i, j)) or make())
+    )
     return made
 
 
 def check(folder, X=X, alpha=0.1, gamma=0.5, solver="cg"):
-    model = KernelRidge(alpha, kernel="rbf", gamma=gamma, solver=solver, tile_dir=folder, block_size=100, tol=1e-10).fit(X, Y)
+    model = KernelRidge(
+        alpha, kernel="rbf", gamma=gamma, solver=solver, tile_dir=folder, block_size=100, tol=1e-10
+    ).fit(X, Y)
     np.testing.assert_allclose(model.dual_coef_, ridge(rbf(X, X, gamma), Y, alpha)[0], atol=1e-7)
 
 

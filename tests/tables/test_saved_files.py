@@ -64,13 +64,21 @@ def test_variants_give_the_clean_files_predictions(space, clean, variant, monkey
     [
         (lambda: csv(houses().replace({"north": "Nørre"})).encode("cp1252"), "not utf-8 text", {"encoding": "cp1252"}),
         (lambda: csv().encode("utf-16"), "data.encoding", {"encoding": "utf-16"}),
-        (lambda: formatted("sold", lambda day: f"{day.day % 12 + 1}/{day.month}/2020").encode(), "day first or month", {"date_format": "%d/%m/%Y"}),
+        (
+            lambda: formatted("sold", lambda day: f"{day.day % 12 + 1}/{day.month}/2020").encode(),
+            "day first or month",
+            {"date_format": "%d/%m/%Y"},
+        ),
         (lambda: b'x,price\n1,"1,200"\n2,"1,300"\n3,"2,400"\n', "decimal one or group thousands", {"decimal": "."}),
         (lambda: (csv() + "1,2\n").encode(), "line 302 has 2 cells", None),
         (lambda: csv().replace("rooms", "area").encode(), "2 columns named 'area'", None),
         (lambda: b"", "is empty", None),
         (lambda: (",".join(f"c{i}" for i in range(20_001)) + ",price\n").encode(), "past the limit of 20,000", None),
-        (lambda: csv(houses(4000).assign(street=[f"s{i % 1500}" for i in range(4000)])).encode(), "more than 1,000 levels", None),
+        (
+            lambda: csv(houses(4000).assign(street=[f"s{i % 1500}" for i in range(4000)])).encode(),
+            "more than 1,000 levels",
+            None,
+        ),
     ],
 )
 def test_what_cannot_be_told_is_asked(space, content, message, fix):
@@ -103,7 +111,9 @@ def test_a_decimal_or_a_first_value_deep_in_a_column(space, monkeypatch):
 
 def test_many_levels_go_sparse_and_numbers_can_be_categorical(space):
     frame = houses(1500).assign(postcode=np.arange(1500) % 300)
-    frame.assign(price=frame["price"] + 1000 * (frame["postcode"] % 2)).to_csv(space.folder / "houses.csv.gz", index=False)
+    frame.assign(price=frame["price"] + 1000 * (frame["postcode"] % 2)).to_csv(
+        space.folder / "houses.csv.gz", index=False
+    )
     space.run(data={"train": "houses.csv.gz", "categorical": "post*", "exclude": ["sold"]})
     assert space.metrics["test"]["r2"] > 0.95
     model, found = load_model(space.out / "model.zarr"), space.predictions
@@ -118,7 +128,9 @@ def write_zarr(folder, X, y):
 
 
 def write_lists(folder, X, y):
-    pd.DataFrame({"first": X[:, 0], "rest": list(X[:, 1:]), "y": y}).to_parquet(folder / "d.parquet", row_group_size=900)
+    pd.DataFrame({"first": X[:, 0], "rest": list(X[:, 1:]), "y": y}).to_parquet(
+        folder / "d.parquet", row_group_size=900
+    )
     return {"train": "d.parquet", "target": "y"}
 
 
