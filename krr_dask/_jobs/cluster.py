@@ -88,10 +88,8 @@ def connected(keys: ClusterKeys | None) -> Iterator[None]:
             client = Client(keys.address or cluster, timeout=patience)
         except (OSError, ValueError, TypeError, RuntimeError) as error:
             raise ClusterError(
-                (f"Cannot reach the scheduler at {keys.address or cluster.scheduler_address} within "
-                f"{patience:g} s ({error}). ")  # type: ignore[union-attr]
-                "Check the address, that the scheduler runs, and "
-                "Dask's TLS settings."
+                f"Cannot reach the scheduler at {keys.address or cluster} within {patience:g} s ({error}). "
+                "Check the address, that the scheduler runs, and Dask's TLS settings."
             ) from error
         stack.callback(_close, client)
         _await_workers(client, keys.workers or 1, wait)
