@@ -27,6 +27,7 @@ def _numbers(positive: bool, many: bool | None) -> BeforeValidator:
             return None
         try:
             array = np.asarray(value)
+            array = array.astype(float) if array.dtype.kind == "U" else array  # quoted in a job file
         except ValueError:
             array = np.asarray(None)
         shaped = array.ndim <= (many is not False) and array.size > 0 and array.dtype.kind in "iuf"
@@ -52,6 +53,17 @@ def _centers(value: Any) -> Any:
     from sklearn.utils import check_array
 
     return check_array(value, accept_sparse="csr", dtype=np.float64, input_name="centers")
+
+
+def _seed(value: Any) -> Any:
+    if not (
+        value is None
+        or isinstance(value, np.random.RandomState)
+        or isinstance(value, int | np.integer)
+        and 0 <= value < 2**32
+    ):
+        raise ValueError(f"must be a whole number of zero or more, or a numpy.random.RandomState; got {value!r}")
+    return value
 
 
 def _cv(value: Any) -> Any:
@@ -122,7 +134,7 @@ class Settings(Checked):
     max_iter: Count | None = None
     memory_limit: Any = None
     work_dir: Any = None
-    random_state: Any = None
+    random_state: Annotated[Any, AfterValidator(_seed)] = None
     verbose: int = 0
 
     task: Literal["regression", "classification"] = "regression"

@@ -61,6 +61,8 @@ def kernel_matrix(
         raise InputError(f"chunks must be a positive integer, or a pair of them; got {chunks!r}.")
     if kernel == "precomputed":
         raise InputError("A precomputed kernel is already the matrix. Use dask.array.from_array on it.")
+    if hasattr(X, "columns") and hasattr(Z, "columns") and list(X.columns) != list(Z.columns):
+        raise InputError("X and Z have different columns, or the same in another order. Use Z[X.columns].")
     left, right = _blocked(X, "X", sizes[0]), _blocked(X if Z is None else Z, "Z", sizes[1])
     if left.shape[1] != right.shape[1]:
         raise InputError(f"X has {left.shape[1]} features but Z has {right.shape[1]}; they must have the same.")

@@ -64,7 +64,7 @@ def collect(context: Context, rows: Rows, block_rows: int, spill: Location | Non
 
     local = dataclasses.replace(context, runner=context.runner.local) if rows.in_memory else context
     for _, (block,) in over_blocks(local, rows, list):
-        labels.append(block.replace(X=np.empty((len(block), 0))))
+        labels.append(block.without_features())
         X = block.X
         while (missing := block_rows - sum(part.shape[0] for part in waiting)) <= X.shape[0]:
             emit(stack([*waiting, X[:missing]]))

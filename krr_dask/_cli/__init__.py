@@ -152,6 +152,12 @@ def init(
         "job.yaml"
     ),
     force: Annotated[bool, typer.Option("--force", help="Replace the job file.")] = False,
+    exclude: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="Leave a column out; may be repeated.")
+    ] = None,
+    na_value: Annotated[
+        list[str] | None, typer.Option(help="Another spelling of a missing value; may be repeated.")
+    ] = None,
     encoding: Encoding = None,
     delimiter: Delimiter = None,
     decimal: Decimal = None,
@@ -163,7 +169,7 @@ def init(
         from krr_dask._jobs.starter import write_starter
 
         text_format = _given(encoding=encoding, delimiter=delimiter, decimal=decimal, date_format=date_format)
-        notes = write_starter(data, target, output, text_format, force)
+        notes = write_starter(data, target, output, text_format | _given(exclude=exclude, na_values=na_value), force)
     print(*notes, f"Wrote {output}. Run it with: krr-dask run {output}", sep="\n")
 
 

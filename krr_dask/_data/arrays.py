@@ -1,6 +1,8 @@
 """NumPy, SciPy, Dask and Zarr arrays as blocked rows, without loading the lazy ones."""
 
 import os
+import re
+import tempfile
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -52,6 +54,19 @@ class GraphBlock(Deferred):
         return get_sync(self.graph, self.key)
 
 
+@dataclass(frozen=True)
+class _SavedBlock(Deferred):
+    path: str
+    #: The temporary folder, which lasts as long as something refers to it.
+    folder: Any
+
+    def load(self) -> Array:
+        return np.load(self.path, allow_pickle=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return np.asarray, (self.load(),)
+
+
 def lazy_array(value: Any) -> Any:
     """A Zarr array that opens from any folder, or a Dask array with known block sizes."""
     if _library(value) == "zarr":
@@ -63,7 +78,18 @@ def lazy_array(value: Any) -> Any:
             return zarr.open_array(os.path.abspath(value.store.root), path=value.path, mode="r")
         return value
     if hasattr(value, "to_dask_array"):
-        return value.to_dask_array(lengths=True)
+        import dask
+
+        # Dask's default shuffles order rows by timing, so X and y would each come out in an order of their own.
+        with dask.config.set({"dataframe.shuffle.method": "tasks"}):
+            value = value.to_dask_array(lengths=True)
+    if any(
+        re.search("p2p|diskshuffle|shuffle-transfer", str(name).lower()) for name in getattr(value.dask, "layers", ())
+    ):
+        raise InputError(
+            "This Dask collection comes from a shuffle whose row order changes between runs. Call "
+            "persist() on it first."
+        )
     return value.copy().compute_chunk_sizes() if np.isnan(sum(value.shape)) else value
 
 
@@ -101,8 +127,30 @@ def _pieces(array: Any, offsets: Array) -> list[Any]:
     from dask.optimization import cull
 
     array = array.rechunk((tuple(np.diff(offsets).tolist()), *array.shape[1:]))
-    graph = dict(array.__dask_graph__())
-    return [GraphBlock(cull(graph, [key])[0], key) for key in flatten(array.__dask_keys__())]
+    graph, keys = dict(array.__dask_graph__()), list(flatten(array.__dask_keys__()))
+    # After a shuffle or X - X.mean(), every block needs all the others, and would redo their work on every pass.
+    if len(keys) > 4 and sum(map(bool, cull(graph, keys[:1])[1].values())) > max(len(keys), 3 * len(graph) / len(keys)):
+        return _computed_once(array)
+    return [GraphBlock(cull(graph, [key])[0], key) for key in keys]
+
+
+def _computed_once(array: Any) -> list[Any]:
+    """The blocks from one run of the whole graph: held by the cluster if there is one, and otherwise in files."""
+    import dask
+    from dask.core import flatten
+
+    if "distributed" in getattr(dask.base.get_scheduler(collections=[array]), "__module__", ""):
+        array = array.persist()
+        return [GraphBlock({key: array.dask[key]}, key) for key in flatten(array.__dask_keys__())]
+    folder = tempfile.TemporaryDirectory(prefix="krr-dask-", dir=dask.config.get("temporary-directory", None))
+    files = [_SavedBlock(os.path.join(folder.name, f"{number}.npy"), folder) for number in range(array.numblocks[0])]
+    dask.compute(
+        *(
+            dask.delayed(np.save)(file.path, block)
+            for file, block in zip(files, array.to_delayed().ravel(), strict=True)
+        )
+    )
+    return list(files)
 
 
 def rows_from_arrays(X: Any, y: Any = None, weights: Any = None) -> Rows:

@@ -66,6 +66,9 @@ class Block:
         values = {name: getattr(self, name) for name in ("X", "y", "w", "linear", "f", "key")}
         return self.replace(**{name: value[rows] for name, value in values.items() if value is not None})
 
+    def without_features(self) -> "Block":
+        return self.replace(X=np.empty((len(self), 0)))
+
     def relevant(self) -> "Block":
         """The rows that count in the objective."""
         keep = self.w > 0 if self.linear is None else (self.w > 0) | self.linear.any(axis=1)

@@ -96,6 +96,8 @@ class KernelEstimator(BaseEstimator):
             self.coef_ = self._shaped(model.coefficients).T
         if "linear" in model.arrays:
             self.coef_ = self._shaped(model.arrays["linear"]).T
+            if model.scaler is not None and not model.settings.standardize:  # only centred, for its digits
+                self.intercept_ = self._shaped(model.intercept - model.scaler.mean @ model.arrays["linear"])
         if model.is_dual and (X is not None or isinstance(model.basis, KernelBasis)):
             self.X_fit_ = _stored_rows(model) if X is None else X
         elif self.solver_ == "nystrom":

@@ -201,7 +201,7 @@ class KernelRidgeCV(_Ridge):
     def _tuned(self, context: Context, data: Data, settings: Settings, y: Any, groups: Any) -> Model:
         search, count = Search.checked(self._search_parameters()), data.rows.count
         if search.cv is not None and not isinstance(search.cv, Real):
-            made = folds.from_splitter(search.cv, count, None if is_lazy(y) else y, groups)
+            made = folds.from_splitter(search.cv, count, np.asarray(y) if is_lazy(y) else y, groups)
         elif groups is not None:
             raise InputError("groups would be ignored with this cv. Pass a splitter such as GroupKFold as cv.")
         else:
@@ -219,6 +219,12 @@ class KernelRidgeCV(_Ridge):
         self.length_scale_ = (
             np.array(settings.length_scale) if isinstance(settings.length_scale, list) else settings.length_scale
         )
+        if settings.gamma is None and settings.length_scale is None:  # the default width
+            kernel = settings.make_kernel(model.features)
+            self.gamma_ = (
+                1 / model.features if settings.kernel in ("rbf", "laplacian") else getattr(kernel, "gamma", None)
+            )
+            self.length_scale_ = getattr(kernel, "length_scale", None)
         self.cv_results_ = {name: _column(name, values) for name, values in model.facts["tuning"]["results"].items()}
         return super()._adopt(model, interface, X)
 

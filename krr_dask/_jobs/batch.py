@@ -1,6 +1,7 @@
 """Many jobs in turn, sharing a cluster, parsed data and stored tiles. One failure does not stop the rest."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -17,6 +18,19 @@ from krr_dask._runtime.context import full_disk_explained
 from krr_dask.errors import ClusterError, InputError
 
 _log = logging.getLogger("krr_dask")
+
+
+def _clear(work: Location, kinds: str) -> None:
+    """Remove only what jobs put in a work folder: it may be one that the user has too."""
+    for name in work.names():
+        if re.fullmatch(rf"({kinds})-[0-9a-f]{{20}}|\.probe-.*", name):
+            (work / name).remove()
+    if work.local and work.exists() and not work.names():
+        work.remove()
+
+
+def _has_checkpoints(work: Location) -> bool:
+    return any(name.startswith("fit-") and (work / name / "checkpoints").names() for name in work.names())
 
 
 class _Batch:
@@ -56,11 +70,7 @@ class _Batch:
             if metrics is None:
                 self._connect(job)
                 metrics, summary = run_job(job, inputs, lease, keeper.work, key in self._sharing, notes), "done"
-            for name in job.work.names():
-                if keeper is not job or name.startswith("fit-"):
-                    (job.work / name).remove()
-            if keeper is not job:
-                job.work.remove()
+            _clear(job.work, "fit" if keeper is job else "fit|data|tiles")
         status = 0 if metrics["converged"] else 3
         return Outcome(
             job.name, status, summary if status == 0 else f"{summary}, but not converged", job.output, metrics
@@ -75,19 +85,13 @@ class _Batch:
             outcome = Outcome(job.name, *failure(error))
             _log.error("%s", outcome.summary)
             keeper = self._keepers.get(key)
-            if outcome.status != 2 or (
-                keeper
-                and any(
-                    name.startswith("fit-") and (keeper.work / name / "checkpoints").names()
-                    for name in keeper.work.names()
-                )
-            ):
+            if outcome.status != 2 or (keeper and _has_checkpoints(keeper.work)):
                 self._unfinished.add(key)
             if isinstance(error, ClusterError):
                 self._disconnect()
         self._users[key] -= 1
         if self._users[key] == 0 and key in self._keepers and key not in self._unfinished:
-            self._keepers[key].work.remove()
+            _clear(self._keepers[key].work, "fit|data|tiles")
         return outcome
 
 

@@ -27,6 +27,8 @@ from krr_dask.kernels._named import DISTANCE_NAMES
 from krr_dask.losses import Hinge, Logistic, SquaredHinge
 
 MOST_SWEPT = 1000
+#: Setting one of these on the command line replaces the other way of saying it.
+_RIVALS = {"model.alpha": "lam", "model.lam": "alpha", "model.gamma": "length_scale", "model.length_scale": "gamma"}
 _CLASS_LOSSES = ("logistic", "hinge", "squared_hinge")
 
 
@@ -81,11 +83,11 @@ def _grid(sweep: Any, prefix: str = "") -> dict[str, list[Any]]:
     return grid
 
 
-def _swept(data: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
-    """Each point of the grid, with the name of its folder under the output."""
+def _swept(data: dict[str, Any], fixed: set[str]) -> list[tuple[str, dict[str, Any]]]:
+    """Each point of the grid, with the name of its folder under the output. The ``fixed`` keys are not swept."""
     if (sweep := data.pop("sweep", None)) is None:
         return [("", data)]
-    grid = _grid(sweep)
+    grid = {key: values for key, values in _grid(sweep).items() if key not in fixed}
     if (count := math.prod(map(len, grid.values()))) > MOST_SWEPT:
         raise InputError(f"The sweep has {count:,} jobs, past the limit of {MOST_SWEPT:,}. Use fewer values, or tune:.")
     points: dict[str, dict[str, Any]] = {}
@@ -141,7 +143,7 @@ def _filled(data: dict[str, Any], folder: Path) -> dict[str, Any]:
     return data
 
 
-def _explained(error: ValidationError, source: Path, lines: document.Lines) -> InputError:
+def _explained(error: ValidationError, source: str, lines: document.Lines) -> InputError:
     sentences = []
     for (path, sentence), fault in zip(problems(error), error.errors(), strict=True):
         if fault["type"] == "extra_forbidden":
@@ -174,10 +176,6 @@ def _resolved(name: str, keys: JobKeys) -> Job:
         for key in ("tile_dir", "work_dir")
         if (path := getattr(settings, key)) is not None
     }
-    if settings.random_state is not None and not (
-        isinstance(settings.random_state, int) and 0 <= settings.random_state < 2**32
-    ):
-        raise InputError(f"model.random_state must be a whole number of zero or more; got {settings.random_state!r}.")
     settings = settings.replace(
         **changes, random_state=keys.seed if settings.random_state is None else settings.random_state
     )
@@ -219,21 +217,30 @@ def load_jobs(file: Path, overrides: Sequence[str] = ()) -> list[Job]:
         raise InputError(
             f"{file} is not a job: it needs the keys data and output. 'krr-dask init' writes one to start from."
         )
+    fixed = set()
     for override in overrides:
         key, equals, value = override.partition("=")
         if not (key and equals):
             raise InputError(f"--set takes key=value, such as model.lam=1e-5; got {override!r}.")
         _assign(data, key.strip(), document.parse(value, f"--set {key}")[0])
         lines.pop(tuple(key.split(".")), None)
+        fixed.add(key.strip())
+        if (
+            isinstance(data.get("model"), dict)
+            and (rival := _RIVALS.get(key.strip()))
+            and f"model.{rival}" not in fixed
+        ):
+            data["model"].pop(rival, None)
     jobs = []
-    for point, values in _swept(data):
+    for point, values in _swept(data, fixed):
         if point and isinstance(values.get("output"), str):
             values["output"] = f"{values['output'].rstrip('/')}/{point}"
+        name = f"{file} [{point}]" if point else str(file)
         try:
             keys = JobKeys.model_validate(_filled(values, file.absolute().parent))
-            jobs.append(_resolved(f"{file} [{point}]" if point else str(file), keys))
+            jobs.append(_resolved(name, keys))
         except ValidationError as error:
-            raise _explained(error, file, lines) from None
+            raise _explained(error, name, lines) from None
         except InputError as error:
-            raise InputError(f"{file}: {error}") from error
+            raise InputError(f"{name}: {error}") from error
     return jobs

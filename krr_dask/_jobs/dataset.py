@@ -14,7 +14,8 @@ from krr_dask._jobs.schema import DataKeys
 from krr_dask._jobs.source import unpack_table
 from krr_dask._jobs.split import Split, make_split
 from krr_dask._runtime.context import Context
-from krr_dask._tables.coding import Coding, note
+from krr_dask._tables.cells import note
+from krr_dask._tables.coding import Coding
 from krr_dask._training.problem import Data
 from krr_dask._types import Array, State
 
@@ -159,14 +160,17 @@ def make_dataset(context: Context, keys: DataKeys, seed: int, train: Ingested, t
         return _Side(split, is_test, coding, recode[: len(coding.texts)], recode[-1] if classifies else None)
 
     counts = {name: sum(data.counts[name] for data in (train, test) if data) for name in ("dropped", "filled")}
+    first = "".join(
+        f" The first gap is at {data.counts['first']}." for data in (train, test) if data and "first" in data.counts
+    )
     for message in layout.notes:
         note(message)
     if counts["dropped"]:
-        note(f"Dropped {counts['dropped']:,} rows with missing values.")
+        note(f"Dropped {counts['dropped']:,} rows with missing values.{first}")
     if counts["filled"]:
         note(
             f"Filled in {counts['filled']:,} rows: a missing number with the training mean, a missing text as a "
-            "level of its own."
+            f"level of its own.{first}"
         )
     for name, seen in zip(names, test_levels, strict=True):
         if unseen := int(seen[: len(tested.levels[name])][_recode(tested.levels[name], kept[name]) < 0].sum()):

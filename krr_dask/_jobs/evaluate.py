@@ -12,7 +12,7 @@ from krr_dask._jobs.spool import Item, Spool, in_tasks, prediction_columns
 from krr_dask._model.model import Model
 from krr_dask._model.predict import Predictor
 from krr_dask._runtime.context import Context
-from krr_dask._tables.coding import note
+from krr_dask._tables.cells import note
 from krr_dask._types import State
 
 

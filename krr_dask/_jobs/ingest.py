@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -25,7 +26,7 @@ class Ingested:
     layout: Layout
     #: The levels of each text column in order of appearance, which is what the blocks' codes count in.
     levels: dict[str, list[str]]
-    counts: dict[str, int]
+    counts: dict[str, Any]
     conventions: dict[str, str]
 
     def file(self, number: int) -> Location:
@@ -59,6 +60,7 @@ def _fresh(layout: Layout, levels: dict[str, list[str]]) -> dict:
         "levels": levels,
         "counts": counts,
         "found": {},
+        "conventions": {},
         "position": (0, 0, 0),
         "done": False,
     }
@@ -71,7 +73,8 @@ def _layout(data: dict) -> Layout:
 
 def _stage(context: Context, source: Source, folder: Location, state: dict, sizes: list[int]) -> None:
     layout, waiting = _layout(state["layout"]), list[State]()
-    source.reader.found.update(state["found"])
+    source.reader.found = state["found"]
+    source.reader.fallback |= state["conventions"]
     total = source.table.row_count()
     needed = layout.row_bytes * (total - state["position"][2])
     folder.require_space(needed, "Staging the parsed rows needs", "Free some, or set model.work_dir to a larger disk.")
@@ -91,7 +94,7 @@ def _stage(context: Context, source: Source, folder: Location, state: dict, size
             )
             sizes.append(len(rows))
         waiting.clear()
-        state["found"] = source.reader.found
+        state["found"], state["conventions"] = source.reader.found, source.reader.conventions
         context.record(folder.name, {"state": json.dumps(state), "sizes": np.array(sizes, np.int64)})
 
     for batch, position in source.batches(layout, tuple(state["position"]), block_rows(layout, {})):
@@ -137,4 +140,6 @@ def ingest(context: Context, source: Source, folder: Location, like: Ingested | 
             f"No rows are left in {source.table.location}: "
             f"{why if state['counts']['dropped'] else 'it has only a header'}."
         )
-    return Ingested(folder, np.array(sizes), _layout(state["layout"]), state["levels"], state["counts"], state["found"])
+    return Ingested(
+        folder, np.array(sizes), _layout(state["layout"]), state["levels"], state["counts"], state["conventions"]
+    )

@@ -19,8 +19,8 @@ from krr_dask._runtime.budget import PROCESS_BYTES
 from krr_dask._runtime.context import Context, digest, open_context
 from krr_dask._storage.model_store import open_model, read_manifest
 from krr_dask._tables.binary import MATRIX
-from krr_dask._tables.cells import CellReader
-from krr_dask._tables.coding import Coding, Column, note
+from krr_dask._tables.cells import CellReader, note
+from krr_dask._tables.coding import Coding, Column
 from krr_dask._tables.names import is_unnamed
 from krr_dask._tables.table import Dialect, Table
 from krr_dask._tables.writers import output_format, write_tables
@@ -68,21 +68,19 @@ class _Prediction:
     def items(self, state: State) -> Iterator[Item]:
         saved = json.loads(state.get("reading", '{"position": [0, 0], "found": {}, "counts": {}}'))
         table, counts = self._table, Counter(saved["counts"])
-        reader = CellReader(table.dialect, table.files[0].delimiter, saved["found"], self._coding.conventions)
+        reader = CellReader(table.dialect, self._coding.missing != "error", saved["found"], self._coding.conventions)
         width = sum(column.width + len(column.levels) for column in self._coding.columns)
         step = min(self._predictor.task_rows(), max(64, (1 << 20) // min(width, 4096)))
         # Other columns tell a row whose features are all missing from an empty line.
         others = (
             [name for name in table.header.names if not is_unnamed(name)]
-            if reader.delimiter and len(table.files) == 1
+            if table.files[0].delimiter and len(table.files) == 1
             else []
         )
         names = list(dict.fromkeys(self._names + [name for name in others if others.count(name) == 1][:8]))
         for batch, (file, done) in table.batches(names, tuple(saved["position"])):
             blank = reader.blank_rows(batch)
-            if (
-                reader.delimiter and done == batch.count > step
-            ):  # a whole batch shows the conventions better than a piece
+            if batch.delimiter and done == batch.count > step:  # a whole batch shows the conventions best
                 reader.numbers(batch, {c.name: c.kind for c in self._coding.columns if c.kind != "text"})
             for start in range(0, batch.count, step):
                 piece, own = batch.part(start, start + step), blank[start : start + step]
@@ -135,6 +133,10 @@ def predict_file(
     memory_limit: str | None,
 ) -> int:
     """Returns the number of rows. An interrupted run resumes from a hidden folder beside the output."""
+    if output.name == "-":
+        raise InputError(
+            "Predictions are written to a file, not to standard output. Give a name such as predictions.csv."
+        )
     kind = output_format(output, as_folder)
     with open_context(memory_limit, PROCESS_BYTES) as base:
         predictor, interface = _open(base, model, trust, with_std)

@@ -35,6 +35,7 @@ from krr_dask.errors import InputError
 #: Of metrics.json, and of the blocks in a work folder.
 FORMAT = 1
 _log = logging.getLogger("krr_dask")
+_OUTPUTS = ("job.yaml", "metrics.json", "predictions.parquet", "report.html")
 _PATHS = {"train", "test", "test_target"}
 #: Below this size, reading all the data is quicker than planning twice.
 _LARGE_BYTES = 20e6
@@ -81,6 +82,11 @@ def finished(job: Job, inputs: Inputs, force: bool) -> dict[str, Any] | None:
     """The metrics of this very job if it has finished. Raises if the folder holds another's model."""
     model, record, identity = job.output / "model.zarr", job.output / "metrics.json", _identity(job, inputs)
     if not model.exists():
+        if not force and (taken := [name for name in _OUTPUTS if (job.output / name).exists()]):
+            raise InputError(
+                f"{job.output} holds {', '.join(taken)} but no model. Choose another output, or replace "
+                "them with --force."
+            )
         return None
     try:
         stored = read_manifest(model)["interface"].get("job", {})
@@ -140,7 +146,7 @@ def _interface(job: Job, dataset: Dataset, evaluation: Evaluation | None, identi
 
 
 def _metrics(context: Context, model: Model, dataset: Dataset, plan: Plan, interface: dict[str, Any]) -> dict[str, Any]:
-    facts = {name: value for name, value in model.facts.items() if name not in ("history", "objective")}
+    facts = {name: value for name, value in model.facts.items() if name != "history"}
     return facts | {
         "format": FORMAT,
         "version": __version__,
@@ -186,7 +192,7 @@ def run_job(
         folder = job.work / f"fit-{digest(identity, code, plan.solver, plan.route, train.sizes.tolist())}"
         if not folder.exists() and any(name.startswith("fit-") for name in job.work.names()):
             _log.info("The unfinished work in %s is for other data or settings, and is set aside.", job.work)
-        base = dataclasses.replace(base, shared_tiles=shared / "tiles" if shares_tiles else None)
+        base = dataclasses.replace(base, shared_tiles=shared / f"tiles-{inputs.content}" if shares_tiles else None)
         with base.checkpointed(folder, keep=True) as context:
             fit_started = time.monotonic()
             model = _train(context, job, dataset)

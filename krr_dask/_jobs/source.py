@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from scipy import sparse
 
 from krr_dask._data.location import Location
+from krr_dask._jobs.remarks import remarks
 from krr_dask._jobs.schema import DataKeys
 from krr_dask._tables.binary import MATRIX, ZarrFile
 from krr_dask._tables.cells import CellReader
@@ -103,7 +104,7 @@ class Source:
                 )
             if all(file.delimiter is None for file in files) and self.table.row_count() != self._apart.row_count():
                 raise self._mismatch(f" ({self.table.row_count():,} and {self._apart.row_count():,})")
-        self.reader = CellReader(keys.dialect, self.table.files[0].delimiter)
+        self.reader = CellReader(keys.dialect, lenient=keys.missing != "error")
 
     def _chosen_features(self) -> list[str]:
         keys, header = self._keys, self.table.header
@@ -173,42 +174,9 @@ class Source:
     def _column(self, batch: Batch, name: str) -> Column | None:
         if (kind := self.reader.kind(batch, name)) is None:
             return None
-        if name in self._categorical:
-            return Column(name, "text")
+        if name in self._categorical or kind == "text":  # a typed file has nulls of its own
+            return Column(name, "text", literal=name in self._categorical or batch.delimiter is None)
         return Column(name, kind, self.reader.numbers(batch, {name: kind})[0].shape[1] if kind == "vector" else 1)
-
-    def counts_rows(self, batch: Batch, column: Column) -> bool:
-        if column.kind != "number" or batch.count < 20:
-            return False
-        cells = [str(cell).strip() for cell in batch.columns[column.name][:200].to_pylist()]
-        return cells == [str(row + (cells[0] == "1")) for row in range(len(cells))]
-
-    def _remarks(self, batch: Batch, column: Column) -> tuple[bool, str | None]:
-        """Whether to use a feature, and what to tell the user about it."""
-        name, named = column.name, column.name in self._explicit | self._categorical
-        if column.kind == "text":
-            labels = self.reader.labels(batch, name).drop_null()
-            levels = pc.unique(labels).to_pylist()
-            if not named and len(labels) >= 20 and len(levels) > 0.5 * len(labels):
-                return False, (
-                    f"Left out the column {name!r}: with {len(levels):,} different texts in {len(labels):,} rows "
-                    "it looks like an "
-                    "identifier. List it under data.id or data.exclude, or under data.categorical to use it."
-                )
-            if len({level.casefold() for level in levels}) < len(levels):
-                return True, f"The column {name!r} has levels that differ only in letter case; they are kept apart."
-            if not named and len(levels) > 5 and all(level[:1].isdigit() for level in levels):
-                return (
-                    True,
-                    f"The column {name!r} is coded as text, though its cells start with digits, such as {levels[0]!r}.",
-                )
-        elif not named and self.counts_rows(batch, column):
-            return (
-                True,
-                f"The column {name!r} counts the rows, and is used as a feature. If it is an index, list it "
-                "under data.exclude.",
-            )
-        return True, None
 
     def layout(self, late: list[Column]) -> Layout:
         """``late`` are columns that are known to have values, though not in the first rows."""
@@ -219,7 +187,7 @@ class Source:
                 empty.append(name)
                 notes.append(f"Left out the column {name!r}, which is empty.")
                 continue
-            use, remark = self._remarks(batch, column)
+            use, remark = remarks(self.reader, batch, column, name in self._explicit | self._categorical)
             columns += [column] * use
             notes += [remark] if remark else []
         if not self._keys.features and any(map(is_unnamed, self.table.header.names)):
@@ -235,7 +203,7 @@ class Source:
         if self._classifies:
             if len(targets) > 1 or targets[0].width > 1:
                 raise InputError("Classification takes one target column of labels.")
-            targets = [Column(targets[0].name, "text")]
+            targets = [replace(targets[0], kind="text")]
         elif text := [target.name.strip() for target in targets if target.kind == "text"]:
             raise InputError(
                 f"The target {text[0]!r} holds text. To predict classes, set model.task to classification."
@@ -272,7 +240,7 @@ class Source:
             )
         return level_codes(text, known)
 
-    def parse(self, batch: Batch, layout: Layout, levels: dict[str, list[str]], counts: dict[str, int]) -> State:
+    def parse(self, batch: Batch, layout: Layout, levels: dict[str, list[str]], counts: dict[str, Any]) -> State:
         """The batch's usable rows as arrays. ``levels`` and ``counts`` gather what is seen on the way."""
         reader, policy = self.reader, self._keys.missing
         for name in layout.empty:
@@ -291,7 +259,7 @@ class Source:
         )
         values = dict(zip(kinds, reader.numbers(batch, kinds), strict=True))
         for name in {*self._targets, *self._key} - set(kinds):
-            labels = reader.labels(batch, name)
+            labels = reader.labels(batch, name, name in self._targets and layout.targets[0].literal)
             if name in self._targets:
                 own = self._codes(batch, layout.targets[0].name, labels, levels).astype(float)
             else:  # a group's hash, cut to the digits that a float holds
@@ -312,6 +280,8 @@ class Source:
                 found.refuse("Fill it in, or set data.missing to drop or mean.")
         dropped = vital.rows | (gaps.rows & (policy == "drop"))
         keep = ~blank & ~dropped
+        if first := gaps.first or vital.first:
+            counts.setdefault("first", first)
         counts["dropped"] += int(dropped.sum())
         counts["filled"] += int((gaps.rows & keep).sum())
         names = [column.name for column in layout.columns if column.kind == "text"]

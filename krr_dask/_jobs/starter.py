@@ -4,10 +4,16 @@ import json
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from krr_dask._data.location import Location
+from krr_dask._jobs.remarks import counts_rows
 from krr_dask._jobs.schema import DataKeys
 from krr_dask._jobs.source import Source
+from krr_dask._tables.coding import Column
+from krr_dask._tables.file import Batch
 from krr_dask.errors import InputError
 
 _ROWS_READ = 1_000_000
@@ -22,7 +28,7 @@ data:
   exclude: {exclude}{exclude_why}
   # id: COLUMN            # not a feature; copied to the predictions
   # categorical: [COLUMN] # numbers to treat as text
-  # na_values: [-999]     # more spellings of a missing value
+  # More spellings of a missing value, such as -999, go in a list under na_values.
   missing: {missing}          # error | drop | mean
   test_fraction: 0.2
   split: random           # or {{group: COLUMN}} or {{time: COLUMN}}
@@ -45,26 +51,42 @@ def _listing(names: list[str]) -> str:
     return ", ".join(map(_quoted, names[:12])) + (f" and {len(names) - 12:,} more" if len(names) > 12 else "") or "none"
 
 
-def write_starter(data: str, target: list[str], file: Path, text_format: dict[str, object], force: bool) -> list[str]:
+def _sentinels(source: Source, batch: Batch, columns: list[Column]) -> list[str]:
+    """A number such as -999, far below the rest of its column, often stands for a missing value."""
+    numeric = {column.name: "number" for column in columns if column.kind == "number"}
+    found = set()
+    for values in source.reader.numbers(batch, numeric):
+        low = np.nanmin(values, initial=0)
+        rest = values[values > low]
+        if low < 0 and np.sum(values == low) >= 5 and len(np.unique(rest)) > 10 and rest.min() - low > np.ptp(rest):
+            found.add(float(low))
+    return [
+        f"The value {value:g} recurs far below the others. If it means missing, add it to data.na_values."
+        for value in sorted(found)
+    ]
+
+
+def write_starter(data: str, target: list[str], file: Path, options: dict[str, Any], force: bool) -> list[str]:
     """Returns what the user should know about the columns."""
     if file.exists() and not force:
         raise InputError(f"{file} exists. Choose another name with -o, or replace it with --force.")
     location = Location.of(data)
-    keys = DataKeys.checked({"train": location.url, "target": target, "missing": "mean", **text_format})
+    keys = DataKeys.checked({"train": location.url, "target": target, "missing": "mean", **options})
     source = Source(keys, location, None, classifies=False)
     batch = source.first_batch()
     target = source.table.header.matching(target, "target column")
     classifies = source.reader.kind(batch, target[0]) in ("text", "boolean")
     source = Source(keys, location, None, classifies)
     layout = source.layout([])
-    used = [column for column in layout.columns if not source.counts_rows(batch, column)] or layout.columns
+    used = [column for column in layout.columns if not counts_rows(batch, column)] or layout.columns
     counts, levels = {"rows": 0, "dropped": 0, "filled": 0}, dict[str, list[str]]()
     for rows, position in source.batches(replace(layout, empty=[])):
         source.parse(rows, replace(layout, empty=[]), levels, counts)
         if position[2] >= _ROWS_READ:
             break
     incomplete = counts["dropped"] + counts["filled"]
-    exclude = [name for name in source.features if name not in {column.name for column in used} | set(layout.empty)]
+    identifiers = [name for name in source.features if name not in {column.name for column in used} | set(layout.empty)]
+    exclude = [*keys.exclude, *identifiers]
     folder = file.absolute().parent
     text = _TEMPLATE.format(
         file=_quoted(file.name)[1:-1],
@@ -72,11 +94,11 @@ def write_starter(data: str, target: list[str], file: Path, text_format: dict[st
             os.path.relpath(location.url, folder) if location.local and not os.path.isabs(data) else location.url
         ),
         target=_quoted(target[0] if len(target) == 1 else target),
-        format="".join(f"  {key}: {_quoted(value)}\n" for key, value in text_format.items()),
+        format="".join(f"  {key}: {_quoted(value)}\n" for key, value in options.items() if key != "exclude"),
         numeric=_listing([column.name for column in used if column.kind != "text"]),
         text=_listing([column.name for column in used if column.kind == "text"]),
         exclude=_quoted(exclude),
-        exclude_why="  # they look like identifiers" * bool(exclude),
+        exclude_why="  # with those that look like identifiers" * bool(identifiers),
         missing="mean " if incomplete else "error",
         task="classification" if classifies else "regression        # or classification",
         output=_quoted(
@@ -84,5 +106,6 @@ def write_starter(data: str, target: list[str], file: Path, text_format: dict[st
         ),
     )
     Location.of(file).write(text.encode())
-    notes = [f"Excluded {_listing(exclude)}, as identifiers."] * bool(exclude)
+    notes = [f"Excluded {_listing(identifiers)}: row numbers, or text that rarely repeats."] * bool(identifiers)
+    notes += _sentinels(source, batch, used + layout.targets)
     return notes + [f"{incomplete:,} rows have missing values, so data.missing is mean."] * bool(incomplete)

@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 
 import numpy as np
+from scipy import sparse
 from scipy.linalg import solve_triangular
 
-from krr_dask._data.rows import stack
+from krr_dask._data.rows import dense, stack
 from krr_dask._linalg.factor import EPSILON, shifted_cholesky, times_lower_transposed
 from krr_dask._model.basis import KernelBasis
 from krr_dask._model.model import Model
@@ -89,6 +90,7 @@ class _Nearest(Posterior):
         owners = np.searchsorted(centers.offsets, wanted, side="right") - 1
         near = stack([centers.block(i).X[wanted[owners == i] - centers.offsets[i]] for i in np.unique(owners)])
         scales = np.sqrt(self._model.arrays["weights"][wanted])
+        X = sparse.csr_matrix(X) if sparse.issparse(near) else dense(X)
         out = np.repeat(self._kernel.diagonal(X)[:, None], len(self._alphas), axis=1)
         for row, own in enumerate(positions):
             Z, scale = near[own], scales[own]

@@ -40,7 +40,9 @@ def _centers(context: Context, rows: Rows, kernel: Kernel, settings: Settings, c
     if not isinstance(settings.centers, str):
         if settings.centers.shape[1] != rows.features:
             raise InputError(f"The centers have {settings.centers.shape[1]} features but X has {rows.features}.")
-        return as_float(dense(settings.centers) if rows.sparse_width is None else sparse.csr_matrix(settings.centers))
+        return as_float(
+            dense(settings.centers) if rows.sparse_width is None else sparse.csr_matrix(settings.centers)
+        ).copy()
     if settings.centers == "uniform":
         return sample(context, rows, count, seed).X
     return _pivoted(context, sample(context, rows, pool_rows(rows.count, count), seed).X, kernel, count, seed)

@@ -28,8 +28,8 @@ class Solution:
     residual: Array
     gap: Array
     converged: Array
-    #: The minimum of the objective, not divided by the weights.
-    objective: Array
+    #: y'c, which is the minimum of the ridge objective over the penalty.
+    signal: Array
     steps: int
     #: The largest relative residual, or gap, after each step.
     history: Array
@@ -105,6 +105,10 @@ def per_column(values: Array, alphas: Array) -> Array:
 
 def relative(norms: Array, reference: Array) -> Array:
     return norms / np.where(reference > 0, reference, 1.0)
+
+
+def over_penalty(objective: Array, shifts: Array) -> Array:
+    return np.divide(objective, shifts, out=np.full(len(shifts), np.nan), where=shifts > 0)
 
 
 def iterate(context: Context, system: cg.System, state: cg.CGState, max_steps: int, tolerance: float) -> cg.CGState:

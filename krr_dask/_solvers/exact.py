@@ -126,7 +126,7 @@ class ExactSolver(Solver):
             residual=residual,
             gap=norms**2 / max(weight, 1e-300),
             converged=norms <= answer.goal,
-            objective=shifts * np.einsum("ij,ij->j", right, answer.u),
+            signal=np.einsum("ij,ij->j", right, answer.u),
             steps=max(answer.steps, 1),
             history=residual.max(keepdims=True) if answer.history is None else answer.history,
             rank=answer.rank,

@@ -15,7 +15,7 @@ from krr_dask._plan.exact import CHOLESKY_PENALTIES
 from krr_dask._plan.features import PIECE_ROWS
 from krr_dask._plan.sizes import FLOPS
 from krr_dask._runtime.context import Context
-from krr_dask._solvers.base import Ridge, Solution, per_column, relative
+from krr_dask._solvers.base import Ridge, Solution, over_penalty, per_column, relative
 from krr_dask._solvers.features import Features, FeatureSolver
 from krr_dask._tiles.base import spans
 from krr_dask._types import Array, State
@@ -138,7 +138,7 @@ class _OnePassSolver(FeatureSolver):
             residual=residual,
             gap=relative(norms**2, shifts * weight),
             converged=residual <= self.settings.tol,
-            objective=objective,
+            signal=over_penalty(objective, shifts),
             steps=1,
             history=residual.max(keepdims=True),
             least_squares=singular,

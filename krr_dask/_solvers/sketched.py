@@ -16,7 +16,7 @@ from krr_dask._linalg.factor import EPSILON, ShiftedInverse, add_gram, mirror_up
 from krr_dask._linalg.threads import blas_threads
 from krr_dask._model.basis import Basis
 from krr_dask._runtime.context import Context
-from krr_dask._solvers.base import Ridge, Solution, iterate, per_column, relative
+from krr_dask._solvers.base import Ridge, Solution, iterate, over_penalty, per_column, relative
 from krr_dask._solvers.features import FeatureSolver
 from krr_dask._tiles import loops
 from krr_dask._tiles.base import spans
@@ -199,7 +199,7 @@ class SketchedSolver(FeatureSolver):
             residual=relative(state.best_norm, reference),
             gap=relative(state.best_norm**2, shifts * system.weight),
             converged=state.best_norm <= state.goal,
-            objective=system.squares - np.einsum("ij,ij->j", system.right, state.best),
+            signal=over_penalty(system.squares - np.einsum("ij,ij->j", system.right, state.best), shifts),
             steps=max(state.steps, 1),
             history=state.history * self.settings.tol,
         )

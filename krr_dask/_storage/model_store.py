@@ -103,7 +103,12 @@ def _write(location: Location, model: Model, settings: dict[str, Any], interface
         "settings": settings,
         "classes": None
         if model.classes is None
-        else {"labels": describe(model.classes.tolist()), "dtype": model.classes.dtype.str},
+        else {
+            "labels": describe(
+                (model.classes.astype(str) if model.classes.dtype.kind == "M" else model.classes).tolist()
+            ),
+            "dtype": model.classes.dtype.str,
+        },
         "facts": plain(model.facts),
         "interface": plain(interface),
     }

@@ -29,6 +29,19 @@ def _column(values: Array, source: object) -> Any:
     return pa.array(values.tolist() if values.dtype.kind == "T" else values.astype(values.dtype.newbyteorder("=")))
 
 
+def _legible(values: Any) -> Any:
+    """Bytes that are not text, such as UUIDs, as hexadecimal."""
+    values = values.storage if isinstance(values, pa.ExtensionArray) else values
+    if not any(
+        test(values.type) for test in (pa.types.is_binary, pa.types.is_large_binary, pa.types.is_fixed_size_binary)
+    ):
+        return values
+    try:
+        return values.cast(pa.string())
+    except pa.ArrowInvalid:
+        return pa.array([value and value.hex() for value in values.to_pylist()], pa.string())
+
+
 class _TypedFile(TableFile):
     kind: str
     _count: int
@@ -64,18 +77,10 @@ class ParquetFile(_TypedFile):
         with self._open() as file:
             parquet = pq.ParquetFile(file)
             self._names, self._count = parquet.schema_arrow.names, parquet.metadata.num_rows
-        # A folder written with partitions keeps those columns in its paths.
-        folders = (part.split("=", 1) for part in location.url.split("/")[:-1] if "=" in part)
-        self._partitions = {name: value for name, value in folders if name not in self._names}
         self.header = Header(self._names, location)
 
-    def add_partitions(self, root: Location) -> None:
-        below = self.location.url.removeprefix(root.url)
-        self._partitions = {name: value for name, value in self._partitions.items() if f"/{name}={value}/" in below}
-        self.header = Header([*self._names, *self._partitions], self.location)
-
     def batches(self, names: Sequence[str], skip: int, rows: int) -> Iterator[Batch]:
-        stored = {name: [*self._names, *self._partitions][self.header.position(name)] for name in names}
+        stored = {name: self._names[self.header.position(name)] for name in names}
         with self._open() as file:
             # Without these two options Arrow holds a whole row group, or the whole file.
             parquet, start = pq.ParquetFile(file, pre_buffer=False, buffer_size=1 << 16), 0
@@ -86,12 +91,8 @@ class ParquetFile(_TypedFile):
                     continue
                 values = sum(group.column(i).num_values for i in range(group.num_columns))
                 step = int(np.clip(BLOCK_BYTES * group.num_rows // max(8 * values, 1), 16, rows))
-                read = [name for name in stored.values() if name in self._names]
-                for table in parquet.iter_batches(step, [number], read, use_threads=False):
-                    columns = {
-                        name: table.column(own) if own in read else pa.repeat(self._partitions[own], len(table))
-                        for name, own in stored.items()
-                    }
+                for table in parquet.iter_batches(step, [number], list(stored.values()), use_threads=False):
+                    columns = {name: _legible(table.column(own)) for name, own in stored.items()}
                     if start + len(table) > skip:
                         yield self._batch(columns, start, len(table)).part(max(skip - start, 0), len(table))
                     start += len(table)

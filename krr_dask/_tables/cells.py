@@ -1,5 +1,7 @@
 """From a column of cells to numbers or labels. Whatever cannot be read is an error that names its place."""
 
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +16,7 @@ from krr_dask._tables.file import Batch
 from krr_dask._tables.numbers import mask, parse_numbers, readable
 from krr_dask._tables.table import Dialect
 from krr_dask._types import Array, Matrix
-from krr_dask.errors import InputError
+from krr_dask.errors import DataWarning, InputError
 
 #: Missing in any column, and also missing where a number or a date is expected. Letter case is ignored.
 MISSING = ("", "na", "n/a", "nan", "null", "#n/a", "<na>", "\\n", "nat")
@@ -38,12 +40,17 @@ MISSING_NUMBER = (
 )
 _TRUE, _FALSE = ("true", "yes"), ("false", "no")
 _SAMPLE = 2000
+_MOST_WARNINGS = 10
 
 
 def _is_text(values: Any) -> bool:
     return (
         pa.types.is_string(values.type) or pa.types.is_large_string(values.type) or pa.types.is_string_view(values.type)
     )
+
+
+def _is_vector(values: Any) -> bool:
+    return not isinstance(values, pa.Array) or hasattr(values.type, "value_type")
 
 
 def _decoded(values: Any) -> Any:
@@ -54,47 +61,73 @@ def _among(text: Any, spellings: Any) -> Any:
     return pc.is_in(pc.utf8_lower(text), pa.array(list(spellings), pa.string()))
 
 
+def note(message: str) -> None:
+    warnings.warn(message, DataWarning, stacklevel=2)
+
+
 @dataclass
 class CellReader:
-    """Reads one table. What it learns of the table's conventions, it keeps to for the rest of the rows."""
+    """Reads one table. What it learns of a file's conventions, it keeps to for the rest of that file."""
 
     dialect: Dialect
-    delimiter: str | None
-    #: The conventions found so far, and those of the training file, which settle a tie.
+    #: Whether a few unreadable cells or lines count as missing, with a warning, and not as an error.
+    lenient: bool = False
+    #: The conventions found in this file, and those of earlier files or of training, which settle a tie.
     found: dict[str, str] = field(default_factory=dict)
     fallback: dict[str, str] = field(default_factory=dict)
+    _warnings: int = 0
 
-    def _text(self, values: Any, numeric: bool) -> Any:
+    @property
+    def conventions(self) -> dict[str, str]:
+        return {key: value for key, value in (self.fallback | self.found).items() if key != "file"}
+
+    def _enter(self, batch: Batch) -> None:
+        if self.found.get("file") != batch.place:
+            self.fallback, self.found = self.conventions, {"file": batch.place}
+
+    def _unreadable(self, batch: Batch, count: int, problem: str, fix: str) -> None:
+        """Many faults point to a misread format, so leniency ends at 1% of the rows."""
+        if not self.lenient or count > max(2, batch.count // 100):
+            hint = (
+                f" There are {count:,} such rows nearby."
+                if count > 1
+                else " With data.missing set to drop or mean, it counts as missing."
+            )
+            raise InputError(f"{problem}. {fix}.{hint}")
+        self._warnings += 1
+        if self._warnings <= _MOST_WARNINGS:
+            note(f"{problem}. It counts as missing{f', like {count - 1:,} more nearby' if count > 1 else ''}.")
+
+    def _text(self, values: Any, missing: Sequence[str] = MISSING + MISSING_NUMBER) -> Any:
         """Trimmed text with missing cells as null."""
         text = pc.utf8_trim_whitespace(pc.cast(values, pa.string()))
-        if (
-            self.delimiter and pc.any(pc.starts_with(text, '"')).as_py()
-        ):  # quoted after a space, so the parser kept the quotes
+        if pc.any(pc.starts_with(text, '"')).as_py():  # quoted after a space, so the parser kept the quotes
             text = pc.replace_substring_regex(text, '^"(.*)"$', r"\1")
-        spellings = (
-            *MISSING,
-            *(MISSING_NUMBER if numeric else ()),
-            *(value.strip().lower() for value in self.dialect.na_values),
+        return pc.if_else(
+            _among(text, [*missing, *(value.strip().lower() for value in self.dialect.na_values)]), None, text
         )
-        return pc.if_else(_among(text, spellings), None, text)
 
     def blank_rows(self, batch: Batch) -> Array:
-        """Rows of a text file with nothing in any cell."""
-        blank = np.full(batch.count, self.delimiter is not None)
+        """Rows of a text file with nothing in any cell. Lines that could not be split are reported here."""
+        damaged = batch.damaged
+        if damaged.any():
+            row = int(damaged.argmax())
+            problem = f"{batch.where(row)} {batch.faults[batch.first + row]}"
+            self._unreadable(batch, int(damaged.sum()), problem, "Remove that line, or mend its separators and quotes")
+        blank = ~damaged & (batch.delimiter is not None)
         for values in batch.columns.values():
-            if not blank.any():
-                break
-            if isinstance(values, pa.Array) and _is_text(values):
+            if blank.any() and isinstance(values, pa.Array) and _is_text(values):
                 blank &= mask(pc.equal(pc.utf8_trim_whitespace(values), ""))
-        return blank
+        # With one column, an empty line before the last value is a missing value.
+        return np.logical_and.accumulate(blank[::-1])[::-1] if batch.single else blank
 
     def kind(self, batch: Batch, name: str) -> str | None:
         """number, boolean, date, vector or text, by the majority of the cells; None if all are missing."""
         values = _decoded(batch.columns[name])
-        if not isinstance(values, pa.Array) or hasattr(values.type, "value_type"):
+        if _is_vector(values):
             return "vector"
         if not _is_text(values):
-            kinds = {"boolean": pa.types.is_boolean, "date": pa.types.is_temporal, "text": pa.types.is_binary}
+            kinds = {"boolean": pa.types.is_boolean, "date": pa.types.is_temporal}
             if pa.types.is_nested(values.type):
                 raise InputError(
                     f"The column {name!r} holds {values.type} values. Flatten it, or list it under data.exclude."
@@ -102,10 +135,12 @@ class CellReader:
             kind = next((kind for kind, test in kinds.items() if test(values.type)), "number")
             empty = values.null_count == len(values) or (kind == "number" and np.isnan(self._typed(values)).all())
             return None if empty else kind
-        text = self._text(values, numeric=True).drop_null()
+        text = self._text(values).drop_null()
         if len(text) == 0:
             return None
         sample = text[:_SAMPLE]
+        if self.dialect.date_format and dates.has_format(pc.unique(sample).to_pylist(), self.dialect.date_format):
+            return "date"
         if np.logical_or(*readable(sample)).mean() > 0.5:
             return "number"
         if mask(_among(text, _TRUE + _FALSE)).all():
@@ -121,37 +156,42 @@ class CellReader:
         )
 
     def _decimal(self, batch: Batch, numeric: list[str]) -> str:
-        """The table's decimal mark, from the first cells that can be read only one way."""
-        if known := self.dialect.decimal or self.found.get("decimal"):
-            return known
+        """The file's decimal mark, from the first cells that can be read only one way."""
+        key = f"decimal {batch.delimiter}"  # another separator suggests another locale
+        if self.dialect.decimal:
+            self.found[key] = self.dialect.decimal
+        if key in self.found:
+            return self.found[key]
         evidence, doubtful = dict[str, int](), None
         for name in numeric:
             if isinstance(values := _decoded(batch.columns[name]), pa.Array) and _is_text(values):
                 rows = np.flatnonzero(mask(pc.match_substring_regex(values, "[.,]")))[:_SAMPLE]
-                text = self._text(values.take(rows), numeric=True)
+                text = self._text(values.take(rows))
                 point, comma = readable(text)
                 for mark, own in ((".", point & ~comma), (",", comma & ~point)):
                     evidence[mark] = evidence.get(mark, 0) + int(own.sum())
-                unsure = point & comma & (mask(pc.match_substring(text, ",")) | (self.delimiter == ";"))
+                unsure = point & comma & (mask(pc.match_substring(text, ",")) | (batch.delimiter == ";"))
                 if unsure.any():
                     doubtful = (
                         doubtful
                         or f"{batch.where(rows[unsure.argmax()])} has {text[unsure.argmax()].as_py()!r} in {name!r}"
                     )
         if any(evidence.values()):
-            self.found["decimal"] = max(evidence, key=lambda mark: evidence[mark])
-        elif doubtful and "decimal" not in self.fallback:
+            self.found[key] = max(evidence, key=lambda mark: evidence[mark])
+        elif doubtful and key not in self.fallback:
             raise InputError(
                 f"{doubtful}, where the mark could be a decimal one or group thousands. Say which is the decimal mark: "
                 "data.decimal in a job, or --decimal for predict."
             )
-        return self.found.get("decimal") or (self.fallback["decimal"] if doubtful else ".")
+        return self.found.get(key) or (self.fallback[key] if doubtful else ".")
 
     def _date_format(self, batch: Batch, name: str, text: Any) -> str:
         key = f"date {name}"
         if key not in self.found:
             cells = pc.unique(text.drop_null()).to_pylist()
             forms = self._date_formats(cells) if cells else []
+            if cells and not forms and key in self.fallback:
+                forms = [self.fallback[key]]
             if len(forms) > 1 and self.fallback.get(key) not in forms:
                 raise InputError(
                     f"The dates in column {name!r} from {batch.where(0)}, such as {cells[0]!r}, could be day "
@@ -178,7 +218,7 @@ class CellReader:
             if sparse.issparse(values):
                 values.sum_duplicates()
             return values
-        if not hasattr(values.type, "value_type") or _is_text(values.flatten()):
+        if not _is_vector(values) or not pa.types.is_primitive(values.type.value_type):
             raise InputError(f"The column {name!r} must hold a list of numbers in each row, not {values.type}.")
         lengths = pc.list_value_length(values).fill_null(-1).to_numpy()
         width = int(lengths[np.argmax(lengths >= 0)])
@@ -198,7 +238,7 @@ class CellReader:
                 return self._typed(values)  # the usual case, and many times faster
             except pa.ArrowInvalid:
                 pass
-        text = self._text(values, numeric=True)
+        text = self._text(values)
         if kind == "date":
             numbers = dates.parse_dates(text.to_numpy(zero_copy_only=False), self._date_format(batch, name, text))
             stray = np.isnan(numbers) & mask(pc.is_valid(text))
@@ -210,39 +250,48 @@ class CellReader:
         if stray.any():
             row = int(stray.argmax())
             expected = f"a number with the decimal mark {decimal!r}" if kind == "number" else f"a {kind} like the rest"
-            raise InputError(
-                f"{batch.where(row)} has {text[row].as_py()[:60]!r} in column {name!r}, which is not "
-                f"{expected}. Correct it, "
-                "add it to data.na_values if it means missing, or list the column under data.categorical "
-                "or data.exclude."
+            self._unreadable(
+                batch,
+                int(stray.sum()),
+                f"{batch.where(row)} has {text[row].as_py()[:60]!r} in column {name!r}, which is not {expected}",
+                "Correct it, or fit with it under data.na_values, or with the column under data.categorical "
+                "or data.exclude",
             )
         return numbers
 
     def numbers(self, batch: Batch, kinds: dict[str, str]) -> list[Matrix]:
         """Each of these columns as a matrix of floats, with NaN where a value is missing."""
+        self._enter(batch)
         decimal, out = self._decimal(batch, [name for name, kind in kinds.items() if kind == "number"]), []
         codes = parse_numbers(pa.array(self.dialect.na_values, pa.string()), ".")[0] if self.dialect.na_values else None
         for name, kind in kinds.items():
             values = _decoded(batch.columns[name])
-            if kind == "vector" or not isinstance(values, pa.Array) or hasattr(values.type, "value_type"):
+            if kind == "vector" or _is_vector(values):
                 matrix = self._vectors(batch, name)
+            elif _is_text(values):
+                matrix = self._from_text(batch, name, kind, decimal)[:, None]
+            elif (kind == "date") != pa.types.is_temporal(values.type) and values.null_count < len(values):
+                raise InputError(
+                    f"{batch.where(0)} has {values.type} values in column {name!r}, which held a {kind} "
+                    "before. Convert it."
+                )
             else:
-                matrix = (self._from_text(batch, name, kind, decimal) if _is_text(values) else self._typed(values))[
-                    :, None
-                ]
+                matrix = self._typed(values)[:, None]
             if codes is not None and not sparse.issparse(matrix):
                 matrix = np.where(np.isin(matrix, codes), np.nan, matrix)
             out.append(matrix)
         return out
 
-    def labels(self, batch: Batch, name: str) -> Any:
-        """A column as text, with null where missing. 7, 7.0 and "7" are one label."""
+    def labels(self, batch: Batch, name: str, literal: bool = False) -> Any:
+        """A column as text, with null where missing. 7, 7.0 and "7" are one label; if ``literal``, so is "NA"."""
         values = _decoded(batch.columns[name])
         if not isinstance(values, pa.Array):
             if values.shape[1] != 1:
                 raise InputError(f"The column {name!r} holds {values.shape[1]} values a row, so it cannot be a label.")
             values = pa.array(values[:, 0])
         encoded = pc.dictionary_encode(pc.cast(values, pa.string()))
-        levels = pc.replace_substring_regex(self._text(encoded.dictionary, numeric=False), r"^(-?\d+)[.,]0+$", r"\1")
+        levels = pc.replace_substring_regex(
+            self._text(encoded.dictionary, [""] if literal else MISSING), r"^(-?\d+)[.,]0+$", r"\1"
+        )
         levels = pc.if_else(_among(levels, ("true", "false")), pc.utf8_lower(levels), pc.utf8_normalize(levels, "NFC"))
         return levels.take(encoded.indices)

@@ -1,6 +1,5 @@
 """How a table's columns become features: numbers first, then one column for each level of each text."""
 
-import warnings
 from collections import Counter
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -11,10 +10,10 @@ import pyarrow.compute as pc
 from scipy import sparse
 
 from krr_dask._data.rows import dense
-from krr_dask._tables.cells import CellReader
+from krr_dask._tables.cells import CellReader, note
 from krr_dask._tables.file import Batch
 from krr_dask._types import Array, Matrix
-from krr_dask.errors import DataWarning, InputError
+from krr_dask.errors import InputError
 
 MOST_LEVELS = 1000
 #: With more one-hot columns than this, the features are held sparse.
@@ -23,16 +22,14 @@ _DENSE_LEVELS = 256
 NO_LEVEL = ""
 
 
-def note(message: str) -> None:
-    warnings.warn(message, DataWarning, stacklevel=2)
-
-
 @dataclass(frozen=True)
 class Column:
     name: str
     kind: str
     width: int = 1
     levels: list[str] = field(default_factory=list)
+    #: Whether a text such as "NA" is a level like any other.
+    literal: bool = False
 
 
 def side_by_side(matrices: list[Matrix], rows: int) -> Matrix:
@@ -71,10 +68,16 @@ class Gaps:
                 f"{self._batch.where(int(bad[0]))} has {what} in column {name!r}. Correct it or remove the row."
             )
 
+    @property
+    def first(self) -> str | None:
+        return self._first and f"{self._batch.where(self._first[0])}, column {self._first[1]!r}"
+
     def refuse(self, fix: str) -> None:
         if self._first is not None:
             row, name = self._first
-            raise InputError(f"{self._batch.where(row)} has a missing value (empty or NaN) in column {name!r}. {fix}")
+            raise InputError(
+                f"{self._batch.where(row)} has a missing value (empty, NA, NaN or the like) in column {name!r}. {fix}"
+            )
 
 
 def read_features(reader: CellReader, batch: Batch, columns: list[Column], gaps: Gaps) -> tuple[Matrix, list[Any]]:
@@ -89,7 +92,9 @@ def read_features(reader: CellReader, batch: Batch, columns: list[Column], gaps:
                 f"{batch.where(0)} has {width:,} values in {column.name!r}, where {column.width:,} are expected."
             )
         gaps.add_numbers(column.name, matrices[position])
-    texts = {column.name: reader.labels(batch, column.name) for column in columns if column.kind == "text"}
+    texts = {
+        column.name: reader.labels(batch, column.name, column.literal) for column in columns if column.kind == "text"
+    }
     for name, text in texts.items():
         gaps.add(name, text.is_null().to_numpy(zero_copy_only=False))
     return side_by_side(matrices, batch.count), [text.fill_null(NO_LEVEL) for text in texts.values()]
@@ -156,7 +161,7 @@ class Coding:
         numbers, texts = read_features(reader, batch, self.columns, gaps)
         if self.missing == "error":
             gaps.refuse("Fill it in, or fit with data.missing set to drop or mean.")
-        usable = ~blank & ~(gaps.rows & (self.missing == "drop"))
+        usable = ~blank & ~batch.damaged & ~(gaps.rows & (self.missing == "drop"))
         counts["incomplete"] += int(gaps.rows.sum())
         codes = [level_codes(text, column.levels) for text, column in zip(texts, self.texts, strict=True)]
         for text, column, code in zip(texts, self.texts, codes, strict=True):

@@ -11,7 +11,7 @@ from krr_dask._types import Array
 ISO = "ISO8601"
 _DAYS = (
     *(f"{a}{mark}{b}{mark}{year}" for year in ("%Y", "%y") for mark in "/-" for a, b in (("%d", "%m"), ("%m", "%d"))),
-    *("%d.%m.%Y", "%d.%m.%y", "%Y/%m/%d", "%Y.%m.%d"),
+    *("%d.%m.%Y", "%d.%m.%y", "%Y/%m/%d", "%Y.%m.%d", "%Y-%m"),
     *(
         form.replace("%b", month)
         for month in ("%b", "%B")
@@ -21,7 +21,8 @@ _DAYS = (
 _CLOCKS = ("%H:%M", "%H:%M:%S", "%H:%M:%S.%f", "%I:%M %p", "%I:%M:%S %p", "%H.%M.%S")
 _FORMATS = (ISO, *_DAYS, *(f"{day} {clock}" for day in _DAYS for clock in _CLOCKS), *_CLOCKS)
 _SHAPE = re.compile(
-    r"\d{1,4}[-/.]\d{1,2}[-/.]\d|\d{1,2}:\d\d|\d{1,2}[- ][A-Za-z]{3,9}[- ]\d|[A-Za-z]{3,9} \d{1,2},? \d{4}"
+    r"(19|20)\d\d-[01]\d$|\d{1,4}[-/.]\d{1,2}[-/.]\d|\d{1,2}:\d\d|\d{1,2}[- ][A-Za-z]{3,9}[- ]\d|[A-Za-z]{3,9} "
+    r"\d{1,2},? \d{4}"
 )
 
 
@@ -39,6 +40,12 @@ def parse_dates(cells: Sequence[str | None] | Array, form: str) -> Array:
     if is_clock(form):
         return ((parsed - parsed.dt.normalize()).dt.total_seconds() / 3600).to_numpy(float)
     return ((parsed - pd.Timestamp(0, unit="s", tz="UTC")).dt.total_seconds() / 86400).to_numpy(float)
+
+
+def has_format(cells: Sequence[str], form: str) -> bool:
+    """Whether every cell is spelled just as the form would write it, so that plain numbers do not pass for dates."""
+    written = pd.to_datetime(pd.Series(cells, dtype=object), format=form, errors="coerce", utc=True).dt.strftime(form)
+    return written.tolist() == list(cells)
 
 
 def best_formats(cells: Sequence[str]) -> list[str]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 from fsspec.utils import infer_compression
@@ -73,6 +74,10 @@ class DelimitedFile(TableFile):
         # A separator may end the header and not the rows, or the rows and not the header.
         if later and not "".join(names[len(later[0]) :] + later[0][len(names) :]).strip():
             names = (names + [""] * len(later[0]))[: len(later[0])]
+        elif later and all(
+            len(row) == len(names) + 1 for row in later[:-1] or later
+        ):  # R writes row names with no heading
+            names = ["", *names]
         self.header = Header(names, location)
 
     @contextmanager
@@ -115,50 +120,60 @@ class DelimitedFile(TableFile):
                 odd, extra = odd ^ line.count('"') % 2, extra + len(line)
             yield "".join(pieces).encode()
 
-    def _parsed(self, block: bytes, positions: list[int], first_line: int) -> Any:
-        width, faults = len(self.header.names), []
+    def _check_quotes(self, block: bytes, first_line: int) -> None:
+        """Arrow lets an unclosed quote swallow the rows after it, so cells of several lines are checked strictly."""
+        reader, line = csv.reader(io.StringIO(block.decode()), delimiter=self.delimiter or ",", strict=True), 0
+        try:
+            for _ in reader:
+                line = reader.line_num
+        except csv.Error as error:
+            raise InputError(
+                f"{self.location}, line {first_line + line:,} opens a quote that is not closed properly ({error}). "
+                "Close it, or double it if it is part of the text."
+            ) from error
+
+    def _parsed(self, block: bytes, names: Sequence[str], first: int) -> Batch:
+        width, skipped, faults = len(self.header.names), [], {}
 
         def ragged(row: Any) -> str:
-            if not row.text.replace(self.delimiter, "").strip():
-                return "skip"
-            faults.append(row)
-            return "error"
+            skipped.append(row.number - 1)
+            if row.text.replace(self.delimiter, "").strip():
+                faults[first + row.number - 1] = (
+                    f"has {row.actual_columns} cells where the header has {width}: {row.text[:80]!r}"
+                )
+            return "skip"
 
-        keys = [str(position) for position in positions]
-        try:
-            table = pyarrow.csv.read_csv(
-                pa.BufferReader(block),
-                pyarrow.csv.ReadOptions(
-                    column_names=list(map(str, range(width))), use_threads=False, block_size=len(block) + 1
-                ),
-                pyarrow.csv.ParseOptions(
-                    delimiter=self.delimiter,
-                    newlines_in_values=True,
-                    ignore_empty_lines=False,
-                    invalid_row_handler=ragged,
-                ),
-                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string()), include_columns=keys),
-            )
-        except pa.ArrowInvalid as error:
-            if not faults:
-                raise InputError(
-                    f"Cannot parse {self.location} after line {first_line - 1:,} ({error}). Check its quotes."
-                ) from error
-            row = faults[0]
-            raise InputError(
-                f"{self.location}, line {first_line + row.number - 1:,} has {row.actual_columns} cells where "
-                "the header has "
-                f"{width}: {row.text[:80]!r}. Remove that line, or mend its separators and quotes."
-            ) from error
-        return table
+        keys = [str(self.header.position(name)) for name in names]
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(block),
+            pyarrow.csv.ReadOptions(
+                column_names=list(map(str, range(width))), use_threads=False, block_size=len(block) + 1
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=self.delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=ragged
+            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string()), include_columns=keys),
+        )
+        count, columns = len(table) + len(skipped), [column.combine_chunks() for column in table.columns]
+        if count < block.count(b"\n") + (not block.endswith(b"\n")):
+            self._check_quotes(block, first)
+        if skipped:  # they come back as empty rows, so that every row keeps its line's number
+            absent = np.isin(np.arange(count), skipped)
+            columns = [column.take(pa.array(np.cumsum(~absent) - 1, mask=absent)).fill_null("") for column in columns]
+        return Batch(
+            dict(zip(names, columns, strict=False)),
+            count,
+            first,
+            f"{self.location}, line",
+            self.delimiter,
+            width == 1,
+            faults,
+        )
 
     def batches(self, names: Sequence[str], skip: int, rows: int) -> Iterator[Batch]:
-        positions, done = [self.header.position(name) for name in names], 0
+        done = 0
         with self._open() as file:
             for block in self._blocks(file):
-                first = self._header_line + 1 + done
-                table = self._parsed(block, positions, first)
-                columns = {name: column.combine_chunks() for name, column in zip(names, table.columns, strict=True)}
-                batch = Batch(columns, len(table), first, f"{self.location}, line")
+                batch = self._parsed(block, names, self._header_line + 1 + done)
                 yield from (batch.part(start, start + rows) for start in range(max(skip - done, 0), batch.count, rows))
                 done += batch.count

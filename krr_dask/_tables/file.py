@@ -2,11 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
 
 from krr_dask._data.location import Location
 from krr_dask._tables.names import Header
+from krr_dask._types import Array
 
 
 @dataclass(frozen=True)
@@ -18,13 +23,22 @@ class Batch:
     #: The number that an error gives the first row, after ``place``.
     first: int
     place: str
+    #: The separator, if every cell arrived as text; and whether the file has just one column.
+    delimiter: str | None = None
+    single: bool = False
+    #: What is wrong with the lines that could not be split, by their number. Their cells are empty.
+    faults: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def damaged(self) -> Array:
+        return np.isin(np.arange(self.first, self.first + self.count), list(self.faults))
 
     def where(self, row: int) -> str:
         return f"{self.place} {self.first + row:,}"
 
     def part(self, start: int, stop: int) -> "Batch":
         columns = {name: values[start:stop] for name, values in self.columns.items()}
-        return Batch(columns, min(stop, self.count) - start, self.first + start, self.place)
+        return replace(self, columns=columns, count=min(stop, self.count) - start, first=self.first + start)
 
 
 class TableFile(ABC):
@@ -46,3 +60,30 @@ class TableFile(ABC):
     def contents(self) -> list[Location]:
         """The files whose bytes decide what is read."""
         return [self.location]
+
+
+class PartitionedFile(TableFile):
+    """A file below ``name=value`` folders, which stand for columns."""
+
+    def __init__(self, file: TableFile, folders: list[str]) -> None:
+        super().__init__(file.location)
+        pairs = (map(unquote, folder.split("=", 1)) for folder in folders)
+        self._values = {name: value for name, value in pairs if not file.header.has(name)}
+        self._file, self.delimiter = file, file.delimiter
+        self.header = Header([*file.header.names, *self._values], file.location)
+
+    def batches(self, names: Sequence[str], skip: int, rows: int) -> Iterator[Batch]:
+        values = {name: self._values.get(self.header.names[self.header.position(name)]) for name in names}
+        for batch in self._file.batches([name for name in names if values[name] is None], skip, rows):
+            added = {
+                name: pa.repeat(value.replace("__HIVE_DEFAULT_PARTITION__", ""), batch.count)
+                for name, value in values.items()
+                if value is not None
+            }
+            yield replace(batch, columns=batch.columns | added)
+
+    def row_count(self) -> int:
+        return self._file.row_count()
+
+    def contents(self) -> list[Location]:
+        return self._file.contents()

@@ -34,7 +34,7 @@ def _encoded(frame: pd.DataFrame, coding: Coding) -> Matrix:
     columns = {column.name: _arrow(frame.iloc[:, header.position(column.name)]) for column in coding.columns}
     if len(frame) == 0:
         return np.empty((0, len(coding.one_hot())))
-    reader, counts = CellReader(Dialect(na_values=coding.na_values), None, fallback=coding.conventions), Counter[str]()
+    reader, counts = CellReader(Dialect(na_values=coding.na_values), fallback=coding.conventions), Counter[str]()
     X, _ = coding.apply(
         reader, Batch(columns, len(frame), 0, "The data frame's row"), np.zeros(len(frame), bool), counts
     )

@@ -10,7 +10,7 @@ from fsspec.utils import infer_compression
 from krr_dask._data.location import Location
 from krr_dask._tables.binary import NpyFile, ParquetFile, SparseFile, ZarrFile
 from krr_dask._tables.delimited import DelimitedFile
-from krr_dask._tables.file import Batch, TableFile
+from krr_dask._tables.file import Batch, PartitionedFile, TableFile
 from krr_dask.errors import InputError
 
 _TYPED: dict[str, Callable[[Location], TableFile]] = {
@@ -60,7 +60,10 @@ def _members(location: Location) -> list[Location]:
     paths = sorted(fs.glob(url)) if glob.has_magic(url) else []
     if not paths:
         raise InputError(f"{location} does not exist. In a job, a relative path starts at the job file's folder.")
-    return [Location(path if location.local else fs.unstrip_protocol(path), location.options) for path in paths]
+    matches = [Location(path if location.local else fs.unstrip_protocol(path), location.options) for path in paths]
+    return [
+        member for match in matches if match.name[:1] not in "._" or len(matches) == 1 for member in _members(match)
+    ]
 
 
 def _open(location: Location, wanted: Sequence[str], dialect: Dialect) -> TableFile:
@@ -83,10 +86,15 @@ class Table:
             self.files = [_open(member, wanted, dialect) for member in _members(location)]
         except OSError as error:
             raise InputError(f"Cannot read {location}: {error}.") from error
-        for file in self.files:
-            if isinstance(file, ParquetFile):
-                file.add_partitions(location)
+        for number, file in enumerate(self.files):
+            if folders := self._partitions(file):
+                self.files[number] = PartitionedFile(file, folders)
         self.header = self.files[0].header
+
+    def _partitions(self, file: TableFile) -> list[str]:
+        """The ``name=value`` folders that the table's own path does not spell out."""
+        given = self.location.url.split("/")
+        return [part for part in file.location.url.split("/")[:-1] if "=" in part and part not in given]
 
     def require(self, names: Sequence[str], role: str = "column") -> None:
         for file in self.files:
@@ -104,7 +112,7 @@ class Table:
         hasher = hashlib.sha256()
         for file in self.files:
             for content in file.contents():
-                partitions = [part for part in content.url.removeprefix(self.location.url).split("/") if "=" in part]
+                partitions = self._partitions(file)
                 with content.fs.open(content.url, "rb") as handle:
                     own = hashlib.file_digest(handle, "sha256").hexdigest()
                 hasher.update(f"{content.url.removeprefix(file.location.url)} {partitions} {own}".encode())

@@ -8,13 +8,14 @@ import numpy as np
 from scipy.linalg import LinAlgWarning
 from sklearn.exceptions import ConvergenceWarning
 
+from krr_dask._blocked.passes import sample
 from krr_dask._data.rows import Block, Rows
 from krr_dask._model.model import Model, working_kernel
 from krr_dask._runtime.context import Context
 from krr_dask._settings import Settings
 from krr_dask._solvers.base import Ridge, Solution, Solver
 from krr_dask._solvers.make import make_solver
-from krr_dask._training.newton import Newton
+from krr_dask._training.newton import Newton, robust_spread
 from krr_dask._training.problem import Data, Problem, make_plan, prepared, shape_of
 from krr_dask._types import Array
 from krr_dask.errors import InputError
@@ -33,7 +34,7 @@ def _one_target(block: Block, column: int) -> Block:
 
 def side_by_side(solutions: Sequence[Solution]) -> Solution:
     longest = max(solutions, key=lambda solution: solution.steps)
-    names = ("coefficients", "intercept", "residual", "gap", "converged", "objective")
+    names = ("coefficients", "intercept", "residual", "gap", "converged", "signal")
     columns = {name: np.concatenate([getattr(solution, name) for solution in solutions], axis=-1) for name in names}
     return Solution(**columns, steps=longest.steps, history=longest.history)  # type: ignore[arg-type]
 
@@ -41,9 +42,10 @@ def side_by_side(solutions: Sequence[Solution]) -> Solution:
 def newton_path(context: Context, problem: Problem, solver: Solver, rows: Rows, alphas: Array) -> Solution:
     """Each target alone, its penalties from the largest down, each warm-starting the next."""
     loss, found = problem.settings.make_loss(), {}
+    labels = sample(context, rows.map(Block.without_features), 20_000, 0)
     for target in range(rows.targets):
         own, warm = rows.map(partial(_one_target, column=target), targets=1), None
-        spread = float(problem.survey.y_deviation[target])
+        spread = robust_spread(labels.y[:, target], labels.w)
         for position in np.argsort(-alphas[:, target], kind="stable").tolist():
 
             def work(
@@ -91,8 +93,6 @@ def finish(context: Context, problem: Problem, solver: Solver, alphas: Array) ->
         raise InputError("The fit overflowed. Scale the features and the targets to moderate sizes.")
     _report(solution, problem)
     basis, coefficients, arrays = solver.export(context, solution.coefficients)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        signal = solution.objective / alphas / problem.survey.active
     facts = {
         "solver": plan.solver,
         "route": plan.route,
@@ -108,10 +108,9 @@ def finish(context: Context, problem: Problem, solver: Solver, alphas: Array) ->
         "preconditioner_rank": int(solution.rank),
         "residual": solution.residual.tolist(),
         "duality_gap": solution.gap.tolist(),
-        "objective": solution.objective.tolist(),
         "history": solution.history.tolist(),
     }
-    arrays["signal_variance"] = signal
+    arrays["signal_variance"] = solution.signal / problem.survey.active
     return Model(
         settings,
         problem.features,

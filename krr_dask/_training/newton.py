@@ -41,6 +41,26 @@ class _Iterate:
     history: Array
 
 
+def robust_spread(y: Array, w: Array) -> float:
+    """The weighted median distance from the median, among the targets that differ from it."""
+    if not w.any():
+        return 1.0
+    distances = np.abs(y - np.quantile(y, 0.5, weights=w, method="inverted_cdf"))
+    own = (distances > 0) & (w > 0)
+    return float(np.quantile(distances[own], 0.5, weights=w[own], method="inverted_cdf")) if own.any() else 1.0
+
+
+def _tamed(block: Block, smooth: Loss, reach: float) -> Block:
+    """Far targets pulled in, wherever the loss is linear in between.
+
+    That only takes a constant off the objective; left in, one wild value would make any gap look small.
+    """
+    assert block.f is not None
+    f = block.f[:, :1]
+    near = np.clip(block.y, f - reach, f + reach)
+    return block.replace(y=np.where(smooth.gradient(f, near) == smooth.gradient(f, block.y), near, block.y))
+
+
 def _measure(block: Block, loss: Loss, width: float) -> State:
     assert block.f is not None
     f, y, smooth = block.f[:, 0], block.y[:, 0], loss.smoothed(width)
@@ -142,13 +162,18 @@ class Newton:
 
     def __init__(self, context: Context, solver: Solver, rows: Rows, loss: Loss, alpha: float, spread: float) -> None:
         self._context, self._solver, self._rows, self._loss = context, solver, rows, loss
-        self._alpha, self._spread = alpha, spread or 1.0
+        self._alpha, self._spread = alpha, spread
 
     def _scored(self, images: Array, intercepts: list[float]) -> Rows:
         return self._solver.scored(self._context, self._rows, images, np.array(intercepts), keep=True)
 
     def _measured(self, scored: Rows, width: float) -> State:
-        return sum_blocks(self._context, scored, _measure, self._loss, width, row_seconds=2e-7)
+        return sum_blocks(self._context, self._near(scored, width), _measure, self._loss, width, row_seconds=2e-7)
+
+    def _near(self, scored: Rows, width: float) -> Rows:
+        if self._solver.settings.classifies:
+            return scored
+        return scored.map(partial(_tamed, smooth=self._loss.smoothed(width), reach=100 * self._spread))
 
     def _start(self, warm: Solution | None) -> _Iterate:
         context, zeros = self._context, np.zeros((self._solver.size, 1))
@@ -172,7 +197,7 @@ class Newton:
     def _gap(self, now: _Iterate, scored: Rows, totals: State) -> float:
         """The primal objective less the dual at the loss's own slopes."""
         solver, smooth = self._solver, self._loss.smoothed(now.width)
-        dual = solver.with_multipliers(scored, self._alpha * now.coefficients)
+        dual = solver.with_multipliers(self._near(scored, now.width), self._alpha * now.coefficients)
         dual = dual.map(partial(_dual_point, smooth=smooth, flat=_FLAT * totals["curvature"] / totals["weight"]))
         apart = solver.represent(self._context, dual) / self._alpha - now.coefficients
         sums = sum_blocks(self._context, dual, _slack, self._loss, now.width, row_seconds=2e-7)
@@ -260,7 +285,7 @@ class Newton:
             residual=np.array([gap / size]),
             gap=np.array([gap / totals["weight"]]),
             converged=np.array([gap <= allowed]),
-            objective=np.array([objective]),
+            signal=np.full(1, np.nan),
             steps=max(now.steps, 1),
             history=now.history,
         )

@@ -186,8 +186,14 @@ def prepared(
     rows, loss, classes, features = data.rows, settings.make_loss(), data.classes, data.rows.features
     own_folder = settings.work_dir is not None and not context.journal.lasting
     count = 0 if classes is None else len(classes)
-    facts = survey(context, rows, loss, count, settings.standardize, own_folder)
+    # With an intercept a shift does not change a linear model, but far from zero its kernel cancels all digits.
+    shiftable = (
+        settings.kernel == "linear" and settings.fit_intercept and plan.solver != "primal" and rows.sparse_width is None
+    )
+    facts = survey(context, rows, loss, count, settings.standardize or shiftable, own_folder)
     scaler = facts.scaler(rows.sparse_width is not None, data.unscaled) if settings.standardize else None
+    if scaler is None and shiftable and np.abs(facts.x_mean).max() > 100 * facts.x_deviation.min():
+        scaler = Scaler(facts.x_mean, np.ones(features))
     if classes is not None:
         factors = _class_factors(settings.class_weight, classes, facts.class_totals)
         if np.count_nonzero(factors * facts.class_totals) < 2:

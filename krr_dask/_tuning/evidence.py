@@ -35,12 +35,17 @@ def _targets(sample: Block, centre: bool) -> Array:
 def noise_ratio(sample: Block, kernel: Kernel, centre: bool, threads: int) -> float:
     """The penalty that the sample's marginal likelihood prefers for this kernel."""
     scale = np.sqrt(sample.w)
-    values, vectors = eigen(kernel._tile(sample.X, sample.X).matrix() * np.outer(scale, scale), threads)
+    matrix = kernel._tile(sample.X, sample.X).matrix()
+    for axis in (0, 1) if centre else ():
+        matrix -= np.average(matrix, axis, sample.w, keepdims=True)
+    values, vectors = eigen(matrix * np.outer(scale, scale), threads)
     values, squares = np.abs(values), (vectors.T @ (scale[:, None] * _targets(sample, centre))) ** 2
     unit = values.mean() or 1.0
     if squares.shape[1] == 0:
         return float(unit)
-    grid = unit * np.logspace(np.log10(_LEAST_NOISE) + 2, 2, 19)
+    # Raw features on very different scales need a penalty far below the mean eigenvalue, and QR can solve for it.
+    least = -13 if kernel._feature_map() is not None else np.log10(_LEAST_NOISE) + 2
+    grid = unit * 10 ** np.arange(least, 2.1, 0.5)
     costs = [len(values) * np.log((1 / (values + a)) @ squares).mean() + np.log(values + a).sum() for a in grid]
     return float(grid[np.argmin(costs)])
 

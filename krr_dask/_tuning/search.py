@@ -184,7 +184,11 @@ def tune(
         leave_one_out = identity is None and plan.solver == "dense" and settings.is_ridge and not settings.classifies
         if problem.survey.active < 2:
             raise InputError("Tuning needs at least two rows with weight; got n_samples=1.")
-        folds = None if leave_one_out else make_folds(lambda: sample(context, problem.rows.map(_keys_only), 100_000, 0))
+        folds = (
+            None
+            if leave_one_out
+            else make_folds(lambda: sample(context, problem.rows.map(Block.without_features), 100_000, 0))
+        )
         record: dict[str, Any] = {
             "metric": metric_name(settings),
             "cv": "leave-one-out" if folds is None else folds.description,
@@ -232,7 +236,3 @@ def tune(
         model = finish(context, dataclasses.replace(problem, settings=chosen), solver(best), alphas)
     record |= {"results": _table(paths, widths, record["metric"], problem.survey.weight), "width": widths[best]}
     return dataclasses.replace(model, facts=model.facts | {"tuning": record})
-
-
-def _keys_only(block: Block) -> Block:
-    return block.replace(X=np.empty((len(block), 0)))

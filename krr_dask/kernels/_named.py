@@ -41,6 +41,16 @@ class RowFunction(Kernel):
 
 
 @dataclass(frozen=True)
+class BlockFunction(Kernel):
+    """One of scikit-learn's Gaussian-process kernels, which take two dense blocks."""
+
+    function: Callable[[Array, Array], Array]
+
+    def __call__(self, X: Matrix, Z: Matrix) -> Array:
+        return self.function(dense(X), dense(Z))
+
+
+@dataclass(frozen=True)
 class Precomputed(Kernel):
     """Rows are rows of the kernel matrix, each followed by its own row number, so every solver can index them."""
 
@@ -81,7 +91,11 @@ def make_kernel(
 ) -> Kernel:
     check_arguments(kernel, gamma, length_scale, kernel_params)
     if not isinstance(kernel, str):
+        if type(kernel).__module__.startswith("sklearn.gaussian_process"):
+            return BlockFunction(kernel)
         return kernel if isinstance(kernel, Kernel) else RowFunction(kernel, kernel_params or {})
+    if gamma is not None and not gamma >= 0:
+        raise InputError(f"gamma must be zero or more; got {gamma}.")
     if gamma is None:
         gamma = 1.0 if kernel == "chi2" else 1 / features
     if kernel in DISTANCE_NAMES:

@@ -100,3 +100,34 @@ def test_bad_data_is_named_and_leaves_the_earlier_fit_whole(form, arguments, mes
 def test_bad_settings_are_named(arguments, message):
     with pytest.raises(InputError, match=message):
         KernelRidge(**arguments).fit(X, Y)
+
+
+@pytest.mark.parametrize(
+    "shuffled",
+    [lambda f, side: f.merge(side, on="k"), lambda f, _: f.set_index("k"), lambda f, _: f.shuffle("a")],
+    ids=range(3),
+)
+def test_a_shuffled_dask_frame_keeps_each_row_with_its_target(shuffled):
+    table = frame(X).assign(y=Y, k=np.arange(400) % 7)
+    lazy = shuffled(
+        dd.from_pandas(table, npartitions=6), dd.from_pandas(pd.DataFrame({"k": range(7), "z": 0}), npartitions=3)
+    )
+    np.testing.assert_allclose(
+        KernelRidge().fit(lazy[list("abcd")], lazy["y"]).coef_, KernelRidge().fit(X, Y).coef_, atol=1e-12
+    )
+
+
+def test_blocks_that_all_need_each_other_are_computed_once():
+    reads = []
+    lazy = da.from_array(X, chunks=(20, 4)).map_blocks(lambda block: reads.append(1) or block, meta=X[:0])
+    model = KernelRidge().fit(lazy - lazy.mean(axis=0), Y)
+    np.testing.assert_allclose(model.coef_, KernelRidge().fit(X - X.mean(axis=0), Y).coef_, atol=1e-12)
+    assert len(reads) == 20
+
+
+def test_nullable_dask_columns_and_text_columns():
+    lazy = dd.from_pandas(frame(X).assign(y=Y, up=Y > 0).convert_dtypes(), npartitions=3)
+    np.testing.assert_allclose(KernelRidge().fit(lazy[list("abcd")], lazy["y"]).coef_, KernelRidge().fit(X, Y).coef_)
+    assert KernelClassifier().fit(lazy[list("abcd")], lazy["up"]).classes_.tolist() == [False, True]
+    with pytest.raises(InputError, match=r"\['colour'\] are not numeric"):
+        KernelRidge().fit(frame(X).assign(colour="red"), Y)

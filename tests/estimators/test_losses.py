@@ -157,3 +157,11 @@ def test_impossible_targets_are_refused():
         KernelRegressor(loss="poisson").fit(X, 0 * Y)
     with pytest.raises(InputError, match="penalty above zero"):
         KernelClassifier(0).fit(X, SIGNS)
+
+
+@pytest.mark.parametrize("loss", ["huber", "quantile", "epsilon_insensitive"])
+def test_how_wild_an_outlier_is_makes_no_difference(loss):
+    mild, wild = (
+        KernelRegressor(loss=loss, tol=1e-8).fit(X, np.append(Y[:-1], value)).predict(X) for value in (50, 1e12)
+    )
+    np.testing.assert_allclose(wild, mild, atol=1e-3)

@@ -59,3 +59,8 @@ def test_a_sweep_is_a_grid_with_a_folder_for_each_point(tmp_path):
     jobs = load(tmp_path, JOB + "sweep:\n  model: {gamma: [1, 2]}\n  seed: [3, 4]\n")
     assert [(job.settings.gamma, job.keys.seed) for job in jobs] == [(1, 3), (1, 4), (2, 3), (2, 4)]
     assert jobs[1].output.url == str(tmp_path / "out/gamma-1_seed-4")
+
+
+def test_an_override_beats_the_sweep_and_the_other_form_of_the_penalty(tmp_path):
+    (job,) = load(tmp_path, JOB + "sweep: {model.alpha: [1, 2]}\n", "model.alpha=5")
+    assert (job.settings.alpha, job.settings.lam) == (5, None)

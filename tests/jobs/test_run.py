@@ -75,7 +75,7 @@ def test_a_finished_job_is_skipped_refused_when_changed_and_replaced_by_force(sp
         (
             lambda f: f.assign(area=f["area"].mask(f.index == 5)),
             {},
-            "line 7 has a missing value (empty or NaN) in column 'area'",
+            "line 7 has a missing value (empty, NA, NaN or the like) in column 'area'",
         ),
         (lambda f: f.assign(price=f["price"].mask(f.index == 0, np.inf)), {}, "line 2 has infinity in column 'price'"),
         (lambda f: f.assign(w=np.where(f.index == 9, -1, 1)), {"weight": "w"}, "line 11 has a negative weight"),
@@ -278,3 +278,11 @@ def test_help_imports_no_numerical_library():
     imported = {line.rpartition("|")[2].strip() for line in lines.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"numpy", "dask", "numba", "sklearn", "pyarrow", "pydantic"}
+
+
+def test_the_users_own_files_in_the_output_folder_survive(space):
+    (space.out / "work").mkdir(parents=True)
+    (space.folder / "houses.csv").rename(space.out / "work/houses.csv")
+    space.run(data={"train": "out/work/houses.csv"})
+    assert [path.name for path in (space.out / "work").iterdir()] == ["houses.csv"]
+    assert "holds job.yaml but no model" in space.run(data={"train": "out/work/houses.csv"}, output=".", status=2)

@@ -4,6 +4,7 @@ import datetime
 import os
 import signal
 import time
+from pathlib import Path
 
 import dask
 import dask.array as da
@@ -187,3 +188,30 @@ def test_an_unreachable_or_dying_scheduler_ends_in_a_message(space, spawn, monke
 def test_a_cluster_manager_named_by_class(space):
     space.run(cluster={"class": "distributed.LocalCluster", "workers": 1, "options": {"threads_per_worker": 2}})
     assert space.metrics["plan"]["worker_memory"] > 0
+
+
+def test_the_slurm_config_with_stand_ins_for_the_queue(space, monkeypatch):
+    """dask-jobqueue is real; sbatch runs its script here, and scancel ends it."""
+    programs = {
+        "sbatch": 'setsid bash "$1" >/dev/null 2>&1 &\necho "Submitted batch job $!"',
+        "scancel": 'kill -- "-$1"',
+    }
+    for name, body in programs.items():
+        (space.folder / name).write_text(f"#!/usr/bin/env bash\n{body}\n")
+        (space.folder / name).chmod(0o755)
+    monkeypatch.setenv("PATH", f"{space.folder}{os.pathsep}{os.environ['PATH']}")
+    changes = {
+        "data.train": space.folder / "houses.csv",
+        "output": space.out,
+        "cluster.workers": 1,
+        "cluster.wait": "60s",
+    }
+    changes |= {"cluster.options.cores": 1, "cluster.options.scheduler_options": "{host: 127.0.0.1}"}
+    changes |= {"cluster.options.worker_extra_args": "[--host, 127.0.0.1, --dashboard-address, '127.0.0.1:0']"}
+    space.command(
+        "run",
+        Path(__file__).parents[2] / "configs/slurm.yaml",
+        *(f"--set={key}={value}" for key, value in changes.items()),
+    )
+    assert space.metrics["plan"]["worker_memory"] > 0
+    assert space.metrics["test"]["r2"] > 0.9

@@ -122,3 +122,12 @@ def test_rows_and_the_factor_spill_when_they_exceed_the_budget(tmp_path, monkeyp
     assert reads
     assert not list(tmp_path.iterdir())
     assert np.abs(tight.predict(X[:500]) - KernelRidge(**arguments).fit(X, y).predict(X[:500])).max() < 2e-5
+
+
+@pytest.mark.parametrize("solver", ["dense", "cg", "nystrom", "primal"])
+def test_the_linear_kernel_with_a_column_of_timestamps(solver):
+    X, y = smooth_data(100)
+    X[:, 0] += 1.7e9
+    model, expected = KernelRidge(fit_intercept=True, solver=solver, tol=1e-9).fit(X, y), Ridge().fit(X, y).predict(X)
+    np.testing.assert_allclose(model.predict(X), expected, atol=1e-5)
+    np.testing.assert_allclose(X @ model.coef_ + model.intercept_, expected, atol=1e-5)

@@ -35,6 +35,7 @@ VARIANTS = {
     "index": lambda: csv(index=True),
     "names": lambda: csv(houses().rename(columns=lambda name: f" {name.title()} ")),
     "spaces": lambda: csv(quoting=1).replace('","', '", "'),
+    "r-row-names": lambda: csv(index=True, index_label=False),
     "yes-no": lambda: formatted("garden", {True: "Yes", False: "no"}),
     "day-first": lambda: csv(date_format="%d/%m/%Y"),
     "month-first": lambda: csv(date_format="%m/%d/%y %I:%M %p"),
@@ -161,3 +162,53 @@ def test_array_formats_stream_to_the_estimators_answer(space, form):
     space.command("predict", space.out / "model.zarr", space.folder / data["train"], "-o", space.folder / "p.parquet")
     expected = KernelRidge(0.01, fit_intercept=True).fit(X, y).predict(X)
     np.testing.assert_allclose(pd.read_parquet(space.folder / "p.parquet")["prediction"], expected, atol=1e-10)
+
+
+def test_a_few_damaged_lines_count_as_missing_when_missing_values_are_allowed(space):
+    lines = csv().splitlines()
+    lines[10], lines[20] = lines[10].partition(",")[2], "5.NaN," + lines[20].partition(",")[2]
+    (space.folder / "houses.csv").write_text("\n".join(lines))
+    output = space.run(data={"missing": "drop"})
+    assert all(text in output for text in ("line 11 has 5 cells", "line 21 has '5.NaN'", "Dropped 2 rows"))
+    space.command("predict", space.out / "model.zarr", space.folder / "houses.csv", "-o", space.folder / "p.parquet")
+    assert np.flatnonzero(pd.read_parquet(space.folder / "p.parquet")["prediction"].isna()).tolist() == [9, 19]
+    (space.folder / "houses.csv").write_text("\n".join(lines + lines[10:11] * 5))
+    assert "6 such rows" in space.run("--force", data={"missing": "drop"}, status=2)
+
+
+def test_an_unclosed_quote_does_not_swallow_rows(space):
+    (space.folder / "houses.csv").write_text(
+        "price,area,note\n" + "1,2,small\n" * 30 + '1,2,"big\n' + "1,2,small\n" * 30
+    )
+    assert "line 32 opens a quote" in space.run(status=2)
+
+
+def test_each_file_of_a_folder_has_its_own_conventions(space, clean):
+    (space.folder / "many").mkdir()
+    (space.folder / "many/a.csv").write_text(csv(houses()[:150]))
+    (space.folder / "many/b.csv").write_text(csv(houses()[150:], sep=";", decimal=",", date_format="%d.%m.%Y"))
+    space.run(data={"train": "many"})
+    pd.testing.assert_frame_equal(space.predictions, clean, rtol=1e-9)
+
+
+def test_partition_folders_are_columns_and_typed_text_is_literal(space):
+    frame = (
+        houses()
+        .replace({"north": "Zürich", "south": "NA"})
+        .assign(uuid=[bytes([255, i % 256, i // 256]) for i in range(300)])
+    )
+    frame.to_parquet(space.folder / "parts", partition_cols=["district"])
+    space.run(data={"train": "parts/*"})
+    model = load_model(space.out / "model.zarr")
+    assert "district (3 levels)" in space.command("inspect", space.out / "model.zarr")
+    assert model.score(frame, frame["price"]) > 0.99
+    with pytest.raises(ValueError, match="which held a date"):
+        model.predict(frame.assign(sold=43831))
+
+
+def test_a_gap_in_a_file_of_one_column_keeps_its_row(space):
+    space.run(data={"features": "area", "missing": "mean"})
+    (space.folder / "new.csv").write_text('area\n100.5\n""\n200.5\n\n')
+    assert "Wrote 3" in space.command(
+        "predict", space.out / "model.zarr", space.folder / "new.csv", "-o", space.folder / "p.csv"
+    )

@@ -140,3 +140,9 @@ def test_the_cg_deviation_is_never_overconfident():
 def test_the_primal_deviation_is_bayesian_linear_regressions():
     expected = np.sqrt(0.5 * np.einsum("ij,ji->i", X, np.linalg.solve(X.T @ X + 0.5 * np.eye(4), X.T)))
     np.testing.assert_allclose(KernelRidge(0.5).fit(X, Y[:, 0]).predict(X, return_std=True)[1], expected)
+
+
+@pytest.mark.parametrize("features", [X + [0, 0, 1e5, 0], X * [1, 1, 1e5, 1]], ids=["offset", "uneven"])
+def test_the_default_grid_suits_raw_linear_features(features):
+    y = X[:, 0] + 0.1 * Y[:, 0]
+    assert KernelRidgeCV(kernel="linear", fit_intercept=True, cv=5).fit(features, y).score(features, y) > 0.98

@@ -1,0 +1,13 @@
+# A Nystrom approximation. Its memory does not depend on the number of rows.
+data:
+  train: data/diamonds.csv.gz
+  target: price
+  test_fraction: 0.2
+model:
+  solver: nystrom
+  n_components: 1000
+  centers: rpcholesky
+  gamma: 0.05
+  alpha: 0.04
+  memory_limit: 1GB
+output: ../runs/nystrom

@@ -1,0 +1,45 @@
+"""Columns that are probably not what the user takes them for."""
+
+import pyarrow.compute as pc
+
+from krr_dask._tables.cells import CellReader
+from krr_dask._tables.coding import Column
+from krr_dask._tables.file import Batch
+
+_LEAST_ROWS = 20
+
+
+def counts_rows(batch: Batch, column: Column) -> bool:
+    if column.kind != "number" or batch.count < _LEAST_ROWS:
+        return False
+    cells = [str(cell).strip() for cell in batch.columns[column.name][:200].to_pylist()]
+    return cells == [str(row + (cells[0] == "1")) for row in range(len(cells))]
+
+
+def remarks(reader: CellReader, batch: Batch, column: Column, named: bool) -> tuple[bool, str | None]:
+    """Whether to use a feature, and what to tell the user. A column that the job has ``named`` is always used."""
+    name = column.name
+    if not named and counts_rows(batch, column):
+        return (
+            True,
+            f"The column {name!r} counts the rows, and is a feature. If it is an index, list it under data.exclude.",
+        )
+    if column.kind != "text":
+        return True, None
+    labels = reader.labels(batch, name, column.literal).drop_null()
+    levels = pc.unique(labels).to_pylist()
+    numeric = [level for level in levels if level.lstrip("+-")[:1].isdigit()]
+    if not named and len(labels) >= _LEAST_ROWS and 2 * len(levels) > len(labels):
+        units = " If it holds numbers with a unit, remove the unit." * (len(numeric) == len(levels))
+        return False, (
+            f"Left out the column {name!r}: with {len(levels):,} different texts in {len(labels):,} rows, such as "
+            f"{levels[0][:40]!r}, it looks like an identifier. List it under data.categorical to use it.{units}"
+        )
+    if len({level.casefold() for level in levels}) < len(levels):
+        return True, f"The column {name!r} has levels that differ only in letter case; they are kept apart."
+    if not named and len(numeric) > max(2, len(levels) / 2):
+        return True, (
+            f"The column {name!r} is one-hot coded, though most of its levels start like numbers, such as "
+            f"{numeric[0][:40]!r}. If it holds numbers, remove any units and list its words under data.na_values."
+        )
+    return True, None

@@ -1,0 +1,164 @@
+"""A fit across three hosts that share only an S3 server: network namespaces on a bridge. Needs root and iproute2."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pandas as pd
+from harness import case, krr_dask, measured, write_job
+
+HOSTS = {"hub": 1, "driver": 2, "a": 3, "b": 4}
+S3 = {
+    "key": "test",
+    "secret": "test",
+    "endpoint_url": "http://10.77.0.1:9000",
+    "client_kwargs": {"region_name": "eu-west-1"},
+}
+SCHEDULER = "tcp://10.77.0.2:8786"
+QUIET = ("--no-dashboard", "--dashboard-address", "127.0.0.1:0")
+
+
+def namespace(host):
+    return f"krr-{os.getpid()}-{host}"
+
+
+def ip(host, *arguments):
+    return subprocess.check_output(["ip", "-n", namespace(host), *arguments])
+
+
+def on(host, command):
+    """The command in a host's network, with a scratch folder that no other host can see."""
+    private = 'mount -t tmpfs none /mnt && TMPDIR=/mnt exec "$@"'
+    return ["ip", "netns", "exec", namespace(host), "sh", "-c", private, "sh", *map(str, command)]
+
+
+@contextlib.contextmanager
+def network():
+    with contextlib.ExitStack() as stack:
+        for host, number in HOSTS.items():
+            subprocess.run(["ip", "netns", "add", namespace(host)], check=True)
+            stack.callback(subprocess.run, ["ip", "netns", "delete", namespace(host)])
+            ip(host, "link", "set", "lo", "up")
+            if host == "hub":
+                ip(host, "link", "add", "eth0", "type", "bridge")
+            else:
+                ip("hub", "link", "add", f"to-{host}", "type", "veth", "peer", "name", "eth0", "netns", namespace(host))
+                ip("hub", "link", "set", f"to-{host}", "master", "eth0", "up")
+            ip(host, "address", "add", f"10.77.0.{number}/24", "dev", "eth0")
+            ip(host, "link", "set", "eth0", "up")
+
+        def start(host, command):
+            process = subprocess.Popen(on(host, command), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+            stack.callback(process.wait)
+            stack.callback(process.kill)
+            return process
+
+        python = [sys.executable, "-m"]
+        start("hub", [*python, "moto.server", "-H", "10.77.0.1", "-p", 9000])
+        start("driver", [*python, "dask", "scheduler", "--host", SCHEDULER, *QUIET])
+        for host in "ab":
+            start(
+                host,
+                [
+                    *python,
+                    "dask",
+                    "worker",
+                    SCHEDULER,
+                    "--host",
+                    f"10.77.0.{HOSTS[host]}",
+                    "--nthreads",
+                    1,
+                    "--no-nanny",
+                    *QUIET,
+                ],
+            )
+        yield
+
+
+def with_s3(statement):
+    code = f"import s3fs; fs = s3fs.S3FileSystem(**{S3!r}); {statement}"
+    return measured(on("driver", [sys.executable, "-c", code]))[2]
+
+
+def worker_bytes():
+    counters = [json.loads(ip(host, "-j", "-s", "link", "show", "eth0"))[0]["stats64"] for host in "ab"]
+    return sum(own["rx"]["bytes"] + own["tx"]["bytes"] for own in counters)
+
+
+def passes(rows, count):
+    """On the driver's host: products with recomputed tiles, and the workers' traffic for each."""
+    from distributed import Client
+
+    from krr_dask._blocked.operator import KernelOperator
+    from krr_dask._runtime.context import open_context
+    from krr_dask.kernels import RBF
+
+    X = datasets.split("flights3m", rows)[0]
+    with Client(SCHEDULER), open_context() as context:
+        blocks = np.split(X, rows // 2500)
+        shared, offsets = list(map(context.runner.share, blocks)), np.arange(0, rows + 1, 2500)
+        operator = KernelOperator(context.runner, RBF(), blocks, shared, [None] * len(blocks), offsets, 1.7e-9)
+        operator.product(X[:, :1], np.float32)
+        before = worker_bytes()
+        for _ in range(count):
+            operator.product(X[:, :1], np.float32)
+        return (worker_bytes() - before) / count
+
+
+@case
+def three_hosts(report):
+    """Three hosts sharing only S3, one cut off half-way; and the bytes moved in a pass."""
+    with tempfile.TemporaryDirectory() as name, network():
+        folder, model = Path(name), {"alpha": 0.01, "gamma": 0.15, "solver": "cg", "memory_limit": "600MB"}
+        pd.read_parquet(datasets.path("kin40k.parquet")).head(20_000).to_parquet(folder / "d.parquet")
+        data = {"train": "d.parquet", "target": "y", "test_fraction": 0.2}
+        measured(krr_dask("run", write_job(folder, "local", data, model)))
+        expected = pd.read_parquet(folder / "local/predictions.parquet")
+        with_s3(f"fs.mkdir('bucket'); fs.put({str(folder / 'd.parquet')!r}, 'bucket/d.parquet')")
+
+        moved = []
+        for rows in (20_000, 40_000, 80_000):
+            code = (
+                f"import hosts; hosts.namespace = lambda host: f'krr-{os.getpid()}-{{host}}'; "
+                f"print(hosts.passes({rows}, 2))"
+            )
+            moved.append(
+                float(
+                    measured(on("driver", [sys.executable, "-c", code]), {"PYTHONPATH": str(Path(__file__).parent)})[2]
+                )
+            )
+            report.add(f"krr_dask, a pass over {rows:,} rows", megabytes=moved[-1] / 1e6)
+        report.target("growth of the bytes for 4 times the rows (16 if quadratic)", moved[2] / moved[0], most=6)
+
+        for label, cut in (("whole", False), ("one host cut off", True)):
+            rest = {
+                "output": f"s3://bucket/{cut}",
+                "storage_options": S3,
+                "cluster": {"address": SCHEDULER, "workers": 2},
+            }
+            file = write_job(folder, "remote", data | {"train": "s3://bucket/d.parquet"}, model, **rest)
+            started, was_cut = time.perf_counter(), False
+            with subprocess.Popen(
+                on("driver", krr_dask("run", file)), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
+            ) as process:
+                for line in process.stderr:
+                    if cut and not was_cut and "iteration" in line:
+                        ip("hub", "link", "set", "to-b", "down")
+                        was_cut = True
+            if process.returncode or cut != was_cut:
+                raise RuntimeError(f"The run '{label}' ended with status {process.returncode}: {line}")
+            seconds = time.perf_counter() - started
+            with_s3(f"fs.get('bucket/{cut}/predictions.parquet', {str(folder / 'found.parquet')!r})")
+            difference = (
+                np.abs(pd.read_parquet(folder / "found.parquet")["prediction"] - expected["prediction"]).max()
+                / expected["actual"].std()
+            )
+            report.add(f"krr_dask, {label}", seconds=seconds)
+            report.target(f"{label}: largest difference from the local fit", float(difference), most=2e-5)

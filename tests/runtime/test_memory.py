@@ -1,0 +1,55 @@
+"""Each solver's measured peak stays within its plan, and the plan within the limit."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+MEASURE = """
+import json, re, sys
+import numpy as np, zarr
+from krr_dask import KernelRidge
+from krr_dask._training import fit
+
+rows, features, settings = json.loads(sys.argv[1])
+X = zarr.create_array(sys.argv[2], shape=(rows, features), chunks=(2000, features), dtype="f8", compressors=None)
+for start in range(0, rows, 2000):
+    X[start : start + 2000] = np.random.default_rng(start).random((2000, features))
+y = np.random.default_rng(0).normal(size=rows)
+model = KernelRidge(**{"kernel": "rbf", "fit_intercept": True, "tol": 1e-3} | settings)
+model.fit(X[:600], y[:600])  # loads the compiled loops
+
+plans, make_plan = [], fit.make_plan
+fit.make_plan = lambda *arguments: plans.append(make_plan(*arguments)) or plans[-1]
+
+def kilobytes(name):
+    return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
+
+open("/proc/self/clear_refs", "w").write("5")  # resets the recorded peak
+before = kilobytes("VmRSS")
+model.fit(X, y)
+print(1024 * (kilobytes("VmHWM") - before), plans[0].memory)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+@pytest.mark.parametrize(
+    ("rows", "features", "settings", "limit"),
+    [
+        (4000, 8, {"solver": "dense"}, 300e6),
+        (16_000, 8, {"solver": "cg", "alpha": 0.01, "gamma": 2}, 200e6),
+        (6000, 1500, {"solver": "cg"}, 300e6),
+        (300_000, 100, {"solver": "nystrom", "n_components": 200, "route": "gram"}, 150e6),
+        (30_000, 8, {"solver": "nystrom", "n_components": 1500, "route": "cg", "gamma": 2}, 250e6),
+        (30_000, 8, {"solver": "random_features", "n_components": 1500, "route": "gram"}, 250e6),
+        (300_000, 100, {"solver": "primal", "kernel": "linear"}, 150e6),
+    ],
+    ids=["dense", "cg", "cg-spilled-rows", "nystrom-gram", "nystrom-cg", "random_features", "primal"],
+)
+def test_the_peak_is_within_the_plan(tmp_path, rows, features, settings, limit):
+    problem = json.dumps([rows, features, settings | {"memory_limit": limit}])
+    peak, planned = map(
+        float, subprocess.check_output([sys.executable, "-c", MEASURE, problem, tmp_path / "X.zarr"]).split()
+    )
+    assert peak <= planned <= limit
