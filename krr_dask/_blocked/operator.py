@@ -20,7 +20,7 @@ from krr_dask._types import Array, Matrix, Precision
 from krr_dask.kernels import Kernel
 
 #: Reading one stored entry from the page cache, checking it and multiplying by it.
-READ_SECONDS = 5e-9
+READ_SECONDS = 4e-9
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,8 @@ def _product_task(
 
 
 def _tile_task(kernel: Kernel, store: TileStore | None, blocks: list[list[Any]], i: int, j: int) -> Array:
-    return _Tiles(kernel, store, blocks).matrix(i, j)
+    tile = _Tiles(kernel, store, blocks).matrix(i, j)
+    return tile if store is None else tile.copy()
 
 
 @dataclass(frozen=True)

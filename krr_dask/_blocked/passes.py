@@ -81,8 +81,7 @@ def reduce_blocks(
     """Merge the tasks' results in order. With a ``checkpoint`` name, the pass resumes where it stopped."""
     total = context.load(checkpoint) if checkpoint else None
     first = total.pop("blocks_done") if total else 0
-    if 0 < first < len(rows.parts):
-        context.progress.resumed(first, "block")
+    context.progress.resumed(first, "block")
     for end, part in over_blocks(
         context, rows, function, *arguments, row_seconds=row_seconds, first=first, window=window
     ):

@@ -1,9 +1,11 @@
 """The lower triangle of a kernel matrix in Zarr, each tile computed on first use."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import google_crc32c
 import numpy as np
 
 from krr_dask._data.location import Location
@@ -11,6 +13,7 @@ from krr_dask._runtime.context import digest
 from krr_dask._types import Array
 
 FORMAT = 1
+_buffers = threading.local()
 
 
 def stored_bytes(rows: int, tile_rows: int) -> int:
@@ -21,14 +24,20 @@ def stored_bytes(rows: int, tile_rows: int) -> int:
 
 @dataclass(frozen=True)
 class TileStore:
-    """One tile is one chunk, so writers never share one. The array's name is a digest of all that it depends on."""
+    """One tile is one chunk, so writers never share one. The array's name is a digest of all that it depends on.
 
-    array: Any
+    A chunk is its values and their CRC32C. Chunks are read and written directly, since Zarr decodes on one
+    thread with two copies, which made a pass several times slower.
+    """
+
+    location: Location
+    rows: int
+    side: int
 
     @classmethod
     def open(cls, folder: Location, content: str, rows: int, tile_rows: int) -> "TileStore":
         import zarr
-        from zarr.codecs import Crc32cCodec
+        from zarr.codecs import BytesCodec, Crc32cCodec
 
         side = min(rows, tile_rows)
         location = folder / f"tiles-{digest(FORMAT, content, rows, side)}.zarr"
@@ -46,28 +55,37 @@ class TileStore:
             chunks=(side, side),
             dtype="float64",
             fill_value=np.nan,
+            serializer=BytesCodec(endian="little"),
             compressors=[Crc32cCodec()],
             attributes={"krr_dask_tiles": FORMAT},
         )
         (location / "zarr.json").write(description["zarr.json"].to_bytes())
-        array = zarr.open_array(location.zarr_store(), mode="r+", zarr_format=3)
-        return cls(array.with_config({"write_empty_chunks": True}))
+        return cls(location, rows, side)
+
+    def _read(self, file: Location) -> Array | None:
+        """The chunk, unless it is missing or damaged. It is valid until this thread reads the next."""
+        size = 8 * self.side**2
+        if len(getattr(_buffers, "chunk", ())) != size + 4:
+            _buffers.chunk = np.empty(size + 4, np.uint8)
+        chunk = _buffers.chunk
+        try:
+            whole = file.read_into(chunk.data) == len(chunk)
+        except FileNotFoundError:
+            return None
+        if not whole or google_crc32c.value(chunk[:size]) != chunk[size:].view("<u4")[0]:
+            return None
+        return chunk[:size].view("<f8").reshape(self.side, self.side)
 
     def tile(self, i: int, j: int, compute: Callable[[], Array]) -> Array:
-        """Tile (i, j) with ``i >= j``. A missing chunk reads as NaN, and a damaged one fails its checksum."""
-        try:
-            values = self.array.blocks[i, j]
-            if not np.isnan(values[0, 0]):
-                return values
-        except ValueError:
-            pass
-        values = compute()
-        side = self.array.chunks[0]
-        try:
-            self.array.blocks[i, j] = values
-        except ValueError:  # Zarr reads a chunk at the array's edge before it writes to it
-            from zarr.core.sync import sync
-
-            sync((self.array.store_path / self.array.metadata.encode_chunk_key((i, j))).delete())
-            self.array[i * side : (i + 1) * side, j * side : (j + 1) * side] = values
+        """Tile (i, j) with ``i >= j``; copy it to keep it past the next call."""
+        file, own = self.location / f"c/{i}/{j}", tuple(slice(self.rows - k * self.side) for k in (i, j))
+        if (stored := self._read(file)) is not None:
+            return stored[own]
+        values, chunk = compute(), _buffers.chunk
+        padded = chunk[:-4].view("<f8").reshape(self.side, self.side)
+        if values.shape != padded.shape:
+            padded[:] = np.nan
+        padded[own] = values
+        chunk[-4:].view("<u4")[0] = google_crc32c.value(chunk[:-4])
+        file.write(chunk.data)
         return values

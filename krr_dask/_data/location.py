@@ -96,6 +96,11 @@ class Location:
     def read(self) -> bytes:
         return bytes(self.fs.cat_file(self.url))
 
+    def read_into(self, buffer: memoryview) -> int:
+        """Fill the buffer from the start of the file, and return the number of bytes read."""
+        with open(self.url, "rb") if self.local else io.BytesIO(self.read()) as file:
+            return file.readinto(buffer)
+
     def write(self, data: bytes | memoryview, durable: bool = False) -> None:
         """Write all of the data or none. ``durable`` also waits until it is on the disk."""
         if not self.local:

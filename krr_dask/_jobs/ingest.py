@@ -94,7 +94,7 @@ def _stage(context: Context, source: Source, folder: Location, state: dict, size
             )
             sizes.append(len(rows))
         waiting.clear()
-        state["found"], state["conventions"] = source.reader.found, source.reader.conventions
+        state["found"], state["conventions"] = {} if state["done"] else source.reader.found, source.reader.conventions
         context.record(folder.name, {"state": json.dumps(state), "sizes": np.array(sizes, np.int64)})
 
     for batch, position in source.batches(layout, tuple(state["position"]), block_rows(layout, {})):

@@ -10,7 +10,7 @@ from krr_dask._settings import Settings
 
 #: Fixed, so that a lasting tile store serves fits with any budget.
 STORED_TILE_ROWS = 1024
-PANEL_COLUMNS = 256
+PANEL_COLUMNS = 384
 #: More penalties than this share one eigendecomposition instead of a Cholesky factor each.
 CHOLESKY_PENALTIES = 8
 _TYPICAL_STEPS = 30

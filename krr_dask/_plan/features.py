@@ -77,7 +77,7 @@ def _one_pass(solver: str, shape: Shape, budget: Budget, m: int, basis: float, s
 
 def _iterative(solver: str, shape: Shape, budget: Budget, m: int, basis: float, setup: float) -> Plan:
     square, threads = 8.0 * m * m, all_threads(budget)
-    whitener, size = square * (solver == "nystrom"), sketch_size(m)
+    whitener, size = square * (solver == "nystrom"), min(sketch_size(m), max(8000, shape.rows))
     driver = whitener + square * (2 if shape.columns == 1 else 4) + 8 * m * (16 * shape.columns + 1024) + basis
     # The sketch is built in rounds, each a pass that takes a share of the rows, until a round's part fits.
     for rounds in (1, 2, 4, 8, 16, 32):
@@ -89,7 +89,9 @@ def _iterative(solver: str, shape: Shape, budget: Budget, m: int, basis: float, 
             break
     else:
         raise needs.refusal(budget, threads, f"The {solver} solver with {m:,} components", "Use a smaller n_components")
-    entry = shape.entry_seconds * (4 + 0.5 * _TYPICAL_STEPS) + 1e-9 * (2 + 0.07 * _TYPICAL_STEPS * shape.columns)
+    # Columns of large penalties finish early, and the final fit has just one penalty.
+    columns = shape.targets * (1 + (shape.penalties - 1) * 0.6 * (shape.solves - 1) / shape.solves)
+    entry = shape.entry_seconds * (4 + 0.5 * _TYPICAL_STEPS) + 1e-9 * (2 + 0.07 * _TYPICAL_STEPS * columns)
     passes = _TYPICAL_STEPS + 3 + rounds
     reading = passes * 2e-9 * shape.row_bytes * (not shape.in_memory)
     work = (

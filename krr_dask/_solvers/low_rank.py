@@ -52,14 +52,15 @@ def _new_panel(
             panel = None
     if panel is None:
         known, mixer = recipe["known"], recipe["mixer"]
-        rest = kernel._tile(select(block, keep), pivots, mixer.dtype.type).matrix()
+        rest = kernel._tile(pivots, select(block, keep), mixer.dtype.type).matrix()
         if np.any(scale != 1):
-            rest *= scale[:, None]
+            rest *= scale
         at, update = 0, np.empty_like(rest)
         for earlier in map(loaded, panels):
-            rest -= np.matmul(earlier, known[:, at : at + earlier.shape[1]].T, out=update)
+            rest -= np.matmul(known[:, at : at + earlier.shape[1]], earlier.T, out=update)
             at += earlier.shape[1]
-        panel = np.matmul(rest, mixer.T, out=update)
+        # Column by column in memory, where products with a vector run twice as fast.
+        panel = np.matmul(mixer, rest, out=update).T
         if file is not None:
             file.write_arrays({"panel": panel})
     return panel if resident or file is None else _Filed(file)

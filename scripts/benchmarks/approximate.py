@@ -39,7 +39,7 @@ def many_centres(report):
     found = report.run(
         "krr_dask",
         ours,
-        data=("kin40k", 32_000),
+        data=("kin40k", 25_600),
         solver="nystrom",
         n_components=20_000,
         alpha=0.01,

@@ -9,7 +9,8 @@ from contenders import load, ours, scored
 from harness import case, timed, write_job
 
 COVTYPE = ("covtype_sub", 75_000, None, False)
-GAMMA, C = 0.25, 10
+#: The width is SVC's default for standardised features.
+GAMMA, C = 1 / 54, 10
 
 
 def svc():
@@ -23,7 +24,7 @@ def svc():
 @case
 def covtype(report):
     """Seven classes on 75,000 rows, beside SVC with the same kernel."""
-    settings = {"loss": "squared", "solver": "cg", "alpha": 1 / (2 * C), "gamma": GAMMA, "tol": 1e-2}
+    settings = {"loss": "squared", "solver": "nystrom", "n_components": 2000, "alpha": 1e-4, "gamma": GAMMA}
     own = report.run("krr_dask", ours, data=COVTYPE, estimator="KernelClassifier", **settings)
     peer = report.run("SVC", svc)
     report.target("accuracy less SVC's", own["accuracy"] - peer["accuracy"], least=-0.005)

@@ -22,14 +22,18 @@ def table(name):
 
 def split(name, train, test=None, scale_target=True):
     """Shuffle, train on the head and test on the tail, standardised by the training part."""
-    X, y = table(name)
-    order = np.random.default_rng(0).permutation(len(y))
-    a, b = order[:train], order[-(test or min(len(y) - train, 20_000)) :]
-    mean, scale = X[a].mean(axis=0), X[a].std(axis=0)
-    scale[scale == 0] = 1
+    file = pq.ParquetFile(path(f"{name}.parquet"))
+    order = np.random.default_rng(0).permutation(file.metadata.num_rows)
+    rows = np.append(order[:train], order[-(test or min(len(order) - train, 20_000)) :])
+    # A column at a time, so that reading a large file does not set a contender's peak memory.
+    columns = {name: file.read([name])[0].to_numpy()[rows] for name in file.schema_arrow.names}
+    y = columns.pop("y")
+    X = np.column_stack(list(columns.values())).astype(float)
+    scale = X[:train].std(axis=0)
+    X = (X - X[:train].mean(axis=0)) / np.where(scale > 0, scale, 1)
     if scale_target:
-        y = (y - y[a].mean(dtype=float)) / y[a].std(dtype=float)
-    return (X[a] - mean) / scale, y[a], (X[b] - mean) / scale, y[b]
+        y = (y - y[:train].mean(dtype=float)) / y[:train].std(dtype=float)
+    return X[:train], y[:train], X[train:], y[train:]
 
 
 def fashion(train):

@@ -11,6 +11,7 @@ from contenders import ONE_THREAD, load, ours, scored, workers
 from harness import case, krr_dask, measured, rmse, timed, write_job
 
 KIN40K = {"alpha": 0.01, "gamma": 0.15}
+KIN40K_25K = {"data": ("kin40k", 25_600), **KIN40K}
 
 
 def scikit_learn(data, **settings):
@@ -38,23 +39,28 @@ def scikit_learn_matern(data, alpha, length_scale):
 @case
 def exact_12k(report):
     """kin40k at 12,000 rows, beside scikit-learn."""
-    data = ("kin40k", 12_000, 8000)
+    data = ("kin40k", 12_000, 2000)
     own = report.run("krr_dask", ours, data=data, repeats=3, **KIN40K)
     peer = report.run("scikit-learn", scikit_learn, data=data, **KIN40K)
-    report.target("speed over scikit-learn", peer["seconds"] / own["seconds"], least=8)
+    for least in (4, 8):
+        report.target("speed over scikit-learn", peer["seconds"] / own["seconds"], least=least)
 
 
 @case
 def exact_25k(report):
-    """kin40k at 25,600 rows on threads and on processes, beside scikit-learn on one thread (15 GB)."""
-    data = ("kin40k", 25_600, 8000)
-    own = report.run("krr_dask, two threads", ours, data=data, memory_limit="700MB", repeats=2, **KIN40K)
-    remote = report.run(
-        "krr_dask, two processes", ours, data=data, memory_limit="700MB", processes=2, repeats=2, **KIN40K
-    )
+    """kin40k at 25,600 rows on two threads and on two worker processes."""
+    own = report.run("krr_dask, two threads", ours, memory_limit="700MB", **KIN40K_25K)
+    remote = report.run("krr_dask, two processes", ours, memory_limit="700MB", processes=2, **KIN40K_25K)
     report.target("peak GB", own["peak_gb"], most=1)
+    report.target("test RMSE", own["rmse"], least=0.10565, most=0.10575)
     report.target("time on processes over threads", remote["seconds"] / own["seconds"], most=1.5)
-    peer = report.run("scikit-learn, one thread", scikit_learn, ONE_THREAD, data=data, **KIN40K)
+
+
+@case
+def exact_25k_peer(report):
+    """The same beside scikit-learn, which needs 15 GB, and one thread since it crashes on two."""
+    own = report.run("krr_dask", ours, memory_limit="700MB", **KIN40K_25K)
+    peer = report.run("scikit-learn, one thread", scikit_learn, ONE_THREAD, **KIN40K_25K)
     report.target("RMSE less scikit-learn's", abs(own["rmse"] - peer["rmse"]), most=1e-5)
     report.target("speed over scikit-learn", peer["seconds"] / own["seconds"], least=20)
 

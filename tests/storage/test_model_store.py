@@ -15,7 +15,6 @@ from tests import user_code
 from tests.reference import smooth_data
 
 X, Y = smooth_data(120, targets=2)
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 RBF = {"kernel": "rbf", "standardize": True, "fit_intercept": True}
 
 

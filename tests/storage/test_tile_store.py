@@ -2,6 +2,7 @@ import collections
 
 import numpy as np
 import pytest
+import zarr
 
 from krr_dask import KernelRidge
 from krr_dask._blocked.tile_store import TileStore
@@ -33,6 +34,9 @@ def test_one_triangle_is_computed_once_and_serves_later_fits(tmp_path, computed)
     check(tmp_path, alpha=1.0)
     check(tmp_path, solver="dense")
     assert sorted(computed) == [(i, j) for i in range(3) for j in range(i + 1)]
+    stored = zarr.open_array(next(tmp_path.iterdir()), mode="r")[:]
+    np.testing.assert_allclose(np.tril(stored), np.tril(rbf(X, X, 0.5)), atol=1e-14)
+    assert np.isnan(stored[0, 100:]).all()
 
 
 def test_other_data_or_another_kernel_never_meets_these_tiles(tmp_path, computed):
