@@ -33,15 +33,22 @@ def main(archive):
     with tempfile.TemporaryDirectory() as name:
         folder, expected = Path(name), {}
         for label, model in MODELS.items():
-            model.fit(sparse.csr_matrix(X) if label == "sparse" else X, np.where(y > 0, "a", "b") if label == "classifier" else y)
+            model.fit(
+                sparse.csr_matrix(X) if label == "sparse" else X,
+                np.where(y > 0, "a", "b") if label == "classifier" else y,
+            )
             model.save(folder / f"{label}.zarr")
-            expected[label] = np.asarray(model.predict_proba(X) if label == "classifier" else model.predict(X, return_std=True)).tolist()
+            expected[label] = np.asarray(
+                model.predict_proba(X) if label == "classifier" else model.predict(X, return_std=True)
+            ).tolist()
         KernelRidge(kernel="rbf", gamma=0.1, tile_dir=folder / "tiles", block_size=10).fit(X, y)
         table = pd.DataFrame(X, columns=list("abc")).assign(colour=["red", "blue"] * 10, y=y)
         table.to_csv(folder / "table.csv", index=False)
         for output in ("finished", "interrupted"):
             data = {"train": "table.csv", "target": "y", "test_fraction": 0.2}
-            (folder / f"{output}.yaml").write_text(json.dumps({"data": data, "model": {"alpha": 0.1, "gamma": 0.1}, "output": output}))
+            (folder / f"{output}.yaml").write_text(
+                json.dumps({"data": data, "model": {"alpha": 0.1, "gamma": 0.1}, "output": output})
+            )
         run_batch([folder / "finished.yaml"], [], False)
         with mock.patch.object(run, "save_model", side_effect=KeyboardInterrupt), suppress(KeyboardInterrupt):
             run_batch([folder / "interrupted.yaml"], [], False)

@@ -11,11 +11,11 @@ from krr_dask._data.location import Location
 from krr_dask._data.rows import Block, Deferred, Rows
 from krr_dask._jobs.ingest import Ingested
 from krr_dask._jobs.schema import DataKeys
-from krr_dask._jobs.source import unpack_table
 from krr_dask._jobs.split import Split, make_split
 from krr_dask._runtime.context import Context
 from krr_dask._tables.cells import note
 from krr_dask._tables.coding import Coding
+from krr_dask._tables.packing import unpack_table
 from krr_dask._training.problem import Data
 from krr_dask._types import Array, State
 

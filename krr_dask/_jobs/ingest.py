@@ -10,9 +10,11 @@ import pyarrow as pa
 from krr_dask._data.arrays import BLOCK_BYTES
 from krr_dask._data.location import Location
 from krr_dask._data.rows import stack
-from krr_dask._jobs.source import LateColumnError, Layout, Source, pack_table
+from krr_dask._jobs.parsing import LateColumnError, parse
+from krr_dask._jobs.source import Layout, Source
 from krr_dask._runtime.context import Context
 from krr_dask._tables.coding import Column
+from krr_dask._tables.packing import pack_table
 from krr_dask._types import Array, State
 from krr_dask.errors import InputError, StorageError
 
@@ -98,7 +100,7 @@ def _stage(context: Context, source: Source, folder: Location, state: dict, size
         context.record(folder.name, {"state": json.dumps(state), "sizes": np.array(sizes, np.int64)})
 
     for batch, position in source.batches(layout, tuple(state["position"]), block_rows(layout, {})):
-        waiting.append(source.parse(batch, layout, state["levels"], state["counts"]))
+        waiting.append(parse(source, batch, layout, state["levels"], state["counts"]))
         state["position"] = position
         full = (
             sum(len(part["w"]) for part in waiting)

@@ -10,6 +10,7 @@ from krr_dask._data.rows import Block, Rows
 from krr_dask._jobs.cluster import local_size
 from krr_dask._jobs.config import Job
 from krr_dask._jobs.ingest import block_rows
+from krr_dask._jobs.parsing import parse
 from krr_dask._jobs.source import Source
 from krr_dask._plan.choice import SOLVERS
 from krr_dask._plan.sizes import Plan
@@ -42,7 +43,9 @@ def fold_count(job: Job) -> int:
 def outline(job: Job, source: Source) -> Data:
     """Data with the expected shape, whose every block is the first rows."""
     layout, levels = source.layout([]), dict[str, list[str]]()
-    part = source.parse(source.first_batch(), replace(layout, empty=[]), levels, {"rows": 0, "dropped": 0, "filled": 0})
+    part = parse(
+        source, source.first_batch(), replace(layout, empty=[]), levels, {"rows": 0, "dropped": 0, "filled": 0}
+    )
     coding = Coding([replace(column, levels=levels.get(column.name, [])) for column in layout.columns])
     X = coding.encode(part["numbers"], list(part["codes"].T))
     X = X if sparse.issparse(X) else np.nan_to_num(X)

@@ -11,7 +11,6 @@ import pyarrow as pa
 
 from krr_dask._data.location import Location
 from krr_dask._jobs.lease import Lease
-from krr_dask._jobs.source import copied_columns
 from krr_dask._jobs.spool import Item, Spool, check_copied, prediction_columns
 from krr_dask._model.model import Model
 from krr_dask._model.predict import Predictor
@@ -22,6 +21,7 @@ from krr_dask._tables.binary import MATRIX
 from krr_dask._tables.cells import CellReader, note
 from krr_dask._tables.coding import Coding, Column
 from krr_dask._tables.names import is_unnamed
+from krr_dask._tables.packing import copied_columns
 from krr_dask._tables.table import Dialect, Table
 from krr_dask._tables.writers import output_format, write_tables
 from krr_dask._types import State

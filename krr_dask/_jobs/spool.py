@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from krr_dask._jobs.source import pack_table, unpack_table
 from krr_dask._model.model import probabilities
 from krr_dask._model.predict import Predictor
 from krr_dask._runtime.context import Context
+from krr_dask._tables.packing import pack_table, unpack_table
 from krr_dask._tiles.base import spans
 from krr_dask._types import Array, Matrix, State
 from krr_dask.errors import InputError, StorageError

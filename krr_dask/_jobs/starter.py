@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from krr_dask._data.location import Location
+from krr_dask._jobs.parsing import parse
 from krr_dask._jobs.remarks import counts_rows
 from krr_dask._jobs.schema import DataKeys
 from krr_dask._jobs.source import Source
@@ -81,7 +82,7 @@ def write_starter(data: str, target: list[str], file: Path, options: dict[str, A
     used = [column for column in layout.columns if not counts_rows(batch, column)] or layout.columns
     counts, levels = {"rows": 0, "dropped": 0, "filled": 0}, dict[str, list[str]]()
     for rows, position in source.batches(replace(layout, empty=[])):
-        source.parse(rows, replace(layout, empty=[]), levels, counts)
+        parse(source, rows, replace(layout, empty=[]), levels, counts)
         if position[2] >= _ROWS_READ:
             break
     incomplete = counts["dropped"] + counts["filled"]

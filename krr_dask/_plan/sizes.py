@@ -42,8 +42,9 @@ class Shape:
 
     @property
     def reading_bytes(self) -> float:
-        """One task's copies of a block: as read, as decoded, as float64, and packed for the loops."""
-        return self.block_rows * (4 * self.row_bytes + 8 * (4 * self.columns + 12))
+        """One task's copies of a block, and what the allocator keeps of small ones after they are freed."""
+        block = self.block_rows * self.row_bytes
+        return 3 * block + min(4 * block, 32e6) + self.block_rows * 8 * (4 * self.columns + 12)
 
 
 @dataclass(frozen=True)

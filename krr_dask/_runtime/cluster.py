@@ -174,13 +174,17 @@ class ClusterRunner(Runner):
 
         return _Submitted(send(), send)
 
+    async def _fetch(self, future: Any) -> Any:
+        """A coroutine, so that the transfer too can be given a time limit."""
+        return await self._client.gather(future, asynchronous=True)
+
     def _finish(self, submitted: _Submitted, fetch: bool) -> Any:
         healthy_at, attempt = time.monotonic(), 1
         while True:
             try:
                 if submitted.future.exception(timeout=_POLL_SECONDS) is None and not fetch:
                     return submitted.future
-                return self._client.sync(submitted.future._result, callback_timeout=max(self._wait, 60))
+                return self._client.sync(self._fetch, submitted.future, callback_timeout=max(self._wait, 60))
             except _LOST as error:
                 self._survey()
                 if (attempt := attempt + 1) > _ATTEMPTS:

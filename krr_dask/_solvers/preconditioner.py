@@ -8,7 +8,6 @@ import math
 import numpy as np
 
 from krr_dask._blocked.operator import KernelOperator
-from krr_dask._data.location import size_text
 from krr_dask._linalg.factor import ShiftedInverse
 from krr_dask._plan.exact import PANEL_COLUMNS
 from krr_dask._plan.sizes import FLOPS, Plan
@@ -60,7 +59,10 @@ class _Growth:
 def _grow(context: Context, factor: LowRankFactor, plan: Plan, growth: _Growth) -> None:
     """Add panels while they pay, within the plan. Recipes from a checkpoint are replayed as far as they fit."""
     rows, size = len(factor.remaining), np.dtype(factor.precision).itemsize
-    runner, folder = context.runner.local if plan.factor_on_driver else context.runner, context.scratch / f"{context.scope}factor"
+    runner, folder = (
+        context.runner.local if plan.factor_on_driver else context.runner,
+        context.scratch / f"{context.scope}factor",
+    )
     long = context.journal.lasting and size / 4 * rows * plan.max_rank**2 / FLOPS / runner.threads > _LONG_SECONDS
     # Names each panel by all that led to it, so that a recipe or file from another history is never used.
     chain = hashlib.sha256(f"{plan.block_rows} {size}".encode())
@@ -105,7 +107,12 @@ class Preconditioner:
         with context.progress.stage("preconditioner"):
             self._factor = LowRankFactor(operator.on_driver() if plan.factor_on_driver else operator, scale, precision)
             step_seconds = operator.pass_seconds(products, len(shifts)) + 2e-3
-            _grow(context, self._factor, plan, _Growth(step_seconds, float(shifts.min()), reduction, context.runner.threads))
+            _grow(
+                context,
+                self._factor,
+                plan,
+                _Growth(step_seconds, float(shifts.min()), reduction, context.runner.threads),
+            )
             floor = 8 * float(np.finfo(precision).eps) * top
             self._shifts = np.maximum(shifts + self._factor.remaining.mean(), floor)
             self._core = ShiftedInverse(self._factor.take_gram(), self._shifts, context.budget.threads)

@@ -15,8 +15,9 @@ from krr_dask._runtime.context import Context
 from krr_dask._settings import Settings
 from krr_dask._solvers.base import Ridge, Solution, Solver
 from krr_dask._solvers.make import make_solver
-from krr_dask._training.newton import Newton, robust_spread
+from krr_dask._training.newton import Newton
 from krr_dask._training.problem import Data, Problem, make_plan, prepared, shape_of
+from krr_dask._training.rowwise import robust_spread
 from krr_dask._types import Array
 from krr_dask.errors import InputError
 

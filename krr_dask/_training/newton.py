@@ -11,9 +11,11 @@ from functools import partial
 import numpy as np
 
 from krr_dask._blocked.passes import sum_blocks
-from krr_dask._data.rows import Block, Rows
+from krr_dask._data.rows import Rows
 from krr_dask._runtime.context import Context
 from krr_dask._solvers.base import Ridge, Solution, Solver
+from krr_dask._training import rowwise
+from krr_dask._training.line_search import line_search
 from krr_dask._types import Array, State
 from krr_dask.losses import Loss
 
@@ -41,122 +43,6 @@ class _Iterate:
     history: Array
 
 
-def robust_spread(y: Array, w: Array) -> float:
-    """The weighted median distance from the median, among the targets that differ from it."""
-    if not w.any():
-        return 1.0
-    distances = np.abs(y - np.quantile(y, 0.5, weights=w, method="inverted_cdf"))
-    own = (distances > 0) & (w > 0)
-    return float(np.quantile(distances[own], 0.5, weights=w[own], method="inverted_cdf")) if own.any() else 1.0
-
-
-def _tamed(block: Block, smooth: Loss, reach: float) -> Block:
-    """Far targets pulled in, wherever the loss is linear in between.
-
-    That only takes a constant off the objective; left in, one wild value would make any gap look small.
-    """
-    assert block.f is not None
-    f = block.f[:, :1]
-    near = np.clip(block.y, f - reach, f + reach)
-    return block.replace(y=np.where(smooth.gradient(f, near) == smooth.gradient(f, block.y), near, block.y))
-
-
-def _measure(block: Block, loss: Loss, width: float) -> State:
-    assert block.f is not None
-    f, y, smooth = block.f[:, 0], block.y[:, 0], loss.smoothed(width)
-    value, slope = block.w @ loss.value(f, y), smooth.gradient(f, y)
-    slack = 0.0 if smooth is loss else value - block.w @ (smooth.value(f, y) + width * slope**2 / 2)
-    return {
-        "weight": block.w.sum(),
-        "value": value,
-        "slack": slack,
-        "pull": block.w @ np.abs(slope),
-        "curvature": block.w @ smooth.curvature(f, y),
-    }
-
-
-def _steepness(block: Block, loss: Loss, spread: float) -> State:
-    y, far = block.y[:, 0], 10 * spread
-    return {"weight": block.w.sum(), "rise": block.w @ (loss.value(y + far, y) + loss.value(y - far, y)) / (2 * far)}
-
-
-def _dual_point(block: Block, smooth: Loss, flat: float) -> Block:
-    """Dual variables from the loss's slopes, which are always feasible. ``f`` gains the values they are taken at.
-
-    Where the model has a multiplier for each row, the values move to where the slope matches it, so
-    that the gap does not magnify rounding errors by one over the penalty.
-    """
-    assert block.f is not None
-    at, w = block.f, block.w[:, None]
-    if block.linear is not None:
-        curvature = smooth.curvature(at, block.y)
-        mismatch = 2 * block.linear + w * smooth.gradient(at, block.y)
-        at = at - np.divide(mismatch, w * curvature, out=np.zeros_like(at), where=(curvature > flat) & (w > 0))
-    return block.replace(f=np.hstack([block.f, at]), linear=-w * smooth.gradient(at, block.y) / 2)
-
-
-def _slack(block: Block, loss: Loss, width: float) -> State:
-    """The Fenchel-Young slack at the dual point. The envelope's conjugate is the loss's plus width u^2 / 2."""
-    assert block.f is not None
-    (f, at), y, smooth = block.f.T, block.y[:, 0], loss.smoothed(width)
-    slope = smooth.gradient(at, y)
-    slack = loss.value(f, y) - smooth.value(at, y) + slope * (at - f) - (smooth is not loss) * width * slope**2 / 2
-    return {"slack": block.w @ slack, "slope": block.w @ slope}
-
-
-def _quadratic_model(block: Block, smooth: Loss, sharpen: float, damping: float, flat: float) -> Block:
-    """``sharpen`` narrows an envelope while keeping the rows that are on its curved part there."""
-    assert block.f is not None
-    f = block.f[:, :1]
-    slope, curvature = smooth.gradient(f, block.y), smooth.curvature(f, block.y) + damping
-    curved = curvature > flat
-    return block.replace(
-        y=f - np.divide(slope, curvature, out=np.zeros_like(f), where=curved),
-        w=block.w * sharpen * (curvature * curved)[:, 0] / 2,
-        linear=-block.w[:, None] * slope * ~curved / 2,
-    )
-
-
-def _slopes(block: Block, smooth: Loss, lengths: Array) -> State:
-    assert block.f is not None
-    f, y, pull = block.f, block.y[:, 0], block.w * block.f[:, 1]
-    return {"slopes": np.array([pull @ smooth.gradient(f[:, 0] + length * f[:, 1], y) for length in lengths])}
-
-
-def _line_search(context: Context, rows: Rows, smooth: Loss, linear: float, quadratic: float) -> tuple[float, float]:
-    """The step length at which the slope vanishes, and the slope at zero.
-
-    Slopes, unlike values, can still be told apart when the objective has converged to all its digits.
-    """
-
-    def slopes(lengths: Array) -> Array:
-        return (
-            sum_blocks(context, rows, _slopes, smooth, lengths, row_seconds=2e-7)["slopes"]
-            + linear
-            + quadratic * lengths
-        )
-
-    lengths = np.array([0.0, 1.0])
-    values = slopes(lengths)
-    first = values[0]
-    if not first < 0:
-        return 0.0, 0.0
-    for _ in range(30):
-        if np.abs(values[1:]).min() <= -0.02 * first:
-            return float(lengths[1 + np.abs(values[1:]).argmin()]), first
-        if (high := int(np.argmax(~(values < 0)))) == 0:
-            trial = lengths[-1] * np.array([2.0, 4.0, 16.0])
-        else:
-            a, b = lengths[high - 1 : high + 1]
-            secant = a + (b - a) * values[high - 1] / (values[high - 1] - values[high])
-            trial = np.append(
-                a + (b - a) * np.array([1 / 256, 1 / 32, 1 / 6, 1 / 2] if a == 0 else [0.25, 0.5, 0.75]), secant
-            )
-        lengths, order = np.unique(np.append(lengths, trial), return_index=True)
-        values = np.append(values, slopes(trial))[order]
-    return float(lengths[values < 0].max()), first
-
-
 class Newton:
     """Minimises ``sum(w loss(f, y)) + alpha |f|^2`` for the single target of ``rows``."""
 
@@ -168,18 +54,20 @@ class Newton:
         return self._solver.scored(self._context, self._rows, images, np.array(intercepts), keep=True)
 
     def _measured(self, scored: Rows, width: float) -> State:
-        return sum_blocks(self._context, self._near(scored, width), _measure, self._loss, width, row_seconds=2e-7)
+        return sum_blocks(
+            self._context, self._near(scored, width), rowwise.measure, self._loss, width, row_seconds=2e-7
+        )
 
     def _near(self, scored: Rows, width: float) -> Rows:
         if self._solver.settings.classifies:
             return scored
-        return scored.map(partial(_tamed, smooth=self._loss.smoothed(width), reach=100 * self._spread))
+        return scored.map(partial(rowwise.tamed, smooth=self._loss.smoothed(width), reach=100 * self._spread))
 
     def _start(self, warm: Solution | None) -> _Iterate:
         context, zeros = self._context, np.zeros((self._solver.size, 1))
         width = 0.0
         if self._loss.smoothed(math.inf) is not self._loss:  # start with the curved part as wide as the targets
-            steep = sum_blocks(context, self._rows, _steepness, self._loss, self._spread, row_seconds=1e-7)
+            steep = sum_blocks(context, self._rows, rowwise.steepness, self._loss, self._spread, row_seconds=1e-7)
             width = self._spread * steep["weight"] / (steep["rise"] or steep["weight"])
         if warm is not None:
             image = self._solver.image(warm.coefficients)
@@ -188,9 +76,9 @@ class Newton:
             )
         intercept = 0.0
         for sign in (1.0, -1.0) if self._solver.settings.fit_intercept else ():
-            along = self._rows.map(partial(_constant_values, values=np.array([intercept, sign])))
-            intercept += sign * _line_search(context, along, self._loss.smoothed(width), 0, 0)[0]
-        totals = self._measured(self._rows.map(partial(_constant_values, values=np.array([intercept]))), width)
+            along = self._rows.map(partial(rowwise.constant_values, values=np.array([intercept, sign])))
+            intercept += sign * line_search(context, along, self._loss.smoothed(width), 0, 0)[0]
+        totals = self._measured(self._rows.map(partial(rowwise.constant_values, values=np.array([intercept]))), width)
         penalty = max(self._alpha, 1e-3 * totals["curvature"] / 2)
         return _Iterate(zeros, zeros, intercept, penalty, width, totals["value"], math.inf, 0, 0, 0, np.zeros(0))
 
@@ -198,9 +86,9 @@ class Newton:
         """The primal objective less the dual at the loss's own slopes."""
         solver, smooth = self._solver, self._loss.smoothed(now.width)
         dual = solver.with_multipliers(self._near(scored, now.width), self._alpha * now.coefficients)
-        dual = dual.map(partial(_dual_point, smooth=smooth, flat=_FLAT * totals["curvature"] / totals["weight"]))
+        dual = dual.map(partial(rowwise.dual_point, smooth=smooth, flat=_FLAT * totals["curvature"] / totals["weight"]))
         apart = solver.represent(self._context, dual) / self._alpha - now.coefficients
-        sums = sum_blocks(self._context, dual, _slack, self._loss, now.width, row_seconds=2e-7)
+        sums = sum_blocks(self._context, dual, rowwise.slack, self._loss, now.width, row_seconds=2e-7)
         gap = sums["slack"] + self._alpha * float(np.vdot(apart, solver.image(apart)))
         # With an intercept the slopes must sum to zero. What they miss by is charged to second order.
         if solver.settings.fit_intercept and abs(sums["slope"]) > 1e-13 * totals["pull"]:
@@ -218,7 +106,7 @@ class Newton:
         # After a narrowing most rows lie off the curved part. Keeping them on it predicts the new solution.
         sharpen = _FALL if narrow and self._loss.smoothed(width) is not self._loss else 1.0
         flat = _FLAT * totals["curvature"] / totals["weight"]
-        model = scored.map(partial(_quadratic_model, smooth=smooth, sharpen=sharpen, damping=damping, flat=flat))
+        model = scored.map(partial(rowwise.quadratic_model, smooth=smooth, sharpen=sharpen, damping=damping, flat=flat))
         problem = Ridge(model, np.array([[now.penalty]]), now.coefficients, now.intercept, allowed_gap)
         target = solver.solved(self._context, f"step{now.steps}", problem)
         direction, shift = target.coefficients - now.coefficients, float(target.intercept[0] - now.intercept)
@@ -227,7 +115,7 @@ class Newton:
         linear, quadratic = (
             2 * now.penalty * float(np.vdot(vector, image)) for vector in (now.coefficients, direction)
         )
-        length, slope = _line_search(self._context, both, self._loss.smoothed(width), linear, quadratic)
+        length, slope = line_search(self._context, both, self._loss.smoothed(width), linear, quadratic)
         after = replace(
             now,
             coefficients=now.coefficients + length * direction,
@@ -241,7 +129,7 @@ class Newton:
             idle=now.idle + 1 if length == 0 else 0,
         )
         if solver.plan.resident or self._rows.labels_only:
-            return after, both.map(partial(_moved, length=length))
+            return after, both.map(partial(rowwise.moved, length=length))
         return after, self._scored(after.image, [after.intercept])
 
     def run(self, warm: Solution | None = None) -> Solution:
@@ -289,12 +177,3 @@ class Newton:
             steps=max(now.steps, 1),
             history=now.history,
         )
-
-
-def _constant_values(block: Block, values: Array) -> Block:
-    return block.replace(f=np.broadcast_to(values, (len(block), len(values))))
-
-
-def _moved(block: Block, length: float) -> Block:
-    assert block.f is not None
-    return block.replace(f=block.f[:, :1] + length * block.f[:, 1:])

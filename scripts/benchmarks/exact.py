@@ -11,7 +11,7 @@ from contenders import ONE_THREAD, load, ours, scored, workers
 from harness import case, krr_dask, measured, rmse, timed, write_job
 
 KIN40K = {"alpha": 0.01, "gamma": 0.15}
-KIN40K_25K = {"data": ("kin40k", 25_600), **KIN40K}
+KIN40K_25K = {"data": ("kin40k", 25_600, 5000), **KIN40K}
 
 
 def scikit_learn(data, **settings):
@@ -68,7 +68,7 @@ def exact_25k_peer(report):
 @case
 def exact_hard(report):
     """kin40k at 25,600 rows with matern and a penalty of 1e-6, beside scikit-learn on one thread."""
-    settings = {"data": ("kin40k", 25_600, 8000), "alpha": 1e-6, "length_scale": 9}
+    settings = {"data": ("kin40k", 25_600, 5000), "alpha": 1e-6, "length_scale": 9}
     own = report.run("krr_dask", ours, kernel="matern", **settings)
     peer = report.run("scikit-learn, one thread", scikit_learn_matern, ONE_THREAD, **settings)
     report.target("converged", own["converged"], least=1)

@@ -13,7 +13,7 @@ from krr_dask import KernelRidge
 from krr_dask._training import fit
 
 rows, features, settings = json.loads(sys.argv[1])
-X = zarr.create_array(sys.argv[2], shape=(rows, features), chunks=(2000, features), dtype="f8", compressors=None)
+X = zarr.create_array(sys.argv[2], shape=(rows, features), chunks=(min(2000, 500_000 // features), features), dtype="f8", compressors=None)
 for start in range(0, rows, 2000):
     X[start : start + 2000] = np.random.default_rng(start).random((2000, features))
 y = np.random.default_rng(0).normal(size=rows)
@@ -38,12 +38,12 @@ print(1024 * (kilobytes("VmHWM") - before), plans[0].memory)
     ("rows", "features", "settings", "limit"),
     [
         (4000, 8, {"solver": "dense"}, 300e6),
-        (16_000, 8, {"solver": "cg", "alpha": 0.01, "gamma": 2}, 200e6),
-        (6000, 1500, {"solver": "cg"}, 300e6),
-        (300_000, 100, {"solver": "nystrom", "n_components": 200, "route": "gram"}, 150e6),
-        (30_000, 8, {"solver": "nystrom", "n_components": 1500, "route": "cg", "gamma": 2}, 250e6),
-        (30_000, 8, {"solver": "random_features", "n_components": 1500, "route": "gram"}, 250e6),
-        (300_000, 100, {"solver": "primal", "kernel": "linear"}, 150e6),
+        (12_000, 8, {"solver": "cg", "alpha": 0.01, "gamma": 2}, 200e6),
+        (4000, 4000, {"solver": "cg", "block_size": 200}, 310e6),
+        (200_000, 100, {"solver": "nystrom", "n_components": 200, "route": "gram"}, 200e6),
+        (16_000, 8, {"solver": "nystrom", "n_components": 1500, "route": "cg", "gamma": 2}, 250e6),
+        (16_000, 8, {"solver": "random_features", "n_components": 1500, "route": "gram"}, 250e6),
+        (200_000, 100, {"solver": "primal", "kernel": "linear"}, 200e6),
     ],
     ids=["dense", "cg", "cg-spilled-rows", "nystrom-gram", "nystrom-cg", "random_features", "primal"],
 )

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from krr_dask import KernelRidge, load_model
-from krr_dask._jobs.source import Source
+from krr_dask._jobs import ingest
 from krr_dask._solvers.dense import DenseSolver
 
 ARCHIVES = sorted((Path(__file__).parents[1] / "fixtures").glob("formats-*.zip"))
@@ -23,10 +23,14 @@ def stored(request, space):
 
 def test_models(stored, space):
     job = stored["answers"].pop("job")
-    np.testing.assert_allclose(load_model(space.folder / "finished/model.zarr").predict(pd.read_csv(space.folder / "table.csv")), job)
+    np.testing.assert_allclose(
+        load_model(space.folder / "finished/model.zarr").predict(pd.read_csv(space.folder / "table.csv")), job
+    )
     for name, expected in stored["answers"].items():
         model = load_model(space.folder / f"{name}.zarr")
-        found = model.predict_proba(stored["X"]) if name == "classifier" else model.predict(stored["X"], return_std=True)
+        found = (
+            model.predict_proba(stored["X"]) if name == "classifier" else model.predict(stored["X"], return_std=True)
+        )
         np.testing.assert_allclose(found, expected, atol=1e-9, err_msg=name)
 
 
@@ -41,7 +45,7 @@ def test_the_tile_store_is_reused(stored, space):
 
 
 def test_a_finished_job_is_skipped_and_an_interrupted_one_resumes(stored, space, monkeypatch):
-    monkeypatch.delattr(Source, "parse")
+    monkeypatch.delattr(ingest, "parse")
     monkeypatch.setattr(DenseSolver, "_solve", None)
     assert "Already finished" in space.command("run", space.folder / "finished.yaml")
     space.command("run", space.folder / "interrupted.yaml")
