@@ -117,7 +117,8 @@ def _classification(model: Model, sample: Sample, test: dict[str, Any]) -> Itera
 def _tuning(tuning: dict[str, Any], features: list[str]) -> Iterator[str]:
     results, metric = tuning["results"], tuning["metric"]
     kind = next((name for name in ("gamma", "length_scale") if name in results), None)
-    widths = [f"{_name(kind)} {_text(width)[:30]}" for width in results[kind]] if kind else [""] * len(results["alpha"])
+    widths = [f"{_name(kind)} {_text(width)}" for width in results[kind]] if kind else [""] * len(results["alpha"])
+    several = len(set(widths)) > 1
     alphas, scores = (
         np.array(results["alpha"]),
         np.where(results["converged"], np.array(results[metric], float), np.nan),
@@ -126,7 +127,7 @@ def _tuning(tuning: dict[str, Any], features: list[str]) -> Iterator[str]:
     for width in dict.fromkeys(widths):
         own = np.flatnonzero(np.array(widths) == width)
         own = own[np.argsort(alphas[own])]
-        curves.append(Series(alphas[own], scores[own], "marked", width))
+        curves.append(Series(alphas[own], scores[own], "marked", width if several else ""))
     wide = 0 < 10 * np.nanmin(scores) < np.nanmax(scores)
     yield plot(
         f"Validation by {tuning['cv']}", "alpha", _name(metric), curves, log_x=bool(alphas.min() > 0), log_y=bool(wide)
