@@ -13,7 +13,8 @@ from krr_dask import KernelRidge
 from krr_dask._training import fit
 
 rows, features, settings = json.loads(sys.argv[1])
-X = zarr.create_array(sys.argv[2], shape=(rows, features), chunks=(min(2000, 500_000 // features), features), dtype="f8", compressors=None)
+chunks = (min(2000, 500_000 // features), features)
+X = zarr.create_array(sys.argv[2], shape=(rows, features), chunks=chunks, dtype="f8", compressors=None)
 for start in range(0, rows, 2000):
     X[start : start + 2000] = np.random.default_rng(start).random((2000, features))
 y = np.random.default_rng(0).normal(size=rows)
