@@ -79,10 +79,12 @@ class ConjugateSolver(ExactSolver):
             fast = operator.store is None and operator.kernel._gains_from_float32() and dual.shifts.min() > noise
             state = self._first_state(system, dual, bool(fast))
         if state.open.any():
-            reduction = float(np.min(state.goal[state.open] / state.best_norm[state.open]))
-            products = np.float32 if state.fast else np.float64
+            # Checkpointed, so that a resumed fit grows the factor to the same rank.
+            reduction = max(float(np.min(state.goal[state.open] / state.best_norm[state.open])), 1e-16)
+            aim = context.once("aim", lambda _: {"reduction": reduction, "fast": state.fast})
+            products = np.float32 if aim["fast"] else np.float64
             preconditioner = Preconditioner(
-                context, operator, dual.scale, dual.shifts, self.plan, products, max(reduction, 1e-16)
+                context, operator, dual.scale, dual.shifts, self.plan, products, aim["reduction"]
             )
             system.use(preconditioner)
             state, rank = iterate(context, system, state, self.max_steps, self.settings.tol), preconditioner.rank

@@ -193,7 +193,7 @@ def test_a_cluster_manager_named_by_class(space):
 def test_the_slurm_config_with_stand_ins_for_the_queue(space, monkeypatch):
     """dask-jobqueue is real; sbatch runs its script here, and scancel ends it."""
     programs = {
-        "sbatch": 'setsid bash "$1" >/dev/null 2>&1 &\necho "Submitted batch job $!"',
+        "sbatch": 'script=$(cat "$1")\nsetsid bash -c "$script" >/dev/null 2>&1 &\necho "Submitted batch job $!"',
         "scancel": 'kill -- "-$1"',
     }
     for name, body in programs.items():

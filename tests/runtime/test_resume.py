@@ -126,7 +126,7 @@ def test_the_predict_command_resumes(space, recorder, monkeypatch):
 def test_real_kills_signals_and_a_rival_run(space, spawn):
     features, y = smooth_data(13_000, 8)
     pd.DataFrame(features).rename(columns=str).assign(price=y).to_parquet(space.folder / "big.parquet")
-    job = {"data": {"train": "big.parquet"}, "model": {"gamma": 0.3, "memory_limit": "490MB"}}
+    job = {"data": {"train": "big.parquet"}, "model": {"gamma": 0.3, "memory_limit": "520MB"}}
     space.run(output="whole", **job)
     file, moments = space.job(**job), random.Random(0)
 
