@@ -16,6 +16,7 @@ from krr_dask._data.location import Location
 from krr_dask._data.rows import Block, Deferred, Rows, loaded, stack
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.runner import Runner
+from krr_dask._tiles.base import spans
 from krr_dask._types import Array, Matrix, Precision
 from krr_dask.kernels import Kernel
 
@@ -130,6 +131,10 @@ def _product_task(
     return out
 
 
+def _columns_task(kernel: Kernel, block: Any, Z: Matrix, values: Array) -> Array:
+    return kernel._tile(loaded(block), Z).product(values)
+
+
 def _tile_task(kernel: Kernel, store: TileStore | None, blocks: list[list[Any]], i: int, j: int) -> Array:
     tile = _Tiles(kernel, store, blocks).matrix(i, j)
     return tile if store is None else tile.copy()
@@ -149,6 +154,12 @@ class KernelOperator:
     offsets: Array
     entry_seconds: float
     store: TileStore | None = None
+
+    @classmethod
+    def in_memory(cls, runner: Runner, kernel: Kernel, X: Matrix, block_rows: int) -> "KernelOperator":
+        blocks = [X[rows] for rows in spans(X.shape[0], block_rows)]
+        shared, offsets = list(map(runner.share, blocks)), np.append(np.arange(0, X.shape[0], block_rows), X.shape[0])
+        return cls(runner, kernel, blocks, shared, [None] * len(blocks), offsets, kernel._entry_seconds(X.shape[1]))
 
     @property
     def count(self) -> int:
@@ -229,6 +240,16 @@ class KernelOperator:
         ):
             for number, values in part.items():
                 out[slices[number]] += values
+        return out
+
+    def columns_product(self, index: Array, values: Array) -> Array:
+        """``K[:, index] @ values`` for sorted positions, from recomputed entries. Call it on the whole operator."""
+        out = np.zeros((self.count, values.shape[1]))
+        for part in spans(len(index), int(self.offsets[1])):
+            Z = self.runner.share(self.rows(index[part]))
+            out += np.vstack(
+                self.runner.map(_columns_task, ((self.kernel, block, Z, values[part]) for block in self.shared))
+            )
         return out
 
     def matrix(self) -> Array:

@@ -1,8 +1,8 @@
 """Preconditioned conjugate gradients on many columns, as a step from one explicit state to the next.
 
-Columns share each product but keep their own scalars. Products run in float32 while that helps: each
-time the running residual has fallen far enough, it is replaced by the true one in float64 and the
-search directions are kept. Only a true residual can end a column.
+Columns share each product but keep their own scalars. Products run in float32 while that helps: before
+their rounding errors catch up with the running residual, it is replaced by the true one in float64, and
+the search directions are kept. Only a true residual can end a column.
 """
 
 import dataclasses
@@ -13,8 +13,13 @@ import numpy as np
 
 from krr_dask._types import Array
 
-#: How far the running residual may fall on float32 products before it is recomputed.
+#: How far the running residual may fall on float32 products before it is recomputed, unless its goal is near.
 _FLOAT32_DROP = 1e-3
+_NEAR = 20
+#: The share of the running residual that the expected rounding error may reach.
+_DRIFT = 0.1
+#: Float32 repays its true residuals only if they are this many steps apart.
+_FEWEST_STEPS = 4
 #: The most steps between two true residuals, in float32 and in float64.
 _CHECK_STEPS = {True: 80, False: 250}
 
@@ -50,6 +55,9 @@ class CGState:
     checked_at: int
     #: The largest residual norm, in units of its goal, after each step.
     history: Array
+    #: The error of a float32 product with a unit vector, and each column's squared steps since its true residual.
+    noise: float = 0.0
+    moved: Array | float = 0.0
 
 
 def _norms(vectors: Array) -> Array:
@@ -67,22 +75,24 @@ def _with(array: Array, columns: Array, values: Array | bool | float) -> Array:
     return changed
 
 
-def start(solution: Array, residual: Array, goal: Array, fast: bool) -> CGState:
+def start(solution: Array, residual: Array, goal: Array, fast: bool, noise: float = 0.0) -> CGState:
+    """``noise`` is a first guess, which each true residual corrects."""
     norms = _norms(residual)
     zeros, never = np.zeros_like(solution), np.zeros(len(goal), bool)
     return CGState(
-        solution, residual, zeros, zeros, solution, norms, goal, norms > goal, never, fast, 0, 0, np.zeros(0)
+        solution, residual, zeros, zeros, solution, norms, goal, norms > goal, never, fast, 0, 0, np.zeros(0), noise
     )
 
 
 def advance(system: System, state: CGState, max_steps: int) -> CGState:
     """One product: a CG step, or a true residual when one is due. Call it while any column is open."""
-    pause = np.maximum(0.8 * state.goal, state.best_norm * _FLOAT32_DROP if state.fast else 0)
-    running = state.open & ~state.broken & (_norms(state.residual) > pause)
+    norms, floor = _norms(state.residual), state.fast * _FLOAT32_DROP * state.best_norm
+    running = state.open & ~state.broken & (norms > np.where(floor > _NEAR * state.goal, floor, 0.8 * state.goal))
+    drifting = state.fast and bool(np.any(running & (state.noise * np.sqrt(state.moved) > _DRIFT * norms)))
     overdue = state.steps - state.checked_at >= _CHECK_STEPS[state.fast]
-    if running.any() and not overdue and state.steps < max_steps:
+    if running.any() and not (drifting or overdue) and state.steps < max_steps:
         return _step(system, state, np.flatnonzero(running))
-    return _check(system, state, ~running, last=state.steps >= max_steps)
+    return _check(system, state, ~running, drifting, last=state.steps >= max_steps)
 
 
 def _step(system: System, state: CGState, columns: Array) -> CGState:
@@ -108,17 +118,22 @@ def _step(system: System, state: CGState, columns: Array) -> CGState:
         broken=_with(state.broken, columns, ~sound),
         steps=state.steps + 1,
         history=np.append(state.history, worst),
+        moved=state.moved + _with(np.zeros(len(state.goal)), columns, (length * _norms(direction)) ** 2),
     )
 
 
-def _check(system: System, state: CGState, paused: Array, last: bool) -> CGState:
+def _check(system: System, state: CGState, paused: Array, drifting: bool, last: bool) -> CGState:
     columns = np.flatnonzero(state.open)
     true = system.residual(state.solution[:, columns], columns)
     norms, before = _norms(true), state.best_norm[columns]
     unmet = ~(norms <= state.goal[columns])
-    drifted = ~(_norms(true - state.residual[:, columns]) < 0.5 * norms) | state.broken[columns]
+    drift, moved = _norms(true - state.residual[:, columns]), np.sqrt(state.moved + np.zeros(len(state.goal)))[columns]
+    drifted = ~(drift < 0.5 * norms) | state.broken[columns]
     if state.fast:
-        fast, stuck = not np.any(unmet & drifted & ~(norms < 0.1 * before)), np.zeros(len(columns), bool)
+        gained = norms < 0.1 * before
+        hurried = drifting and state.steps - state.checked_at < _FEWEST_STEPS
+        failed = unmet & ~gained & (drifted | (hurried & (drift > 0.5 * _DRIFT * norms)))
+        fast, stuck = not failed.any(), np.zeros(len(columns), bool)
     else:
         fast, stuck = False, (paused[columns] | drifted) & ~(norms < 0.5 * before)
     better = columns[norms < before]
@@ -132,4 +147,6 @@ def _check(system: System, state: CGState, paused: Array, last: bool) -> CGState
         broken=np.zeros_like(state.broken),
         fast=fast,
         checked_at=state.steps,
+        noise=float(np.divide(drift, moved, out=np.zeros(len(columns)), where=moved > 0).max()),
+        moved=0.0,
     )

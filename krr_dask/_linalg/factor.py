@@ -16,6 +16,8 @@ from krr_dask._types import Array
 
 SAFE_ORDER = 8192
 _PANEL = 1024
+#: For more shifts than this, a preconditioner keeps one eigendecomposition in place of a factor for each.
+CHOLESKY_SHIFTS = 3
 EPSILON = float(np.finfo(np.float64).eps)
 
 
@@ -156,7 +158,7 @@ class ShiftedInverse:
     def __init__(self, matrix: Array, shifts: Array, threads: int) -> None:
         self._shifts, distinct = shifts, np.unique(shifts)
         self._factors: dict[float, Array] = {}
-        if len(distinct) <= 3 or len(matrix) == 0:
+        if len(distinct) <= CHOLESKY_SHIFTS or len(matrix) == 0:
             self._factors = {shift: shifted_cholesky(matrix, shift, threads) for shift in distinct}
         else:
             values, self._vectors = eigen(matrix, threads)

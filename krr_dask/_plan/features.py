@@ -2,6 +2,7 @@
 
 import math
 
+from krr_dask._plan.exact import CHOLESKY_PENALTIES
 from krr_dask._plan.sizes import FLOPS, Needs, Plan, Shape, all_threads
 from krr_dask._runtime.budget import Budget
 from krr_dask._settings import Settings
@@ -61,7 +62,8 @@ def _one_pass(solver: str, shape: Shape, budget: Budget, m: int, basis: float, s
     else:
         matrices = 3 + shape.folds + (shape.folds > 0) + 3 * (shape.penalties > 8)
         driver, task = matrices * square + whitener, 8 * m * (2 * rows + 512)
-        flops = m * m * (2.2 if whitener else 1.1)
+        # Whitening each row doubles this, but only at a condition that also keeps the cg route out of float32.
+        flops = 1.15 * m * m
     needs = Needs(max(driver, setup) + basis, shape.reading_bytes + task + 2 * basis, whitener, square)
     if not (window := _widest_window(needs, budget)):
         fix = "Use fewer features or solver='cg'" if solver == "primal" else "Use a smaller n_components"
@@ -70,7 +72,7 @@ def _one_pass(solver: str, shape: Shape, budget: Budget, m: int, basis: float, s
     work = (
         passes * shape.rows * (m * shape.entry_seconds * (solver != "primal") + flops / FLOPS + 2e-9 * shape.row_bytes)
     )
-    seconds = work / window + shape.solves * shape.penalties * m**3 / FLOPS / 3
+    seconds = work / window + shape.solves * min(shape.penalties, CHOLESKY_PENALTIES) * m**3 / FLOPS / 3
     route = "qr" if solver == "primal" else "gram"
     return _finished(solver, shape, budget, needs, window, passes=passes, seconds=seconds, route=route, components=m)
 

@@ -14,7 +14,6 @@ from krr_dask._runtime.context import Context
 from krr_dask._settings import Settings
 from krr_dask._solvers.features import Features, Whitening
 from krr_dask._solvers.low_rank import LowRankFactor
-from krr_dask._tiles.base import spans
 from krr_dask._types import Matrix
 from krr_dask.errors import InputError
 from krr_dask.kernels import Kernel
@@ -23,10 +22,7 @@ from krr_dask.kernels._distance import DistanceKernel
 
 def _pivoted(context: Context, pool: Matrix, kernel: Kernel, count: int, seed: int) -> Matrix:
     """Randomly pivoted Cholesky picks rows that the earlier ones explain least, and none once all is explained."""
-    size = pool.shape[0]
-    blocks = [pool[rows] for rows in spans(size, 2048)]
-    offsets = np.append(np.arange(0, size, 2048), size)
-    operator = KernelOperator(context.runner.local, kernel, blocks, blocks, [None] * len(blocks), offsets, 0.0)
+    size, operator = pool.shape[0], KernelOperator.in_memory(context.runner.local, kernel, pool, 2048)
     factor, random, chosen = LowRankFactor(operator, np.ones(size), np.float64), np.random.default_rng(seed), []
     # Narrow panels keep the choice adaptive when few centres are wanted.
     width = min(PANEL_COLUMNS, max(1, count // 10))
@@ -60,6 +56,7 @@ def nystrom_features(
         for part, piece in kernel._tile(centers, centers).pieces():
             matrix[part] = piece
         tolerance = max(len(matrix), 100) * EPSILON * matrix.diagonal().max()
+        mean_square = float(np.vdot(matrix, matrix) / matrix.size)
         kept, lower = pivoted_whitener(matrix, tolerance, context.budget.threads)
     if len(kept) == 0:
         raise InputError("The kernel is zero at every centre, so there is nothing to fit with. Check X and the kernel.")
@@ -71,6 +68,7 @@ def nystrom_features(
         kernel._gains_from_float32(),
         KernelBasis(kernel, held(centers)),
         kept,
+        mean_square,
     )
 
 

@@ -7,7 +7,7 @@ from krr_dask._linalg import cg
 from krr_dask._runtime.context import Context
 from krr_dask._solvers.base import iterate
 from krr_dask._solvers.exact import Dual, DualAnswer, ExactSolver
-from krr_dask._solvers.preconditioner import Preconditioner, top_eigenvalue
+from krr_dask._solvers.preconditioner import Preconditioner, magnitudes
 from krr_dask._types import Array
 
 
@@ -55,7 +55,27 @@ class _System:
 
 
 class ConjugateSolver(ExactSolver):
-    def _first_state(self, system: _System, dual: Dual, fast: bool) -> cg.CGState:
+    _last_image: tuple[Array, Array] | None = None
+
+    def image(self, coefficients: Array) -> Array:
+        """Between Newton steps, from the last image if few rows have changed."""
+        operator = self.operator
+        if self.settings.is_ridge:
+            return operator.product(coefficients)
+        last, image = np.zeros((2, *coefficients.shape))
+        if self._last_image is not None and self._last_image[0].shape == coefficients.shape:
+            last, image = self._last_image
+        changed = np.flatnonzero((coefficients != last).any(axis=1))
+        cheap = len(changed) * operator.count * operator.entry_seconds < 0.6 * operator.pass_seconds()
+        # An update keeps the rounding errors of what it cancels.
+        if cheap and np.abs(last).max() <= 10 * np.abs(coefficients).max():
+            image = image + operator.columns_product(changed, coefficients[changed] - last[changed])
+        else:
+            image = operator.product(coefficients)
+        self._last_image = coefficients.copy(), image
+        return image
+
+    def _first_state(self, system: _System, dual: Dual, fast: bool, noise: float) -> cg.CGState:
         u = np.zeros(dual.right.shape) if dual.start is None else dual.start
         if dual.total is not None:
             u = u + np.outer(dual.scale, dual.total - dual.scale @ u) / (dual.scale @ dual.scale)
@@ -64,27 +84,27 @@ class ConjugateSolver(ExactSolver):
         if dual.gap is not None:
             norms = np.linalg.norm(residual, axis=0)
             goal = np.maximum(np.minimum(np.sqrt(dual.gap), 0.3 * norms), 1e-14 * dual.reference)
-        return cg.start(u, residual, goal, fast)
+        return cg.start(u, residual, goal, fast, noise)
 
     def _solve(self, context: Context, dual: Dual) -> DualAnswer:
         if not dual.active.any():
             return DualAnswer(dual.right, dual.right, dual.reference)
         operator = self.operator.restricted(dual.active)
         system, rank = _System(operator, dual), 0
+        top, typical = magnitudes(operator, dual.scale)
         if (saved := context.load("cg")) is not None:
             state = cg.CGState(**saved)
         else:
-            # Rounding errors of 1e-6 in each entry add up like noise, and must stay below the penalty.
-            noise = 1e-6 * np.sqrt(operator.count) * top_eigenvalue(operator, dual.scale)[1]
-            fast = operator.store is None and operator.kernel._gains_from_float32() and dual.shifts.min() > noise
-            state = self._first_state(system, dual, bool(fast))
+            noise = 2e-7 * np.sqrt(operator.count) * typical  # the entries' rounding errors add up like a random walk
+            fast = operator.store is None and operator.kernel._gains_from_float32()
+            state = self._first_state(system, dual, fast, noise)
         if state.open.any():
             # Checkpointed, so that a resumed fit grows the factor to the same rank.
             reduction = max(float(np.min(state.goal[state.open] / state.best_norm[state.open])), 1e-16)
             aim = context.once("aim", lambda _: {"reduction": reduction, "fast": state.fast})
             products = np.float32 if aim["fast"] else np.float64
             preconditioner = Preconditioner(
-                context, operator, dual.scale, dual.shifts, self.plan, products, aim["reduction"]
+                context, operator, dual.scale, dual.shifts, top, self.plan, products, aim["reduction"]
             )
             system.use(preconditioner)
             state, rank = iterate(context, system, state, self.max_steps, self.settings.tol), preconditioner.rank

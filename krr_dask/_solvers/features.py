@@ -37,10 +37,11 @@ class Whitening:
 
     def rows(self, raw: Array) -> Array:
         """In place."""
-        if self.lower is None:
+        if self.lower is not None:
+            return times_lower_transposed(raw, self.lower)
+        if self.amplitude != 1:
             raw *= self.amplitude
-            return raw
-        return times_lower_transposed(raw, self.lower)
+        return raw
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class Features:
     #: For Nyström: the basis of all the centres, and which of them are independent enough to be used.
     full: KernelBasis | None = None
     kept: Array | None = None
+    #: The mean squared kernel value between centres.
+    mean_square: float = 1.0
 
 
 def _with_values(block: Block, basis: Basis, coefficients: Array, intercept: Array) -> Block:

@@ -2,6 +2,7 @@
 
 Each block of rows keeps its panels where they were made, or in files once memory is used up. A panel
 is a pure function of the earlier ones and a small *recipe*, so the recipes are a whole checkpoint.
+Float64 panels may be followed by float32 ones, which only have to resolve what the first ones leave.
 """
 
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from krr_dask._types import Array, Matrix, Precision, State
 from krr_dask.errors import StorageError
 from krr_dask.kernels import Kernel
 
-#: Pivots below this share of their own diagonal entry are rounding noise.
+#: Pivots below this share of what their diagonal entry was when the precision began are rounding noise.
 _NOISE = {np.float32: 1e-5, np.float64: 1e-13}
 
 
@@ -52,15 +53,18 @@ def _new_panel(
             panel = None
     if panel is None:
         known, mixer = recipe["known"], recipe["mixer"]
-        rest = kernel._tile(pivots, select(block, keep), mixer.dtype.type).matrix()
+        rest = kernel._tile(pivots, select(block, keep), known.dtype.type).matrix()
         if np.any(scale != 1):
             rest *= scale
         at, update = 0, np.empty_like(rest)
         for earlier in map(loaded, panels):
-            rest -= np.matmul(known[:, at : at + earlier.shape[1]], earlier.T, out=update)
+            if earlier.dtype != rest.dtype:
+                rest, update = rest.astype(earlier.dtype), np.empty(rest.shape, earlier.dtype)
+            own = known[:, at : at + earlier.shape[1]].astype(earlier.dtype, copy=False)
+            rest -= np.matmul(own, earlier.T, out=update)
             at += earlier.shape[1]
         # Column by column in memory, where products with a vector run twice as fast.
-        panel = np.matmul(mixer, rest, out=update).T
+        panel = np.matmul(mixer, rest, out=update).astype(mixer.dtype, copy=False).T
         if file is not None:
             file.write_arrays({"panel": panel})
     return panel if resident or file is None else _Filed(file)
@@ -78,20 +82,22 @@ def _rows_of(panels: list[Any], rows: Array) -> Array:
 
 
 def _transposed_product(panels: list[Any], vectors: Array) -> Array:
-    return np.hstack([vectors.T @ loaded(panel) for panel in panels]).T
+    return np.hstack([vectors.T.astype(panel.dtype, copy=False) @ panel for panel in map(loaded, panels)]).T
 
 
 def _product(panels: list[Any], vectors: Array) -> Array:
     out, at = 0, 0
     for panel in map(loaded, panels):
-        out = out + panel @ vectors[at : at + panel.shape[1]]
+        out = out + panel @ vectors[at : at + panel.shape[1]].astype(panel.dtype, copy=False)
         at += panel.shape[1]
     return np.asarray(out)
 
 
 class LowRankFactor:
     def __init__(self, operator: KernelOperator, scale: Array, precision: Precision) -> None:
-        self._operator, self._scale, self.precision = operator, scale, precision
+        self._operator, self._scale, self._first = operator, scale, precision
+        #: Of the next panel.
+        self.precision = precision
         self._numbers, self._slices = operator.occupied, operator.slices
         self._panels: dict[int, list[Any]] = {number: [] for number in self._numbers}
         self._gram_columns: list[Array] = []
@@ -99,11 +105,16 @@ class LowRankFactor:
         self._diagonal = scale**2 * np.concatenate(operator.runner.map(_diagonal, tasks))
         #: The diagonal of what the factor leaves unexplained.
         self.remaining = self._diagonal.copy()
-        self.rank = 0
+        self._noise = _NOISE[precision] * self._diagonal
+        self.rank = self.row_bytes = 0
+
+    def narrow(self) -> None:
+        """Go on in float32."""
+        self.precision, self._noise = np.float32, self._noise + _NOISE[np.float32] * self.remaining
 
     def _pivot_rows(self, index: Array) -> Array:
         if self.rank == 0:
-            return np.empty((len(index), 0), self.precision)
+            return np.empty((len(index), 0), self._first)
         offsets = self._operator.offsets
         owners = np.searchsorted(offsets, index, side="right") - 1
         tasks = ((self._panels[i], index[owners == i] - offsets[i]) for i in np.unique(owners).tolist())
@@ -114,8 +125,7 @@ class LowRankFactor:
 
         Candidates are drawn in proportion to the remaining diagonal; pivoting among them drops the redundant.
         """
-        noise = _NOISE[self.precision]
-        live = np.flatnonzero(self.remaining > 2 * noise * self._diagonal)
+        live = np.flatnonzero(self.remaining > 2 * self._noise)
         if len(live) > (wanted := width + width // 4):
             waits = random.exponential(size=len(live)) / self.remaining[live]
             live = np.sort(live[np.argpartition(waits, wanted)[:wanted]])
@@ -125,11 +135,12 @@ class LowRankFactor:
         unit, exact = 1 / np.sqrt(self._diagonal[live]), known.astype(np.float64)
         schur = self._operator.kernel._tile(points, points).matrix() * np.outer(scale, scale) - exact @ exact.T
         schur *= np.outer(unit, unit)
+        noise = np.median(self._noise[live] * unit**2)
         kept, whitener = pivoted_whitener(schur, max(noise, 0.01 * np.median(schur.diagonal())), 1, width)
         if len(kept) == 0:
             return None
         # The pivots' own weights are folded into the two small matrices.
-        known = known[kept] / scale[kept, None].astype(self.precision)
+        known = known[kept] / scale[kept, None].astype(self._first)
         return {"index": live[kept], "known": known, "mixer": (whitener * (unit * scale)[kept]).astype(self.precision)}
 
     def extend(self, recipe: State, folder: Location | None, resident: bool) -> None:
@@ -138,13 +149,13 @@ class LowRankFactor:
         pivots = operator.rows(recipe["index"][order])[np.argsort(order)]
         shared = runner.share(pivots), runner.share(recipe)
         tasks = (
-            (operator.kernel, operator.shared[i], operator.keep[i], self._scale[self._slices[i]].astype(self.precision))
+            (operator.kernel, operator.shared[i], operator.keep[i], self._scale[self._slices[i]].astype(self._first))
             + (self._panels[i], *shared, folder and folder / f"block-{i}.npz", resident)
             for i in self._numbers
         )
         for number, panel in zip(self._numbers, runner.hold(_new_panel, tasks), strict=True):
             self._panels[number] = [*self._panels[number], panel]
-        self.rank += len(order)
+        self.rank, self.row_bytes = self.rank + len(order), self.row_bytes + len(order) * recipe["mixer"].itemsize
         gram = np.zeros((self.rank, len(order)))
         results = runner.stream(_panel_products, ((self._panels[i],) for i in self._numbers))
         for number, (explained, products) in zip(self._numbers, results, strict=True):
@@ -164,12 +175,12 @@ class LowRankFactor:
         return gram
 
     def transposed_product(self, vectors: Array) -> Array:
-        vectors = vectors.astype(self.precision)
+        vectors = vectors.astype(self._first)
         tasks = ((self._panels[i], vectors[self._slices[i]]) for i in self._numbers)
         return sum(
             self._operator.runner.stream(_transposed_product, tasks, 1024), np.zeros((self.rank, vectors.shape[1]))
         )
 
     def product(self, vectors: Array) -> Array:
-        vectors = np.ascontiguousarray(vectors, self.precision)
+        vectors = np.ascontiguousarray(vectors, self._first)
         return np.vstack(self._operator.runner.map(_product, ((self._panels[i], vectors) for i in self._numbers)))

@@ -1,5 +1,6 @@
 """Solvers that reduce the rows to one small summary, which then serves every penalty and fold."""
 
+import dataclasses
 import functools
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,12 +12,13 @@ import scipy.linalg
 from krr_dask._blocked.passes import reduce_blocks
 from krr_dask._data.rows import Block, Rows, Step
 from krr_dask._linalg.factor import EPSILON, add_gram, mirror_upper, solve_by_eigen, solve_shifted
+from krr_dask._linalg.threads import blas_threads
 from krr_dask._plan.exact import CHOLESKY_PENALTIES
 from krr_dask._plan.features import PIECE_ROWS
 from krr_dask._plan.sizes import FLOPS
 from krr_dask._runtime.context import Context
 from krr_dask._solvers.base import Ridge, Solution, over_penalty, per_column, relative
-from krr_dask._solvers.features import Features, FeatureSolver
+from krr_dask._solvers.features import Features, FeatureSolver, Whitening
 from krr_dask._tiles.base import spans
 from krr_dask._types import Array, State
 
@@ -77,15 +79,19 @@ class _OnePassSolver(FeatureSolver):
     @abstractmethod
     def _solve(self, context: Context, summary: State, alphas: Array) -> Solution: ...
 
-    def _summary(self, context: Context, rows: Rows, name: str, share: float = 1) -> State:
+    def _summary(self, context: Context, rows: Rows, name: str, alphas: Array, share: float = 1) -> State:
+        """Accurate enough for these penalties. ``share`` is about how many of the rows have weight."""
         if self._shared is None:
             self._shared = context.runner.share(self.features)
+        return self._reduced(context, rows, self._shared, name, share)
+
+    def _reduced(self, context: Context, rows: Rows, features: Any, name: str, share: float) -> State:
         with context.progress.stage("Gram pass"):
             return reduce_blocks(
                 context,
                 rows,
                 self._summarise,
-                self._shared,
+                features,
                 self.offset,
                 rows.targets,
                 row_seconds=share * (self._row_seconds + 2 * self.size**2 / FLOPS),
@@ -102,7 +108,7 @@ class _OnePassSolver(FeatureSolver):
         if self._parts is not None and problem.rows is self.rows:
             summary, self._parts = self._combined(self._parts), None
         else:
-            summary = self._summary(context, problem.rows, "summary")
+            summary = self._summary(context, problem.rows, "summary", problem.alphas)
         with context.progress.stage("factorisation"):
             linear = summary["linear"] + np.vstack([0 * pull[:1], pull])
             return self._solve(context, summary | {"linear": linear}, problem.alphas)
@@ -114,7 +120,8 @@ class _OnePassSolver(FeatureSolver):
             return super().solve_fold(context, number, train, parts, alphas)
         if self._parts is None:
             self._parts = [
-                self._summary(context, self.rows.map(part), f"part{i}", 1 / len(parts)) for i, part in enumerate(parts)
+                self._summary(context, self.rows.map(part), f"part{i}", alphas, 1 / len(parts))
+                for i, part in enumerate(parts)
             ]
         with context.progress.stage("factorisation"):
             return self._solve(context, self._combined(self._parts[:number] + self._parts[number + 1 :]), alphas)
@@ -149,6 +156,36 @@ class GramSolver(_OnePassSolver):
     """The normal equations of whitened features, whose condition is no worse than the exact system's."""
 
     _summarise = staticmethod(_gram_summary)
+    _whitens_rows = False
+
+    def _summary(self, context: Context, rows: Rows, name: str, alphas: Array, share: float = 1) -> State:
+        """Whitening the sum in place of each row halves the work, if the rounding that it magnifies is harmless.
+
+        That rounding is guessed from the centres and then checked on the sum. Newton's method corrects a rough step.
+        """
+        lower = self.features.whitening.lower
+        if lower is not None and not self._whitens_rows and share * rows.count > 4 * self.size:
+            allowed = share * alphas.min() * (10 * min(self.settings.tol, 1e-5) if self.settings.is_ridge else 1e-4)
+            largest = allowed / (EPSILON * np.vdot(lower, lower))
+            if share * rows.count * self.features.mean_square < largest:
+                summary = context.once(f"{name}-raw", functools.partial(self._whitened_sum, rows=rows, share=share))
+                if summary["typical"] < largest:
+                    return {key: summary[key] for key in ("matrix", "linear")}
+                self._whitens_rows = True
+        return super()._summary(context, rows, name, alphas, share)
+
+    def _whitened_sum(self, context: Context, rows: Rows, share: float) -> State:
+        whitening, inner = self.features.whitening, slice(1, 1 + self.size)
+        raw = self._reduced(context, rows, dataclasses.replace(self.features, whitening=Whitening()), "sum", share)
+        # Copies, since the sums may be waiting in a checkpoint.
+        matrix, linear = raw.pop("matrix").copy(), raw["linear"].copy()
+        mirror_upper(matrix)
+        typical = np.sqrt(np.einsum("ij,ij", matrix[inner, inner], matrix[inner, inner])) / self.size
+        with blas_threads(context.budget.threads):
+            whitening.rows(matrix[:, inner])
+            whitening.rows(matrix.T[:, inner])
+        linear[1:] = whitening.products(linear[1:])
+        return {"matrix": matrix, "linear": linear, "typical": float(typical)}
 
     def _merged(self, first: State, second: State) -> State:
         return {name: np.add(second[name], first[name], out=second[name]) for name in ("matrix", "linear")}

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from krr_dask._blocked.operator import KernelOperator
-from krr_dask._linalg.factor import ShiftedInverse
+from krr_dask._linalg.factor import CHOLESKY_SHIFTS, ShiftedInverse
 from krr_dask._plan.exact import PANEL_COLUMNS
 from krr_dask._plan.sizes import FLOPS, Plan
 from krr_dask._runtime.context import Context
@@ -23,12 +23,13 @@ _LONG_SECONDS = 40.0
 _LIKELY_STEPS = 70
 
 
-def top_eigenvalue(operator: KernelOperator, scale: Array) -> tuple[float, float]:
-    """Estimates of the largest eigenvalue and the mean diagonal entry of ``s K s``, from a few rows."""
+def magnitudes(operator: KernelOperator, scale: Array) -> tuple[float, float]:
+    """Estimates of the largest eigenvalue of ``s K s`` and of its entries' root mean square, from a few rows."""
     index = np.unique(np.linspace(0, operator.count - 1, 128).astype(np.intp))
     points = operator.rows(index)
     sample = operator.kernel._tile(points, points).matrix() * np.outer(scale[index], scale[index])
-    return float(np.linalg.eigvalsh(sample)[-1] * operator.count / len(index)), float(sample.diagonal().mean())
+    top = np.linalg.eigvalsh(sample)[-1] * operator.count / len(index)
+    return float(top), float(np.linalg.norm(sample) / len(index))
 
 
 def _expected_steps(drop: float, alpha: float, reduction: float) -> float:
@@ -37,19 +38,46 @@ def _expected_steps(drop: float, alpha: float, reduction: float) -> float:
 
 
 class _Growth:
-    """Decides whether the next panel would save more time in CG steps than it costs."""
+    """Decides whether the next panel would save more time in CG steps than it costs, and in which precision."""
 
-    def __init__(self, step_seconds: float, alpha: float, reduction: float, threads: int) -> None:
-        self._step_seconds, self._alpha, self._reduction, self._threads = step_seconds, alpha, reduction, threads
-        self._steps, self._misses = math.inf, 0
+    def __init__(self, context: Context, step_seconds: float, shifts: Array, top: float, reduction: float) -> None:
+        self._step_seconds, self._alpha, self._top, self._reduction = step_seconds, shifts.min(), top, reduction
+        self._steps, self._misses, self._last = math.inf, 0, (0, 0.0)
+        distinct, threads = len(np.unique(shifts)), context.runner.threads
+        # Of a path's columns, half are still open in an average step.
+        self._columns = len(shifts) if distinct == 1 else len(shifts) / 2
+        # All other threads wait while the driver decomposes the Gram matrix, and while it applies the result.
+        by_eigen = distinct > CHOLESKY_SHIFTS
+        self._decomposing = (16 if by_eigen else 2 + distinct) * threads / context.budget.threads
+        self._solving = threads * (3e-9 if by_eigen else 1.2e-9 * distinct)
+        #: The Woodbury identity cancels down to the shift, so the factor's precision sets the least one.
+        self.least_shift = 0.0
 
-    def pays(self, factor: LowRankFactor, added: int, explained: float, resident: bool) -> bool:
-        """Judged by the last panel, of ``added`` columns, which took ``explained`` off the trace."""
+    def first_precision(self) -> Precision:
+        precision: Precision = np.float32 if self._alpha > 2e-7 * self._top else np.float64
+        self.least_shift = 8 * float(np.finfo(precision).eps) * self._top
+        return precision
+
+    def narrows(self, factor: LowRankFactor, drop: float, most_rank: int) -> bool:
+        """Whether float32 will do from here on: its least shift must stay below what the last panel will leave."""
+        left, (rank, before), self._last = factor.remaining.mean(), self._last, (factor.rank, factor.remaining.mean())
+        least, finally_left = 1e-6 * math.sqrt(self._top * max(drop, 0)), 0.0
+        if rank and left > 0:  # the decay so far as a power of the rank, with a margin because it steepens
+            finally_left = left * (left / before) ** (1.5 * math.log(most_rank / factor.rank, factor.rank / rank))
+        if factor.precision is np.float32 or not least < self._alpha + 3 * finally_left:
+            return False
+        self.least_shift = max(least, self.least_shift)
+        return True
+
+    def pays(self, factor: LowRankFactor, added: int, drop: float, resident: bool) -> bool:
+        """Judged by the last panel, whose ``added`` columns each took ``drop`` off the trace."""
         rows, size = len(factor.remaining), np.dtype(factor.precision).itemsize
-        applying = 2 * size * rows * added * _BYTE_SECONDS[resident]
-        self._step_seconds += applying + 2e-9 * factor.rank * added * self._threads
-        cost = added * ((size / 2 * rows + 3 * factor.rank) * factor.rank / FLOPS + rows * 3e-9)
-        earlier, self._steps = self._steps, _expected_steps(explained / added, self._alpha, self._reduction)
+        entry = 2 * size * (_BYTE_SECONDS[resident] + (self._columns - 1) / 4 / FLOPS)
+        applying = added * (rows * entry + factor.rank * self._solving)
+        self._step_seconds += applying
+        making = rows * factor.row_bytes / 2 + self._decomposing * factor.rank**2
+        cost = added * (making / FLOPS + rows * 3e-9)
+        earlier, self._steps = self._steps, _expected_steps(drop, self._alpha, self._reduction)
         # At a tiny penalty the bound is far too gloomy, but the share that a panel takes off it is still right.
         saving = min(self._steps, _LIKELY_STEPS) * ((earlier / self._steps - 1) * self._step_seconds - applying)
         self._misses = self._misses + 1 if saving < cost else 0
@@ -72,11 +100,12 @@ def _grow(context: Context, factor: LowRankFactor, plan: Plan, growth: _Growth) 
 
     for number in itertools.count():
         width = min(PANEL_COLUMNS, plan.max_rank - factor.rank)
-        resident = size * rows * (factor.rank + width) <= plan.factor_bytes
+        resident = rows * (factor.row_bytes + width * np.dtype(factor.precision).itemsize) <= plan.factor_bytes
         if width <= 0 or not (resident or has_disk(width)):  # a smaller rank is slower, but still right
             return
         recipe = context.load(f"panel{number}")
-        if recipe is None or recipe["chain"] != chain.hexdigest() or len(recipe["index"]) > width:
+        fits = recipe is not None and len(recipe["index"]) <= width and recipe["mixer"].dtype == factor.precision
+        if recipe is None or recipe["chain"] != chain.hexdigest() or not fits:
             if (recipe := factor.propose(width, np.random.default_rng(number))) is None:
                 return
             context.record(f"panel{number}", recipe | {"chain": chain.hexdigest()})
@@ -84,7 +113,12 @@ def _grow(context: Context, factor: LowRankFactor, plan: Plan, growth: _Growth) 
         filed, before = not resident or (long and has_disk(plan.max_rank)), factor.remaining.sum()
         factor.extend(recipe, folder / chain.hexdigest()[:16] if filed else None, resident)
         context.progress.update(f"rank {factor.rank:,}" + ", spilling to disk" * (not resident))
-        if not growth.pays(factor, len(recipe["index"]), before - factor.remaining.sum(), resident):
+        added = len(recipe["index"])
+        drop = (before - factor.remaining.sum()) / added
+        # The first panel's drop is that of the largest eigenvalues, and says little of those left.
+        if growth.narrows(factor, drop if number else min(drop, factor.remaining.sum() / added), plan.max_rank):
+            factor.narrow()
+        if not growth.pays(factor, added, drop, resident):
             return
 
 
@@ -97,27 +131,20 @@ class Preconditioner:
         operator: KernelOperator,
         scale: Array,
         shifts: Array,
+        top: float,
         plan: Plan,
         products: Precision,
         reduction: float,
     ) -> None:
-        top, _ = top_eigenvalue(operator, scale)
-        # The Woodbury identity cancels down to shift / top, which the factor's precision has to resolve.
-        precision: Precision = np.float32 if shifts.min() > 2e-7 * top else np.float64
+        growth = _Growth(context, operator.pass_seconds(products, len(shifts)) + 2e-3, shifts, top, reduction)
         with context.progress.stage("preconditioner"):
-            self._factor = LowRankFactor(operator.on_driver() if plan.factor_on_driver else operator, scale, precision)
-            step_seconds = operator.pass_seconds(products, len(shifts)) + 2e-3
-            _grow(
-                context,
-                self._factor,
-                plan,
-                _Growth(step_seconds, float(shifts.min()), reduction, context.runner.threads),
-            )
-            floor = 8 * float(np.finfo(precision).eps) * top
-            self._shifts = np.maximum(shifts + self._factor.remaining.mean(), floor)
+            operator = operator.on_driver() if plan.factor_on_driver else operator
+            self._factor = LowRankFactor(operator, scale, growth.first_precision())
+            _grow(context, self._factor, plan, growth)
+            self._shifts = np.maximum(shifts + self._factor.remaining.mean(), growth.least_shift)
             self._core = ShiftedInverse(self._factor.take_gram(), self._shifts, context.budget.threads)
         self.rank = self._factor.rank
-        _log.debug("Preconditioner of rank %d in %s.", self.rank, precision.__name__)
+        _log.debug("Preconditioner of rank %d, with %d bytes a row.", self.rank, self._factor.row_bytes)
 
     def __call__(self, vectors: Array, columns: Array) -> Array:
         if self.rank == 0:

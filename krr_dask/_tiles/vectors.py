@@ -156,13 +156,13 @@ def _constant(like: Any, value: float) -> Any:
 
 
 def _polynomial(builder: Any, x: Any, coefficients: list[float]) -> Any:
-    """Estrin's scheme: a product or two more than Horner's rule, and half its latency."""
+    """Horner's rule if short; else Estrin's scheme, with a product or two more and half the latency."""
 
     def multiply_add(a: Any, b: Any, c: Any) -> Any:
         return builder.fadd(builder.fmul(a, b, flags=["contract"]), c, flags=["contract"])
 
     terms = [_constant(x, value) for value in coefficients]
-    while len(terms) > 3:
+    while len(terms) > 3 and len(coefficients) > 6:
         unpaired = terms[-1:] if len(terms) % 2 else []
         terms = [multiply_add(high, x, low) for low, high in zip(terms[::2], terms[1::2], strict=False)] + unpaired
         x = builder.fmul(x, x)
@@ -185,7 +185,12 @@ def _half_power(builder: Any, x: Any, kind: Vector) -> Any:
     bits = kind.dtype.bitwidth
     # The floor keeps products with small vectors clear of subnormal numbers, which are very slow.
     limit = _constant(x, 60.0 if bits == 32 else 400.0)
-    x = builder.select(builder.fcmp_ordered("<", x, limit), x, limit)
+    integers = ir.VectorType(ir.IntType(bits), kind.lanes)
+    if bits == 32:  # these floats order as their bits do, and an integer minimum leaves the multipliers free
+        own, most = builder.bitcast(x, integers), builder.bitcast(limit, integers)
+        x = builder.bitcast(builder.select(builder.icmp_signed("<", own, most), own, most), x.type)
+    else:
+        x = builder.select(builder.fcmp_ordered("<", x, limit), x, limit)
     rounder = _constant(x, _rounder(kind))
     shifted = builder.fsub(rounder, x)
     fraction = builder.fsub(builder.fsub(rounder, shifted), x)
@@ -193,7 +198,6 @@ def _half_power(builder: Any, x: Any, kind: Vector) -> Any:
     slope = _interpolant(
         lambda f: np.expm1((f + 1e-30) * np.log(2)) / (f + 1e-30), 4 if bits == 32 else 10, [-0.5, 0.5]
     )
-    integers = ir.VectorType(ir.IntType(bits), kind.lanes)
     exponent = builder.bitcast(shifted, integers)
     exponent = builder.shl(exponent, _constant(exponent, np.finfo(kind.dtype.name).nmant))
     mantissa = builder.bitcast(_polynomial(builder, fraction, [1.0, *slope]), integers)

@@ -20,8 +20,12 @@ from krr_dask._types import Array, State
 from krr_dask.losses import Loss
 
 DEFAULT_STEPS = 300
-#: The factor by which the penalty and the width fall.
+#: The factors by which the penalty and the width fall.
 _FALL = 10.0
+_NARROWING = 3.0
+#: The width falls once a step promises less than this share of the envelope's distance from the loss. Narrowing
+#: sooner or further leaves rows off the curved part, and each then cuts a later step short.
+_SETTLED = 0.03
 #: Rows with less than this share of the mean curvature enter the ridge problem by their gradient alone.
 _FLAT = 1e-8
 
@@ -99,18 +103,19 @@ class Newton:
         self, now: _Iterate, scored: Rows, totals: State, narrow: bool, allowed_gap: float
     ) -> tuple[_Iterate, Rows]:
         solver, smooth = self._solver, self._loss.smoothed(now.width)
-        width = now.width / _FALL if narrow else now.width
+        width = now.width / _NARROWING if narrow else now.width
         damping = 0.0
         if totals["curvature"] == 0:  # no row is curved, so nothing holds the step
             damping = (totals["pull"] / totals["weight"] or 1.0) / self._spread
         # After a narrowing most rows lie off the curved part. Keeping them on it predicts the new solution.
-        sharpen = _FALL if narrow and self._loss.smoothed(width) is not self._loss else 1.0
+        sharpen = _NARROWING if narrow and self._loss.smoothed(width) is not self._loss else 1.0
         flat = _FLAT * totals["curvature"] / totals["weight"]
         model = scored.map(partial(rowwise.quadratic_model, smooth=smooth, sharpen=sharpen, damping=damping, flat=flat))
         problem = Ridge(model, np.array([[now.penalty]]), now.coefficients, now.intercept, allowed_gap)
         target = solver.solved(self._context, f"step{now.steps}", problem)
         direction, shift = target.coefficients - now.coefficients, float(target.intercept[0] - now.intercept)
-        image = solver.image(direction)
+        # With kinks, one step's target differs from the last in few rows, which makes its image cheap.
+        image = solver.image(target.coefficients) - now.image if now.width else solver.image(direction)
         both = self._scored(np.hstack([now.image, image]), [now.intercept, shift])
         linear, quadratic = (
             2 * now.penalty * float(np.vdot(vector, image)) for vector in (now.coefficients, direction)
@@ -158,7 +163,10 @@ class Newton:
                     break
                 context.progress.update(f"step {now.steps}, relative gap about {estimate:.1e}")
                 narrow = (
-                    now.penalty == self._alpha and slack > allowed / 2 and now.decrease < 0.3 * slack and now.age > 0
+                    now.penalty == self._alpha
+                    and slack > allowed / 2
+                    and now.decrease < _SETTLED * slack
+                    and now.age > 0
                 )
                 inner = 0.01 * (slack if narrow else min(now.decrease, size))
                 if math.isfinite(gap):

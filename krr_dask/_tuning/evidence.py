@@ -9,11 +9,13 @@ from scipy.optimize import minimize
 from sklearn.metrics import pairwise_distances
 from sklearn.utils.sparsefuncs import mean_variance_axis
 
+from krr_dask._blocked.passes import sample
 from krr_dask._data.rows import Block, dense
 from krr_dask._linalg.factor import cholesky_solve, eigen, mirror_upper, shifted_cholesky
 from krr_dask._linalg.threads import blas_threads
 from krr_dask._runtime.context import Context
-from krr_dask._types import Array, Matrix
+from krr_dask._training.problem import Problem
+from krr_dask._types import Array, Matrix, State
 from krr_dask.errors import InputError
 from krr_dask.kernels import Kernel, Laplacian
 from krr_dask.kernels._distance import DistanceKernel
@@ -23,6 +25,15 @@ MOST_FEATURES = 2000
 _LEAST_NOISE = 1e-9
 #: A weak prior on each log scale, which keeps an irrelevant feature's scale finite.
 _PRIOR_DEVIATION = 3.0
+
+
+def weighted_sample(context: Context, problem: Problem, size: int) -> Block:
+    block = sample(context, problem.rows, size, problem.seed + 1).relevant()
+    if len(block) == 0:
+        raise InputError(
+            "Too few rows have weight to learn a width or a penalty from a sample. Remove the rows of weight zero."
+        )
+    return block
 
 
 def _targets(sample: Block, centre: bool) -> Array:
@@ -106,9 +117,7 @@ def _minimised(context: Context, evidence: _Evidence, starts: list[Array], name:
     return point
 
 
-def learn_scales(
-    context: Context, sample: Block, kernel: Kernel, per_feature: bool, centre: bool
-) -> tuple[Array, Array]:
+def _scales(context: Context, sample: Block, kernel: Kernel, per_feature: bool, centre: bool) -> tuple[Array, Array]:
     """Length scales for the sample's features, and each feature's spread in units of its scale."""
     assert isinstance(kernel, DistanceKernel)
     X, features, threads = sample.X, sample.X.shape[1], context.budget.threads
@@ -140,3 +149,15 @@ def learn_scales(
                 _minimised(context, evidence, [np.append(np.zeros(features), point[1])], "scales")[:-1]
             )
     return scales, spread / scales
+
+
+def learned_width(context: Context, problem: Problem) -> State:
+    settings, block = problem.settings, weighted_sample(context, problem, SAMPLE_ROWS)
+    if settings.loss == "poisson":  # f models the logarithm
+        block = block.replace(y=np.log(block.y + 0.5 * np.minimum(problem.survey.y_mean, 1) + 1e-300))
+    if problem.scaler is not None:
+        block = block.replace(X=problem.scaler.apply(block.X))
+    with context.progress.stage("length scales"):
+        kernel, each = settings.make_kernel(problem.features), settings.length_scale == "per_feature"
+        scales, relevance = _scales(context, block, kernel, each, settings.fit_intercept)
+    return {"scales": scales, "relevance": relevance}

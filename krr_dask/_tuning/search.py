@@ -9,34 +9,30 @@ from typing import Any
 
 import numpy as np
 
-from krr_dask._blocked.passes import sample, sum_blocks
+from krr_dask._blocked.passes import sample
 from krr_dask._data.rows import Block
-from krr_dask._model.model import Model, working_kernel
+from krr_dask._model.model import Model
 from krr_dask._plan.sizes import Needs, Plan, Shape
 from krr_dask._runtime.context import Context
 from krr_dask._settings import Search, Settings
 from krr_dask._solvers.base import Solver
-from krr_dask._solvers.dense import DenseSolver
-from krr_dask._training.fit import finish, newton_path, solver_for
-from krr_dask._training.problem import Data, Problem, make_plan, prepared, shape_of
-from krr_dask._tuning.evidence import SAMPLE_ROWS, learn_scales, noise_ratio
+from krr_dask._training.fit import finish, solver_for
+from krr_dask._training.problem import Data, make_plan, prepared, shape_of
+from krr_dask._tuning.evidence import SAMPLE_ROWS, learned_width
 from krr_dask._tuning.folds import Folds
-from krr_dask._tuning.scores import held_out_scores, metric_name
+from krr_dask._tuning.path import penalty_count, penalty_path
+from krr_dask._tuning.scores import metric_name
 from krr_dask._types import Array, State
 from krr_dask.errors import InputError, TuningWarning
 from krr_dask.kernels import Kernel
 
 _log = logging.getLogger("krr_dask")
-#: Default penalties, as multiples of the one that the sample suggests.
-_RIDGE_GRID = np.logspace(-2.5, 2, 10)
-_NEWTON_GRID = np.logspace(-3, 1, 5)
 #: Makes the folds; it is given a sample of the rows if it needs their keys.
 FoldMaker = Callable[[Callable[[], Block]], Folds]
 
 
 def tuning_shape(data: Data, settings: Settings, search: Search, folds: int) -> tuple[Kernel, Shape]:
-    penalties = len(search.alphas or search.lams or (_RIDGE_GRID if settings.is_ridge else _NEWTON_GRID))
-    return shape_of(data, settings, penalties, folds, tuned=True)
+    return shape_of(data, settings, penalty_count(settings, search), folds, tuned=True)
 
 
 def plan_tuning(context: Context, data: Data, settings: Settings, search: Search, folds: int) -> Plan:
@@ -51,75 +47,6 @@ def plan_tuning(context: Context, data: Data, settings: Settings, search: Search
     if plan.solver == "dense" and search.cv is None and settings.is_ridge:  # sized for its eigendecomposition
         plan = make_plan(context, kernel, settings, dataclasses.replace(shape, penalties=max(shape.penalties, 9)))
     return plan
-
-
-def _sample(context: Context, problem: Problem, size: int) -> Block:
-    block = sample(context, problem.rows, size, problem.seed + 1).relevant()
-    if len(block) == 0:
-        raise InputError(
-            "Too few rows have weight to learn a width or a penalty from a sample. Remove the rows of weight zero."
-        )
-    return block
-
-
-def _learned_width(context: Context, problem: Problem) -> State:
-    settings, block = problem.settings, _sample(context, problem, SAMPLE_ROWS)
-    if settings.loss == "poisson":  # f models the logarithm
-        block = block.replace(y=np.log(block.y + 0.5 * np.minimum(problem.survey.y_mean, 1) + 1e-300))
-    if problem.scaler is not None:
-        block = block.replace(X=problem.scaler.apply(block.X))
-    with context.progress.stage("length scales"):
-        kernel, each = settings.make_kernel(problem.features), settings.length_scale == "per_feature"
-        scales, relevance = learn_scales(context, block, kernel, each, settings.fit_intercept)
-    return {"scales": scales, "relevance": relevance}
-
-
-def _penalties(context: Context, problem: Problem, search: Search) -> Array:
-    if search.alphas or search.lams:
-        return np.array(search.alphas) if search.alphas else np.array(search.lams) * problem.survey.weight
-    settings, block = problem.settings, _sample(context, problem, 1000)
-    kernel = working_kernel(settings, problem.features, problem.scaler)
-    centre = noise_ratio(block, kernel, settings.fit_intercept, context.budget.threads)
-    if settings.is_ridge:
-        return centre * _RIDGE_GRID
-    # A loss acts like ridge with weights of half its curvature, taken here at a middling prediction.
-    spread = float(problem.survey.y_deviation.mean()) or 1.0
-    loss, middle = settings.make_loss(), np.median(block.y, axis=0) * (not settings.classifies)
-    if settings.loss == "poisson":
-        middle = np.log(np.maximum(block.y.mean(axis=0), 1e-3))
-    curvature = float(np.mean(loss.smoothed(2 * spread).curvature(middle, block.y))) or 1 / spread
-    return max(centre, 1e-3 * block.w.mean()) * curvature / 2 * _NEWTON_GRID
-
-
-def _weight(block: Block) -> State:
-    return {"weight": block.w.sum()}
-
-
-def _path(context: Context, problem: Problem, solver: Solver, alphas: Array, folds: Folds | None) -> State:
-    """Scores of shape (folds, penalties, targets), and whether each penalty converged on every fold."""
-    if folds is None:
-        assert isinstance(solver, DenseSolver)
-        scores = solver.leave_one_out(context, alphas)
-        return {"scores": scores[None], "converged": np.isfinite(scores)}
-    grid = np.repeat(alphas[:, None], problem.rows.targets, axis=1)
-
-    def fold(inner: Context, number: int) -> State:
-        _log.info("Fold %d of %d, with %d penalties.", number + 1, len(folds.train), len(alphas))
-        train = solver.rows.map(folds.train[number])
-        if problem.survey.active < problem.rows.count and sum_blocks(inner, train, _weight)["weight"] == 0:
-            raise InputError("A fold leaves no row with weight to train on. Use fewer folds, or shuffle the rows.")
-        if problem.settings.is_ridge:  # the parts' summaries outlive a fold, so they go in the width's scope
-            solution = solver.solve_fold(context, number, folds.train[number], folds.parts, grid)
-        else:
-            solution = newton_path(inner, problem, solver, train, grid)
-        scores = held_out_scores(inner, solver, solver.rows.map(folds.test[number]), solution)
-        return {"scores": scores, "converged": solution.converged.reshape(grid.shape)}
-
-    results = [context.once(f"scores{number}", partial(fold, number=number)) for number in range(len(folds.train))]
-    return {
-        "scores": np.stack([r["scores"] for r in results]),
-        "converged": np.all([r["converged"] for r in results], axis=0),
-    }
 
 
 def _warn(message: str) -> None:
@@ -196,7 +123,7 @@ def tune(
         widths: list[dict[str, Any]] = [{"gamma": gamma} for gamma in search.gammas or []]
         widths += [{"length_scale": scale} for scale in search.length_scales or []]
         if isinstance(settings.length_scale, str):
-            learned = context.once("width", lambda inner: _learned_width(inner, problem))
+            learned = context.once("width", lambda inner: learned_width(inner, problem))
             each = settings.length_scale == "per_feature"
             widths = [{"length_scale": learned["scales"].tolist() if each else float(learned["scales"][0])}]
             record |= {"relevance": learned["relevance"].tolist()} if each else {}
@@ -215,9 +142,8 @@ def tune(
             return solvers[number]
 
         def path(inner: Context, number: int) -> State:
-            alphas = inner.once("grid", lambda _: {"alphas": _penalties(inner, candidates[number], search)})["alphas"]
             with context.progress.stage("validation"):
-                return _path(inner, candidates[number], solver(number), alphas, folds) | {"alphas": alphas}
+                return penalty_path(inner, candidates[number], solver(number), search, folds)
 
         paths = [context.once(f"width{number}", partial(path, number=number)) for number in range(len(widths))]
         best, alphas = _best(paths, search.alpha_per_target)

@@ -100,12 +100,8 @@ def our_product(rows, kernel="rbf", processes=0, features=8):
 
     X = np.random.default_rng(0).normal(size=(rows, features))
     with workers(processes), open_context() as context:
-        blocks, made = np.split(X, rows // 2500), make_kernel(kernel, features)
-        shared, offsets = list(map(context.runner.share, blocks)), np.arange(0, rows + 1, 2500)
-        operator = KernelOperator(
-            context.runner, made, blocks, shared, [None] * len(blocks), offsets, made._entry_seconds(features)
-        )
-        seconds, result = timed(lambda: operator.product(X[:, :1]), 1 if processes else 3)
+        operator = KernelOperator.in_memory(context.runner, make_kernel(kernel, features), X, 2500)
+        seconds, result = timed(lambda: operator.product(X[:, :1]), 3)
     return {"seconds": seconds, "checksum": float(np.linalg.norm(result))}
 
 

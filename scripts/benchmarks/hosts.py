@@ -102,9 +102,7 @@ def passes(rows, count):
 
     X = datasets.split("flights3m", rows)[0]
     with Client(SCHEDULER), open_context() as context:
-        blocks = np.split(X, rows // 2500)
-        shared, offsets = list(map(context.runner.share, blocks)), np.arange(0, rows + 1, 2500)
-        operator = KernelOperator(context.runner, RBF(), blocks, shared, [None] * len(blocks), offsets, 1.7e-9)
+        operator = KernelOperator.in_memory(context.runner, RBF(), X, 2500)
         operator.product(X[:, :1], np.float32)
         before = worker_bytes()
         for _ in range(count):

@@ -1,0 +1,103 @@
+"""The path of one kernel width: which penalties to try, and their scores on the folds."""
+
+import logging
+from functools import partial
+
+import numpy as np
+
+from krr_dask._blocked.passes import sum_blocks
+from krr_dask._data.rows import Block
+from krr_dask._model.model import working_kernel
+from krr_dask._runtime.context import Context
+from krr_dask._settings import Search, Settings
+from krr_dask._solvers.base import Solver
+from krr_dask._solvers.dense import DenseSolver
+from krr_dask._training.fit import newton_path
+from krr_dask._training.problem import Problem
+from krr_dask._tuning.evidence import noise_ratio, weighted_sample
+from krr_dask._tuning.folds import Folds
+from krr_dask._tuning.scores import held_out_scores, metric_name
+from krr_dask._types import Array, State
+from krr_dask.errors import InputError
+
+_log = logging.getLogger("krr_dask")
+#: Default penalties, as multiples of the one that the sample suggests.
+_RIDGE_GRID = np.logspace(-2.5, 2, 10)
+_NEWTON_GRID = np.logspace(-3, 1, 5)
+#: A mean squared error that falls by less than this share from one penalty to the next has levelled off.
+_LEVEL = 2e-3
+
+
+def penalty_count(settings: Settings, search: Search) -> int:
+    return len(search.alphas or search.lams or (_RIDGE_GRID if settings.is_ridge else _NEWTON_GRID))
+
+
+def _grid(context: Context, problem: Problem, search: Search) -> State:
+    """The penalties, and how many of the smallest wait until the others show that they are wanted."""
+    if search.alphas or search.lams:
+        return {"alphas": np.array(search.alphas) if search.alphas else np.array(search.lams) * problem.survey.weight}
+    settings, block = problem.settings, weighted_sample(context, problem, 1000)
+    kernel = working_kernel(settings, problem.features, problem.scaler)
+    centre = noise_ratio(block, kernel, settings.fit_intercept, context.budget.threads)
+    if settings.is_ridge:
+        return {"alphas": centre * _RIDGE_GRID, "waiting": 4 if problem.plan.solver == "cg" else 0}
+    # A loss acts like ridge with weights of half its curvature, taken here at a middling prediction.
+    spread = float(problem.survey.y_deviation.mean()) or 1.0
+    loss, middle = settings.make_loss(), np.median(block.y, axis=0) * (not settings.classifies)
+    if settings.loss == "poisson":
+        middle = np.log(np.maximum(block.y.mean(axis=0), 1e-3))
+    curvature = float(np.mean(loss.smoothed(2 * spread).curvature(middle, block.y))) or 1 / spread
+    return {"alphas": max(centre, 1e-3 * block.w.mean()) * curvature / 2 * _NEWTON_GRID, "waiting": 2}
+
+
+def _weight(block: Block) -> State:
+    return {"weight": block.w.sum()}
+
+
+def _scores(context: Context, problem: Problem, solver: Solver, folds: Folds | None, alphas: Array) -> State:
+    if folds is None:
+        assert isinstance(solver, DenseSolver)
+        scores = solver.leave_one_out(context, alphas)
+        return {"scores": scores[None], "converged": np.isfinite(scores)}
+    grid = np.repeat(alphas[:, None], problem.rows.targets, axis=1)
+
+    def fold(inner: Context, number: int) -> State:
+        _log.info("Fold %d of %d, with alpha from %.3g to %.3g.", number + 1, len(folds.train), grid.min(), grid.max())
+        train = solver.rows.map(folds.train[number])
+        if problem.survey.active < problem.rows.count and sum_blocks(inner, train, _weight)["weight"] == 0:
+            raise InputError("A fold leaves no row with weight to train on. Use fewer folds, or shuffle the rows.")
+        if problem.settings.is_ridge:  # the parts' summaries outlive a fold, so they go in the width's scope
+            solution = solver.solve_fold(context, number, folds.train[number], folds.parts, grid)
+        else:
+            solution = newton_path(inner, problem, solver, train, grid)
+        scores = held_out_scores(inner, solver, solver.rows.map(folds.test[number]), solution)
+        return {"scores": scores, "converged": solution.converged.reshape(grid.shape)}
+
+    results = [context.once(f"scores{number}", partial(fold, number=number)) for number in range(len(folds.train))]
+    return {
+        "scores": np.stack([result["scores"] for result in results]),
+        "converged": np.all([result["converged"] for result in results], axis=0),
+    }
+
+
+def _wants_smaller(found: State, settings: Settings, per_target: bool) -> bool:
+    scores = found["scores"].mean(axis=0)
+    scores = scores if per_target else scores.mean(axis=1, keepdims=True)
+    margin = _LEVEL if metric_name(settings) == "mse" else 0
+    return bool(found["converged"][0].all() and np.any(scores[0] <= (1 - margin) * scores[1:].min(axis=0)))
+
+
+def penalty_path(context: Context, problem: Problem, solver: Solver, search: Search, folds: Folds | None) -> State:
+    """``alphas``; ``scores`` of shape (folds, penalties, targets); and whether each ``converged`` on every fold.
+
+    An iterative solver's cost rises steeply as the penalty falls, so the low end of a default grid is tried
+    in two steps, and only while the score still improves.
+    """
+    grid = context.once("grid", lambda inner: _grid(inner, problem, search))
+    alphas, low = grid["alphas"], grid.get("waiting", 0)
+    step, found = low // 2, _scores(context, problem, solver, folds, alphas[low:])
+    while low and _wants_smaller(found, problem.settings, search.alpha_per_target):
+        low -= step
+        more = _scores(context.within(f"from{low}"), problem, solver, folds, alphas[low : low + step])
+        found = {name: np.concatenate([more[name], found[name]], axis=-2) for name in found}
+    return found | {"alphas": alphas[low:]}
