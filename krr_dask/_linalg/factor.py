@@ -167,7 +167,7 @@ class ShiftedInverse:
     def __call__(self, right: Array, columns: Array) -> Array:
         shifts = self._shifts[columns]
         if not self._factors:
-            return self._vectors @ (self._vectors.T @ right / (self._values[:, None] + shifts))
+            return (right.T @ self._vectors / (self._values + shifts[:, None]) @ self._vectors.T).T
         out = np.empty(right.shape)
         for shift in np.unique(shifts):
             out[:, shifts == shift] = cholesky_solve(self._factors[shift], right[:, shifts == shift])

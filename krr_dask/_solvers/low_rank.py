@@ -88,9 +88,9 @@ def _transposed_product(panels: list[Any], vectors: Array) -> Array:
 def _product(panels: list[Any], vectors: Array) -> Array:
     out, at = 0, 0
     for panel in map(loaded, panels):
-        out = out + panel @ vectors[at : at + panel.shape[1]].astype(panel.dtype, copy=False)
+        out = out + vectors[at : at + panel.shape[1]].T.astype(panel.dtype, copy=False) @ panel.T
         at += panel.shape[1]
-    return np.asarray(out)
+    return np.asarray(out).T
 
 
 class LowRankFactor:

@@ -42,14 +42,14 @@ class _Growth:
 
     def __init__(self, context: Context, step_seconds: float, shifts: Array, top: float, reduction: float) -> None:
         self._step_seconds, self._alpha, self._top, self._reduction = step_seconds, shifts.min(), top, reduction
-        self._steps, self._misses, self._last = math.inf, 0, (0, 0.0)
+        self._steps, self._drop, self._misses, self._last = math.inf, 0.0, 0, (0, 0.0)
         distinct, threads = len(np.unique(shifts)), context.runner.threads
         # Of a path's columns, half are still open in an average step.
         self._columns = len(shifts) if distinct == 1 else len(shifts) / 2
         # All other threads wait while the driver decomposes the Gram matrix, and while it applies the result.
-        by_eigen = distinct > CHOLESKY_SHIFTS
-        self._decomposing = (16 if by_eigen else 2 + distinct) * threads / context.budget.threads
-        self._solving = threads * (3e-9 if by_eigen else 1.2e-9 * distinct)
+        self._waiting = threads / context.budget.threads
+        self._decomposing = (2 + min(distinct, CHOLESKY_SHIFTS)) * self._waiting
+        self._solving = threads * 1.2e-9 * min(distinct, 2)
         #: The Woodbury identity cancels down to the shift, so the factor's precision sets the least one.
         self.least_shift = 0.0
 
@@ -74,7 +74,7 @@ class _Growth:
         rows, size = len(factor.remaining), np.dtype(factor.precision).itemsize
         entry = 2 * size * (_BYTE_SECONDS[resident] + (self._columns - 1) / 4 / FLOPS)
         applying = added * (rows * entry + factor.rank * self._solving)
-        self._step_seconds += applying
+        self._step_seconds, self._drop = self._step_seconds + applying, max(drop, 0)
         making = rows * factor.row_bytes / 2 + self._decomposing * factor.rank**2
         cost = added * (making / FLOPS + rows * 3e-9)
         earlier, self._steps = self._steps, _expected_steps(drop, self._alpha, self._reduction)
@@ -82,6 +82,18 @@ class _Growth:
         saving = min(self._steps, _LIKELY_STEPS) * ((earlier / self._steps - 1) * self._step_seconds - applying)
         self._misses = self._misses + 1 if saving < cost else 0
         return self._misses < (2 if self._steps > _LIKELY_STEPS else 1)
+
+    def shared(self, shifts: Array, rank: int) -> Array:
+        """A few shifts that stand in for many, if the steps that this adds cost less than an eigendecomposition."""
+        if len(np.unique(shifts)) <= CHOLESKY_SHIFTS or rank == 0:
+            return shifts
+        # Shifts below the largest eigenvalue that the factor leaves are all as good as each other.
+        logs = np.log(shifts + self._drop / 2)
+        anchors = logs.min() + np.ptp(logs) * np.arange(CHOLESKY_SHIFTS) / (CHOLESKY_SHIFTS - 0.5)
+        nearest = anchors[np.abs(logs[:, None] - anchors).argmin(axis=1)]
+        steps = _expected_steps(math.exp(np.abs(logs - nearest).max()), 1, self._reduction)
+        added = 3 + max(0, steps - self._steps)
+        return np.exp(nearest) if added * self._step_seconds < 7 * rank**3 / FLOPS * self._waiting else shifts
 
 
 def _grow(context: Context, factor: LowRankFactor, plan: Plan, growth: _Growth) -> None:
@@ -141,8 +153,9 @@ class Preconditioner:
             operator = operator.on_driver() if plan.factor_on_driver else operator
             self._factor = LowRankFactor(operator, scale, growth.first_precision())
             _grow(context, self._factor, plan, growth)
-            self._shifts = np.maximum(shifts + self._factor.remaining.mean(), growth.least_shift)
-            self._core = ShiftedInverse(self._factor.take_gram(), self._shifts, context.budget.threads)
+            shifts = np.maximum(shifts + self._factor.remaining.mean(), growth.least_shift)
+            shifts = growth.shared(shifts, self._factor.rank)
+            self._core = ShiftedInverse(self._factor.take_gram(), shifts, context.budget.threads)
         self.rank = self._factor.rank
         _log.debug("Preconditioner of rank %d, with %d bytes a row.", self.rank, self._factor.row_bytes)
 
