@@ -88,8 +88,12 @@ def advance(system: System, state: CGState, max_steps: int) -> CGState:
     """One product: a CG step, or a true residual when one is due. Call it while any column is open."""
     norms, floor = _norms(state.residual), state.fast * _FLOAT32_DROP * state.best_norm
     running = state.open & ~state.broken & (norms > np.where(floor > _NEAR * state.goal, floor, 0.8 * state.goal))
-    drifting = state.fast and bool(np.any(running & (state.noise * np.sqrt(state.moved) > _DRIFT * norms)))
-    overdue = state.steps - state.checked_at >= _CHECK_STEPS[state.fast]
+    drift = state.fast * state.noise * np.sqrt(state.moved)
+    drifting = bool(np.any(running & (drift > np.maximum(_DRIFT * norms, 0.4 * state.goal))))
+    # An easy column that waits for its true residual must not lose its steps to a hard one.
+    waiting = np.any(state.open & ~running & (norms > state.goal))
+    patience = min(_CHECK_STEPS[state.fast], (max_steps - state.checked_at) / 3 if waiting else np.inf)
+    overdue = state.steps - state.checked_at >= max(patience, 1)
     if running.any() and not (drifting or overdue) and state.steps < max_steps:
         return _step(system, state, np.flatnonzero(running))
     return _check(system, state, ~running, drifting, last=state.steps >= max_steps)

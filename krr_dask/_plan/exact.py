@@ -87,7 +87,8 @@ def plan_cg(shape: Shape, settings: Settings, budget: Budget, free_disk: float, 
     spare = 0.9 * (budget.driver - needs.on_driver(budget, threads))
     # Past this rank the factor costs more than a hundred passes, and fewer steps cannot repay that.
     useful = max(1024, math.sqrt(100 * n * max(entry, 1.7e-9) * FLOPS / 4))
-    rank = int(min(n, useful, max(_LEAST_RANK, math.sqrt(0.4 * spare / (square_bytes + shape.row_bytes / 64)))))
+    squares = min(0.4 * spare, max(0.15 * spare, 1e9))
+    rank = int(min(n, useful, max(_LEAST_RANK, math.sqrt(squares / (square_bytes + shape.row_bytes / 64)))))
     core = square_bytes * rank**2 + rank * shape.row_bytes
     spare = max(0.0, spare - core)
     on_driver = not budget.workers or (resident and n <= 50_000 and spare >= 4 * n * min(rank, 3000))

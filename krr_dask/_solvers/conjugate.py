@@ -7,6 +7,7 @@ from krr_dask._linalg import cg
 from krr_dask._runtime.context import Context
 from krr_dask._solvers.base import iterate
 from krr_dask._solvers.exact import Dual, DualAnswer, ExactSolver
+from krr_dask._solvers.growth import Growth
 from krr_dask._solvers.preconditioner import Preconditioner, magnitudes
 from krr_dask._types import Array
 
@@ -102,10 +103,9 @@ class ConjugateSolver(ExactSolver):
             # Checkpointed, so that a resumed fit grows the factor to the same rank.
             reduction = max(float(np.min(state.goal[state.open] / state.best_norm[state.open])), 1e-16)
             aim = context.once("aim", lambda _: {"reduction": reduction, "fast": state.fast})
-            products = np.float32 if aim["fast"] else np.float64
-            preconditioner = Preconditioner(
-                context, operator, dual.scale, dual.shifts, top, self.plan, products, aim["reduction"]
-            )
+            seconds = operator.pass_seconds(np.float32 if aim["fast"] else np.float64, len(dual.shifts))
+            growth = Growth(context, self.plan, seconds, dual.shifts, top, aim["reduction"])
+            preconditioner = Preconditioner(context, operator, dual.scale, dual.shifts, self.plan, growth)
             system.use(preconditioner)
             state, rank = iterate(context, system, state, self.max_steps, self.settings.tol), preconditioner.rank
         with context.progress.stage("conjugate gradients"):

@@ -2,7 +2,8 @@
 
 Each block of rows keeps its panels where they were made, or in files once memory is used up. A panel
 is a pure function of the earlier ones and a small *recipe*, so the recipes are a whole checkpoint.
-Float64 panels may be followed by float32 ones, which only have to resolve what the first ones leave.
+Later panels only have to resolve what the first ones leave, so they may be float32 after float64, and may
+be stored *halved*, as the upper 16 bits of each float32. F is whatever is stored, so that costs no accuracy.
 """
 
 from dataclasses import dataclass
@@ -22,12 +23,27 @@ from krr_dask.kernels import Kernel
 _NOISE = {np.float32: 1e-5, np.float64: 1e-13}
 
 
+def _widened(panel: Array) -> Array:
+    return np.left_shift(panel, 16, dtype=np.uint32).view(np.float32) if panel.dtype == np.uint16 else panel
+
+
+@dataclass(frozen=True)
+class _Halved(Deferred):
+    bits: Array
+
+    def load(self) -> Array:
+        return _widened(self.bits)
+
+    def __sizeof__(self) -> int:  # for Dask's account of a worker's memory
+        return self.bits.nbytes
+
+
 @dataclass(frozen=True)
 class _Filed(Deferred):
     file: Location
 
     def load(self) -> Array:
-        return self.file.read_arrays()["panel"]
+        return _widened(self.file.read_arrays()["panel"])
 
 
 def _diagonal(kernel: Kernel, block: Any, keep: Array | None) -> Array:
@@ -44,11 +60,11 @@ def _new_panel(
     recipe: State,
     file: Location | None,
     resident: bool,
-) -> Array | _Filed:
+) -> Array | Deferred:
     panel = None
     if file is not None and file.exists():
         try:
-            panel = _Filed(file).load()
+            panel = file.read_arrays()["panel"]
         except StorageError:
             panel = None
     if panel is None:
@@ -65,9 +81,13 @@ def _new_panel(
             at += earlier.shape[1]
         # Column by column in memory, where products with a vector run twice as fast.
         panel = np.matmul(mixer, rest, out=update).astype(mixer.dtype, copy=False).T
+        if recipe.get("halved"):
+            panel = ((panel.view(np.uint32) + 0x8000) >> 16).astype(np.uint16)
         if file is not None:
             file.write_arrays({"panel": panel})
-    return panel if resident or file is None else _Filed(file)
+    if file is not None and not resident:
+        return _Filed(file)
+    return _Halved(panel) if panel.dtype == np.uint16 else panel
 
 
 def _panel_products(panels: list[Any]) -> tuple[Array, Array]:
@@ -78,7 +98,7 @@ def _panel_products(panels: list[Any]) -> tuple[Array, Array]:
 
 
 def _rows_of(panels: list[Any], rows: Array) -> Array:
-    return np.hstack([loaded(panel)[rows] for panel in panels])
+    return np.hstack([_widened(p.bits[rows]) if isinstance(p, _Halved) else loaded(p)[rows] for p in panels])
 
 
 def _transposed_product(panels: list[Any], vectors: Array) -> Array:
@@ -97,7 +117,7 @@ class LowRankFactor:
     def __init__(self, operator: KernelOperator, scale: Array, precision: Precision) -> None:
         self._operator, self._scale, self._first = operator, scale, precision
         #: Of the next panel.
-        self.precision = precision
+        self.precision, self.halved = precision, False
         self._numbers, self._slices = operator.occupied, operator.slices
         self._panels: dict[int, list[Any]] = {number: [] for number in self._numbers}
         self._gram_columns: list[Array] = []
@@ -108,9 +128,17 @@ class LowRankFactor:
         self._noise = _NOISE[precision] * self._diagonal
         self.rank = self.row_bytes = 0
 
+    @property
+    def entry_bytes(self) -> int:
+        """Of the next panel."""
+        return 2 if self.halved else np.dtype(self.precision).itemsize
+
     def narrow(self) -> None:
         """Go on in float32."""
         self.precision, self._noise = np.float32, self._noise + _NOISE[np.float32] * self.remaining
+
+    def halve(self) -> None:
+        self.halved, self._noise = True, self._noise + 1e-3 * self.remaining
 
     def _pivot_rows(self, index: Array) -> Array:
         if self.rank == 0:
@@ -141,7 +169,12 @@ class LowRankFactor:
             return None
         # The pivots' own weights are folded into the two small matrices.
         known = known[kept] / scale[kept, None].astype(self._first)
-        return {"index": live[kept], "known": known, "mixer": (whitener * (unit * scale)[kept]).astype(self.precision)}
+        mixer = (whitener * (unit * scale)[kept]).astype(self.precision)
+        return {"index": live[kept], "known": known, "mixer": mixer, "halved": self.halved}
+
+    def takes(self, recipe: State) -> bool:
+        """Whether a recipe is in the precision of the next panel."""
+        return bool(recipe["mixer"].dtype == self.precision and recipe.get("halved", False) == self.halved)
 
     def extend(self, recipe: State, folder: Location | None, resident: bool) -> None:
         """Add a panel. With a folder it is also written there, and read from there if it already exists."""
@@ -155,7 +188,7 @@ class LowRankFactor:
         )
         for number, panel in zip(self._numbers, runner.hold(_new_panel, tasks), strict=True):
             self._panels[number] = [*self._panels[number], panel]
-        self.rank, self.row_bytes = self.rank + len(order), self.row_bytes + len(order) * recipe["mixer"].itemsize
+        self.rank, self.row_bytes = self.rank + len(order), self.row_bytes + len(order) * self.entry_bytes
         gram = np.zeros((self.rank, len(order)))
         results = runner.stream(_panel_products, ((self._panels[i],) for i in self._numbers))
         for number, (explained, products) in zip(self._numbers, results, strict=True):

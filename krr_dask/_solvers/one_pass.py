@@ -176,7 +176,7 @@ class GramSolver(_OnePassSolver):
 
     def _whitened_sum(self, context: Context, rows: Rows, share: float) -> State:
         whitening, inner = self.features.whitening, slice(1, 1 + self.size)
-        raw = self._reduced(context, rows, dataclasses.replace(self.features, whitening=Whitening()), "sum", share)
+        raw = self._reduced(context, rows, dataclasses.replace(self.features, whitening=Whitening()), "summary", share)
         # Copies, since the sums may be waiting in a checkpoint.
         matrix, linear = raw.pop("matrix").copy(), raw["linear"].copy()
         mirror_upper(matrix)
