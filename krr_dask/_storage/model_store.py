@@ -113,8 +113,8 @@ def _write(location: Location, model: Model, settings: dict[str, Any], interface
         "interface": plain(interface),
     }
     if location.local:  # a power cut must not leave a manifest without its arrays
-        for file in location.fs.find(folder.url):
-            with open(file, "rb+") as handle:
+        for file in folder.files():
+            with open(folder.url + file, "rb+") as handle:
                 os.fsync(handle.fileno())
     (location / "zarr.json").write(_group({"krr_dask": manifest}), durable=True)
     return generation

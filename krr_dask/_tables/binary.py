@@ -77,7 +77,9 @@ class ParquetFile(_TypedFile):
         with self._open() as file:
             parquet = pq.ParquetFile(file)
             self._names, self._count = parquet.schema_arrow.names, parquet.metadata.num_rows
+            index = (parquet.schema_arrow.pandas_metadata or {}).get("index_columns", [])
         self.header = Header(self._names, location)
+        self.index = [name for name, own in zip(self.header.names, self._names, strict=True) if own in index]
 
     def batches(self, names: Sequence[str], skip: int, rows: int) -> Iterator[Batch]:
         stored = {name: self._names[self.header.position(name)] for name in names}

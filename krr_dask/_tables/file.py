@@ -45,6 +45,8 @@ class TableFile(ABC):
     header: Header
     #: Whether every cell arrives as text, and the separator if so.
     delimiter: str | None = None
+    #: Columns that pandas saved from a data frame's index.
+    index: Sequence[str] = ()
 
     def __init__(self, location: Location) -> None:
         self.location = location
@@ -69,7 +71,7 @@ class PartitionedFile(TableFile):
         super().__init__(file.location)
         pairs = (map(unquote, folder.split("=", 1)) for folder in folders)
         self._values = {name: value for name, value in pairs if not file.header.has(name)}
-        self._file, self.delimiter = file, file.delimiter
+        self._file, self.delimiter, self.index = file, file.delimiter, file.index
         self.header = Header([*file.header.names, *self._values], file.location)
 
     def batches(self, names: Sequence[str], skip: int, rows: int) -> Iterator[Batch]:

@@ -33,7 +33,7 @@ def _one_target(block: Block, column: int) -> Block:
     return block.replace(y=block.y[:, column : column + 1])
 
 
-def side_by_side(solutions: Sequence[Solution]) -> Solution:
+def _joined(solutions: Sequence[Solution]) -> Solution:
     longest = max(solutions, key=lambda solution: solution.steps)
     names = ("coefficients", "intercept", "residual", "gap", "converged", "signal")
     columns = {name: np.concatenate([getattr(solution, name) for solution in solutions], axis=-1) for name in names}
@@ -59,7 +59,7 @@ def newton_path(context: Context, problem: Problem, solver: Solver, rows: Rows, 
                 return vars(Newton(inner, solver, own, loss, alpha, spread).run(warm))
 
             warm = found[position, target] = Solution(**context.once(f"target{target}-penalty{position}", work))
-    return side_by_side([found[key] for key in sorted(found)])
+    return _joined([found[key] for key in sorted(found)])
 
 
 def _report(solution: Solution, problem: Problem) -> None:

@@ -4,33 +4,33 @@ import json
 
 import datasets
 import numpy as np
-from contenders import load, ours, scored
-from harness import case, timed
+from contenders import fitted, ours
+from harness import case
 
 FLIGHTS = ("flights3m", 200_000)
 
 
-def pipeline(features):
+def pipeline(features, dtype="float64"):
     from sklearn import kernel_approximation
     from sklearn.linear_model import Ridge
     from sklearn.pipeline import make_pipeline
 
-    X, y, X_test, y_test = load(FLIGHTS)
     transformer = getattr(kernel_approximation, features)(gamma=0.25, n_components=2000, random_state=0)
-    model = make_pipeline(transformer, Ridge(1.0, copy_X=False))
-    return {"seconds": timed(lambda: model.fit(X, y))[0]} | scored(model, X_test, y_test)
+    return fitted(make_pipeline(transformer, Ridge(1.0, copy_X=False)), FLIGHTS, dtype)
 
 
 @case
 def approximations(report):
     """200,000 flights by 2,000 components, beside scikit-learn's pipelines."""
     settings = {"alpha": 1, "gamma": 0.25, "n_components": 2000, "fit_intercept": True, "memory_limit": "500MB"}
-    for solver, features, least in (("nystrom", "Nystroem", 5), ("random_features", "RBFSampler", 2)):
+    for solver, features, least in (("nystrom", "Nystroem", 10), ("random_features", "RBFSampler", 2)):
         own = report.run(f"krr_dask {solver}", ours, data=FLIGHTS, solver=solver, repeats=2, **settings)
         peer = report.run(f"{features} + Ridge", pipeline, features=features)
         report.target(f"{solver}: speed over scikit-learn", peer["seconds"] / own["seconds"], least=least)
         report.target(f"{solver}: RMSE over scikit-learn's", own["rmse"] / peer["rmse"], most=1.002)
         report.target(f"{solver}: peak GB", own["peak_gb"], most=1)
+    report.run("krr_dask nystrom, tol 1e-3", ours, data=FLIGHTS, solver="nystrom", repeats=2, tol=1e-3, **settings)
+    report.run("Nystroem + Ridge, float32", pipeline, features="Nystroem", dtype="float32")
 
 
 @case

@@ -1,4 +1,4 @@
-"""The product as a contender: one fit on one data set."""
+"""One fit on one data set, by the product or by a peer."""
 
 import contextlib
 import os
@@ -53,6 +53,13 @@ def scored(model, X, y):
     seconds, predicted = timed(lambda: model.predict(X))
     score = {"accuracy": float(np.mean(predicted == y))} if hasattr(model, "classes_") else {"rmse": rmse(predicted, y)}
     return score | {"predict_seconds": seconds}
+
+
+def fitted(model, data, dtype="float64"):
+    """The figures of a peer's estimator."""
+    X, y, X_test, y_test = load(data)
+    X, y = X.astype(dtype), y.astype(dtype) if y.dtype.kind == "f" else y
+    return {"seconds": timed(lambda: model.fit(X, y))[0]} | scored(model, X_test.astype(dtype), y_test)
 
 
 def ours(data, estimator="KernelRidge", processes=0, repeats=1, **settings):

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import datasets
 import pandas as pd
-from contenders import load, ours, scored
-from harness import case, timed, write_job
+from contenders import fitted, ours
+from harness import case, write_job
 
 COVTYPE = ("covtype_sub", 75_000, None, False)
+MAGIC = ("magic", 15_000, None, False)
 #: The width is SVC's default for standardised features.
 GAMMA, C = 1 / 54, 10
 
@@ -16,9 +17,7 @@ GAMMA, C = 1 / 54, 10
 def svc():
     from sklearn.svm import SVC
 
-    X, y, X_test, y_test = load(COVTYPE)
-    model = SVC(C=C, gamma=GAMMA, cache_size=12_000)
-    return {"seconds": timed(lambda: model.fit(X, y))[0]} | scored(model, X_test, y_test)
+    return fitted(SVC(C=C, gamma=GAMMA, cache_size=12_000), COVTYPE)
 
 
 @case
@@ -59,3 +58,19 @@ def late_flights(report):
             "krr_dask", write_job(folder, "job", {"train": "late.parquet", "target": "y", "test_fraction": 0.01}, model)
         )
         report.target("peak GB", found["peak_gb"], most=1)
+
+
+def svc_on_magic():
+    from sklearn.svm import SVC
+
+    return fitted(SVC(C=10, gamma=0.1, cache_size=2000), MAGIC)
+
+
+@case
+def hinge(report):
+    """The exact hinge loss on 15,000 rows of magic, beside SVC, which stops at a gap of about 1e-3."""
+    settings = {"data": MAGIC, "estimator": "KernelClassifier", "loss": "hinge", "alpha": 0.05, "gamma": 0.1}
+    own = report.run("krr_dask", ours, **settings)
+    report.run("krr_dask, tol 1e-3", ours, tol=1e-3, **settings)
+    peer = report.run("SVC", svc_on_magic)
+    report.target("accuracy's distance from SVC's", abs(own["accuracy"] - peer["accuracy"]), most=0.001)

@@ -8,8 +8,31 @@ from pathlib import Path
 
 from harness import CASES, Report, text
 
-for module in ("exact", "approximate", "scale", "tuning", "convex", "faults", "hosts"):
+for module in (
+    "products",
+    "exact",
+    "account",
+    "approximate",
+    "small_job",
+    "scale",
+    "tuning",
+    "convex",
+    "faults",
+    "hosts",
+):
     importlib.import_module(module)
+
+PEERS = [
+    "products",
+    "exact_12k",
+    "exact_25k_peer",
+    "exact_hard",
+    "approximations",
+    "prediction",
+    "two_workers",
+    "small_job",
+    "folds",
+]
 
 
 def table(reports):
@@ -45,10 +68,10 @@ def plot(reports, file):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="benchmarks to run, or 'all'")
+    parser.add_argument("names", nargs="*", help="benchmarks to run; or 'peers' for the speed comparisons, or 'all'")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
     arguments = parser.parse_args()
-    names = list(CASES) if arguments.names == ["all"] else arguments.names
+    names = [name for given in arguments.names for name in {"all": CASES, "peers": PEERS}.get(given, [given])]
     if not names or set(names) - set(CASES):
         parser.exit(2 * bool(names), "".join(f"{name:18}{function.__doc__}\n" for name, function in CASES.items()))
     arguments.out.mkdir(parents=True, exist_ok=True)

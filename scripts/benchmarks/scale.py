@@ -123,7 +123,7 @@ def exact_200k(report):
 
 @case
 def exact_million(report):
-    """An exact fit of a million flights, an 8 TB matrix, beside Nystrom. Takes over an hour on two cores."""
+    """An exact fit of a million flights, an 8 TB matrix, beside Nystrom. Takes most of an hour on two cores."""
     with tempfile.TemporaryDirectory() as folder:
         model = {"lam": 1e-6, "tol": 1e-4, "memory_limit": "12GB"}
         report.job(

@@ -78,3 +78,18 @@ def intervals(report):
         data = {"train": datasets.path("protein.parquet").absolute(), "target": "y", "test_fraction": 0.2}
         found = report.job("krr_dask", write_job(folder, "protein", data, {"gamma": 1, "alpha": 0.1}))
     report.target("coverage", found["coverage"], least=0.88, most=0.92)
+
+
+@case
+def deviations(report):
+    """The cg solver's bound on the deviation over the exact one, at 500 test rows of 5,000-row fits."""
+    from krr_dask import KernelRidge
+
+    for name, gamma, alpha in (("protein", 1, 0.1), ("kin40k", 0.15, 0.01), ("flights3m", 0.25, 1)):
+        X, y, at, _ = load((name, 5000, 500))
+        bound, exact = (
+            KernelRidge(alpha, kernel="rbf", gamma=gamma, solver=solver).fit(X, y).predict(at, return_std=True)[1]
+            for solver in ("cg", "dense")
+        )
+        report.add(f"krr_dask {name}", median=float(np.median(bound / exact)), most=float(np.max(bound / exact)))
+        report.target(f"{name}: least ratio", float(np.min(bound / exact)), least=1 - 1e-9)

@@ -88,6 +88,18 @@ def test_logistic_on_explicit_features_equals_logistic_regression(solver):
     np.testing.assert_allclose(model.predict_proba(X), peer.predict_proba(features), atol=1e-6)
 
 
+def test_the_hinge_on_thousands_of_rows_reaches_svc_in_tens_of_steps():
+    X, y = smooth_data(3200, noise=0.5)
+    signs, peer = np.sign(y), SVC(C=10, gamma=0.5, tol=1e-6).fit(X, y > 0)
+    model = KernelClassifier(0.05, loss="hinge", gamma=0.5, block_size=1000).fit(X, y > 0)
+    assert (model.solver_, model.converged_) == ("cg", True)
+    assert model.n_iter_ < 90
+    c, own = model.dual_coef_, peer.dual_coef_[0]
+    reached = np.maximum(0, 1 - signs * model.decision_function(X)).sum() + 0.05 * c @ rbf(X, X, 0.5) @ c
+    dual = 0.1 * (np.abs(own).sum() - own @ rbf(peer.support_vectors_, peer.support_vectors_, 0.5) @ own / 2)
+    assert reached == pytest.approx(dual, rel=2e-6)
+
+
 def test_the_gap_bounds_the_error_of_a_loose_fit():
     model = KernelRegressor(ALPHA, loss="epsilon_insensitive", gamma=0.5, tol=0.05).fit(X, Y, W)
     c = model.dual_coef_

@@ -40,6 +40,8 @@ def models():
 def test_worker_processes_give_the_threads_answers():
     expected = [model.fit(X, Y).predict(X) for model in models()]
     classifier = KernelClassifier(solver="nystrom", n_components=50, random_state=0)
+    hinge = KernelClassifier(loss="hinge", solver="cg", tol=1e-3)
+    margins = hinge.fit(X[:600], Y[:600] > 0).decision_function(X)
     chances = classifier.fit(X, Y > 0).predict_proba(X)
     with (
         LocalCluster(n_workers=2, threads_per_worker=1, memory_limit="2GB", **LOOPBACK) as cluster,
@@ -51,6 +53,7 @@ def test_worker_processes_give_the_threads_answers():
         for model, answer in list(zip(models(), expected, strict=True))[1::3]:
             assert np.abs(model.fit(lazy, Y).predict(lazy).compute() - answer).max() < 2e-5, model
         np.testing.assert_allclose(classifier.fit(lazy, Y > 0).predict_proba(X), chances, atol=1e-8)
+        np.testing.assert_allclose(hinge.fit(X[:600], Y[:600] > 0).decision_function(X), margins, atol=2e-5)
         assert all(client.run(lambda dask_worker: dask_worker.state.executed_count > 50).values())
 
 

@@ -58,7 +58,8 @@ def recorder(monkeypatch):
     [
         (KernelRidge(0.01, solver="cg", **RBF), "panel1", 1),
         (KernelRidge(0.01, solver="cg", fit_intercept=True, **RBF), "cg", 4),
-        (KernelRidge(0.01, solver="nystrom", route="gram", **RBF), "summary", 2),
+        (KernelRidge(0.01, solver="nystrom", route="gram", tol=1e-9, **RBF), "summary", 2),
+        (KernelRidge(1, solver="nystrom", route="gram", **RBF), "summary-raw.summary", 2),
         (KernelRidge(0.01, solver="nystrom", route="cg", **RBF), "sketch0of1", 1),
         (KernelRidge(0.01, solver="random_features", route="cg", **RBF), "cg", 4),
         (KernelRidgeCV([0.1, 1], cv=3, **RBF), "scores1", 1),
@@ -78,6 +79,16 @@ def test_each_stage_resumes_to_the_same_answer_with_less_work(tmp_path, recorder
     np.testing.assert_allclose(model.fit(X, y)._model.coefficients, expected, atol=1e-7 * np.abs(expected).max())
     assert len(recorder.names) < len(whole)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_loss_with_kinks_resumes_in_mid_narrowing(tmp_path, recorder):
+    model = KernelClassifier(loss="hinge", solver="cg", work_dir=tmp_path, **RBF)
+    expected = model.fit(X[:1000], Y[:1000] > 0).decision_function(X)
+    recorder.stop_at("newton", 12)
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(X[:1000], Y[:1000] > 0)
+    np.testing.assert_allclose(model.fit(X[:1000], Y[:1000] > 0).decision_function(X), expected, atol=2e-5)
+    assert model._model.facts["resumed_from"] == 12
 
 
 def test_a_damaged_checkpoint_falls_back_and_other_data_starts_afresh(tmp_path, recorder):

@@ -212,3 +212,11 @@ def test_a_gap_in_a_file_of_one_column_keeps_its_row(space):
     assert "Wrote 3" in space.command(
         "predict", space.out / "model.zarr", space.folder / "new.csv", "-o", space.folder / "p.csv"
     )
+
+
+def test_a_named_pandas_index_in_parquet_is_pointed_out(space):
+    houses().rename_axis("listing").sample(frac=1, random_state=0).to_parquet(space.folder / "indexed.parquet")
+    space.run(data={"train": "indexed.parquet"})
+    assert any("'listing' is a saved index" in note for note in space.metrics["notes"])
+    space.run("--force", data={"train": "indexed.parquet", "id": "listing"})
+    assert not any("saved index" in note for note in space.metrics["notes"])

@@ -8,7 +8,9 @@ from sklearn.linear_model import Ridge
 from sklearn.model_selection import GroupKFold, KFold, LeaveOneOut, ShuffleSplit, TimeSeriesSplit
 
 from krr_dask import KernelRidge, KernelRidgeCV, kernels
+from krr_dask._linalg import factor
 from krr_dask._solvers import one_pass
+from krr_dask._tuning import path
 from krr_dask._tuning.evidence import _Evidence
 from krr_dask.errors import TuningWarning
 from tests.reference import EXACT_MODELS, every_row_solvers, rbf, ridge, smooth_data
@@ -82,6 +84,26 @@ def test_penalties_that_do_not_converge_are_left_out():
     with pytest.warns(TuningWarning, match="did not converge: 1e-09"):
         model = KernelRidgeCV([1e-9, 30], gamma=0.2, max_iter=8, memory_limit="120MB").fit(X, y)
     assert (model.solver_, model.alpha_) == ("cg", 30)
+
+
+def test_a_path_that_shares_cholesky_factors_scores_as_the_dense_solver(monkeypatch):
+    X, y = smooth_data(2000, 8)
+    arguments = {"alphas": np.logspace(-3, 2, 12), "gamma": 0.2, "cv": 0.2, "fit_intercept": True}
+    expected = KernelRidgeCV(solver="dense", **arguments).fit(X, y).cv_results_["mse"]
+    monkeypatch.delattr(factor, "eigen")
+    np.testing.assert_allclose(
+        KernelRidgeCV(solver="cg", **arguments).fit(X, y).cv_results_["mse"], expected, rtol=1e-5
+    )
+
+
+@pytest.mark.parametrize(("suggested", "tried"), [(0.01, 6), (1, 8), (300, 10)])
+def test_cg_tries_the_low_end_of_the_default_grid_only_while_it_helps(monkeypatch, suggested, tried):
+    X, y = smooth_data(500, noise=0.3)
+    monkeypatch.setattr(path, "noise_ratio", lambda *_: suggested)
+    whole, lazy = (KernelRidgeCV(gamma=0.3, cv=2, solver=solver).fit(X, y) for solver in ("dense", "cg"))
+    assert len(lazy.cv_results_["alpha"]) == tried
+    assert lazy.alpha_ == whole.alpha_
+    np.testing.assert_allclose(lazy.cv_results_["mse"], whole.cv_results_["mse"][-tried:], rtol=1e-5)
 
 
 def test_a_grid_of_widths_and_a_penalty_for_each_target():
