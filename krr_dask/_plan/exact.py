@@ -17,6 +17,11 @@ _TYPICAL_STEPS = 30
 _LEAST_RANK = 64
 
 
+def usual_rank(rows: int, most: int) -> float:
+    """About where the preconditioner's factor stops repaying its cost."""
+    return min(most, 2000 + 4 * math.sqrt(rows))
+
+
 def _stores_tiles(settings: Settings) -> bool:
     return settings.tiles == "zarr" or settings.tile_dir is not None
 
@@ -94,7 +99,7 @@ def plan_cg(shape: Shape, settings: Settings, budget: Budget, free_disk: float, 
     on_driver = not budget.workers or (resident and n <= 50_000 and spare >= 4 * n * min(rank, 3000))
     room = spare if on_driver else 0.8 * budget.workers * (budget.worker - needs.on_worker(budget, threads))
     factor = min(room, 8.0 * n * rank)
-    typical_rank = min(rank, 14 * math.sqrt(n))
+    typical_rank = usual_rank(n, rank)
     work = _TYPICAL_STEPS * (n * n / 2 * (entry + 0.07e-9 * shape.columns) + 1e-9 * n * typical_rank)
     work = shape.solves * (
         work + n * typical_rank**2 / FLOPS + 1.5 * n * n * (entry if stored else shape.entry_seconds)

@@ -6,6 +6,7 @@ import numpy as np
 
 from krr_dask._blocked.operator import KernelOperator
 from krr_dask._linalg.factor import CHOLESKY_SHIFTS
+from krr_dask._plan.exact import usual_rank
 from krr_dask._plan.sizes import FLOPS, Plan
 from krr_dask._runtime.context import Context
 from krr_dask._solvers.low_rank import LowRankFactor
@@ -66,7 +67,7 @@ class Growth:
         if factor.precision is np.float64 and least < self._alpha + 3 * finally_left:
             self._least_shift = max(least, self._least_shift)
             factor.narrow()
-        crowded = 4 * rows * min(self._plan.max_rank, 14 * math.sqrt(rows)) > self._plan.factor_bytes
+        crowded = 4 * rows * usual_rank(rows, self._plan.max_rank) > self._plan.factor_bytes
         if crowded and factor.precision is np.float32 and not factor.halved and self._left < 200 * finally_left:
             factor.halve()
 
