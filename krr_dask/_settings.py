@@ -171,7 +171,11 @@ class Settings(Checked):
 
     @property
     def is_ridge(self) -> bool:
-        return isinstance(self.make_loss(), losses.Squared)
+        return self.has_loss(losses.Squared)
+
+    def has_loss(self, kind: type[losses.Loss]) -> bool:
+        """Whether the loss, given by name or as an object, is of this kind."""
+        return isinstance(self.make_loss(), kind)
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)

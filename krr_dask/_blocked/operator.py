@@ -13,7 +13,7 @@ from scipy import sparse
 from krr_dask._blocked.passes import join, over_blocks, task_count
 from krr_dask._blocked.tile_store import TileStore
 from krr_dask._data.location import Location
-from krr_dask._data.rows import Block, Deferred, Rows, loaded, stack
+from krr_dask._data.rows import Block, Deferred, Rows, even_offsets, loaded, stack
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.runner import Runner
 from krr_dask._tiles.base import spans
@@ -22,6 +22,8 @@ from krr_dask.kernels import Kernel
 
 #: Reading one stored entry from the page cache, checking it and multiplying by it.
 READ_SECONDS = 4e-9
+#: The time of a float32 entry over that of a float64 one.
+FLOAT32_SHARE = 0.45
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ def collect(context: Context, rows: Rows, block_rows: int, spill: Location | Non
             waiting.append(X)
     if waiting:
         emit(stack(waiting))
-    offsets = np.append(np.arange(0, rows.count, block_rows), rows.count)
+    offsets = even_offsets(rows.count, block_rows)
     return Collected(blocks, offsets, join(labels), hasher.hexdigest())
 
 
@@ -158,7 +160,7 @@ class KernelOperator:
     @classmethod
     def in_memory(cls, runner: Runner, kernel: Kernel, X: Matrix, block_rows: int) -> "KernelOperator":
         blocks = [X[rows] for rows in spans(X.shape[0], block_rows)]
-        shared, offsets = list(map(runner.share, blocks)), np.append(np.arange(0, X.shape[0], block_rows), X.shape[0])
+        shared, offsets = list(map(runner.share, blocks)), even_offsets(X.shape[0], block_rows)
         return cls(runner, kernel, blocks, shared, [None] * len(blocks), offsets, kernel._entry_seconds(X.shape[1]))
 
     @property
@@ -196,7 +198,7 @@ class KernelOperator:
         if self.store is not None:
             entry = READ_SECONDS + 0.15e-9 * columns
         elif precision is np.float32:
-            entry *= 0.45
+            entry *= FLOAT32_SHARE
         return self.count**2 / 2 * entry
 
     def _handles(self, numbers: list[int]) -> list[list[Any]]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.table import Table
 
-from krr_dask._data.location import size_text
+from krr_dask._data.sizes import size_text
 from krr_dask._jobs.outcome import Outcome
 from krr_dask._runtime.progress import duration_text
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from krr_dask._data.rows import Deferred, Rows
+from krr_dask._data.rows import Deferred, Rows, even_offsets
 from krr_dask._types import Array
 from krr_dask.errors import InputError
 
@@ -176,7 +176,7 @@ def rows_from_arrays(X: Any, y: Any = None, weights: Any = None) -> Rows:
         offsets = np.unique(np.cumsum([0, *X.chunks[0]]))
     else:
         step = _block_rows(X) if is_lazy(X) else block_rows(count, 8 * features if width is None else 12 * width)
-        offsets = np.append(np.arange(0, count, step), count)
+        offsets = even_offsets(count, step)
     parts = list(zip(*(_pieces(array, offsets) for array in (X, y, weights)), strict=True))
     targets = 0 if y is None else int(np.prod(y.shape[1:]))
     return Rows(parts, offsets, features, targets, width, in_memory=not any(map(is_lazy, (X, y, weights))))

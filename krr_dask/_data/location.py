@@ -13,15 +13,9 @@ import fsspec
 import numpy as np
 from scipy import sparse
 
+from krr_dask._data.sizes import size_text
 from krr_dask._types import State
 from krr_dask.errors import BudgetError, InputError, StorageError
-
-
-def size_text(size: float) -> str:
-    for unit, step in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
-        if size >= step:
-            return f"{size / step:,.{0 if size >= 100 * step else 1}f} {unit}"
-    return f"{size / 1e3:.0f} kB"
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,11 @@ def dense(X: Matrix) -> Array:
     return X.toarray() if sparse.issparse(X) else X
 
 
+def even_offsets(count: int, step: int) -> Array:
+    """Where blocks of ``step`` rows start, and then ``count``."""
+    return np.append(np.arange(0, count, step), count)
+
+
 def stack(matrices: Sequence[Matrix]) -> Matrix:
     if len(matrices) == 1:
         return matrices[0]

@@ -11,7 +11,7 @@ from krr_dask._estimators.base import KernelEstimator, mapped
 from krr_dask._model.model import Model, probabilities
 from krr_dask._settings import Settings
 from krr_dask._types import Array
-from krr_dask.losses import Logistic
+from krr_dask.losses import Logistic, Poisson
 
 
 class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):
@@ -65,7 +65,9 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.target_tags.positive_only = isinstance(self.loss, str) and self.loss == "poisson"
+        tags.target_tags.positive_only = isinstance(self.loss, Poisson) or (
+            isinstance(self.loss, str) and self.loss == "poisson"
+        )
         return tags
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:

@@ -20,7 +20,7 @@ from krr_dask._jobs import document
 from krr_dask._jobs.schema import SECTIONS, JobKeys, keys_of
 from krr_dask._runtime.budget import parse_memory
 from krr_dask._runtime.context import digest
-from krr_dask._settings import Search, Settings, problems
+from krr_dask._settings import CLASS_LOSSES, REGRESSION_LOSSES, Search, Settings, problems
 from krr_dask._specs import build, describe
 from krr_dask.errors import InputError
 from krr_dask.kernels._named import DISTANCE_NAMES
@@ -29,7 +29,6 @@ from krr_dask.losses import Hinge, Logistic, SquaredHinge
 MOST_SWEPT = 1000
 #: Setting one of these on the command line replaces the other way of saying it.
 _RIVALS = {"model.alpha": "lam", "model.lam": "alpha", "model.gamma": "length_scale", "model.length_scale": "gamma"}
-_CLASS_LOSSES = ("logistic", "hinge", "squared_hinge")
 
 
 @dataclass(frozen=True)
@@ -136,7 +135,9 @@ def _filled(data: dict[str, Any], folder: Path) -> dict[str, Any]:
             except (OSError, ValueError) as error:
                 raise InputError(f"Cannot read model.centers: {error}.") from error
         loss = model.get("loss")
-        if loss in _CLASS_LOSSES or isinstance(loss, Logistic | Hinge | SquaredHinge):
+        if (loss in CLASS_LOSSES and loss not in REGRESSION_LOSSES) or isinstance(
+            loss, Logistic | Hinge | SquaredHinge
+        ):
             model.setdefault("task", "classification")
         model.setdefault("loss", "logistic" if model.get("task") == "classification" else "squared")
         model.setdefault("standardize", model.get("kernel", "rbf") in DISTANCE_NAMES)

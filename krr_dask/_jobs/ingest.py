@@ -13,7 +13,7 @@ from krr_dask._data.rows import stack
 from krr_dask._jobs.parsing import LateColumnError, parse
 from krr_dask._jobs.source import Layout, Source
 from krr_dask._runtime.context import Context
-from krr_dask._tables.coding import Column
+from krr_dask._tables.coding import DENSE_LEVELS, Column
 from krr_dask._tables.packing import pack_table
 from krr_dask._types import Array, State
 from krr_dask.errors import InputError, StorageError
@@ -42,7 +42,9 @@ def _file(folder: Location, number: int) -> Location:
 def block_rows(layout: Layout, levels: dict[str, list[str]]) -> int:
     """Small enough for a task's memory once the texts are one-hot coded."""
     return int(
-        np.clip(BLOCK_BYTES // (layout.row_bytes + 8 * min(256, sum(map(len, levels.values())))), 16, _MOST_ROWS)
+        np.clip(
+            BLOCK_BYTES // (layout.row_bytes + 8 * min(DENSE_LEVELS, sum(map(len, levels.values())))), 16, _MOST_ROWS
+        )
     )
 
 

@@ -11,6 +11,7 @@ from scipy.special import xlogy
 from krr_dask._data.shuffle import mix, permuted
 from krr_dask._model.model import Model, class_codes, probabilities
 from krr_dask._types import Array
+from krr_dask.losses import Poisson, Quantile
 
 #: Test rows that the AUC, the intervals' width and the plots come from, for one output.
 SAMPLE_ROWS = 200_000
@@ -42,7 +43,7 @@ def take_sample(stream: Iterable[Scored], total: int) -> Sample:
 
 def conformal_margins(model: Model, sample: Sample, level: float | None) -> Array | None:
     """Half-widths for rows of each half, each from the *other* half's errors, then the one from all the rows."""
-    if level is None or model.classes is not None or model.settings.loss == "quantile":
+    if level is None or model.classes is not None or model.settings.has_loss(Quantile):
         return None
     errors, margins = np.abs(sample.y - model.response(sample.f)), []
     for own in (errors[sample.half == 1], errors[sample.half == 0], errors):
@@ -69,9 +70,9 @@ def regression_metrics(
         }
         if margins is not None:
             terms["coverage"] = terms["mae"] <= margins[halves(first, len(w))]
-        if model.settings.loss == "quantile":
+        if model.settings.has_loss(Quantile):
             terms |= {"pinball_loss": loss.value(f, y), "coverage": y <= predicted}
-        if model.settings.loss == "poisson":
+        if model.settings.has_loss(Poisson):
             terms["poisson_deviance"] = 2 * (xlogy(y, y / predicted) - y + predicted)
         sums = {name: sums.get(name, 0) + w @ values for name, values in terms.items()}
         weight, first = weight + w.sum(), first + len(w)

@@ -6,7 +6,7 @@ from numbers import Integral
 import numpy as np
 from scipy import sparse
 
-from krr_dask._data.rows import Block, Rows
+from krr_dask._data.rows import Block, Rows, even_offsets
 from krr_dask._jobs.cluster import local_size
 from krr_dask._jobs.config import Job
 from krr_dask._jobs.ingest import block_rows
@@ -18,7 +18,8 @@ from krr_dask._runtime.budget import PROCESS_BYTES, default_memory, parse_memory
 from krr_dask._runtime.context import Context, open_context
 from krr_dask._settings import Settings
 from krr_dask._tables.coding import Coding
-from krr_dask._training.problem import Data, make_plan, shape_of
+from krr_dask._training.planning import make_plan, shape_of
+from krr_dask._training.problem import Data
 from krr_dask._tuning.search import plan_tuning
 from krr_dask.errors import InputError
 
@@ -50,7 +51,7 @@ def outline(job: Job, source: Source) -> Data:
     X = coding.encode(part["numbers"], list(part["codes"].T))
     X = X if sparse.issparse(X) else np.nan_to_num(X)
     count = max(1, round(source.table.row_count() * (1 - (job.keys.data.test_fraction or 0))))
-    offsets = np.append(np.arange(0, count, min(block_rows(layout, levels), max(2048, count // 8))), count)
+    offsets = even_offsets(count, min(block_rows(layout, levels), max(2048, count // 8)))
     width = X.nnz / max(X.shape[0], 1) if sparse.issparse(X) else None
     rows = Rows(
         [Block(0, X, part["y"], part["w"])] * (len(offsets) - 1), offsets, X.shape[1], part["y"].shape[1], width

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from krr_dask._data.location import Location
+from krr_dask._data.sizes import size_text
 from krr_dask._jobs.lease import Lease
 from krr_dask._jobs.spool import Item, Spool, check_copied, prediction_columns
 from krr_dask._model.model import Model
@@ -112,8 +113,8 @@ def _open(context: Context, location: Location, trust: bool, with_std: bool) -> 
     budget = context.budget
     if budget.driver < _WORKING_BYTES:
         raise BudgetError(
-            f"Predicting needs {(_WORKING_BYTES + budget.reserved) / 1e6:.0f} MB of memory, but the limit is "
-            f"{budget.limit / 1e6:.0f} MB. Raise it."
+            f"Predicting needs {size_text(_WORKING_BYTES + budget.reserved)} of memory, but the limit is "
+            f"{size_text(budget.limit)}. Raise it."
         )
     room = (budget.driver - _WORKING_BYTES) / (4 if budget.workers else 2)
     model, interface = open_model(location, trust, min(room, budget.worker / 2) if budget.workers else room, with_std)

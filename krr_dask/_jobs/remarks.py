@@ -16,13 +16,18 @@ def counts_rows(batch: Batch, column: Column) -> bool:
     return cells == [str(row + (cells[0] == "1")) for row in range(len(cells))]
 
 
-def remarks(reader: CellReader, batch: Batch, column: Column, named: bool) -> tuple[bool, str | None]:
+def remarks(reader: CellReader, batch: Batch, column: Column, named: bool, index: bool) -> tuple[bool, str | None]:
     """Whether to use a feature, and what to tell the user. A column that the job has ``named`` is always used."""
     name = column.name
     if not named and counts_rows(batch, column):
         return (
             True,
             f"The column {name!r} counts the rows, and is a feature. If it is an index, list it under data.exclude.",
+        )
+    if not named and index and column.kind != "text":
+        return (
+            True,
+            f"The column {name!r} is a saved index, and is a feature. To leave it out, list it under data.exclude.",
         )
     if column.kind != "text":
         return True, None

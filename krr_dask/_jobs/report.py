@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from krr_dask._data.location import size_text
+from krr_dask._data.sizes import size_text
 from krr_dask._jobs.charts import COLOURS, Series, bars, figure, number_text, plot
 from krr_dask._jobs.config import Job
 from krr_dask._jobs.dataset import Dataset
 from krr_dask._jobs.metrics import Sample, class_scores
 from krr_dask._model.model import Model, probabilities
+from krr_dask.losses import Quantile
 
 _DOTS, _MOST_TARGETS, _MOST_CLASSES, _MOST_FEATURES = 2000, 4, 20, 25
 _NAMES = {"rmse": "RMSE", "mae": "MAE", "r2": "R²", "auc": "AUC", "mse": "mean squared error"}
@@ -191,8 +192,8 @@ def render_report(job: Job, model: Model, dataset: Dataset, metrics: dict[str, A
     cards = {_name(name): value for name, value in test.items() if isinstance(value, float)}
     if "coverage" in cards:
         wanted = (
-            f"the {model.settings.quantile:g} quantile"
-            if metrics["interval"] is None
+            f"the {loss.quantile:g} quantile"
+            if isinstance(loss := model.settings.make_loss(), Quantile)
             else f"{100 * metrics['interval']['level']:g}% intervals"
         )
         cards[f"coverage of {wanted}"] = cards.pop("coverage")

@@ -26,7 +26,7 @@ from krr_dask._solvers.exact import kernel_identity
 from krr_dask._storage.model_store import describe_settings, plain, read_manifest, save_model
 from krr_dask._tables.writers import write_tables
 from krr_dask._training.fit import fit
-from krr_dask._training.problem import settings_identity
+from krr_dask._training.identity import settings_identity
 from krr_dask._tuning import folds
 from krr_dask._tuning.search import tune
 from krr_dask._version import __version__
@@ -191,7 +191,9 @@ def run_job(
         )
         folder = job.work / f"fit-{digest(identity, code, plan.solver, plan.route, train.sizes.tolist())}"
         if not folder.exists() and any(name.startswith("fit-") for name in job.work.names()):
-            _log.info("The unfinished work in %s is for other data or settings, and is set aside.", job.work)
+            _log.info(
+                "The unfinished work in %s is for other data, settings or solver route, and is set aside.", job.work
+            )
         base = dataclasses.replace(base, shared_tiles=shared / f"tiles-{inputs.content}" if shares_tiles else None)
         with base.checkpointed(folder, keep=True) as context:
             fit_started = time.monotonic()

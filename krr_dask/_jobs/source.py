@@ -156,12 +156,7 @@ class Source:
                 notes.append(f"Left out the column {name!r}, which is empty.")
                 continue
             named = name in self._explicit | self._categorical
-            use, remark = remarks(self.reader, batch, column, named)
-            if use and not named and name in self.table.files[0].index:
-                remark = (
-                    f"The column {name!r} is a saved index, and is a feature. If it should not be, list "
-                    "it under data.id."
-                )
+            use, remark = remarks(self.reader, batch, column, named, name in self.table.files[0].index)
             columns += [column] * use
             notes += [remark] if remark else []
         if not self.keys.features and any(map(is_unnamed, self.table.header.names)):

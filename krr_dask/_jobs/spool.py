@@ -15,6 +15,7 @@ from krr_dask._tables.packing import pack_table, unpack_table
 from krr_dask._tiles.base import spans
 from krr_dask._types import Array, Matrix, State
 from krr_dask.errors import InputError, StorageError
+from krr_dask.losses import Poisson
 
 _FILE_ROWS = 1 << 17
 _FILE_SECONDS = 2.0
@@ -103,7 +104,7 @@ def prediction_columns(
     if margin is not None:
         lower = groups["prediction"] - margin
         groups |= {
-            "lower": np.maximum(lower, 0) if model.settings.loss == "poisson" else lower,
+            "lower": np.maximum(lower, 0) if model.settings.has_loss(Poisson) else lower,
             "upper": groups["prediction"] + margin,
         }
     return {

@@ -48,7 +48,7 @@ class Model:
 
     @property
     def has_probabilities(self) -> bool:
-        return self.classes is not None and has_probabilities(self.settings)
+        return self.classes is not None and self.settings.has_loss(Logistic)
 
     def decision(self, X: Matrix) -> Array:
         if X.shape[0] == 0:
@@ -58,10 +58,6 @@ class Model:
     def response(self, f: Array) -> Array:
         """Predictions from values of f: targets in their own units, or each row's class."""
         return self.settings.make_loss().prediction(f) if self.classes is None else self.classes[class_codes(f)]
-
-
-def has_probabilities(settings: Settings) -> bool:
-    return isinstance(settings.make_loss(), Logistic)
 
 
 def class_codes(f: Array) -> Array:

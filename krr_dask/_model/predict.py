@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from krr_dask._data.sizes import size_text
 from krr_dask._model.basis import KernelBasis
 from krr_dask._model.model import Model
 from krr_dask._model.posterior import Posterior, make_posterior, posterior_bytes
@@ -25,8 +26,8 @@ class Predictor:
             return cls(model)
         if (needed := posterior_bytes(model)) > budget.driver:
             raise BudgetError(
-                f"The standard deviations of this model need {(needed + budget.reserved) / 1e9:.2f} GB of memory, but "
-                f"the limit is {budget.limit / 1e9:.2f} GB. Raise it, or fit with solver='cg'."
+                f"The standard deviations of this model need {size_text(needed + budget.reserved)} of memory, but "
+                f"the limit is {size_text(budget.limit)}. Raise it, or fit with solver='cg'."
             )
         return cls(model, make_posterior(model, budget.threads))
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from krr_dask._data.location import size_text
+from krr_dask._data.sizes import size_text
 from krr_dask._plan.exact import plan_cg, plan_dense
 from krr_dask._plan.features import plan_features
 from krr_dask._plan.sizes import Plan, Shape

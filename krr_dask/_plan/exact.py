@@ -2,7 +2,7 @@
 
 import math
 
-from krr_dask._blocked.operator import READ_SECONDS
+from krr_dask._blocked.operator import FLOAT32_SHARE, READ_SECONDS
 from krr_dask._blocked.tile_store import stored_bytes
 from krr_dask._plan.sizes import FLOPS, Needs, Plan, Shape, all_threads
 from krr_dask._runtime.budget import Budget
@@ -67,7 +67,7 @@ def _block_rows(shape: Shape, threads: int) -> int:
 
 def plan_cg(shape: Shape, settings: Settings, budget: Budget, free_disk: float, gains_from_float32: bool) -> Plan:
     n, threads = shape.rows, all_threads(budget)
-    entry = shape.entry_seconds * (0.45 if gains_from_float32 else 1)
+    entry = shape.entry_seconds * (FLOAT32_SHARE if gains_from_float32 else 1)
     worth_storing = entry > 1.6 * READ_SECONDS and stored_bytes(n, STORED_TILE_ROWS) < 0.7 * free_disk
     stored = _stores_tiles(settings) or (settings.tiles == "auto" and worth_storing)
     block_rows = min(n, settings.block_size or (STORED_TILE_ROWS if stored else _block_rows(shape, threads)))
@@ -92,6 +92,7 @@ def plan_cg(shape: Shape, settings: Settings, budget: Budget, free_disk: float, 
     spare = 0.9 * (budget.driver - needs.on_driver(budget, threads))
     # Past this rank the factor costs more than a hundred passes, and fewer steps cannot repay that.
     useful = max(1024, math.sqrt(100 * n * max(entry, 1.7e-9) * FLOPS / 4))
+    # With much memory the rank is far below this cap, so the rest is better spent on keeping the factor.
     squares = min(0.4 * spare, max(0.15 * spare, 1e9))
     rank = int(min(n, useful, max(_LEAST_RANK, math.sqrt(squares / (square_bytes + shape.row_bytes / 64)))))
     core = square_bytes * rank**2 + rank * shape.row_bytes

@@ -60,9 +60,9 @@ def _one_pass(solver: str, shape: Shape, budget: Budget, m: int, basis: float, s
         rows = min(shape.block_rows, max(4 * PIECE_ROWS, 2 * m))
         driver, task, flops = (8 + shape.folds) * square, 4 * square + 4 * 8 * rows * m, 4.0 * m * m
     else:
-        matrices = 3 + shape.folds + (shape.folds > 0) + 3 * (shape.penalties > 8)
+        matrices = 3 + shape.folds + (shape.folds > 0) + 3 * (shape.penalties > CHOLESKY_PENALTIES)
         driver, task = matrices * square + whitener, 8 * m * (2 * rows + 512)
-        # Whitening each row doubles this, but only at a condition that also keeps the cg route out of float32.
+        # Nearly dependent centres or a tight tol double this, but they slow the cg route too.
         flops = 1.15 * m * m
     needs = Needs(max(driver, setup) + basis, shape.reading_bytes + task + 2 * basis, whitener, square)
     if not (window := _widest_window(needs, budget)):

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from krr_dask._data.location import size_text
+from krr_dask._data.sizes import size_text
 from krr_dask._runtime.budget import Budget
 from krr_dask.errors import BudgetError
 

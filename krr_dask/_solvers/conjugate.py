@@ -8,8 +8,17 @@ from krr_dask._runtime.context import Context
 from krr_dask._solvers.base import iterate
 from krr_dask._solvers.exact import Dual, DualAnswer, ExactSolver
 from krr_dask._solvers.growth import Growth
-from krr_dask._solvers.preconditioner import Preconditioner, magnitudes
+from krr_dask._solvers.preconditioner import Preconditioner
 from krr_dask._types import Array
+
+
+def _magnitudes(operator: KernelOperator, scale: Array) -> tuple[float, float]:
+    """Estimates of the largest eigenvalue of ``s K s`` and of its entries' root mean square, from a few rows."""
+    index = np.unique(np.linspace(0, operator.count - 1, 128).astype(np.intp))
+    points = operator.rows(index)
+    sample = operator.kernel._tile(points, points).matrix() * np.outer(scale[index], scale[index])
+    top = np.linalg.eigvalsh(sample)[-1] * operator.count / len(index)
+    return float(top), float(np.linalg.norm(sample) / len(index))
 
 
 class _System:
@@ -61,11 +70,9 @@ class ConjugateSolver(ExactSolver):
     def image(self, coefficients: Array) -> Array:
         """Between Newton steps, from the last image if few rows have changed."""
         operator = self.operator
-        if self.settings.is_ridge:
+        if self.settings.is_ridge or coefficients.shape[1] > 1:
             return operator.product(coefficients)
-        last, image = np.zeros((2, *coefficients.shape))
-        if self._last_image is not None and self._last_image[0].shape == coefficients.shape:
-            last, image = self._last_image
+        last, image = self._last_image or np.zeros((2, *coefficients.shape))
         changed = np.flatnonzero((coefficients != last).any(axis=1))
         cheap = len(changed) * operator.count * operator.entry_seconds < 0.6 * operator.pass_seconds()
         # An update keeps the rounding errors of what it cancels.
@@ -92,7 +99,7 @@ class ConjugateSolver(ExactSolver):
             return DualAnswer(dual.right, dual.right, dual.reference)
         operator = self.operator.restricted(dual.active)
         system, rank = _System(operator, dual), 0
-        top, typical = magnitudes(operator, dual.scale)
+        top, typical = _magnitudes(operator, dual.scale)
         if (saved := context.load("cg")) is not None:
             state = cg.CGState(**saved)
         else:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from krr_dask._data.location import size_text
+from krr_dask._data.sizes import size_text
 from krr_dask._linalg.factor import eigen, inverse_eigenvalues, solve_by_eigen, solve_shifted
 from krr_dask._plan.exact import CHOLESKY_PENALTIES
 from krr_dask._runtime.context import Context

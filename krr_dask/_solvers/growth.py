@@ -1,4 +1,4 @@
-"""How far the preconditioner's factor grows, and in which precision. A cost model decides, never the clock."""
+"""The preconditioner's cost model: its rank, its precision and its shifts. The clock plays no part."""
 
 import math
 
@@ -68,6 +68,7 @@ class Growth:
             self._least_shift = max(least, self._least_shift)
             factor.narrow()
         crowded = 4 * rows * usual_rank(rows, self._plan.max_rank) > self._plan.factor_bytes
+        # Halving leaves errors of about 1e-4 of what a panel explains, in every later panel's entries.
         if crowded and factor.precision is np.float32 and not factor.halved and self._left < 200 * finally_left:
             factor.halve()
 

@@ -101,7 +101,7 @@ class _OnePassSolver(FeatureSolver):
             )
 
     def _combined(self, parts: Sequence[State]) -> State:
-        copies = ({name: value.copy() for name, value in part.items()} for part in parts)
+        copies = ({name: np.copy(value) for name, value in part.items()} for part in parts)
         return functools.reduce(self._merged, copies)
 
     def _solve_rows(self, context: Context, problem: Ridge, pull: Array) -> Solution:
@@ -130,14 +130,14 @@ class _OnePassSolver(FeatureSolver):
         self,
         beta: Array,
         intercept: Array,
-        gradient: Array,
+        norms: Array,
         right: Array,
         objective: Array,
         weight: float,
         alphas: Array,
         singular: bool,
     ) -> Solution:
-        norms, shifts = np.linalg.norm(gradient, axis=0), alphas.ravel()
+        shifts = alphas.ravel()
         residual = relative(norms, np.linalg.norm(right, axis=0))
         return Solution(
             coefficients=beta,
@@ -166,17 +166,22 @@ class GramSolver(_OnePassSolver):
         lower = self.features.whitening.lower
         if lower is not None and not self._whitens_rows and share * rows.count > 4 * self.size:
             allowed = share * alphas.min() * (10 * min(self.settings.tol, 1e-5) if self.settings.is_ridge else 1e-4)
-            largest = allowed / (EPSILON * np.vdot(lower, lower))
-            if share * rows.count * self.features.mean_square < largest:
-                summary = context.once(f"{name}-raw", functools.partial(self._whitened_sum, rows=rows, share=share))
-                if summary["typical"] < largest:
-                    return {key: summary[key] for key in ("matrix", "linear")}
+            gain = EPSILON * float(np.vdot(lower, lower))
+            if gain * share * rows.count * self.features.mean_square < allowed and context.load(name) is None:
+                summary = context.once(
+                    f"{name}-late", functools.partial(self._whitened_sum, rows=rows, share=share, gain=gain)
+                )
+                if summary["rounding"] < allowed:
+                    return summary
+                del summary
                 self._whitens_rows = True
         return super()._summary(context, rows, name, alphas, share)
 
-    def _whitened_sum(self, context: Context, rows: Rows, share: float) -> State:
+    def _whitened_sum(self, context: Context, rows: Rows, share: float, gain: float) -> State:
+        """With ``rounding``, about the norm of the matrix's error."""
         whitening, inner = self.features.whitening, slice(1, 1 + self.size)
-        raw = self._reduced(context, rows, dataclasses.replace(self.features, whitening=Whitening()), "summary", share)
+        plain = context.runner.share(dataclasses.replace(self.features, whitening=Whitening(), full=None, kept=None))
+        raw = self._reduced(context, rows, plain, "summary", share)
         # Copies, since the sums may be waiting in a checkpoint.
         matrix, linear = raw.pop("matrix").copy(), raw["linear"].copy()
         mirror_upper(matrix)
@@ -185,10 +190,11 @@ class GramSolver(_OnePassSolver):
             whitening.rows(matrix[:, inner])
             whitening.rows(matrix.T[:, inner])
         linear[1:] = whitening.products(linear[1:])
-        return {"matrix": matrix, "linear": linear, "typical": float(typical)}
+        return {"matrix": matrix, "linear": linear, "rounding": float(gain * typical)}
 
     def _merged(self, first: State, second: State) -> State:
-        return {name: np.add(second[name], first[name], out=second[name]) for name in ("matrix", "linear")}
+        sums = {name: np.add(second[name], first[name], out=second[name]) for name in ("matrix", "linear")}
+        return sums | {"rounding": first.get("rounding", 0.0) + second.get("rounding", 0.0)}
 
     def _solve(self, context: Context, summary: State, alphas: Array) -> Solution:
         matrix, linear, inner, shifts = summary["matrix"], summary["linear"], slice(1, 1 + self.size), alphas.ravel()
@@ -205,7 +211,8 @@ class GramSolver(_OnePassSolver):
         singular = few and beta is None
         if beta is None:
             beta = solve_by_eigen(gram, right, shifts, context.budget.threads)
-        gradient = right - gram @ beta - shifts * beta
+        norms = np.linalg.norm(right - gram @ beta - shifts * beta, axis=0)
+        norms += summary.get("rounding", 0.0) * np.linalg.norm(beta, axis=0)
         for rows in spans(self.size, 256):
             gram[rows] += np.outer(sums[rows], mean)
         self._gram = gram
@@ -213,7 +220,7 @@ class GramSolver(_OnePassSolver):
             "ij,ij->j", right, beta
         )
         return self._solution(
-            beta, per_column(centre, alphas) - mean @ beta, gradient, right, objective, weight, alphas, singular
+            beta, per_column(centre, alphas) - mean @ beta, norms, right, objective, weight, alphas, singular
         )
 
 
@@ -248,8 +255,8 @@ class QRSolver(_OnePassSolver):
                 cutoff = 1000 * EPSILON * lengths.max() / max(np.abs(r).max(), 1e-300)
                 beta[:, own], singular = scipy.linalg.lstsq(r, z, cond=cutoff)[0] if cutoff < 1 else 0, True
         errors = y - design @ beta
-        gradient, right = design.T @ errors + pull - shifts * beta, design.T @ y + pull
+        norms, right = np.linalg.norm(design.T @ errors + pull - shifts * beta, axis=0), design.T @ y + pull
         objective = (errors**2).sum(axis=0) + shifts * (beta**2).sum(axis=0)
         return self._solution(
-            beta, per_column(centre, alphas) - mean @ beta, gradient, right, objective, weight, alphas, singular
+            beta, per_column(centre, alphas) - mean @ beta, norms, right, objective, weight, alphas, singular
         )

@@ -20,15 +20,6 @@ _log = logging.getLogger("krr_dask")
 _LONG_SECONDS = 40.0
 
 
-def magnitudes(operator: KernelOperator, scale: Array) -> tuple[float, float]:
-    """Estimates of the largest eigenvalue of ``s K s`` and of its entries' root mean square, from a few rows."""
-    index = np.unique(np.linspace(0, operator.count - 1, 128).astype(np.intp))
-    points = operator.rows(index)
-    sample = operator.kernel._tile(points, points).matrix() * np.outer(scale[index], scale[index])
-    top = np.linalg.eigvalsh(sample)[-1] * operator.count / len(index)
-    return float(top), float(np.linalg.norm(sample) / len(index))
-
-
 def _grow(context: Context, factor: LowRankFactor, plan: Plan, growth: Growth) -> None:
     """Add panels while they pay, within the plan. Recipes from a checkpoint are replayed as far as they fit."""
     rows, size = len(factor.remaining), np.dtype(factor.precision).itemsize

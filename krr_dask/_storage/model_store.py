@@ -14,7 +14,7 @@ from scipy import sparse
 
 from krr_dask._data.arrays import rows_from_arrays
 from krr_dask._data.location import Location
-from krr_dask._data.rows import Rows
+from krr_dask._data.rows import Rows, even_offsets
 from krr_dask._data.scaler import Scaler
 from krr_dask._model.basis import Basis, FourierBasis, KernelBasis, MapBasis, held
 from krr_dask._model.model import Model, working_kernel
@@ -163,7 +163,7 @@ def _stored_centers(folder: Location) -> Rows:
     array = open_array(folder / "centers")
     if array.nchunks_initialized != array.nchunks:
         raise damaged(folder.parent, "part of its centres is missing")
-    offsets = np.append(np.arange(0, array.shape[0], array.chunks[0]), array.shape[0])
+    offsets = even_offsets(array.shape[0], array.chunks[0])
     return Rows(
         [(StoredChunk(array, number), None, None) for number in range(array.nchunks)], offsets, array.shape[1], 0
     )

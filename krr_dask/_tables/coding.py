@@ -17,7 +17,7 @@ from krr_dask.errors import InputError
 
 MOST_LEVELS = 1000
 #: With more one-hot columns than this, the features are held sparse.
-_DENSE_LEVELS = 256
+DENSE_LEVELS = 256
 #: The level of a missing text, which no real cell can have.
 NO_LEVEL = ""
 
@@ -148,7 +148,7 @@ class Coding:
                 numbers.data = np.where(np.isnan(numbers.data), np.asarray(self.means)[numbers.indices], numbers.data)
             else:
                 numbers = np.where(np.isnan(numbers), self.means, numbers)
-        wide, blocks = sum(len(column.levels) for column in self.texts) > _DENSE_LEVELS, [numbers]
+        wide, blocks = sum(len(column.levels) for column in self.texts) > DENSE_LEVELS, [numbers]
         for column, code in zip(self.texts, codes, strict=True):
             rows = np.flatnonzero(code >= 0)
             block = sparse.csr_matrix((np.ones(len(rows)), (rows, code[rows])), shape=(len(code), len(column.levels)))

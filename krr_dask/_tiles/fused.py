@@ -31,6 +31,9 @@ def _packed(points: Array, origin: Array, scale: Array, width: int, precision: P
     view = np.ascontiguousarray(points, dtype=np.float64).view()
     view.flags.writeable = False
     loops.pack(view, origin, scale, width, packed, norms)
+    if precision is np.float32 and norms.max(initial=0) > 1e32:  # still far from all else, but with no overflow
+        np.clip(packed, -1e15, 1e15, out=packed)
+        np.minimum(norms, 1e35, out=norms)
     return packed, norms
 
 

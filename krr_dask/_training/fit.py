@@ -16,7 +16,8 @@ from krr_dask._settings import Settings
 from krr_dask._solvers.base import Ridge, Solution, Solver
 from krr_dask._solvers.make import make_solver
 from krr_dask._training.newton import Newton
-from krr_dask._training.problem import Data, Problem, make_plan, prepared, shape_of
+from krr_dask._training.planning import make_plan, shape_of
+from krr_dask._training.problem import Data, Problem, prepared
 from krr_dask._training.rowwise import robust_spread
 from krr_dask._types import Array
 from krr_dask.errors import InputError

@@ -19,6 +19,7 @@ from krr_dask._types import Array, Matrix, State
 from krr_dask.errors import InputError
 from krr_dask.kernels import Kernel, Laplacian
 from krr_dask.kernels._distance import DistanceKernel
+from krr_dask.losses import Poisson
 
 SAMPLE_ROWS = 1500
 MOST_FEATURES = 2000
@@ -153,7 +154,7 @@ def _scales(context: Context, sample: Block, kernel: Kernel, per_feature: bool, 
 
 def learned_width(context: Context, problem: Problem) -> State:
     settings, block = problem.settings, weighted_sample(context, problem, SAMPLE_ROWS)
-    if settings.loss == "poisson":  # f models the logarithm
+    if settings.has_loss(Poisson):  # f models the logarithm
         block = block.replace(y=np.log(block.y + 0.5 * np.minimum(problem.survey.y_mean, 1) + 1e-300))
     if problem.scaler is not None:
         block = block.replace(X=problem.scaler.apply(block.X))

@@ -19,6 +19,7 @@ from krr_dask._tuning.folds import Folds
 from krr_dask._tuning.scores import held_out_scores, metric_name
 from krr_dask._types import Array, State
 from krr_dask.errors import InputError
+from krr_dask.losses import Poisson
 
 _log = logging.getLogger("krr_dask")
 #: Default penalties, as multiples of the one that the sample suggests.
@@ -44,7 +45,7 @@ def _grid(context: Context, problem: Problem, search: Search) -> State:
     # A loss acts like ridge with weights of half its curvature, taken here at a middling prediction.
     spread = float(problem.survey.y_deviation.mean()) or 1.0
     loss, middle = settings.make_loss(), np.median(block.y, axis=0) * (not settings.classifies)
-    if settings.loss == "poisson":
+    if settings.has_loss(Poisson):
         middle = np.log(np.maximum(block.y.mean(axis=0), 1e-3))
     curvature = float(np.mean(loss.smoothed(2 * spread).curvature(middle, block.y))) or 1 / spread
     return {"alphas": max(centre, 1e-3 * block.w.mean()) * curvature / 2 * _NEWTON_GRID, "waiting": 2}
@@ -88,7 +89,7 @@ def _wants_smaller(found: State, settings: Settings, per_target: bool) -> bool:
 
 
 def penalty_path(context: Context, problem: Problem, solver: Solver, search: Search, folds: Folds | None) -> State:
-    """``alphas``; ``scores`` of shape (folds, penalties, targets); and whether each ``converged`` on every fold.
+    """The ``grid``, the ``alphas`` tried, their ``scores`` by fold, penalty and target, and which ``converged``.
 
     An iterative solver's cost rises steeply as the penalty falls, so the low end of a default grid is tried
     in two steps, and only while the score still improves.
@@ -100,4 +101,4 @@ def penalty_path(context: Context, problem: Problem, solver: Solver, search: Sea
         low -= step
         more = _scores(context.within(f"from{low}"), problem, solver, folds, alphas[low : low + step])
         found = {name: np.concatenate([more[name], found[name]], axis=-2) for name in found}
-    return found | {"alphas": alphas[low:]}
+    return found | {"alphas": alphas[low:], "grid": alphas}

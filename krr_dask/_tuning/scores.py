@@ -4,18 +4,18 @@ import numpy as np
 
 from krr_dask._blocked.passes import sum_blocks
 from krr_dask._data.rows import Block, Rows
-from krr_dask._model.model import class_codes, has_probabilities
+from krr_dask._model.model import class_codes
 from krr_dask._runtime.context import Context
 from krr_dask._settings import Settings
 from krr_dask._solvers.base import Solution, Solver
 from krr_dask._types import Array, State
 from krr_dask.errors import InputError
-from krr_dask.losses import Loss
+from krr_dask.losses import Logistic, Loss
 
 
 def metric_name(settings: Settings) -> str:
     if settings.classifies:
-        return "log_loss" if has_probabilities(settings) else "error_rate"
+        return "log_loss" if settings.has_loss(Logistic) else "error_rate"
     return "mse" if settings.is_ridge else "loss"
 
 

@@ -12,32 +12,29 @@ import numpy as np
 from krr_dask._blocked.passes import sample
 from krr_dask._data.rows import Block
 from krr_dask._model.model import Model
-from krr_dask._plan.sizes import Needs, Plan, Shape
+from krr_dask._plan.exact import CHOLESKY_PENALTIES
+from krr_dask._plan.sizes import Needs, Plan
 from krr_dask._runtime.context import Context
 from krr_dask._settings import Search, Settings
 from krr_dask._solvers.base import Solver
 from krr_dask._training.fit import finish, solver_for
-from krr_dask._training.problem import Data, make_plan, prepared, shape_of
+from krr_dask._training.planning import make_plan, shape_of
+from krr_dask._training.problem import Data, prepared
 from krr_dask._tuning.evidence import SAMPLE_ROWS, learned_width
 from krr_dask._tuning.folds import Folds
 from krr_dask._tuning.path import penalty_count, penalty_path
 from krr_dask._tuning.scores import metric_name
 from krr_dask._types import Array, State
 from krr_dask.errors import InputError, TuningWarning
-from krr_dask.kernels import Kernel
 
 _log = logging.getLogger("krr_dask")
 #: Makes the folds; it is given a sample of the rows if it needs their keys.
 FoldMaker = Callable[[Callable[[], Block]], Folds]
 
 
-def tuning_shape(data: Data, settings: Settings, search: Search, folds: int) -> tuple[Kernel, Shape]:
-    return shape_of(data, settings, penalty_count(settings, search), folds, tuned=True)
-
-
 def plan_tuning(context: Context, data: Data, settings: Settings, search: Search, folds: int) -> Plan:
     """``folds`` is ignored for leave-one-out, which the dense solver does when no ``cv`` is given."""
-    kernel, shape = tuning_shape(data, settings, search, folds)
+    kernel, shape = shape_of(data, settings, penalty_count(settings, search), folds, tuned=True)
     if isinstance(settings.length_scale, str) or not (search.alphas or search.lams):
         size = min(shape.rows, SAMPLE_ROWS)
         needs = Needs(8 * 8 * size**2 + 4 * size * shape.row_bytes)
@@ -45,7 +42,12 @@ def plan_tuning(context: Context, data: Data, settings: Settings, search: Search
             raise needs.refusal(context.budget, 0, "Learning a width or a grid of penalties", "Give both")
     plan = make_plan(context, kernel, settings, shape)
     if plan.solver == "dense" and search.cv is None and settings.is_ridge:  # sized for its eigendecomposition
-        plan = make_plan(context, kernel, settings, dataclasses.replace(shape, penalties=max(shape.penalties, 9)))
+        plan = make_plan(
+            context,
+            kernel,
+            settings,
+            dataclasses.replace(shape, penalties=max(shape.penalties, CHOLESKY_PENALTIES + 1)),
+        )
     return plan
 
 
@@ -152,7 +154,7 @@ def tune(
                 "Left out the penalties at which the system was singular or did not converge: "
                 f"{', '.join(f'{a:.3g}' for a in failed)}."
             )
-        _report_edge("alpha", alphas, paths[best]["alphas"])
+        _report_edge("alpha", alphas, paths[best].get("grid", paths[best]["alphas"]))
         for name in widths[best]:
             _report_edge(name, widths[best][name], [width[name] for width in widths])
         _log.info("Chose alpha %s.", ", ".join(f"{alpha:.3g}" for alpha in np.unique(alphas)))

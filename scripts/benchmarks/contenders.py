@@ -1,7 +1,6 @@
 """One fit on one data set, by the product or by a peer."""
 
 import contextlib
-import os
 
 import datasets
 import numpy as np
@@ -46,7 +45,6 @@ def warm_up():
     X = np.random.default_rng(0).normal(size=(400, 4))
     for solver in ("cg", "nystrom"):
         krr_dask.KernelRidge(kernel="rbf", solver=solver, route="cg", n_components=20).fit(X, X[:, 0]).predict(X)
-    return os.getpid()
 
 
 def scored(model, X, y):

@@ -286,3 +286,13 @@ def test_the_users_own_files_in_the_output_folder_survive(space):
     space.run(data={"train": "out/work/houses.csv"})
     assert [path.name for path in (space.out / "work").iterdir()] == ["houses.csv"]
     assert "holds job.yaml but no model" in space.run(data={"train": "out/work/houses.csv"}, output=".", status=2)
+
+
+@pytest.mark.parametrize("named", [{"loss": "poisson"}, {"loss": "quantile", "quantile": 0.8}], ids=str)
+def test_a_loss_object_tunes_and_scores_as_its_name(space, named):
+    spelled = {"class": f"krr_dask.losses:{named['loss'].title()}"} | {k: v for k, v in named.items() if k != "loss"}
+    found = []
+    for model in (named, {"loss": spelled}):
+        space.run("--force", model=model | {"alpha": None, "tol": 1e-3}, tune={"cv": 0.3})
+        found.append((space.metrics["alpha"], space.metrics["test"]))
+    assert found[0] == found[1]

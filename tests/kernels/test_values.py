@@ -132,3 +132,9 @@ print(np.abs(Matern(2.0)._tile(X, X).symmetric_product(X) - Reference(2.0)(X) @ 
 """
     generic = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": str(tmp_path)}
     assert float(subprocess.check_output([sys.executable, "-c", code], env=os.environ | generic)) < 1e-12
+
+
+def test_a_no_data_value_at_the_edge_of_float32_is_just_far_away():
+    Z = np.random.default_rng(0).normal(size=(70, 3))
+    tile = kernels.RBF()._tile(np.array([[-3.4e38, 0, 0]]), Z, np.float32)
+    np.testing.assert_allclose(tile.matrix(), 0, atol=1e-15)

@@ -59,7 +59,7 @@ def recorder(monkeypatch):
         (KernelRidge(0.01, solver="cg", **RBF), "panel1", 1),
         (KernelRidge(0.01, solver="cg", fit_intercept=True, **RBF), "cg", 4),
         (KernelRidge(0.01, solver="nystrom", route="gram", tol=1e-9, **RBF), "summary", 2),
-        (KernelRidge(1, solver="nystrom", route="gram", **RBF), "summary-raw.summary", 2),
+        (KernelRidge(1, solver="nystrom", route="gram", **RBF), "summary-late.summary", 2),
         (KernelRidge(0.01, solver="nystrom", route="cg", **RBF), "sketch0of1", 1),
         (KernelRidge(0.01, solver="random_features", route="cg", **RBF), "cg", 4),
         (KernelRidgeCV([0.1, 1], cv=3, **RBF), "scores1", 1),
