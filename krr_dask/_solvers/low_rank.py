@@ -15,6 +15,7 @@ from krr_dask._blocked.operator import KernelOperator, select
 from krr_dask._data.location import Location
 from krr_dask._data.rows import Deferred, loaded
 from krr_dask._linalg.factor import mirror_upper, pivoted_whitener
+from krr_dask._tiles.base import spans
 from krr_dask._types import Array, Matrix, Precision, State
 from krr_dask.errors import StorageError
 from krr_dask.kernels import Kernel
@@ -79,8 +80,10 @@ def _new_panel(
             own = known[:, at : at + earlier.shape[1]].astype(earlier.dtype, copy=False)
             rest -= np.matmul(own, earlier.T, out=update)
             at += earlier.shape[1]
+        for part in spans(len(mixer), 128):  # the mixer is lower triangular
+            np.matmul(mixer[part, : part.stop], rest[: part.stop], out=update[part])
         # Column by column in memory, where products with a vector run twice as fast.
-        panel = np.matmul(mixer, rest, out=update).astype(mixer.dtype, copy=False).T
+        panel = update.astype(mixer.dtype, copy=False).T
         if recipe.get("halved"):
             panel = ((panel.view(np.uint32) + 0x8000) >> 16).astype(np.uint16)
         if file is not None:
@@ -160,8 +163,8 @@ class LowRankFactor:
         if len(live) == 0:
             return None
         points, known, scale = self._operator.rows(live), self._pivot_rows(live), self._scale[live]
-        unit, exact = 1 / np.sqrt(self._diagonal[live]), known.astype(np.float64)
-        schur = self._operator.kernel._tile(points, points).matrix() * np.outer(scale, scale) - exact @ exact.T
+        unit = 1 / np.sqrt(self._diagonal[live])
+        schur = self._operator.kernel._tile(points, points).matrix() * np.outer(scale, scale) - known @ known.T
         schur *= np.outer(unit, unit)
         noise = np.median(self._noise[live] * unit**2)
         kept, whitener = pivoted_whitener(schur, max(noise, 0.01 * np.median(schur.diagonal())), 1, width)
