@@ -16,7 +16,7 @@ def pipeline(features, dtype="float64"):
     from sklearn.pipeline import make_pipeline
 
     transformer = getattr(kernel_approximation, features)(gamma=0.25, n_components=2000, random_state=0)
-    return fitted(make_pipeline(transformer, Ridge(1.0, copy_X=False)), FLIGHTS, dtype)
+    return fitted(make_pipeline(transformer, Ridge(1.0, copy_X=False)), FLIGHTS, dtype, repeats=2)
 
 
 @case

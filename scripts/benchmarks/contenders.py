@@ -53,11 +53,11 @@ def scored(model, X, y):
     return score | {"predict_seconds": seconds}
 
 
-def fitted(model, data, dtype="float64"):
+def fitted(model, data, dtype="float64", repeats=1):
     """The figures of a peer's estimator."""
     X, y, X_test, y_test = load(data)
     X, y = X.astype(dtype), y.astype(dtype) if y.dtype.kind == "f" else y
-    return {"seconds": timed(lambda: model.fit(X, y))[0]} | scored(model, X_test.astype(dtype), y_test)
+    return {"seconds": timed(lambda: model.fit(X, y), repeats)[0]} | scored(model, X_test.astype(dtype), y_test)
 
 
 def ours(data, estimator="KernelRidge", processes=0, repeats=1, **settings):

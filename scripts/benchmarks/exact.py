@@ -8,10 +8,10 @@ KIN40K = {"alpha": 0.01, "gamma": 0.15}
 KIN40K_25K = {"data": ("kin40k", 25_600, 5000), **KIN40K}
 
 
-def scikit_learn(data, dtype="float64", **settings):
+def scikit_learn(data, dtype="float64", repeats=1, **settings):
     from sklearn.kernel_ridge import KernelRidge
 
-    return fitted(KernelRidge(kernel="rbf", **settings), data, dtype)
+    return fitted(KernelRidge(kernel="rbf", **settings), data, dtype, repeats)
 
 
 def himalaya(data, alpha, gamma):
@@ -43,10 +43,10 @@ def exact_12k(report):
     """kin40k at 12,000 rows, beside scikit-learn and himalaya; in full precision, and to four digits of the RMSE."""
     data = ("kin40k", 12_000, 2000)
     own = report.run("krr_dask", ours, data=data, repeats=3, **KIN40K)
-    peer = report.run("scikit-learn", scikit_learn, data=data, **KIN40K)
+    peer = report.run("scikit-learn", scikit_learn, data=data, repeats=3, **KIN40K)
     report.target("speed over scikit-learn", peer["seconds"] / own["seconds"], least=8)
     report.run("krr_dask, tol 1e-3", ours, data=data, repeats=3, tol=1e-3, **KIN40K)
-    report.run("scikit-learn, float32", scikit_learn, data=data, dtype="float32", **KIN40K)
+    report.run("scikit-learn, float32", scikit_learn, data=data, dtype="float32", repeats=3, **KIN40K)
     report.run("himalaya, float32", himalaya, data=data, **KIN40K)
 
 

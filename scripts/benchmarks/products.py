@@ -30,7 +30,7 @@ def blocked_product(rows):
         return sum(rbf_kernel(block, X[at : at + 2000]) @ X[at : at + 2000, :1] for at in range(0, rows, 2000))
 
     with ThreadPoolExecutor(2) as pool:
-        seconds, result = timed(lambda: np.vstack(list(pool.map(part, np.split(X, rows // 500)))))
+        seconds, result = timed(lambda: np.vstack(list(pool.map(part, np.split(X, rows // 500)))), 3)
     return {"seconds": seconds, "checksum": float(np.linalg.norm(result))}
 
 
@@ -43,7 +43,7 @@ def keops_product(rows):
         return (-((LazyTensor(X[:, None]) - LazyTensor(X[None])) ** 2).sum(-1) / 8).exp() @ X[:, :1].copy()
 
     product(X[:100])
-    seconds, result = timed(lambda: product(X))
+    seconds, result = timed(lambda: product(X), 3)
     return {"seconds": seconds, "checksum": float(np.linalg.norm(result))}
 
 
@@ -95,7 +95,7 @@ def predicted(peer):
         return {"seconds": timed(lambda: model.predict(at), 2)[0]}
     other = Peer(kernel="rbf", gamma=0.15).fit(X[:9], y[:9])
     other.X_fit_, other.dual_coef_ = X, model.dual_coef_
-    return {"seconds": timed(lambda: [other.predict(batch) for batch in np.split(at, 1000)])[0]}
+    return {"seconds": timed(lambda: [other.predict(batch) for batch in np.split(at, 1000)], 2)[0]}
 
 
 @case
