@@ -18,6 +18,8 @@ _FLOAT32_DROP = 1e-3
 _NEAR = 20
 #: The share of the running residual that the expected rounding error may reach.
 _DRIFT = 0.1
+#: Less drift keeps the directions conjugate and saves steps. That repays a true residual after this many of them.
+_SMALL_DRIFT, _REPAID_STEPS = 0.01, 12
 #: Float32 repays its true residuals only if they are this many steps apart.
 _FEWEST_STEPS = 4
 #: The most steps between two true residuals, in float32 and in float64.
@@ -89,7 +91,8 @@ def advance(system: System, state: CGState, max_steps: int) -> CGState:
     norms, floor = _norms(state.residual), state.fast * _FLOAT32_DROP * state.best_norm
     running = state.open & ~state.broken & (norms > np.where(floor > _NEAR * state.goal, floor, 0.8 * state.goal))
     drift = state.fast * state.noise * np.sqrt(state.moved)
-    drifting = bool(np.any(running & (drift > np.maximum(_DRIFT * norms, 0.4 * state.goal))))
+    share = _SMALL_DRIFT if state.steps - state.checked_at >= _REPAID_STEPS else _DRIFT
+    drifting = bool(np.any(running & (drift > np.maximum(share * norms, 0.4 * state.goal))))
     # An easy column that waits for its true residual must not lose its steps to a hard one.
     waiting = np.any(state.open & ~running & (norms > state.goal))
     patience = min(_CHECK_STEPS[state.fast], (max_steps - state.checked_at) / 3 if waiting else np.inf)
