@@ -46,9 +46,11 @@ def folds(report):
 def paths(report):
     """20 penalties on a hold-out, with the final fit, against one fit."""
     nystrom = {"data": ("flights3m", 200_000), "solver": "nystrom", "gamma": 0.25, "fit_intercept": True}
+    larger = np.logspace(-1, 3, 20).tolist()
     for name, settings, alphas, most in (
-        ("nystrom, 500 centres", nystrom | {"n_components": 500}, np.logspace(-1, 3, 20).tolist(), 2),
-        ("nystrom, 2,000 centres", nystrom | {"n_components": 2000}, np.logspace(-1, 3, 20).tolist(), 2),
+        ("nystrom, 500 centres", nystrom | {"n_components": 500}, larger, 2),
+        ("nystrom, 2,000 centres", nystrom | {"n_components": 2000}, larger, 2),
+        ("nystrom, 2,000 centres, Gram route", nystrom | {"n_components": 2000, "route": "gram"}, larger, 2),
         ("cg", {"data": ("kin40k", 16_000), "solver": "cg", "gamma": 0.15}, ALPHAS, 3),
     ):
         one = report.run(f"krr_dask {name}, smallest penalty", ours, alpha=alphas[0], **settings)
