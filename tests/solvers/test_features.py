@@ -28,11 +28,12 @@ def test_nystrom_equals_scikit_learn_with_the_same_centres(route):
 @both_routes
 def test_duplicate_centres_and_a_tiny_penalty_stay_accurate(route):
     X, y = smooth_data(300, 2, noise=0)
+    # Rounding holds the cg route's residual near 2e-11 here, a little above or below it with the BLAS build.
     model = KernelRidge(
-        1e-9, kernel="rbf", gamma=0.5, solver="nystrom", centers=np.vstack([X, X]), route=route, tol=1e-11
+        1e-9, kernel="rbf", gamma=0.5, solver="nystrom", centers=np.vstack([X, X]), route=route, tol=1e-9
     )
     K = rbf(X, X, 0.5)
-    np.testing.assert_allclose(model.fit(X, y).predict(X), K @ ridge(K, y, 1e-9)[0], atol=1e-6)
+    np.testing.assert_allclose(model.fit(X, y).predict(X), K @ ridge(K, y, 1e-9)[0], atol=1e-7)
 
 
 @pytest.mark.parametrize("centers", ["uniform", "rpcholesky"])
