@@ -24,6 +24,8 @@ from krr_dask.kernels import Kernel
 READ_SECONDS = 4e-9
 #: The time of a float32 entry over that of a float64 one.
 FLOAT32_SHARE = 0.45
+#: A product in T tasks moves about n√T entries of its vectors, so on a cluster T must not grow with the work.
+_CLUSTER_TASKS_PER_THREAD = 4
 
 
 @dataclass(frozen=True)
@@ -217,6 +219,8 @@ class KernelOperator:
             * np.where((pairs[:, 0] == pairs[:, 1]) & (self.store is None), 0.55, 1)
         )
         count = task_count(seconds, self.runner.threads, len(pairs))
+        if self.runner.remote:
+            count = min(count, _CLUSTER_TASKS_PER_THREAD * self.runner.threads)
         owner = ((np.cumsum(work) - work / 2) * count / work.sum()).astype(int)
         return iter(np.split(pairs, np.flatnonzero(np.diff(owner)) + 1))
 

@@ -104,10 +104,11 @@ def passes(rows, count):
     with Client(SCHEDULER), open_context() as context:
         operator = KernelOperator.in_memory(context.runner, RBF(), X, 2500)
         operator.product(X[:, :1], np.float32)
-        before = worker_bytes()
+        totals = [worker_bytes()]
         for _ in range(count):
             operator.product(X[:, :1], np.float32)
-        return (worker_bytes() - before) / count
+            totals.append(worker_bytes())
+        return np.diff(totals).tolist()
 
 
 @case
@@ -121,19 +122,19 @@ def three_hosts(report):
         expected = pd.read_parquet(folder / "local/predictions.parquet")
         with_s3(f"fs.mkdir('bucket'); fs.put({str(folder / 'd.parquet')!r}, 'bucket/d.parquet')")
 
-        moved = []
-        for rows in (20_000, 40_000, 80_000):
+        moved = {}
+        for rows in (20_000, 80_000, 200_000, 400_000):
             code = (
                 f"import hosts; hosts.namespace = lambda host: f'krr-{os.getpid()}-{{host}}'; "
-                f"print(hosts.passes({rows}, 2))"
+                f"print(hosts.passes({rows}, 7))"
             )
-            moved.append(
-                float(
-                    measured(on("driver", [sys.executable, "-c", code]), {"PYTHONPATH": str(Path(__file__).parent)})[2]
-                )
-            )
-            report.add(f"krr_dask, a pass over {rows:,} rows", megabytes=moved[-1] / 1e6)
-        report.target("growth of the bytes for 4 times the rows (16 if quadratic)", moved[2] / moved[0], most=6)
+            printed = measured(on("driver", [sys.executable, "-c", code]), {"PYTHONPATH": str(Path(__file__).parent)})
+            each = np.array(json.loads(printed[2])) / 1e6
+            # Blocks of rows move too, in the passes that give a worker tiles whose rows it does not hold.
+            moved[rows] = float(np.median(each))
+            report.add(f"krr_dask, a pass over {rows:,} rows", megabytes=moved[rows], most_megabytes=float(each.max()))
+        report.target("one task a thread: bytes for 4 times the rows", moved[80_000] / moved[20_000], most=6)
+        report.target("four tasks a thread: bytes for twice the rows", moved[400_000] / moved[200_000], most=3)
 
         for label, cut in (("whole", False), ("one host cut off", True)):
             rest = {

@@ -13,10 +13,14 @@ import pytest
 from distributed import Client, LocalCluster
 
 from krr_dask import KernelClassifier, KernelRidge, KernelRidgeCV
+from krr_dask._blocked import passes
+from krr_dask._blocked.operator import KernelOperator
+from krr_dask._runtime.context import open_context
 from krr_dask._runtime.journal import Journal
 from krr_dask.errors import ClusterError
+from krr_dask.kernels import RBF as GaussianKernel
 from tests.conftest import free_port, listening, wait_until
-from tests.reference import smooth_data
+from tests.reference import rbf, smooth_data
 
 X, Y = smooth_data(3000, 6)
 RBF = {"kernel": "rbf", "gamma": 0.15, "fit_intercept": True, "random_state": 0}
@@ -55,6 +59,29 @@ def test_worker_processes_give_the_threads_answers():
         np.testing.assert_allclose(classifier.fit(lazy, Y > 0).predict_proba(X), chances, atol=1e-8)
         np.testing.assert_allclose(hinge.fit(X[:600], Y[:600] > 0).decision_function(X), margins, atol=2e-5)
         assert all(client.run(lambda dask_worker: dask_worker.state.executed_count > 50).values())
+
+
+def test_the_vectors_sent_in_a_long_pass_grow_as_the_rows_do(monkeypatch):
+    monkeypatch.setattr(passes, "TASK_SECONDS", 2e-4)
+    points, sent = np.random.default_rng(0).normal(size=(8000, 6)), {2000: 0, 8000: 0}
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, **LOOPBACK) as cluster,
+        Client(cluster),
+        open_context() as context,
+    ):
+        stream = context.runner.stream
+
+        def counted(function, tasks):
+            tasks = list(tasks)
+            sent[rows] += sum(len(vector) for task in tasks for vector in task[4].values())
+            return stream(function, tasks)
+
+        monkeypatch.setattr(context.runner, "stream", counted)
+        for rows in sent:
+            own = points[:rows]
+            found = KernelOperator.in_memory(context.runner, GaussianKernel(1.0), own, 125).product(own[:, :1])
+            np.testing.assert_allclose(found[:50], rbf(own[:50], own, 0.5) @ own[:, :1], atol=1e-11)
+    assert 0 < sent[8000] < 5 * sent[2000]
 
 
 @pytest.mark.parametrize(
