@@ -218,9 +218,9 @@ class KernelOperator:
             * sizes[pairs[:, 1]]
             * np.where((pairs[:, 0] == pairs[:, 1]) & (self.store is None), 0.55, 1)
         )
-        count = task_count(seconds, self.runner.threads, len(pairs))
-        if self.runner.remote:
-            count = min(count, _CLUSTER_TASKS_PER_THREAD * self.runner.threads)
+        threads = self.runner.threads
+        most = min(len(pairs), _CLUSTER_TASKS_PER_THREAD * threads) if self.runner.remote else len(pairs)
+        count = task_count(seconds, threads, most)
         owner = ((np.cumsum(work) - work / 2) * count / work.sum()).astype(int)
         return iter(np.split(pairs, np.flatnonzero(np.diff(owner)) + 1))
 
