@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from krr_dask._data.location import Location
 from krr_dask._data.sizes import size_text
+from krr_dask._formats.identity import TEXT_KEYS, counted
 from krr_dask._jobs.lease import Lease
 from krr_dask._jobs.spool import Item, Spool, check_copied, prediction_columns
 from krr_dask._model.model import Model
@@ -153,7 +154,8 @@ def predict_file(
         margin = np.array(interface["interval"]["margin"]) if interface.get("interval") else None
         check_copied(keep, prediction_columns(predictor, targets, np.empty((0, outputs * (1 + with_std))), margin))
         work = output.parent / f".{output.name}.work"
-        key = digest(read_manifest(model)["generation"], table.fingerprint(), keep, with_std, asdict(dialect))
+        text_format = counted(asdict(dialect), asdict(Dialect()), TEXT_KEYS)
+        key = digest(read_manifest(model)["generation"], table.fingerprint(), keep, with_std, text_format)
         with Lease(work) as lease:
             try:
                 with base.checkpointed(work / key, keep=True) as context:

@@ -10,6 +10,7 @@ from typing import Any
 
 from krr_dask._data.location import Location
 from krr_dask._data.rows import Block
+from krr_dask._formats.identity import DATA_KEYS, counted_keys, search_identity, settings_identity
 from krr_dask._jobs import planning
 from krr_dask._jobs.config import Job
 from krr_dask._jobs.dataset import Dataset, make_dataset
@@ -26,7 +27,6 @@ from krr_dask._solvers.exact import kernel_identity
 from krr_dask._storage.model_store import describe_settings, plain, read_manifest, save_model
 from krr_dask._tables.writers import write_tables
 from krr_dask._training.fit import fit
-from krr_dask._training.identity import settings_identity
 from krr_dask._tuning import folds
 from krr_dask._tuning.search import tune
 from krr_dask._version import __version__
@@ -36,7 +36,7 @@ from krr_dask.errors import InputError
 FORMAT = 1
 _log = logging.getLogger("krr_dask")
 _OUTPUTS = ("job.yaml", "metrics.json", "predictions.parquet", "report.html")
-_PATHS = {"train", "test", "test_target"}
+_PATHS = frozenset({"train", "test", "test_target"})
 #: Below this size, reading all the data is quicker than planning twice.
 _LARGE_BYTES = 20e6
 
@@ -62,7 +62,7 @@ def open_inputs(job: Job, known: dict[str, str]) -> Inputs:
         with open_context(job.settings.memory_limit, PROCESS_BYTES) as context:
             planning.plan_job(planning.expected_budget(context, job), job, planning.outline(job, train))
     if (key := reading_key(job)) not in known:
-        keys = job.keys.data.model_dump(exclude={"test_fraction", *_PATHS})
+        keys = counted_keys(job.keys.data, DATA_KEYS, _PATHS | {"test_fraction"})
         keys["target"] = None if isinstance(keys["target"], dict) else keys["target"]
         known[key] = digest(
             FORMAT, keys, job.settings.classifies, [source and source.fingerprint() for source in (train, test)]
@@ -71,7 +71,7 @@ def open_inputs(job: Job, known: dict[str, str]) -> Inputs:
 
 
 def _identity(job: Job, inputs: Inputs) -> dict[str, str]:
-    search, keys = job.search and job.search.model_dump(), job.keys
+    search, keys = job.search and search_identity(job.search), job.keys
     return {
         "data": inputs.content,
         "settings": digest(settings_identity(job.settings), search, keys.seed, keys.data.test_fraction, keys.interval),

@@ -16,10 +16,11 @@ from krr_dask._data.arrays import rows_from_arrays
 from krr_dask._data.location import Location
 from krr_dask._data.rows import Rows, even_offsets
 from krr_dask._data.scaler import Scaler
+from krr_dask._formats.identity import answer_settings
 from krr_dask._model.basis import Basis, FourierBasis, KernelBasis, MapBasis, held
 from krr_dask._model.model import Model, working_kernel
 from krr_dask._runtime.context import full_disk_explained
-from krr_dask._settings import OPERATIONAL, Settings
+from krr_dask._settings import Settings
 from krr_dask._specs import build, describe
 from krr_dask._storage.arrays import StoredChunk, damaged, open_array, read_array, write_array
 from krr_dask._types import Array, Matrix
@@ -42,7 +43,7 @@ def plain(value: Any) -> Any:
 
 def describe_settings(settings: Settings) -> dict[str, Any]:
     """Raises for a kernel or loss that could not be loaded again. Paths and budgets belong to a run, not a model."""
-    values = {name: value for name, value in settings if name not in OPERATIONAL}
+    values = answer_settings(settings)
     if not isinstance(settings.centers, str):
         values["centers"] = "given"
     if not isinstance(settings.random_state, int | np.integer):

@@ -16,11 +16,11 @@ from sklearn.utils import check_random_state
 from krr_dask._data.location import Location
 from krr_dask._data.rows import Block, Rows
 from krr_dask._data.scaler import Scaler
+from krr_dask._formats.identity import settings_identity
 from krr_dask._plan.sizes import Plan
 from krr_dask._runtime.context import Context, digest
 from krr_dask._settings import Settings
 from krr_dask._solvers.exact import kernel_identity
-from krr_dask._training.identity import settings_identity
 from krr_dask._training.survey import Survey, survey
 from krr_dask._types import Array
 from krr_dask.errors import ApproximationWarning, InputError

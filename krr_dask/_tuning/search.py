@@ -11,6 +11,7 @@ import numpy as np
 
 from krr_dask._blocked.passes import sample
 from krr_dask._data.rows import Block
+from krr_dask._formats.identity import search_identity
 from krr_dask._model.model import Model
 from krr_dask._plan.exact import CHOLESKY_PENALTIES
 from krr_dask._plan.sizes import Needs, Plan
@@ -108,7 +109,7 @@ def tune(
     """``identity`` tells these folds from others in a checkpoint's name; None lets the dense solver leave one out."""
     search, settings = search.resolved(settings)
     plan = plan_tuning(context, data, settings, search, fold_count)
-    extra = [search.model_dump(exclude={"cv"}), identity]
+    extra = [search_identity(search, frozenset({"cv"})), identity]
     with prepared(context, data, settings, plan, extra) as (context, problem):
         leave_one_out = identity is None and plan.solver == "dense" and settings.is_ridge and not settings.classifies
         if problem.survey.active < 2:
