@@ -4,15 +4,10 @@ The unit of work is a *strip*: four rows by a few hundred columns. A metric fill
 in place, and it is multiplied by every right-hand side. All arrays are flat and padded by the caller.
 """
 
-import hashlib
 import math
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import numba
-
-from krr_dask._tiles import vectors
+from krr_dask._tiles.compiling import compiled
 from krr_dask._tiles.vectors import (
     PANEL_BYTES,
     WIDE_BYTES,
@@ -37,19 +32,9 @@ BAND_ROWS = 16
 INNER, SQUARED, MANHATTAN = range(3)
 EXPONENTIAL, MATERN_1, MATERN_3, MATERN_5, COSINE = range(5)
 _LN2 = math.log(2)
-_VECTORS_DIGEST = hashlib.sha256(Path(vectors.__file__).read_bytes()).hexdigest()[:8]
 
 
-def _compiled(function: Callable[..., Any]) -> Any:
-    # Numba's cache watches only this file; the name ties each entry to the intrinsics as well.
-    function.__qualname__ += f"_{_VECTORS_DIGEST}"
-    try:
-        return numba.njit(function, nogil=True, cache=True, error_model="numpy")
-    except RuntimeError:  # no folder is writable
-        return numba.njit(function, nogil=True, error_model="numpy")
-
-
-@_compiled
+@compiled
 def pack(points: Array, origin: Array, scale: Array, width: int, packed: Array, norms: Array) -> None:
     """Write ``(points - origin) * scale`` as panels ``[panel, feature, width]``, and its squared norms."""
     count, features = points.shape
@@ -62,7 +47,7 @@ def pack(points: Array, origin: Array, scale: Array, width: int, packed: Array, 
         norms[i] = norm
 
 
-@_compiled
+@compiled
 def apply_profile(profile: int, values: Array, start: int, stop: int) -> None:
     """Map metric values to kernel entries in place. Distances are scaled so that the decay is base 2."""
     step = WIDE_BYTES // itemsize(values)
@@ -80,7 +65,7 @@ def apply_profile(profile: int, values: Array, start: int, stop: int) -> None:
             store(values, i, (1.0 + r * (linear + r * quadratic)) * half_power(r))
 
 
-@_compiled
+@compiled
 def _fill(pair: Any, row: int, column: int, columns: int, strip: Array, at: int) -> None:
     """Put the kernel entries of four rows and ``columns`` columns at ``strip[at:]``, row after row."""
     metric, profile, features, x, x_offset, z, z_offset = pair
@@ -116,7 +101,7 @@ def _fill(pair: Any, row: int, column: int, columns: int, strip: Array, at: int)
     apply_profile(profile, strip, at, at + STRIP_ROWS * columns)
 
 
-@_compiled
+@compiled
 def _gather(strip: Array, at: int, column: int, columns: int, v: Array, out: Array, row: int) -> None:
     """``out[:, row:row + 4] += v[:, column:column + columns] @ strip.T``."""
     lanes = PANEL_BYTES // itemsize(strip)
@@ -132,7 +117,7 @@ def _gather(strip: Array, at: int, column: int, columns: int, v: Array, out: Arr
         out[k, row + 3] += total(a3)
 
 
-@_compiled
+@compiled
 def _scatter(strip: Array, at: int, column: int, columns: int, u: Array, out: Array, row: int) -> None:
     """``out[:, column:column + columns] += u[:, row:row + 4] @ strip``."""
     lanes = PANEL_BYTES // itemsize(strip)
@@ -146,7 +131,7 @@ def _scatter(strip: Array, at: int, column: int, columns: int, u: Array, out: Ar
             store(out, q + j, load(out, q + j) + both)
 
 
-@_compiled
+@compiled
 def fill_matrix(pair: Any, span: int, strip: Array, first_row: int, out: Array) -> None:
     """Write the kernel entries of the rows from ``first_row``, a multiple of four, into ``out``."""
     rows, count = out.shape
@@ -161,7 +146,7 @@ def fill_matrix(pair: Any, span: int, strip: Array, first_row: int, out: Array) 
                     target[j] = source[j]
 
 
-@_compiled
+@compiled
 def products(pair: Any, span: int, strip: Array, lower: bool, v: Array, kv: Array, u: Array, ktu: Array) -> None:
     """``kv += v K'`` and ``ktu += u K``. With ``lower``, K is symmetric and only one triangle is made."""
     rows, padded = len(pair[4]), len(pair[6])
@@ -174,7 +159,7 @@ def products(pair: Any, span: int, strip: Array, lower: bool, v: Array, kv: Arra
                 _scatter(strip, 0, column, columns, u, ktu, row)
 
 
-@_compiled
+@compiled
 def normal_product(
     pair: Any, span: int, band: Array, v: Array, shift: Array, weights: Array, t: Array, part: Array, out: Array
 ) -> None:
@@ -203,7 +188,7 @@ def normal_product(
                     part[k, j] = 0
 
 
-@_compiled
+@compiled
 def add_offsets(values: Array, row_offset: Array, column_offset: Array) -> None:
     for i in range(values.shape[0]):
         line = values[i]
@@ -211,7 +196,7 @@ def add_offsets(values: Array, row_offset: Array, column_offset: Array) -> None:
             line[j] += row_offset[i] + column_offset[j]
 
 
-@_compiled
+@compiled
 def add_rows(source: Array, buckets: Array, factors: Array, out: Array) -> None:
     """``out[buckets[i, k]] += factors[i, k] * source[i]``: a sparse sketch of the rows."""
     for i in range(source.shape[0]):
