@@ -17,7 +17,8 @@ from krr_dask._linalg.threads import serial_blas
 from krr_dask._model.basis import KernelBasis
 from krr_dask._model.model import Model
 from krr_dask._model.predict import Predictor
-from krr_dask._runtime.context import Context, open_context
+from krr_dask._runtime.context import Context
+from krr_dask._runtime.opening import open_context
 from krr_dask._runtime.progress import shown
 from krr_dask._settings import Settings
 from krr_dask._tiles.base import spans

@@ -15,7 +15,8 @@ from krr_dask._jobs.source import Source
 from krr_dask._plan.choice import SOLVERS
 from krr_dask._plan.sizes import Plan
 from krr_dask._runtime.budget import PROCESS_BYTES, default_memory, parse_memory
-from krr_dask._runtime.context import Context, open_context
+from krr_dask._runtime.context import Context
+from krr_dask._runtime.opening import open_context
 from krr_dask._settings import Settings
 from krr_dask._tables.coding import Coding
 from krr_dask._training.planning import make_plan, shape_of

@@ -17,7 +17,8 @@ from krr_dask._jobs.spool import Item, Spool, check_copied, prediction_columns
 from krr_dask._model.model import Model
 from krr_dask._model.predict import Predictor
 from krr_dask._runtime.budget import PROCESS_BYTES
-from krr_dask._runtime.context import Context, digest, open_context
+from krr_dask._runtime.context import Context, digest
+from krr_dask._runtime.opening import open_context
 from krr_dask._storage.model_store import open_model, read_manifest
 from krr_dask._tables.binary import MATRIX
 from krr_dask._tables.cells import CellReader, note

@@ -22,7 +22,8 @@ from krr_dask._jobs.source import Source
 from krr_dask._model.model import Model
 from krr_dask._plan.sizes import Plan
 from krr_dask._runtime.budget import PROCESS_BYTES
-from krr_dask._runtime.context import Context, digest, open_context
+from krr_dask._runtime.context import Context, digest
+from krr_dask._runtime.opening import open_context
 from krr_dask._solvers.exact import kernel_identity
 from krr_dask._storage.model_store import describe_settings, plain, read_manifest, save_model
 from krr_dask._tables.writers import write_tables

@@ -97,7 +97,7 @@ def passes(rows, count):
     from distributed import Client
 
     from krr_dask._blocked.operator import KernelOperator
-    from krr_dask._runtime.context import open_context
+    from krr_dask._runtime.opening import open_context
     from krr_dask.kernels import RBF
 
     X = datasets.split("flights3m", rows)[0]

@@ -9,7 +9,7 @@ from harness import case, timed
 
 def our_product(rows, kernel="rbf", processes=0, features=8):
     from krr_dask._blocked.operator import KernelOperator
-    from krr_dask._runtime.context import open_context
+    from krr_dask._runtime.opening import open_context
     from krr_dask.kernels._named import make_kernel
 
     X = np.random.default_rng(0).normal(size=(rows, features))

@@ -15,8 +15,8 @@ from distributed import Client, LocalCluster
 from krr_dask import KernelClassifier, KernelRidge, KernelRidgeCV
 from krr_dask._blocked import passes
 from krr_dask._blocked.operator import KernelOperator
-from krr_dask._runtime.context import open_context
 from krr_dask._runtime.journal import Journal
+from krr_dask._runtime.opening import open_context
 from krr_dask.errors import ClusterError
 from krr_dask.kernels import RBF as GaussianKernel
 from tests.conftest import free_port, listening, wait_until

@@ -1,0 +1,56 @@
+"""Choose where a call runs, and within what memory."""
+
+import sys
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from dask import config
+from dask.utils import parse_timedelta
+
+from krr_dask._data.location import Location
+from krr_dask._linalg.threads import serial_blas
+from krr_dask._runtime.budget import Budget, default_memory, parse_memory
+from krr_dask._runtime.context import Context, full_disk_explained
+from krr_dask._runtime.runner import Runner, local_threads
+
+#: Memory that each of the driver's threads is assumed to need, so that many cores fit a small limit.
+_THREAD_BYTES = 120e6
+
+
+def active_client() -> Any:
+    """The default Dask client, unless this code is itself a task. Does not import ``distributed``."""
+    distributed = sys.modules.get("distributed")
+    if distributed is None or config.get("scheduler", None) not in (None, "dask.distributed", "distributed"):
+        return None
+    if hasattr(distributed.worker.thread_state, "execution_state"):
+        return None
+    with suppress(ValueError):
+        return distributed.default_client()
+    return None
+
+
+@contextmanager
+def open_context(memory_limit: Any = None, reserved: float = 0) -> Iterator[Context]:
+    """Use the active Dask client if there is one, and threads otherwise."""
+    limit = default_memory() + reserved if memory_limit is None else parse_memory(memory_limit)
+    threads = int(max(1, min(local_threads(), (limit - reserved) // _THREAD_BYTES)))
+    budget = Budget(limit, reserved, threads)
+    runner: Runner
+    if (client := active_client()) is None:
+        runner = Runner(threads)
+    else:
+        from krr_dask._runtime.cluster import ClusterRunner
+
+        runner = ClusterRunner(client, parse_timedelta(config.get("krr-dask.wait", "5m")), threads)
+        each, memory = -(-runner.threads // runner.workers), min(runner.worker_memory, 1e12)
+        budget = Budget(limit, reserved, threads, runner.workers, each, memory)
+    temporary = config.get("temporary-directory", None) or tempfile.gettempdir()
+    scratch = Location.of(temporary) / f"krr-dask-{uuid.uuid4().hex}"
+    with ExitStack() as stack, full_disk_explained():
+        stack.callback(scratch.remove)
+        stack.enter_context(serial_blas())
+        stack.callback(runner.close)
+        yield Context(runner, budget, scratch)
