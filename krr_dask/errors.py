@@ -7,6 +7,7 @@ __all__ = [
     "DataWarning",
     "InputError",
     "KrrDaskError",
+    "SettingWarning",
     "StorageError",
     "TuningWarning",
 ]
@@ -38,6 +39,10 @@ class ApproximationWarning(UserWarning):
 
 class DataWarning(UserWarning):
     """Rows or columns were dropped, filled in or read in a particular way."""
+
+
+class SettingWarning(UserWarning):
+    """A setting was given that has no effect."""
 
 
 class TuningWarning(UserWarning):

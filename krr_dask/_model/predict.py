@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from krr_dask._data.arrays import BLOCK_BYTES
 from krr_dask._data.sizes import size_text
 from krr_dask._model.basis import KernelBasis
 from krr_dask._model.model import Model
@@ -40,8 +41,9 @@ class Predictor:
         return size * (2 * entry + 2e-8) + (1e-3 if self.model.facts["solver"] == "cg" else size**2 / 2e10)
 
     def task_rows(self) -> int:
-        """Rows for about a second of work."""
-        return int(np.clip(1 / self.row_seconds, 64, 65536))
+        """Rows for about a second of work, and for at most a block's size in values."""
+        values = len(self.model.intercept) * (1 + (self.posterior is not None))
+        return int(max(1, min(np.clip(1 / self.row_seconds, 64, 65536), BLOCK_BYTES // (8 * values))))
 
     def __call__(self, X: Matrix) -> Array:
         """Values of f, followed by the latent deviations if there is a posterior."""
