@@ -92,6 +92,8 @@ def connected(keys: ClusterKeys | None) -> Iterator[None]:
                 "Check the address, that the scheduler runs, and Dask's TLS settings."
             ) from error
         stack.callback(_close, client)
+        # An adaptive cluster starts a worker only for a task, and keeps its last one while that holds a result.
+        stack.callback(client.submit(int, pure=False).release)
         _await_workers(client, keys.workers or 1, wait)
         yield
 

@@ -2,12 +2,13 @@
 
 import functools
 import importlib.metadata
+import math
 import os
 import sys
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from typing import Any
@@ -20,13 +21,16 @@ from krr_dask._data.location import Location
 from krr_dask._data.rows import Block
 from krr_dask._linalg.threads import serial_blas
 from krr_dask._runtime.runner import Runner
+from krr_dask._runtime.watch import Watch
 from krr_dask._version import __version__
 from krr_dask.errors import ClusterError
 
 _PACKAGES = ("dask", "distributed", "numba", "numpy", "scipy", "zarr")
 _POLL_SECONDS = 1.0
-#: A worker that has sent no heartbeat for this long does not count as working.
-_SILENT_SECONDS = 15.0
+#: An adaptive cluster grows only while each thread has over five seconds of tasks, and ours last about two.
+_BACKLOG_PER_THREAD = 4
+#: The part of a worker's memory that the backlog's results may take; the plan leaves it free.
+_BACKLOG_SHARE = 0.05
 _ATTEMPTS = 4
 _LOST = (distributed.KilledWorker, CancelledError)
 
@@ -99,63 +103,58 @@ class ClusterRunner(Runner):
     def __init__(self, client: Any, wait: float, local_threads: int) -> None:
         self._client, self._wait, self._local = client, wait, Runner(local_threads)
         self._probes: dict[Location, Location] = {}
-        self._surveyed_at = 0.0
-        started = time.monotonic()
-        while not self._survey()[0]:
-            self._give_up_after(started, "The cluster has had no working worker")
-            time.sleep(0.2)
-        self._check_packages()
+        self._watch, self._result_bytes = Watch(client, wait), math.inf
+        self._watch.survey()
+        # An adaptive cluster starts a worker only for a task, and keeps its last one while that holds a result.
+        self._anchor = _Submitted(self._ask_for_package(), self._ask_for_package)
+        try:
+            self._watch.await_worker()
+            self._planned_threads = self.threads
+            self._check_packages()
+        except BaseException:
+            self._anchor.cancel()
+            raise
 
     @property
     def local(self) -> Runner:
         return self._local
 
-    def _survey(self) -> tuple[list[dict[str, Any]], list[str]]:
-        """The workers that can take tasks, and a word on each that cannot."""
-        try:
-            if self._client.status != "running":
-                raise OSError(f"the client is {self._client.status}")
-            ask = self._client.scheduler.identity
-            workers = self._client.sync(ask, n_workers=-1, callback_timeout=max(self._wait, 5))["workers"]
-        except OSError as error:
-            raise ClusterError(
-                f"Lost the scheduler ({error or 'no answer'}). Start it again and rerun: the work resumes "
-                "from its last checkpoint."
-            ) from error
-        # Heartbeats carry the scheduler's clock, so compare them with each other unless they stand still.
-        beat, now = max((worker["last_seen"] for worker in workers.values()), default=0.0), time.monotonic()
-        if not self._surveyed_at or beat != self._beat[0]:
-            self._beat: tuple[float, float] = (beat, now)
-        clock = beat + now - self._beat[1]
-        states = {
-            address: "not answering" if clock - worker["last_seen"] > _SILENT_SECONDS else worker["status"]
-            for address, worker in workers.items()
-        }
-        working = [workers[address] for address, state in states.items() if state == "running"]
-        self._surveyed_at = now
-        if working:
-            self.workers, self.threads = len(working), sum(worker["nthreads"] for worker in working)
-            self.worker_memory = min(worker["memory_limit"] or float("inf") for worker in working)
-        return working, [f"{address} is {state}" for address, state in states.items() if state != "running"]
+    @property
+    def threads(self) -> int:
+        return self._watch.threads
 
-    def _give_up_after(self, since: float, problem: str) -> None:
-        if time.monotonic() - since > self._wait:
-            stuck = "; ".join(self._survey()[1])
-            raise ClusterError(
-                f"{problem} for {self._wait:g} s{f' ({stuck})' if stuck else ''}. Start workers, give paused ones "
-                "more memory, or wait longer (cluster.wait in a job, the Dask setting krr-dask.wait in Python)."
-            )
+    @property
+    def workers(self) -> int:
+        return self._watch.workers
 
-    def _check_packages(self) -> None:
+    @property
+    def worker_memory(self) -> float:
+        return self._watch.worker_memory
+
+    def _ask_for_package(self) -> Any:
         # A lambda travels by value, so it also runs on a worker that lacks this package.
-        found = self._client.submit(
+        return self._client.submit(
             lambda: importlib.import_module("importlib.util").find_spec("krr_dask") is not None, pure=False
         )
-        if not self._result(_Submitted(found, lambda: self._client.submit(_identity, True, pure=False))):
+
+    def _check_packages(self) -> None:
+        if not self._result(self._anchor):
             raise ClusterError(
                 "A worker does not have krr_dask. Install the same version as the driver on every worker."
             )
         self.map(_nothing, [()] * self.threads)
+
+    def _window(self, planned: int | None) -> int:
+        """The planned tasks for each thread now present, and a backlog if their results have proved small."""
+        if planned and planned < self._planned_threads:  # the workers' memory allows fewer tasks than threads
+            return planned
+        scaled = planned * self.threads // self._planned_threads if planned else 2 * self.threads
+        room = _BACKLOG_SHARE * self.workers * self.worker_memory / self._result_bytes
+        return max(scaled, int(min(_BACKLOG_PER_THREAD * self.threads, room)))
+
+    def stream(self, function: Callable[..., Any], tasks: Iterable[tuple], window: int | None = None) -> Iterator[Any]:
+        self._result_bytes = math.inf
+        return super().stream(function, tasks, window)
 
     def _resolved(self, value: Any) -> Any:
         """Blocks of a Dask array are computed by the cluster, near their inputs."""
@@ -186,7 +185,7 @@ class ClusterRunner(Runner):
                     return submitted.future
                 return self._client.sync(self._fetch, submitted.future, callback_timeout=max(self._wait, 60))
             except _LOST as error:
-                self._survey()
+                self._watch.survey()
                 if (attempt := attempt + 1) > _ATTEMPTS:
                     raise ClusterError(
                         f"A task was lost with its worker {_ATTEMPTS} times ({type(error).__name__}). The workers "
@@ -196,15 +195,16 @@ class ClusterRunner(Runner):
             except TimeoutError:
                 if submitted.future.status == "error":
                     raise
-                working, stuck = self._survey()
-                if working and not stuck:
+                if not self._watch.holds_up(submitted.future.key):
                     healthy_at = time.monotonic()
-                self._give_up_after(healthy_at, "A task has waited for a working worker")
+                self._watch.give_up_after(healthy_at, "A task has waited for a working worker")
 
     def _result(self, future: Any) -> Any:
-        if time.monotonic() - self._surveyed_at > 5 * _POLL_SECONDS:
-            self._survey()  # later passes are cut for the workers that have joined or left
-        return self._finish(future, fetch=True)
+        if time.monotonic() - self._watch.surveyed_at > 5 * _POLL_SECONDS:
+            self._watch.survey()  # later passes are cut for the workers that have joined or left
+        result = self._finish(future, fetch=True)
+        self._result_bytes = max(sizeof(result), 1)
+        return result
 
     def hold(self, function: Callable[..., Any], tasks: Iterable[tuple]) -> list[Any]:
         return [self._finish(submitted, fetch=False) for submitted in [self._submit(function, task) for task in tasks]]
@@ -231,6 +231,7 @@ class ClusterRunner(Runner):
             raise ClusterError(_unseen(location))
 
     def close(self) -> None:
+        self._anchor.cancel()
         self._local.close()
         for probe in self._probes.values():
             probe.remove()

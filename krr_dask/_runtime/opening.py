@@ -21,14 +21,16 @@ _THREAD_BYTES = 120e6
 
 
 def active_client() -> Any:
-    """The default Dask client, unless this code is itself a task. Does not import ``distributed``."""
+    """The client that Dask would compute on, unless this code is itself a task. Does not import ``distributed``."""
     distributed = sys.modules.get("distributed")
-    if distributed is None or config.get("scheduler", None) not in (None, "dask.distributed", "distributed"):
+    if distributed is None or hasattr(distributed.worker.thread_state, "execution_state"):
         return None
-    if hasattr(distributed.worker.thread_state, "execution_state"):
-        return None
-    with suppress(ValueError):
-        return distributed.default_client()
+    scheduler = config.get("scheduler", None) or "distributed"
+    if isinstance(owner := getattr(scheduler, "__self__", scheduler), distributed.Client):  # or its ``get``
+        return owner
+    if isinstance(scheduler, str) and scheduler.lower() in ("dask.distributed", "distributed"):
+        with suppress(ValueError):
+            return distributed.Client.current()
     return None
 
 
@@ -45,7 +47,7 @@ def open_context(memory_limit: Any = None, reserved: float = 0) -> Iterator[Cont
         from krr_dask._runtime.cluster import ClusterRunner
 
         runner = ClusterRunner(client, parse_timedelta(config.get("krr-dask.wait", "5m")), threads)
-        each, memory = -(-runner.threads // runner.workers), min(runner.worker_memory, 1e12)
+        each, memory = -(-runner.threads // runner.workers), runner.worker_memory
         budget = Budget(limit, reserved, threads, runner.workers, each, memory)
     temporary = config.get("temporary-directory", None) or tempfile.gettempdir()
     scratch = Location.of(temporary) / f"krr-dask-{uuid.uuid4().hex}"

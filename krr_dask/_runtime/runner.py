@@ -1,12 +1,13 @@
-"""Running tasks on Dask's threads in this process. ``cluster`` has the same interface over a client."""
+"""Running tasks on threads in this process. ``cluster`` has the same interface over a client."""
 
+import contextvars
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from dask import config, system
-from dask.threaded import ContextAwareThreadPoolExecutor
 
 from krr_dask._data.location import Location
 
@@ -24,8 +25,12 @@ class Runner:
     remote = False
 
     def __init__(self, threads: int) -> None:
-        self.threads = threads
-        self._pool = ContextAwareThreadPoolExecutor(threads, thread_name_prefix="krr-dask")
+        self._threads = threads
+        self._pool = ThreadPoolExecutor(threads, thread_name_prefix="krr-dask")
+
+    @property
+    def threads(self) -> int:
+        return self._threads
 
     @property
     def local(self) -> "Runner":
@@ -33,10 +38,14 @@ class Runner:
         return self
 
     def _submit(self, function: Callable[..., Any], arguments: tuple) -> Any:
-        return self._pool.submit(function, *arguments)
+        # The caller's context holds NumPy's error state and the current Dask client.
+        return self._pool.submit(contextvars.copy_context().run, function, *arguments)
 
     def _result(self, future: Any) -> Any:
         return future.result()
+
+    def _window(self, planned: int | None) -> int:
+        return planned or 2 * self.threads
 
     def stream(self, function: Callable[..., Any], tasks: Iterable[tuple], window: int | None = None) -> Iterator[Any]:
         """Each task's result in turn, with at most ``window`` tasks started but not yet handed over."""
@@ -44,7 +53,7 @@ class Runner:
         pending: deque[Any] = deque()
         try:
             while True:
-                room = (window or 2 * self.threads) - len(pending)
+                room = self._window(window) - len(pending)
                 pending.extend(self._submit(function, task) for task in itertools.islice(tasks, max(room, 0)))
                 if not pending:
                     return

@@ -1,0 +1,81 @@
+"""Watching a cluster's workers: how many can take tasks, and whether a wait can still end."""
+
+import time
+from typing import Any
+
+from krr_dask.errors import ClusterError
+
+#: A worker that has sent no heartbeat for this long does not count as working.
+_SILENT_SECONDS = 15.0
+_SILENT = "not answering"
+#: Stands for the memory of a worker that has no limit.
+_AMPLE_BYTES = 1e12
+
+
+class Watch:
+    """The sizes are those of the last survey that found a working worker."""
+
+    def __init__(self, client: Any, wait: float) -> None:
+        self._client, self._wait = client, wait
+        self.workers, self.threads, self.worker_memory, self.surveyed_at = 0, 0, _AMPLE_BYTES, 0.0
+        self._beat = (-1.0, 0.0)
+        self._states: dict[str, str] = {}
+        self._busy: set[str] = set()
+
+    def _ask(self, question: str, **arguments: Any) -> Any:
+        try:
+            if self._client.status != "running":
+                raise OSError(f"the client is {self._client.status}")
+            ask = getattr(self._client.scheduler, question)
+            return self._client.sync(ask, **arguments, callback_timeout=max(self._wait, 5))
+        except OSError as error:
+            raise ClusterError(
+                f"Lost the scheduler ({str(error) or 'no answer'}). Start it again and rerun: the work resumes "
+                "from its last checkpoint."
+            ) from error
+
+    def survey(self) -> bool:
+        """Whether any worker can take tasks."""
+        workers = self._ask("identity", n_workers=-1)["workers"]
+        # Heartbeats carry the scheduler's clock, so compare them with each other unless they stand still.
+        beat, now = max((worker["last_seen"] for worker in workers.values()), default=0.0), time.monotonic()
+        if beat != self._beat[0]:
+            self._beat = (beat, now)
+        clock, self.surveyed_at = beat + now - self._beat[1], now
+        self._states = {
+            address: _SILENT if clock - worker["last_seen"] > _SILENT_SECONDS else worker["status"]
+            for address, worker in workers.items()
+        }
+        self._busy = {
+            address
+            for address, worker in workers.items()
+            if self._states[address] != _SILENT and worker["metrics"].get("task_counts", {}).get("executing")
+        }
+        if working := [workers[address] for address, state in self._states.items() if state == "running"]:
+            self.workers, self.threads = len(working), sum(worker["nthreads"] for worker in working)
+            self.worker_memory = min(worker["memory_limit"] or _AMPLE_BYTES for worker in working)
+        return bool(working)
+
+    def await_worker(self) -> None:
+        started = time.monotonic()
+        while not self.survey():
+            self.give_up_after(started, "The cluster has had no working worker")
+            time.sleep(0.2)
+
+    def holds_up(self, key: str) -> bool:
+        """Whether this task is kept from running by the lack of a worker, or by a paused or silent one."""
+        any_working = self.survey()
+        # A paused worker still finishes the tasks that it has begun.
+        stuck = [address for address, state in self._states.items() if state != "running" and address not in self._busy]
+        if not self._busy:  # nothing runs, so what the task needs must be with a stuck worker, if there is one
+            return bool(stuck) or not any_working
+        assigned = self._ask("processing", workers=None) if stuck else {}
+        return any(key in assigned.get(address, ()) for address in stuck)
+
+    def give_up_after(self, since: float, problem: str) -> None:
+        if time.monotonic() - since > self._wait:
+            stuck = "; ".join(f"{address} is {state}" for address, state in self._states.items() if state != "running")
+            raise ClusterError(
+                f"{problem} for {self._wait:g} s{f' ({stuck})' if stuck else ''}. Start workers, give paused ones "
+                "more memory, or wait longer (cluster.wait in a job, the Dask setting krr-dask.wait in Python)."
+            )
