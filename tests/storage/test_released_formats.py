@@ -1,18 +1,26 @@
-"""What an earlier release stored still opens. The archives come from scripts/make_fixtures.py and never change."""
+"""What an earlier release stored still opens. The archives come from scripts/make_*fixtures.py and never change."""
 
 import json
+import re
 import shutil
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
+import krr_dask
 from krr_dask import KernelRidge, load_model
+from krr_dask._formats.identity import settings_identity
 from krr_dask._jobs import ingest
+from krr_dask._runtime.context import digest
+from krr_dask._runtime.journal import Journal
+from krr_dask._settings import Settings
 from krr_dask._solvers.dense import DenseSolver
 
-ARCHIVES = sorted((Path(__file__).parents[1] / "fixtures").glob("formats-*.zip"))
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+ARCHIVES = sorted(FIXTURES.glob("formats-*.zip"))
 
 
 @pytest.fixture(params=ARCHIVES, ids=lambda path: path.stem)
@@ -51,3 +59,46 @@ def test_a_finished_job_is_skipped_and_an_interrupted_one_resumes(stored, space,
     space.command("run", space.folder / "interrupted.yaml")
     found = load_model(space.folder / "interrupted/model.zarr").predict(pd.read_csv(space.folder / "table.csv"))
     np.testing.assert_allclose(found, stored["answers"]["job"])
+
+
+def interrupted(kind):
+    return [
+        pytest.param(archive, label, expected, id=f"{archive.stem}-{label}")
+        for archive in sorted(FIXTURES.glob("interrupted-*.zip"))
+        for label, expected in json.loads(zipfile.Path(archive, "expected.json").read_text())[kind].items()
+    ]
+
+
+@pytest.mark.filterwarnings("ignore::krr_dask.errors.TuningWarning")
+@pytest.mark.parametrize(("archive", "label", "expected"), interrupted("fits"))
+def test_an_interrupted_fit_resumes(tmp_path, monkeypatch, archive, label, expected):
+    shutil.unpack_archive(archive, tmp_path)
+    with np.load(tmp_path / "data.npz") as data:
+        X, y, rows = data["X"], data["y"], expected["rows"]
+    stored = {file.name.partition("@")[0] for file in tmp_path.glob(f"{label}/*/checkpoints/*")}
+    found, load = set(), Journal.load
+    monkeypatch.setattr(Journal, "load", lambda self, name: (state := load(self, name)) and (found.add(name) or state))
+    model = getattr(krr_dask, expected["estimator"])(**expected["parameters"], work_dir=tmp_path / label)
+    np.testing.assert_allclose(model.fit(X[:rows], y[:rows]).predict(X[-20:]), expected["answer"], atol=1e-7)
+    # A stage's parts are not needed once its own result is there.
+    assert found == {name for name in stored if not re.search(r"\.(fold|step)\d$", name)}
+    assert not list((tmp_path / label).iterdir())
+
+
+@pytest.mark.parametrize(("archive", "label", "expected"), interrupted("jobs"))
+def test_an_interrupted_job_resumes(space, monkeypatch, archive, label, expected):
+    shutil.unpack_archive(archive, space.folder)
+    monkeypatch.delattr(ingest, "parse")
+    assert "Resuming" in space.command("run", space.folder / f"{label}.yaml")
+    assert json.loads((space.folder / label / "metrics.json").read_text())["resumed_from"] > 0
+    with np.load(space.folder / "data.npz") as data:
+        found = load_model(space.folder / label / "model.zarr").predict(data["X"][-20:])
+    np.testing.assert_allclose(found, expected, atol=1e-7)
+
+
+def test_a_later_setting_counts_only_where_it_is_set():
+    class Later(Settings):
+        novelty: str = "auto"
+
+    assert digest(settings_identity(Later(alpha=2))) == "86cb50290fcd4b74c1de"
+    assert settings_identity(Later(alpha=2, novelty="on")) == settings_identity(Settings(alpha=2)) | {"novelty": "on"}
