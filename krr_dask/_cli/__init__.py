@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from krr_dask._cli.session import session
+from krr_dask._cli.session import say, session
 from krr_dask._version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -28,7 +28,7 @@ def _given(**options: Any) -> dict[str, Any]:
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(f"krr-dask {__version__}")
+        say(f"krr-dask {__version__}")
         raise typer.Exit
 
 
@@ -126,7 +126,7 @@ def predict(
                 dialect=dialect,
                 memory_limit=memory_limit,
             )
-    print(f"Wrote {count:,} predictions to {output}")
+    say(f"Wrote {count:,} predictions to {output}")
 
 
 @app.command()
@@ -139,7 +139,7 @@ def inspect(
     with session(debug):
         from krr_dask._cli.printing import print_manifest
         from krr_dask._data.location import Location
-        from krr_dask._storage.model_store import read_manifest
+        from krr_dask._storage.manifest import read_manifest
 
         print_manifest(read_manifest(Location.of(model)), as_json)
 
@@ -170,7 +170,7 @@ def init(
 
         text_format = _given(encoding=encoding, delimiter=delimiter, decimal=decimal, date_format=date_format)
         notes = write_starter(data, target, output, text_format | _given(exclude=exclude, na_values=na_value), force)
-    print(*notes, f"Wrote {output}. Run it with: krr-dask run {output}", sep="\n")
+    say(*notes, f"Wrote {output}. Run it with: krr-dask run {output}")
 
 
 def main() -> None:

@@ -7,12 +7,15 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.table import Table
 
+from krr_dask._cli.session import say
 from krr_dask._data.sizes import size_text
 from krr_dask._jobs.outcome import Outcome
 from krr_dask._runtime.progress import duration_text
 
 if TYPE_CHECKING:
     from krr_dask._jobs.planning import Forecast
+    from krr_dask._jobs.summary import Summary
+    from krr_dask._storage.manifest import Manifest
 
 
 def _print_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -25,13 +28,11 @@ def _print_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     console.width = console.width if console.is_terminal else 200
     with console.capture() as captured:
         console.print(table)
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    say("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
-def _scores(metrics: dict[str, Any]) -> str:
-    return ", ".join(
-        f"{name} {value:.4g}" for name, value in metrics.get("test", {}).items() if isinstance(value, float)
-    )
+def _scores(summary: "Summary") -> str:
+    return ", ".join(f"{name} {value:.4g}" for name, value in summary.scores.items())
 
 
 def print_outcomes(outcomes: list[Outcome]) -> None:
@@ -39,24 +40,24 @@ def print_outcomes(outcomes: list[Outcome]) -> None:
         rows = []
         for outcome in outcomes:
             fit = outcome.metrics
-            figures = [fit["solver"], duration_text(fit["fit_seconds"]), _scores(fit)] if fit else ["", "", ""]
+            figures = [fit.solver, duration_text(fit.fit_seconds), _scores(fit)] if fit else ["", "", ""]
             rows.append([outcome.name, str(outcome.status), *figures, outcome.summary])
         _print_table(["job", "status", "solver", "fit", "test", "outcome"], rows)
     elif fit := outcomes[0].metrics:
-        print(
-            f"{outcomes[0].summary.capitalize()}: {fit['solver']} on {fit['n_train']:,} rows in "
-            f"{duration_text(fit['fit_seconds'])}, "
-            f"{fit['iterations']} iteration{'s' * (fit['iterations'] != 1)}, residual {fit['residual'] or 0:.1e}."
+        say(
+            f"{outcomes[0].summary.capitalize()}: {fit.solver} on {fit.n_train:,} rows in "
+            f"{duration_text(fit.fit_seconds)}, "
+            f"{fit.iterations} iteration{'s' * (fit.iterations != 1)}, residual {fit.residual or 0:.1e}."
         )
         if scores := _scores(fit):
-            print(f"Test: {scores}")
-        print(f"Results are in {outcomes[0].output}; open report.html there.")
+            say(f"Test: {scores}")
+        say(f"Results are in {outcomes[0].output}; open report.html there.")
 
 
 def print_forecast(name: str, forecast: "Forecast") -> None:
-    print(f"{name}: about {forecast.rows:,} training rows of {forecast.features:,} features.")
+    say(f"{name}: about {forecast.rows:,} training rows of {forecast.features:,} features.")
     if chosen := forecast.chosen:
-        print(f"Solver: {chosen.solver}, because {chosen.reason}.")
+        say(f"Solver: {chosen.solver}, because {chosen.reason}.")
     rows = []
     for solver, plan in forecast.alternatives.items():
         label = ("* " if chosen and solver == chosen.solver else "  ") + solver
@@ -77,9 +78,9 @@ def print_forecast(name: str, forecast: "Forecast") -> None:
             ]
         )
     _print_table(["  solver", "passes", "memory", "disk", "rough time", ""], rows)
-    print("Memory is an upper bound. Passes and time are guesses: a small penalty can take several times as long.")
+    say("Memory is an upper bound. Passes and time are guesses: a small penalty can take several times as long.")
     if forecast.remark:
-        print(forecast.remark)
+        say(forecast.remark)
 
 
 def _value(value: Any) -> str:
@@ -88,31 +89,31 @@ def _value(value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
-def print_manifest(manifest: dict[str, Any], as_json: bool) -> None:
+def print_manifest(manifest: "Manifest", as_json: bool) -> None:
     if as_json:
-        print(json.dumps(manifest, indent=2))
+        say(json.dumps(manifest.to_json(), indent=2))
         return
-    settings, facts, interface = manifest["settings"], manifest["facts"], manifest["interface"]
+    settings, facts, interface = manifest.settings, manifest.facts, manifest.interface
     columns = [
         f"{c['name']} ({len(c['levels'])} levels)" if c["levels"] else c["name"]
-        for c in interface.get("coding", {}).get("columns", [])
+        for c in (interface.coding or {}).get("columns", [])
     ]
-    rows = {
-        "estimator": interface["estimator"],
-        "targets": interface.get("targets"),
-        "classes": manifest["classes"] and manifest["classes"]["labels"],
+    rows: dict[str, Any] = {
+        "estimator": interface.estimator,
+        "targets": interface.targets,
+        "classes": manifest.classes and manifest.classes.labels,
     }
-    rows |= {"features": manifest["features"], "columns": columns or interface["feature_names"]}
+    rows |= {"features": manifest.features, "columns": columns or interface.feature_names}
     rows |= {
         name: settings[name]
         for name in ("kernel", "gamma", "length_scale", "loss", "lam", "fit_intercept", "standardize", "tol")
     }
     rows |= {
         "nu": settings["nu"] if settings["kernel"] == "matern" else None,
-        "solver": f"{facts['solver']}, because {facts['reason']}",
+        "solver": f"{facts.solver}, because {facts.reason}",
     }
     rows |= {
-        name: facts[name]
+        name: getattr(facts, name)
         for name in (
             "alpha",
             "approximate",
@@ -125,8 +126,8 @@ def print_manifest(manifest: dict[str, Any], as_json: bool) -> None:
         )
     }
     rows |= {
-        "tuned by": facts.get("tuning", {}).get("cv"),
-        "interval": interface.get("interval") and f"{interface['interval']['level']:g}",
+        "tuned by": (facts.tuning or {}).get("cv"),
+        "interval": interface.interval and f"{interface.interval.level:g}",
     }
-    rows |= {"format": f"{manifest['format']}, written by krr_dask {manifest['written_by']}"}
+    rows |= {"format": f"{manifest.format}, written by krr_dask {manifest.written_by}"}
     _print_table(["", ""], ([name, _value(value)] for name, value in rows.items() if value is not None))

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TextIO
 
 import typer
 
@@ -19,6 +19,19 @@ _LINE_SECONDS = 2.0
 
 class _Stopped(BaseException):
     pass
+
+
+def _write(stream: TextIO, text: str) -> None:
+    """A reader that leaves early, as ``head`` does, changes neither the work nor the exit status."""
+    try:
+        stream.write(text)
+        stream.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def say(*lines: str) -> None:
+    _write(sys.stdout, "".join(f"{line}\n" for line in lines))
 
 
 class _Handler(logging.Handler):
@@ -33,16 +46,15 @@ class _Handler(logging.Handler):
         text, transient, now = prefix + self.format(record), getattr(record, "transient", False), time.monotonic()
         self.clear()
         if transient and sys.stderr.isatty():
-            sys.stderr.write(text[: (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1])
+            _write(sys.stderr, text[: (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1])
             self._open = True
         elif not transient or now - self._printed >= min(60, max(_LINE_SECONDS, (now - self._started) / 30)):
-            sys.stderr.write(text + "\n")
+            _write(sys.stderr, text + "\n")
             self._printed = now if transient else self._printed
-        sys.stderr.flush()
 
     def clear(self) -> None:
         if self._open:
-            sys.stderr.write("\r\x1b[K")
+            _write(sys.stderr, "\r\x1b[K")
             self._open = False
 
 
@@ -84,5 +96,5 @@ def session(debug: bool) -> Iterator[None]:
         for number, action in earlier.items():
             signal.signal(number, action)
     if received:
-        print("Stopped. Run the same command again to go on from the last checkpoint.", file=sys.stderr)
+        _write(sys.stderr, "Stopped. Run the same command again to go on from the last checkpoint.\n")
         raise typer.Exit(128 + received[0])

@@ -1,11 +1,14 @@
 """A file or folder, on local disk or behind fsspec."""
 
+import glob
 import io
 import os
+import re
 import shutil
 import uuid
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,9 +21,17 @@ from krr_dask._types import State
 from krr_dask.errors import BudgetError, InputError, StorageError
 
 
+def _is_url(text: str) -> bool:
+    """One letter is a Windows drive, not a protocol."""
+    return text.find("://") > 1
+
+
 @dataclass(frozen=True)
 class Location:
-    """An absolute path or a URL, with the options that open it. The options may be secret, and never print."""
+    """An absolute path or a URL, with the options that open it. The options may be secret, and never print.
+
+    Its parts are separated by ``/`` on every system.
+    """
 
     url: str
     options: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
@@ -29,15 +40,17 @@ class Location:
     def of(cls, path: "str | os.PathLike[str] | Location", options: dict[str, Any] | None = None) -> "Location":
         if isinstance(path, Location):
             return path
+        if _is_url(url := os.fspath(path)) and not url.startswith("file://"):
+            return cls(url.rstrip("/"), options or {})
         # Zarr's writes are atomic for plain paths, but not for file:// URLs.
-        url = os.fspath(path).removeprefix("file://")
-        return cls(url.rstrip("/") if "://" in url else os.path.abspath(os.path.expanduser(url)), options or {})
+        url = re.sub(r"^file://(/(?=[A-Za-z]:))?" if os.path.sep == "\\" else "^file://", "", url)
+        return cls(os.path.abspath(os.path.expanduser(url)).replace(os.path.sep, "/"), options or {})
 
     def __str__(self) -> str:
         return self.url
 
     def __truediv__(self, name: str) -> "Location":
-        return Location(f"{self.url}/{name}", self.options)
+        return Location(f"{self.url.removesuffix('/')}/{name}", self.options)
 
     @property
     def name(self) -> str:
@@ -45,11 +58,11 @@ class Location:
 
     @property
     def parent(self) -> "Location":
-        return Location(self.url.rpartition("/")[0] or "/", self.options)
+        return Location(os.path.dirname(self.url) if self.local else self.url.rpartition("/")[0], self.options)
 
     @property
     def local(self) -> bool:
-        return "://" not in self.url
+        return not _is_url(self.url)
 
     @property
     def _remote_options(self) -> dict[str, Any]:
@@ -67,11 +80,29 @@ class Location:
     def exists(self) -> bool:
         return bool(self.fs.exists(self.url))
 
+    def is_file(self) -> bool:
+        return bool(self.fs.isfile(self.url))
+
+    def is_link(self) -> bool:
+        return self.local and os.path.islink(self.url)
+
+    def resolved(self) -> "Location":
+        """Where the symbolic links in the path lead."""
+        return Location.of(os.path.realpath(self.url), self.options) if self.local else self
+
+    def holds(self, other: "Location") -> bool:
+        """Whether the other is this or lies below it, by whatever links either is reached."""
+        return (other.resolved() / "").url.startswith((self.resolved() / "").url)
+
     def names(self) -> list[str]:
-        """The entries of a folder, sorted; none if it does not exist."""
+        """The entries of a folder, sorted; none if there is no such folder."""
         try:
-            return sorted(path.rstrip("/").rpartition("/")[2] for path in self.fs.ls(self.url, detail=False))
-        except FileNotFoundError:
+            if self.local:
+                return sorted(os.listdir(self.url))
+            # An object store lists a folder's empty marker, or a file, as an entry of itself.
+            paths = {path.rstrip("/") for path in self.fs.ls(self.url, detail=False)}
+            return sorted(path.rpartition("/")[2] for path in paths - {self.fs._strip_protocol(self.url).rstrip("/")})
+        except (FileNotFoundError, NotADirectoryError):
             return []
 
     def files(self) -> list[str]:
@@ -84,8 +115,36 @@ class Location:
             os.makedirs(self.url, exist_ok=True)
 
     def remove(self) -> None:
-        if self.exists():
-            self.fs.rm(self.url, recursive=True)
+        """Remove just what has this name: a link and not what it leads to, a key and not what it would match."""
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if self.local:
+                (shutil.rmtree if os.path.isdir(self.url) and not self.is_link() else os.remove)(self.url)
+            elif glob.has_magic(self.url):  # fsspec's bulk removal would take it for a pattern
+                for key in self.fs.find(self.url):
+                    self.fs.rm_file(key)
+            elif self.exists():
+                self.fs.rm(self.url, recursive=True)
+
+    def remove_if_empty(self) -> None:
+        if self.local:
+            with suppress(OSError):
+                os.rmdir(self.url)
+
+    def sync(self) -> None:
+        """Wait until the files at or below this location are on the disk."""
+        for name in self.files() if self.local else []:
+            with open(self.url + name, "rb+") as file:
+                os.fsync(file.fileno())
+
+    @contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        """The system names no path when a write to an open file fails."""
+        try:
+            yield
+        except OSError as error:
+            if error.errno and not error.filename:
+                error.filename = self.url
+            raise
 
     def read(self) -> bytes:
         return bytes(self.fs.cat_file(self.url))
@@ -103,7 +162,7 @@ class Location:
         self.parent.make_folder()
         partial = self.parent / f".{self.name}.{uuid.uuid4().hex[:8]}.partial"
         try:
-            with open(partial.url, "wb") as file:
+            with self.named_in_errors(), open(partial.url, "wb") as file:
                 file.write(data)
                 if durable:
                     file.flush()
@@ -150,7 +209,9 @@ class Location:
     def free_bytes(self) -> float:
         if not self.local:
             return float("inf")
-        return shutil.disk_usage(self.url).free if os.path.exists(self.url) else self.parent.free_bytes()
+        if os.path.exists(self.url) or self.parent == self:
+            return shutil.disk_usage(self.url).free
+        return self.parent.free_bytes()
 
     def require_space(self, size: float, what: str, fix: str) -> None:
         if size > (free := self.free_bytes()):

@@ -8,7 +8,8 @@ import numpy as np
 from krr_dask._data.location import Location
 from krr_dask._estimators.convex import KernelClassifier, KernelRegressor
 from krr_dask._estimators.ridge import KernelRidge, KernelRidgeCV
-from krr_dask._storage.model_store import open_model
+from krr_dask._storage.manifest import newer
+from krr_dask._storage.model_reading import open_model
 
 _ESTIMATORS = {kind.__name__: kind for kind in (KernelRidge, KernelRidgeCV, KernelRegressor, KernelClassifier)}
 
@@ -29,11 +30,15 @@ def load_model(
     storage_options : dict, optional
         Passed to fsspec.
     """
-    model, interface = open_model(Location.of(path, storage_options), trust)
-    kind: Any = _ESTIMATORS[interface["estimator"]]
+    location = Location.of(path, storage_options)
+    model, manifest = open_model(location, trust)
+    interface = manifest.interface
+    kind: Any = _ESTIMATORS[interface.estimator]
+    if unknown := sorted(interface.parameters.keys() - set(kind._get_param_names())):
+        raise newer(location, manifest.written_by, f"the parameter {unknown[0]!r}")
     parameters = {name: value for name, value in model.settings if name in kind._get_param_names()}
-    estimator = kind(**parameters | interface["parameters"])._adopt(model, interface)
-    if interface["feature_names"] is not None:
-        estimator.feature_names_in_ = np.array(interface["feature_names"], dtype=object)
+    estimator = kind(**parameters | interface.parameters)._adopt(model, interface.to_json())
+    if interface.feature_names is not None:
+        estimator.feature_names_in_ = np.array(interface.feature_names, dtype=object)
         estimator.n_features_in_ = len(estimator.feature_names_in_)
     return estimator

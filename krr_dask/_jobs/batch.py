@@ -13,7 +13,7 @@ from krr_dask._jobs.cluster import connected
 from krr_dask._jobs.config import Job, load_jobs
 from krr_dask._jobs.lease import Lease
 from krr_dask._jobs.outcome import Outcome, failure, noted
-from krr_dask._jobs.run import finished, open_inputs, reading_key, run_job
+from krr_dask._jobs.run import earlier_result, open_inputs, reading_key, run_job
 from krr_dask._runtime.context import full_disk_explained
 from krr_dask.errors import ClusterError, InputError
 
@@ -23,10 +23,9 @@ _log = logging.getLogger("krr_dask")
 def _clear(work: Location, kinds: str) -> None:
     """Remove only what jobs put in a work folder: it may be one that the user has too."""
     for name in work.names():
-        if re.fullmatch(rf"({kinds})-[0-9a-f]{{20}}|\.probe-.*", name):
+        if re.fullmatch(rf"({kinds})-[0-9a-f]{{20}}|\.probe-\d+-[0-9a-f]{{32}}", name):
             (work / name).remove()
-    if work.local and work.exists() and not work.names():
-        work.remove()
+    work.remove_if_empty()
 
 
 def _has_checkpoints(work: Location) -> bool:
@@ -63,7 +62,7 @@ class _Batch:
         inputs, key = open_inputs(job, self._digests), reading_key(job)
         with ExitStack() as own:
             lease = own.enter_context(Lease(job.output))
-            metrics = finished(job, inputs, self._force)
+            metrics = earlier_result(job, inputs, self._force)
             if (keeper := self._keepers.setdefault(key, job)) is job:
                 self._stack.enter_context(own.pop_all())
             summary = "already finished"
@@ -71,7 +70,7 @@ class _Batch:
                 self._connect(job)
                 metrics, summary = run_job(job, inputs, lease, keeper.work, key in self._sharing, notes), "done"
             _clear(job.work, "fit" if keeper is job else "fit|data|tiles")
-        status = 0 if metrics["converged"] else 3
+        status = 0 if metrics.converged else 3
         return Outcome(
             job.name, status, summary if status == 0 else f"{summary}, but not converged", job.output, metrics
         )

@@ -60,13 +60,13 @@ class Job:
         return document.dump(filled | {"interval": keys.interval, "seed": keys.seed, "output": keys.output})
 
 
-def _assign(data: dict[str, Any], key: str, value: Any) -> None:
+def _assign(data: dict[str, Any], key: str, value: Any, setter: str) -> None:
     *sections, last = key.split(".")
     for section in sections:
         if data.get(section) is None:
             data[section] = {}
         if not isinstance(data := data[section], dict):
-            raise InputError(f"Cannot set {key}, because {section} is not a section of keys.")
+            raise InputError(f"{setter} cannot set {key}, because {section} is not a section of keys.")
     data[last] = value
 
 
@@ -93,7 +93,7 @@ def _swept(data: dict[str, Any], fixed: set[str]) -> list[tuple[str, dict[str, A
     for number, values in enumerate(itertools.product(*grid.values())):
         point = copy.deepcopy(data)
         for key, value in zip(grid, values, strict=True):
-            _assign(point, key, copy.deepcopy(value))
+            _assign(point, key, copy.deepcopy(value), "The sweep")
         name = re.sub(
             r"[^\w.+-]+",
             "_",
@@ -144,7 +144,36 @@ def _filled(data: dict[str, Any], folder: Path) -> dict[str, Any]:
     return data
 
 
-def _explained(error: ValidationError, source: str, lines: document.Lines) -> InputError:
+@dataclass(frozen=True)
+class _Origins:
+    """Where each value of a job was written: on a line of its file, or after --set."""
+
+    name: str
+    lines: document.Lines
+    overridden: list[str]
+
+    def _with(self, keys: list[str]) -> str:
+        """Without the values, which may be secret."""
+        return f"{self.name} with " + " ".join(f"--set {key}" for key in keys) if keys else self.name
+
+    def of(self, path: tuple[Any, ...]) -> str:
+        dotted = ".".join(map(str, path))
+        if own := [key for key in self.overridden if f"{dotted}.".startswith(f"{key}.")]:
+            return f"--set {own[-1]}"
+        if inside := [key for key in self.overridden if not path or key.startswith(f"{dotted}.")]:
+            return self._with(inside)
+        places = [("sweep", dotted), *[("sweep", *path)] * (len(path) > 1)]
+        places += [path[:depth] for depth in range(len(path), 0, -1)]
+        line = next((self.lines[place] for place in places if place in self.lines), None)
+        return f"{self.name}, line {line}" if line else self.name
+
+    def of_message(self, message: str) -> str:
+        """For a fault that names no one key: with the overrides whose sections or keys it speaks of."""
+        words = set(re.findall(r"\w+", message))
+        return self._with([key for key in self.overridden if words.intersection(key.split("."))])
+
+
+def _explained(error: ValidationError, origins: _Origins) -> InputError:
     sentences = []
     for (path, sentence), fault in zip(problems(error), error.errors(), strict=True):
         if fault["type"] == "extra_forbidden":
@@ -159,10 +188,7 @@ def _explained(error: ValidationError, source: str, lines: document.Lines) -> In
             sentence = f"unknown key {'.'.join(map(str, path))}. {advice}"
         elif fault["type"] == "model_type":
             sentence = f"{path[0]} must be a section of keys; got {fault['input']!r:.60}."
-        line = next((lines[path[:depth]] for depth in range(len(path), 0, -1) if path[:depth] in lines), None)
-        sentences.append(
-            (fault["type"] != "extra_forbidden", f"{source}{f', line {line}' if line else ''}: {sentence}")
-        )
+        sentences.append((fault["type"] != "extra_forbidden", f"{origins.of(path)}: {sentence}"))
     # A misspelt key also makes the right one missing, which would only repeat it.
     unknown = [text for other, text in sentences if not other]
     return InputError("\n".join((unknown or [text for _, text in sentences])[:10]))
@@ -201,8 +227,7 @@ def _resolved(name: str, keys: JobKeys) -> Job:
     return Job(name, keys, settings, search)
 
 
-def load_jobs(file: Path, overrides: Sequence[str] = ()) -> list[Job]:
-    """The file's one job, or those of its sweep. ``overrides`` are ``key=value`` with dotted keys."""
+def _read(file: Path) -> tuple[dict[str, Any], document.Lines]:
     try:
         if file.stat().st_size > document.MOST_BYTES:
             raise InputError(
@@ -218,30 +243,40 @@ def load_jobs(file: Path, overrides: Sequence[str] = ()) -> list[Job]:
         raise InputError(
             f"{file} is not a job: it needs the keys data and output. 'krr-dask init' writes one to start from."
         )
-    fixed = set()
+    return data, lines
+
+
+def _override(data: dict[str, Any], overrides: Sequence[str]) -> list[str]:
+    """Put the values into the data, and return their keys."""
+    keys: list[str] = []
     for override in overrides:
         key, equals, value = override.partition("=")
-        if not (key and equals):
+        if not ((key := key.strip()) and equals):
             raise InputError(f"--set takes key=value, such as model.lam=1e-5; got {override!r}.")
-        _assign(data, key.strip(), document.parse(value, f"--set {key}")[0])
-        lines.pop(tuple(key.split(".")), None)
-        fixed.add(key.strip())
-        if (
-            isinstance(data.get("model"), dict)
-            and (rival := _RIVALS.get(key.strip()))
-            and f"model.{rival}" not in fixed
-        ):
+        _assign(data, key, document.parse(value, f"--set {key}")[0], "--set")
+        keys.append(key)
+        if (rival := _RIVALS.get(key)) and f"model.{rival}" not in keys:
             data["model"].pop(rival, None)
+    return keys
+
+
+def _checked(values: dict[str, Any], folder: Path, origins: _Origins) -> Job:
+    try:
+        return _resolved(origins.name, JobKeys.model_validate(_filled(values, folder)))
+    except ValidationError as error:
+        raise _explained(error, origins) from None
+    except InputError as error:
+        raise InputError(f"{origins.of_message(str(error))}: {error}") from error
+
+
+def load_jobs(file: Path, overrides: Sequence[str] = ()) -> list[Job]:
+    """The file's one job, or those of its sweep. ``overrides`` are ``key=value`` with dotted keys."""
+    data, lines = _read(file)
+    overridden = _override(data, overrides)
     jobs = []
-    for point, values in _swept(data, fixed):
+    for point, values in _swept(data, set(overridden)):
         if point and isinstance(values.get("output"), str):
             values["output"] = f"{values['output'].rstrip('/')}/{point}"
-        name = f"{file} [{point}]" if point else str(file)
-        try:
-            keys = JobKeys.model_validate(_filled(values, file.absolute().parent))
-            jobs.append(_resolved(name, keys))
-        except ValidationError as error:
-            raise _explained(error, name, lines) from None
-        except InputError as error:
-            raise InputError(f"{name}: {error}") from error
+        origins = _Origins(f"{file} [{point}]" if point else str(file), lines, overridden)
+        jobs.append(_checked(values, file.absolute().parent, origins))
     return jobs

@@ -30,9 +30,8 @@ def parse(text: str, source: object) -> tuple[Any, Lines]:
         problem = str(getattr(error, "problem", None) or error).split(" with value ")[0].splitlines()[0]
         hint = " Indent with spaces, not tabs." if "\\t" in problem else ""
         hint = hint or " Put a Windows path in single quotes." * ("escape" in problem)
-        raise InputError(
-            f"{source}{f', line {mark.line + 1}' if mark else ''} is not valid YAML: {problem}.{hint}"
-        ) from None
+        line = f", line {mark.line + 1}" if mark and "\n" in text else ""
+        raise InputError(f"{source}{line} is not valid YAML: {problem}.{hint}") from None
     lines: Lines = {}
     count = 0
 

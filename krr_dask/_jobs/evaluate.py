@@ -8,12 +8,11 @@ import pyarrow as pa
 
 from krr_dask._jobs import metrics
 from krr_dask._jobs.dataset import Dataset
-from krr_dask._jobs.spool import Item, Spool, in_tasks, prediction_columns
+from krr_dask._jobs.spool import Checkpoint, Item, Spool, in_tasks, prediction_columns
 from krr_dask._model.model import Model
 from krr_dask._model.predict import Predictor
 from krr_dask._runtime.context import Context
 from krr_dask._tables.cells import note
-from krr_dask._types import State
 
 
 class Evaluation:
@@ -34,13 +33,13 @@ class Evaluation:
             else:
                 self.metrics = metrics.classification_metrics(model, self._scored(), self.sample)
 
-    def _items(self, state: State) -> Iterator[Item]:
-        for block, ids in self._dataset.test_blocks(state["rows"]):
+    def _items(self, done: Checkpoint) -> Iterator[Item]:
+        for block, ids in self._dataset.test_blocks(done.rows):
             # Targets and weights ride behind the identifiers, and are found by position.
-            for column in (*block.y.T, block.w):
-                ids = ids.append_column(f" {ids.num_columns}", pa.array(column))
             for rows in in_tasks(len(block), self._predictor):
-                yield block.X[rows], ids[rows], {}
+                labels = [*block.y[rows].T, block.w[rows]]
+                names = [*ids.column_names, *(f" {ids.num_columns + number}" for number in range(len(labels)))]
+                yield block.X[rows], pa.table([*ids[rows].columns, *labels], names=names), None
 
     def _split(self, table: Any) -> tuple[Any, Any]:
         at = table.num_columns - len(self._dataset.targets) - 1

@@ -15,6 +15,8 @@ from krr_dask.losses import Poisson, Quantile
 
 #: Test rows that the AUC, the intervals' width and the plots come from, for one output.
 SAMPLE_ROWS = 200_000
+#: With many outputs the sample has fewer rows, down to what an interval needs.
+_SAMPLE_VALUES, _USUAL_ROWS, _LEAST_ROWS = 2_000_000, 2000, 500
 #: Values of f, targets and weights.
 Scored = tuple[Array, Array, Array]
 
@@ -35,7 +37,8 @@ def halves(first: int, count: int) -> Array:
 def take_sample(stream: Iterable[Scored], total: int) -> Sample:
     parts, first = [], 0
     for f, y, w in stream:
-        own = (permuted(np.arange(first, first + len(w)), total, 0) < max(2000, SAMPLE_ROWS // f.shape[1])) & (w > 0)
+        rows = max(SAMPLE_ROWS // f.shape[1], min(_USUAL_ROWS, _SAMPLE_VALUES // f.shape[1]), _LEAST_ROWS)
+        own = (permuted(np.arange(first, first + len(w)), total, 0) < rows) & (w > 0)
         parts.append((f[own], y[own], w[own], halves(first, len(w))[own]))
         first += len(w)
     return Sample(*map(np.concatenate, zip(*parts, strict=True)))
@@ -50,7 +53,8 @@ def conformal_margins(model: Model, sample: Sample, level: float | None) -> Arra
         rank = math.ceil((len(own) + 1) * level - 1e-9)
         if rank > len(own):
             return None
-        margins.append(np.sort(own, axis=0)[rank - 1])
+        own.sort(axis=0)
+        margins.append(own[rank - 1].copy())
     return np.array(margins)
 
 
@@ -121,5 +125,6 @@ def classification_metrics(model: Model, stream: Iterable[Scored], sample: Sampl
         "log_loss": float(log_loss / weight) if model.has_probabilities else None,
         "auc": float(np.mean(areas)) if areas else None,
         "classes": model.classes.tolist(),
-        "confusion": confusion.tolist(),
+        # With many classes most cells are zero, and can be one object.
+        "confusion": [[cell or 0.0 for cell in row.tolist()] for row in confusion],
     }

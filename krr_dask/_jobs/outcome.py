@@ -5,10 +5,14 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from krr_dask._data.location import Location
+from krr_dask._runtime.context import explained
 from krr_dask.errors import InputError, KrrDaskError
+
+if TYPE_CHECKING:
+    from krr_dask._jobs.summary import Summary
 
 _log = logging.getLogger("krr_dask")
 
@@ -19,7 +23,7 @@ class Outcome:
     status: int
     summary: str
     output: Location | None = None
-    metrics: dict[str, Any] | None = None
+    metrics: "Summary | None" = None
 
 
 @contextmanager
@@ -43,4 +47,11 @@ def failure(error: Exception) -> tuple[int, str]:
     _log.debug("The error came from here:", exc_info=error)
     if isinstance(error, KrrDaskError):
         return 2 if isinstance(error, InputError) else 1, str(error)
+    if isinstance(error, OSError) and (message := explained(error)):
+        return 1, message
+    if isinstance(error, OSError) and error.filename:
+        return (
+            1,
+            f"Cannot use {error.filename}: {error.strerror}. Check the path and its permissions, or choose another.",
+        )
     return 1, f"{type(error).__name__}: {error} (run with --debug to see where)."

@@ -1,8 +1,9 @@
 """Predicting a file with a stored model, in memory that does not depend on its length."""
 
-import json
+import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -13,65 +14,49 @@ from krr_dask._data.location import Location
 from krr_dask._data.sizes import size_text
 from krr_dask._formats.identity import TEXT_KEYS, counted
 from krr_dask._jobs.lease import Lease
-from krr_dask._jobs.spool import Item, Spool, check_copied, prediction_columns
-from krr_dask._model.model import Model
+from krr_dask._jobs.matching import match_columns, named_coding
+from krr_dask._jobs.spool import Checkpoint, Item, Reading, Spool, check_copied, prediction_columns
 from krr_dask._model.predict import Predictor
-from krr_dask._runtime.budget import PROCESS_BYTES
+from krr_dask._runtime.budget import PROCESS_BYTES, Budget
 from krr_dask._runtime.context import Context, digest
 from krr_dask._runtime.opening import open_context
-from krr_dask._storage.model_store import open_model, read_manifest
-from krr_dask._tables.binary import MATRIX
-from krr_dask._tables.cells import CellReader, note
-from krr_dask._tables.coding import Coding, Column
+from krr_dask._storage.manifest import Interface, Manifest
+from krr_dask._storage.model_reading import coefficient_bytes, open_model
+from krr_dask._tables.cells import CellReader
 from krr_dask._tables.names import is_unnamed
 from krr_dask._tables.packing import copied_columns
 from krr_dask._tables.table import Dialect, Table
-from krr_dask._tables.writers import output_format, write_tables
-from krr_dask._types import State
+from krr_dask._tables.writers import group_bytes, output_format, write_tables
+from krr_dask._types import Array
 from krr_dask.errors import BudgetError, InputError
 
 #: Batches in flight, the spool and the writer.
 _WORKING_BYTES = 120e6
-
-
-def _coding(model: Model, interface: dict[str, Any], table: Table, keep: list[str]) -> Coding:
-    """The job's coding; for a model fitted in Python, its column names, or else the file's columns in order."""
-    names = interface["feature_names"]
-    coding = (
-        Coding.from_json(interface["coding"])
-        if "coding" in interface
-        else names and Coding([Column(name, "number") for name in names])
-    )
-    if coding and (
-        coding.texts or all(table.header.has(column.name) for column in coding.columns) or not table.header.has(MATRIX)
-    ):
-        return coding
-    matrix = [Column(MATRIX, "vector", model.features)]
-    if coding:
-        return replace(coding, columns=matrix)
-    if table.header.has(MATRIX) and table.files[0].delimiter is None and "x" not in table.header.names:
-        return Coding(matrix)
-    names = [name for name in table.header.names if name not in keep and not is_unnamed(name)]
-    if len(names) not in (1, model.features):
-        raise InputError(
-            f"The model was fitted on {model.features} unnamed features, but {table.location} has "
-            f"{len(names)} columns. "
-            "Give just the features, in order, and name any others with --keep."
-        )
-    note("The model was fitted without column names, so the file's columns are taken in order.")
-    return Coding([Column(name, "number", model.features // len(names)) for name in names])
+#: Coefficients up to this size are part of that.
+_SMALL_MODEL_BYTES = 16e6
 
 
 class _Prediction:
-    def __init__(self, table: Table, coding: Coding, predictor: Predictor, keep: list[str]) -> None:
-        self._table, self._coding, self._predictor, self._keep = table, coding, predictor, keep
-        self._names = list(dict.fromkeys([column.name for column in coding.columns] + keep))
-        table.require(self._names)
+    """One file and one model, checked against each other."""
 
-    def items(self, state: State) -> Iterator[Item]:
-        saved = json.loads(state.get("reading", '{"position": [0, 0], "found": {}, "counts": {}}'))
-        table, counts = self._table, Counter(saved["counts"])
-        reader = CellReader(table.dialect, self._coding.missing != "error", saved["found"], self._coding.conventions)
+    def __init__(self, table: Table, predictor: Predictor, interface: Interface, keep: list[str]) -> None:
+        self._table, self._predictor = table, predictor
+        self.keep = table.header.matching(keep, "column to keep")
+        self._coding = match_columns(named_coding(interface), predictor.model.features, table, self.keep)
+        self._names = list(dict.fromkeys([column.name for column in self._coding.columns] + self.keep))
+        table.require(self._names)
+        outputs = len(predictor.model.intercept)
+        self._targets = interface.targets or [str(number) for number in range(outputs)]
+        self._margin = None if interface.interval is None else np.array(interface.interval.margin, float)
+        check_copied(self.keep, self._columns(np.empty((0, outputs * (1 + (predictor.posterior is not None))))))
+
+    def _columns(self, values: Array) -> dict[str, Array]:
+        return prediction_columns(self._predictor, self._targets, values, self._margin)
+
+    def _items(self, done: Checkpoint) -> Iterator[Item]:
+        saved = done.reading or Reading()
+        table, counts = self._table, Counter(saved.counts)
+        reader = CellReader(table.dialect, self._coding.missing != "error", dict(saved.found), self._coding.conventions)
         width = sum(column.width + len(column.levels) for column in self._coding.columns)
         step = min(self._predictor.task_rows(), max(64, (1 << 20) // min(width, 4096)))
         # Other columns tell a row whose features are all missing from an empty line.
@@ -81,46 +66,76 @@ class _Prediction:
             else []
         )
         names = list(dict.fromkeys(self._names + [name for name in others if others.count(name) == 1][:8]))
-        for batch, (file, done) in table.batches(names, tuple(saved["position"])):
+        for batch, (file, read) in table.batches(names, saved.position):
             blank = reader.blank_rows(batch)
-            if batch.delimiter and done == batch.count > step:  # a whole batch shows the conventions best
+            if batch.delimiter and read == batch.count > step:  # a whole batch shows the conventions best
                 reader.numbers(batch, {c.name: c.kind for c in self._coding.columns if c.kind != "text"})
             for start in range(0, batch.count, step):
                 piece, own = batch.part(start, start + step), blank[start : start + step]
                 X, usable = self._coding.apply(reader, piece, own, counts)
-                reading = {
-                    "position": [file, done - batch.count + start + piece.count],
-                    "found": reader.found,
-                    "counts": counts,
-                }
-                yield (
-                    X,
-                    pa.table(copied_columns(piece, self._keep) | {" usable": usable}).filter(~own),
-                    {"reading": json.dumps(reading)},
-                )
+                position = file, read - batch.count + start + piece.count
+                copied = pa.table(copied_columns(piece, self.keep) | {" usable": usable}).filter(~own)
+                yield X, copied, Reading(position=position, found=reader.found, counts=counts)
+
+    def spooled(self, context: Context) -> Spool:
+        """Predict the rows that are not predicted yet."""
+        spool = Spool(context)
+        spool.fill(self._predictor, self._items, self._table.row_count() or 1)
+        if spool.done.rows == 0 or spool.done.reading is None:
+            raise InputError(f"{self._table.location} has a header but no rows.")
+        self._coding.report(Counter(spool.done.reading.counts))
+        return spool
+
+    def tables(self, spool: Spool) -> Iterator[Any]:
+        for values, table in spool:
+            usable = table[" usable"].to_numpy()
+            positions = pa.array(np.cumsum(usable) - 1, mask=~usable)
+            columns = {name: pa.array(own).take(positions) for name, own in self._columns(values).items()}
+            yield pa.table({name: table[name] for name in table.column_names[:-1]} | columns)
 
 
-def _tables(spool: Spool, predictor: Predictor, targets: list[str], margin: Any) -> Iterator[Any]:
-    for values, table in spool:
-        usable = table[" usable"].to_numpy()
-        positions = pa.array(np.cumsum(usable) - 1, mask=~usable)
-        columns = {
-            name: pa.array(own).take(positions)
-            for name, own in prediction_columns(predictor, targets, values, margin).items()
-        }
-        yield pa.table({name: table[name] for name in table.column_names[:-1]} | columns)
-
-
-def _open(context: Context, location: Location, trust: bool, with_std: bool) -> tuple[Predictor, dict[str, Any]]:
-    budget = context.budget
-    if budget.driver < _WORKING_BYTES:
+def _spare_bytes(budget: Budget, model: Location) -> float:
+    """What the limit leaves beside the work itself and the model's coefficients."""
+    needed = _WORKING_BYTES + max(coefficient_bytes(model) - _SMALL_MODEL_BYTES, 0) * (2 if budget.workers else 1)
+    if budget.driver < needed:
         raise BudgetError(
-            f"Predicting needs {size_text(_WORKING_BYTES + budget.reserved)} of memory, but the limit is "
+            f"Predicting needs {size_text(needed + budget.reserved)} of memory, but the limit is "
             f"{size_text(budget.limit)}. Raise it."
         )
-    room = (budget.driver - _WORKING_BYTES) / (4 if budget.workers else 2)
-    model, interface = open_model(location, trust, min(room, budget.worker / 2) if budget.workers else room, with_std)
-    return Predictor.of(model, with_std, replace(budget, reserved=budget.reserved + _WORKING_BYTES)), interface
+    return budget.driver - needed
+
+
+def _open_model(
+    budget: Budget, spare: float, location: Location, trust: bool, with_std: bool
+) -> tuple[Predictor, Manifest]:
+    hold = min(spare / 4, budget.worker / 2) if budget.workers else spare / 2
+    model, manifest = open_model(location, trust, hold, with_std)
+    return Predictor.of(model, with_std, replace(budget, reserved=budget.limit - spare)), manifest
+
+
+def _open_table(source: Location, output: Location, interface: Interface, keep: list[str], dialect: Dialect) -> Table:
+    coding = named_coding(interface)
+    wanted = [column.name for column in coding.columns] if coding else keep
+    table = Table(source, wanted, replace(dialect, na_values=coding.na_values if coding else ()))
+    if any(output.holds(file.location) for file in table.files):
+        raise InputError(f"The output {output} is the input. Choose another name.")
+    return table
+
+
+@contextmanager
+def _work_beside(output: Location, key: str) -> Iterator[tuple[Lease, Location]]:
+    """A hidden folder that stays only while there is something in it to resume."""
+    work = output.parent / f".{output.name}.work"
+    with Lease(work) as lease:
+        try:
+            yield lease, work / key
+        except InputError:  # mended input has another key, so nothing here could be used again
+            (work / key).remove()
+            raise
+        for name in work.names():
+            if re.fullmatch(r"[0-9a-f]{20}|draft", name):
+                (work / name).remove()
+    work.remove_if_empty()
 
 
 def predict_file(
@@ -136,39 +151,18 @@ def predict_file(
     memory_limit: str | None,
 ) -> int:
     """Returns the number of rows. An interrupted run resumes from a hidden folder beside the output."""
-    if output.name == "-":
-        raise InputError(
-            "Predictions are written to a file, not to standard output. Give a name such as predictions.csv."
-        )
     kind = output_format(output, as_folder)
     with open_context(memory_limit, PROCESS_BYTES) as base:
-        predictor, interface = _open(base, model, trust, with_std)
-        stored = interface.get("coding", {})
-        wanted = [column["name"] for column in stored.get("columns", [])] or interface["feature_names"] or keep
-        table = Table(source, wanted, replace(dialect, na_values=stored.get("na_values", ())))
-        if any(f"{file.location}/".startswith(f"{output}/") for file in table.files):
-            raise InputError(f"The output {output} is the input. Choose another name.")
-        keep = table.header.matching(keep, "column to keep")
-        coding = _coding(predictor.model, interface, table, keep)
-        prediction, outputs = _Prediction(table, coding, predictor, keep), len(predictor.model.intercept)
-        targets = interface.get("targets") or [str(number) for number in range(outputs)]
-        margin = np.array(interface["interval"]["margin"]) if interface.get("interval") else None
-        check_copied(keep, prediction_columns(predictor, targets, np.empty((0, outputs * (1 + with_std))), margin))
-        work = output.parent / f".{output.name}.work"
+        spare = _spare_bytes(base.budget, model)
+        predictor, manifest = _open_model(base.budget, spare, model, trust, with_std)
+        table = _open_table(source, output, manifest.interface, keep, dialect)
+        prediction = _Prediction(table, predictor, manifest.interface, keep)
         text_format = counted(asdict(dialect), asdict(Dialect()), TEXT_KEYS)
-        key = digest(read_manifest(model)["generation"], table.fingerprint(), keep, with_std, text_format)
-        with Lease(work) as lease:
-            try:
-                with base.checkpointed(work / key, keep=True) as context:
-                    spool = Spool(context)
-                    spool.fill(predictor, prediction.items, table.row_count() or 1)
-                    if spool.state["rows"] == 0:
-                        raise InputError(f"{source} has a header but no rows.")
-                    coding.report(Counter(json.loads(spool.state["reading"])["counts"]))
-                    lease.confirm()
-                    write_tables(output, kind, _tables(spool, predictor, targets, margin), work / "draft")
-            except InputError:  # mended input has another key, so nothing here could be used again
-                (work / key).remove()
-                raise
-        work.remove()
-    return int(spool.state["rows"])
+        key = digest(manifest.generation, table.fingerprint(), prediction.keep, with_std, text_format)
+        with _work_beside(output, key) as (lease, folder), base.checkpointed(folder, keep=True) as context:
+            spool = prediction.spooled(context)
+            lease.confirm()
+            write_tables(
+                output, kind, prediction.tables(spool), folder / "draft", group_bytes(_WORKING_BYTES + spare / 2)
+            )
+    return spool.done.rows

@@ -12,6 +12,7 @@ from krr_dask._jobs.charts import COLOURS, Series, bars, figure, number_text, pl
 from krr_dask._jobs.config import Job
 from krr_dask._jobs.dataset import Dataset
 from krr_dask._jobs.metrics import Sample, class_scores
+from krr_dask._jobs.summary import Summary
 from krr_dask._model.model import Model, probabilities
 from krr_dask.losses import Quantile
 
@@ -40,7 +41,7 @@ def _facts(title: str, rows: dict[str, Any]) -> str:
 
 
 def _regression(model: Model, sample: Sample, targets: list[str]) -> Iterator[str]:
-    predicted, shown = model.response(sample.f), slice(None, None, -(-len(sample.w) // _DOTS))
+    predicted, shown = model.response(sample.f[:, :_MOST_TARGETS]), slice(None, None, -(-len(sample.w) // _DOTS))
     for column, name in enumerate(targets[:_MOST_TARGETS]):
         actual, own = sample.y[:, column], predicted[:, column]
         ends, errors = np.array([actual[shown].min(), actual[shown].max()]), actual - own
@@ -98,7 +99,7 @@ def _classification(model: Model, sample: Sample, test: dict[str, Any]) -> Itera
             kept = np.unique(np.linspace(0, len(false) - 1, 300).astype(int))
             curves.append(Series(false[kept], true[kept], label=labels[number]))
             if model.has_probabilities:
-                chance = probabilities(sample.f)[:, number]
+                chance = (probabilities(sample.f) if len(labels) == 2 else scores)[:, number]
                 bins = np.minimum((10 * chance).astype(int), 9)
                 weight, stated, seen = (np.bincount(bins, sample.w * values, 10) for values in (1, chance, member))
                 calibration.append(
@@ -138,33 +139,35 @@ def _tuning(tuning: dict[str, Any], features: list[str]) -> Iterator[str]:
         yield bars("Relevance: each feature's spread over its learned length scale", dict(ranked[:_MOST_FEATURES]))
 
 
-def _fit(job: Job, model: Model, metrics: dict[str, Any]) -> Iterator[str]:
+def _fit(job: Job, model: Model, metrics: Summary) -> Iterator[str]:
     settings, plan, measure = (
         model.settings,
-        metrics["plan"],
+        metrics.plan,
         "relative residual" if model.settings.is_ridge else "relative gap",
     )
     kernel, loss = (value if isinstance(value, str) else repr(value) for value in (settings.kernel, settings.loss))
     rows = {
         "kernel": kernel,
         "loss": loss,
-        "training rows": metrics["n_train"],
-        "test rows": metrics["n_test"],
-        "features": metrics["n_features"],
+        "training rows": metrics.n_train,
+        "test rows": metrics.n_test,
+        "features": metrics.n_features,
     }
-    rows |= {_name(key): metrics[key] for key in ("alpha", "gamma", "length_scale", "iterations", "duality_gap")}
-    yield _facts("Model", rows | {measure: metrics["residual"], "resumed from": metrics["resumed_from"] or None})
+    rows |= {
+        _name(key): getattr(metrics, key) for key in ("alpha", "gamma", "length_scale", "iterations", "duality_gap")
+    }
+    yield _facts("Model", rows | {measure: metrics.residual, "resumed from": metrics.resumed_from or None})
     yield _facts(
         "Plan",
         {
-            "solver": f"{metrics['solver']}, because {metrics['reason']}",
-            "route": metrics["route"],
-            "components": metrics["n_components"],
-            "tiles": metrics["tiles"],
-            "preconditioner rank": metrics["preconditioner_rank"] or None,
-            "memory, at most": size_text(plan["memory"]),
-            "on each worker": size_text(plan["worker_memory"]) if plan["worker_memory"] else None,
-            "scratch disk": size_text(plan["disk"]) if plan["disk"] else None,
+            "solver": f"{metrics.solver}, because {metrics.reason}",
+            "route": metrics.route,
+            "components": metrics.n_components,
+            "tiles": metrics.tiles,
+            "preconditioner rank": metrics.preconditioner_rank or None,
+            "memory, at most": size_text(plan.memory or 0),
+            "on each worker": size_text(plan.worker_memory) if plan.worker_memory else None,
+            "scratch disk": size_text(plan.disk) if plan.disk else None,
         },
     )
     if len(history := np.array(model.facts["history"])) > 1:
@@ -173,40 +176,40 @@ def _fit(job: Job, model: Model, metrics: dict[str, Any]) -> Iterator[str]:
         yield plot("Convergence", "iteration", measure, [Series(steps, history), goal], log_y=True)
     yield bars(
         "Time by stage, in this run",
-        {name: value for name, value in metrics["stage_seconds"].items() if value >= 0.005},
+        {name: value for name, value in metrics.stage_seconds.items() if value >= 0.005},
         " s",
     )
 
 
-def render_report(job: Job, model: Model, dataset: Dataset, metrics: dict[str, Any], sample: Sample | None) -> str:
-    test, sections = metrics.get("test", {}), dict[str, Iterator[str]]()
+def render_report(job: Job, model: Model, dataset: Dataset, metrics: Summary, sample: Sample | None) -> str:
+    test, sections = metrics.test, dict[str, Iterator[str]]()
     if sample is not None and test:
         sections["Test rows"] = (
             _regression(model, sample, dataset.targets)
             if model.classes is None
             else _classification(model, sample, test)
         )
-    if "tuning" in metrics:
-        sections["Tuning"] = _tuning(metrics["tuning"], dataset.coding.feature_names())
+    if metrics.tuning:
+        sections["Tuning"] = _tuning(metrics.tuning, dataset.coding.feature_names())
     sections["The fit"] = _fit(job, model, metrics)
-    cards = {_name(name): value for name, value in test.items() if isinstance(value, float)}
+    cards = {_name(name): value for name, value in metrics.scores.items()}
     if "coverage" in cards:
         wanted = (
             f"the {loss.quantile:g} quantile"
             if isinstance(loss := model.settings.make_loss(), Quantile)
-            else f"{100 * metrics['interval']['level']:g}% intervals"
+            else f"{100 * (job.keys.interval or 0):g}% intervals"
         )
         cards[f"coverage of {wanted}"] = cards.pop("coverage")
-    kind = "An approximate" if metrics["approximate"] else "An exact"
-    state = "converged" if metrics["converged"] else "<strong>did not converge</strong>"
+    kind = "An approximate" if metrics.approximate else "An exact"
+    state = "converged" if metrics.converged else "<strong>did not converge</strong>"
     title = escape(f"{job.output.name}: {_text(dataset.targets)}")
     body = [
-        f"<h1>{title}</h1><p>{kind} model of {metrics['n_train']:,} rows. The {metrics['solver']} solver {state}.</p>",
+        f"<h1>{title}</h1><p>{kind} model of {metrics.n_train:,} rows. The {metrics.solver} solver {state}.</p>",
         '<div class="cards">'
         + "".join(f"<div><b>{_text(value)}</b>{escape(name)}</div>" for name, value in cards.items())
         + "</div>",
         "" if test else "<p>This job has no test rows. Set data.test_fraction or data.test to measure its error.</p>",
-        *(f'<p class="warning">{escape(message)}</p>' for message in metrics["notes"]),
+        *(f'<p class="warning">{escape(message)}</p>' for message in metrics.notes),
         *(f'<h2>{name}</h2><div class="figures">{"".join(figures)}</div>' for name, figures in sections.items()),
         f"<h2>Job</h2><details><summary>Every setting</summary><pre>{escape(job.text())}</pre></details>",
     ]

@@ -1,12 +1,10 @@
 """One job, from its files to its output folder."""
 
 import dataclasses
-import json
 import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from krr_dask._data.location import Location
 from krr_dask._data.rows import Block
@@ -17,26 +15,30 @@ from krr_dask._jobs.dataset import Dataset, make_dataset
 from krr_dask._jobs.evaluate import Evaluation
 from krr_dask._jobs.ingest import ingest
 from krr_dask._jobs.lease import Lease
+from krr_dask._jobs.outputs import finished, require_room
 from krr_dask._jobs.report import render_report
 from krr_dask._jobs.source import Source
+from krr_dask._jobs.summary import FORMAT as SUMMARY_FORMAT
+from krr_dask._jobs.summary import PlanSummary, Summary, write_summary
 from krr_dask._model.model import Model
 from krr_dask._plan.sizes import Plan
 from krr_dask._runtime.budget import PROCESS_BYTES
 from krr_dask._runtime.context import Context, digest
 from krr_dask._runtime.opening import open_context
+from krr_dask._runtime.progress import Progress
 from krr_dask._solvers.exact import kernel_identity
-from krr_dask._storage.model_store import describe_settings, plain, read_manifest, save_model
-from krr_dask._tables.writers import write_tables
+from krr_dask._storage.manifest import Interface, Interval, plain
+from krr_dask._storage.model_settings import describe_settings
+from krr_dask._storage.model_store import save_model
+from krr_dask._tables.writers import group_bytes, write_tables
 from krr_dask._training.fit import fit
 from krr_dask._tuning import folds
 from krr_dask._tuning.search import tune
 from krr_dask._version import __version__
-from krr_dask.errors import InputError
 
-#: Of metrics.json, and of the blocks in a work folder.
+#: Of the blocks in a work folder.
 FORMAT = 1
 _log = logging.getLogger("krr_dask")
-_OUTPUTS = ("job.yaml", "metrics.json", "predictions.parquet", "report.html")
 _PATHS = frozenset({"train", "test", "test_target"})
 #: Below this size, reading all the data is quicker than planning twice.
 _LARGE_BYTES = 20e6
@@ -53,6 +55,10 @@ class Inputs:
     test: Source | None
     #: A digest of the files' bytes and of how they are parsed.
     content: str
+
+    @property
+    def files(self) -> list[Location]:
+        return [file.location for source in (self.train, self.test) if source for file in source.table.files]
 
 
 def open_inputs(job: Job, known: dict[str, str]) -> Inputs:
@@ -79,35 +85,21 @@ def _identity(job: Job, inputs: Inputs) -> dict[str, str]:
     }
 
 
-def finished(job: Job, inputs: Inputs, force: bool) -> dict[str, Any] | None:
-    """The metrics of this very job if it has finished. Raises if the folder holds another's model."""
-    model, record, identity = job.output / "model.zarr", job.output / "metrics.json", _identity(job, inputs)
-    if not model.exists():
-        if not force and (taken := [name for name in _OUTPUTS if (job.output / name).exists()]):
-            raise InputError(
-                f"{job.output} holds {', '.join(taken)} but no model. Choose another output, or replace "
-                "them with --force."
-            )
-        return None
-    try:
-        stored = read_manifest(model)["interface"].get("job", {})
-    except InputError:
-        if all(name.startswith(("arrays-", ".")) for name in model.names()):  # its first write was cut short
-            return None
-        raise
-    if force:
-        return None
-    if stored != identity:
-        changed = " and ".join(part for part in identity if stored.get(part) != identity[part])
-        raise InputError(
-            f"{job.output} holds a finished model, made from other {changed}. Run with --force to replace it, or "
-            "choose another output."
-        )
-    try:
-        metrics = json.loads(record.read())
-    except (FileNotFoundError, ValueError):  # stopped between the model and its metrics
-        return None
-    return metrics if metrics.get("job") == identity else None
+def earlier_result(job: Job, inputs: Inputs, force: bool) -> Summary | None:
+    """None if the job is to run. Raises if it may not."""
+    require_room(job.output, inputs.files)
+    return None if force else finished(job.output, _identity(job, inputs))
+
+
+def _read(base: Context, job: Job, inputs: Inputs, shared: Location) -> tuple[Dataset, list[int]]:
+    """The rows, and the sizes of the blocks in which the training file was parsed."""
+    with base.checkpointed(shared / f"data-{inputs.content}", keep=True) as context:
+        train = ingest(context, inputs.train, context.scratch / "train")
+        test = ingest(context, inputs.test, context.scratch / "test", train) if inputs.test else None
+        dataset = make_dataset(context, job.keys.data, job.keys.seed, train, test)
+    rows, tested = dataset.train.rows, f", testing on {dataset.test.count:,}" if dataset.test else ""
+    _log.info("Training on %s rows of %s features%s.", f"{rows.count:,}", f"{rows.features:,}", tested)
+    return dataset, train.sizes.tolist()
 
 
 def _train(context: Context, job: Job, dataset: Dataset) -> Model:
@@ -126,35 +118,78 @@ def _train(context: Context, job: Job, dataset: Dataset) -> Model:
     return tune(context, dataset.train, job.settings, job.search, make_folds, identity, planning.fold_count(job))
 
 
-def _interface(job: Job, dataset: Dataset, evaluation: Evaluation | None, identity: dict[str, str]) -> dict[str, Any]:
-    settings, margins = job.settings, None if evaluation is None else evaluation.margins
-    return {
-        "estimator": "KernelClassifier"
+def _fit_folder(job: Job, identity: dict[str, str], dataset: Dataset, plan: Plan, sizes: list[int]) -> Location:
+    rows = dataset.train.rows
+    code = job.settings.kernel == "precomputed" or kernel_identity(
+        job.settings.make_kernel(rows.features), rows.block(0).X
+    )
+    folder = job.work / f"fit-{digest(identity, code, plan.solver, plan.route, sizes)}"
+    if not folder.exists() and any(name.startswith("fit-") for name in job.work.names()):
+        _log.info("The unfinished work in %s is for other data, settings or solver route, and is set aside.", job.work)
+    return folder
+
+
+def _interface(job: Job, dataset: Dataset, evaluation: Evaluation | None, identity: dict[str, str]) -> Interface:
+    settings, columns = job.settings, dataset.coding.columns
+    interval = None
+    if evaluation and evaluation.margins is not None and job.keys.interval is not None:
+        interval = Interval(level=job.keys.interval, margin=evaluation.margins[2].tolist())
+    return Interface(
+        estimator="KernelClassifier"
         if settings.classifies
         else "KernelRidge"
         if settings.is_ridge
         else "KernelRegressor",
-        "parameters": {},
-        "flat": len(dataset.targets) == 1,
-        "feature_names": None
-        if any(c.kind == "vector" for c in dataset.coding.columns)
-        else [c.name for c in dataset.coding.columns],
-        "coding": dataset.coding.to_json(),
-        "targets": dataset.targets,
-        "interval": None if margins is None else {"level": job.keys.interval, "margin": margins[2].tolist()},
-        "job": identity,
-    }
+        parameters={},
+        flat=len(dataset.targets) == 1,
+        feature_names=None if any(c.kind == "vector" for c in columns) else [c.name for c in columns],
+        coding=dataset.coding.to_json(),
+        targets=dataset.targets,
+        interval=interval,
+        job=identity,
+    )
 
 
-def _metrics(context: Context, model: Model, dataset: Dataset, plan: Plan, interface: dict[str, Any]) -> dict[str, Any]:
-    facts = {name: value for name, value in model.facts.items() if name != "history"}
-    return facts | {
-        "format": FORMAT,
+@dataclass(frozen=True)
+class _Result:
+    dataset: Dataset
+    plan: Plan
+    model: Model
+    fit_seconds: float
+    evaluation: Evaluation | None
+    interface: Interface
+
+
+def _fit_and_test(context: Context, job: Job, dataset: Dataset, plan: Plan, identity: dict[str, str]) -> _Result:
+    started = time.monotonic()
+    model = _train(context, job, dataset)
+    seconds = time.monotonic() - started
+    evaluation = Evaluation(context, model, dataset, job.keys.interval) if dataset.test else None
+    return _Result(dataset, plan, model, seconds, evaluation, _interface(job, dataset, evaluation, identity))
+
+
+def _write_model_and_predictions(context: Context, output: Location, result: _Result, lease: Lease) -> None:
+    with context.progress.stage("writing"):
+        lease.confirm()
+        context.journal.flush()
+        save_model(output / "model.zarr", result.model, result.interface.to_json())
+        # metrics.json marks a finished job, so it goes before the other files change, and comes back last.
+        for name in ("metrics.json", "predictions.parquet"):
+            (output / name).remove()
+        if result.evaluation:
+            tables, draft = result.evaluation.tables(), output / ".predictions.draft"
+            write_tables(output / "predictions.parquet", "parquet", tables, draft, group_bytes(context.budget.driver))
+
+
+def _summary(progress: Progress, result: _Result, seconds: float, notes: list[str]) -> Summary:
+    model, dataset, plan = result.model, result.dataset, result.plan
+    values = model.facts | {
+        "format": SUMMARY_FORMAT,
         "version": __version__,
-        "job": interface["job"],
-        "residual": max(facts["residual"]),
-        "duality_gap": max(facts["duality_gap"]),
-        "resumed_from": context.progress.resumed_from,
+        "job": result.interface.job,
+        "residual": max(model.facts["residual"]),
+        "duality_gap": max(model.facts["duality_gap"]),
+        "resumed_from": progress.resumed_from,
         "alpha": model.alpha.tolist() if len(set(model.alpha)) > 1 else float(model.alpha[0]),
         "gamma": model.settings.gamma,
         "length_scale": model.settings.length_scale,
@@ -162,72 +197,43 @@ def _metrics(context: Context, model: Model, dataset: Dataset, plan: Plan, inter
         "n_test": 0 if dataset.test is None else dataset.test.count,
         "dropped_rows": dataset.counts["dropped"],
         "filled_rows": dataset.counts["filled"],
-        "interval": interface["interval"],
-        "plan": {name: getattr(plan, name) for name in ("memory", "worker_memory", "disk", "passes", "seconds")},
+        "interval": result.interface.interval,
+        "plan": PlanSummary(
+            memory=plan.memory,
+            worker_memory=plan.worker_memory,
+            disk=plan.disk,
+            passes=plan.passes,
+            seconds=plan.seconds,
+        ),
+        "fit_seconds": result.fit_seconds,
+        "total_seconds": seconds,
+        "stage_seconds": dict(progress.seconds),
+        "notes": notes,
     }
+    return Summary.model_validate(plain(values | ({"test": result.evaluation.metrics} if result.evaluation else {})))
 
 
-def run_job(
-    job: Job, inputs: Inputs, lease: Lease, shared: Location, shares_tiles: bool, notes: list[str]
-) -> dict[str, Any]:
+def _write_records(job: Job, result: _Result, summary: Summary) -> None:
+    report = render_report(
+        job, result.model, result.dataset, summary, result.evaluation.sample if result.evaluation else None
+    )
+    (job.output / "job.yaml").write(job.text().encode())
+    (job.output / "report.html").write(report.encode())
+    write_summary(job.output / "metrics.json", summary)
+
+
+def run_job(job: Job, inputs: Inputs, lease: Lease, shared: Location, shares_tiles: bool, notes: list[str]) -> Summary:
     """Fit, test and publish. Parsed data goes under ``shared``; ``notes`` gathers the warnings meanwhile."""
     identity, started = _identity(job, inputs), time.monotonic()
     with open_context(job.settings.memory_limit, PROCESS_BYTES) as base:
         base.runner.require(shared)
         base.runner.require(job.work)
-        with base.checkpointed(shared / f"data-{inputs.content}", keep=True) as context:
-            train = ingest(context, inputs.train, context.scratch / "train")
-            test = ingest(context, inputs.test, context.scratch / "test", train) if inputs.test else None
-            dataset = make_dataset(context, job.keys.data, job.keys.seed, train, test)
-        rows = dataset.train.rows
-        _log.info(
-            "Training on %s rows of %s features%s.",
-            f"{rows.count:,}",
-            f"{rows.features:,}",
-            f", testing on {dataset.test.count:,}" if dataset.test else "",
-        )
+        dataset, sizes = _read(base, job, inputs, shared)
         plan = planning.plan_job(base, job, dataset.train)
-        code = job.settings.kernel == "precomputed" or kernel_identity(
-            job.settings.make_kernel(rows.features), rows.block(0).X
-        )
-        folder = job.work / f"fit-{digest(identity, code, plan.solver, plan.route, train.sizes.tolist())}"
-        if not folder.exists() and any(name.startswith("fit-") for name in job.work.names()):
-            _log.info(
-                "The unfinished work in %s is for other data, settings or solver route, and is set aside.", job.work
-            )
         base = dataclasses.replace(base, shared_tiles=shared / f"tiles-{inputs.content}" if shares_tiles else None)
-        with base.checkpointed(folder, keep=True) as context:
-            fit_started = time.monotonic()
-            model = _train(context, job, dataset)
-            fit_seconds = time.monotonic() - fit_started
-            evaluation = Evaluation(context, model, dataset, job.keys.interval) if dataset.test else None
-            interface = _interface(job, dataset, evaluation, identity)
-            metrics = _metrics(context, model, dataset, plan, interface)
-            # metrics.json marks a finished job, so it goes first and comes back last.
-            with context.progress.stage("writing"):
-                lease.confirm()
-                context.journal.flush()
-                save_model(job.output / "model.zarr", model, interface)
-                for name in ("metrics.json", "predictions.parquet"):
-                    (job.output / name).remove()
-                if evaluation:
-                    write_tables(
-                        job.output / "predictions.parquet",
-                        "parquet",
-                        evaluation.tables(),
-                        job.output / ".predictions.draft",
-                    )
-        timings = {
-            "fit_seconds": fit_seconds,
-            "total_seconds": time.monotonic() - started,
-            "stage_seconds": dict(base.progress.seconds),
-        }
-        metrics = plain(metrics | timings | ({"test": evaluation.metrics} if evaluation else {}) | {"notes": notes})
-        (job.output / "job.yaml").write(job.text().encode())
-        (job.output / "report.html").write(
-            render_report(job, model, dataset, metrics, evaluation.sample if evaluation else None).encode()
-        )
-        (job.output / "metrics.json").write(
-            json.dumps(metrics, indent=2, ensure_ascii=False).encode() + b"\n", durable=True
-        )
-    return metrics
+        with base.checkpointed(_fit_folder(job, identity, dataset, plan, sizes), keep=True) as context:
+            result = _fit_and_test(context, job, dataset, plan, identity)
+            _write_model_and_predictions(context, job.output, result, lease)
+        summary = _summary(base.progress, result, time.monotonic() - started, notes)
+        _write_records(job, result, summary)
+    return summary

@@ -3,14 +3,17 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from krr_dask._data.arrays import BLOCK_BYTES
 from krr_dask._model.model import probabilities
 from krr_dask._model.predict import Predictor
 from krr_dask._runtime.context import Context
+from krr_dask._storage.manifest import Record
 from krr_dask._tables.packing import pack_table, unpack_table
 from krr_dask._tiles.base import spans
 from krr_dask._types import Array, Matrix, State
@@ -19,8 +22,35 @@ from krr_dask.losses import Poisson
 
 _FILE_ROWS = 1 << 17
 _FILE_SECONDS = 2.0
-#: Features, a table of what goes with each row, and the state from which to go on after these rows.
-Item = tuple[Matrix, Any, State]
+
+
+class Reading(Record):
+    """How far a file has been read, and what was seen on the way. The fields are the stored keys."""
+
+    position: tuple[int, int] = (0, 0)
+    #: The conventions of the columns, such as their decimal marks.
+    found: dict[str, str] = {}
+    counts: dict[str, int] = {}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    files: int = 0
+    rows: int = 0
+    reading: Reading | None = None
+
+    @classmethod
+    def from_state(cls, state: State) -> "Checkpoint":
+        reading = Reading.model_validate_json(state["reading"]) if "reading" in state else None
+        return cls(state["files"], state["rows"], reading)
+
+    def to_state(self) -> State:
+        reading = {} if self.reading is None else {"reading": self.reading.model_dump_json()}
+        return {"files": self.files, "rows": self.rows, **reading}
+
+
+#: Features, a table of what goes with each row, and how far the file has been read after these rows.
+Item = tuple[Matrix, Any, Reading | None]
 
 
 def _predict(predictor: Predictor, X: Matrix) -> Array:
@@ -30,54 +60,51 @@ def _predict(predictor: Predictor, X: Matrix) -> Array:
 class Spool:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self.state: State = context.load("predictions") or {"files": 0, "rows": 0}
+        state = context.load("predictions")
+        self.done = Checkpoint.from_state(state) if state else Checkpoint()
         try:
             deque(self, maxlen=0)
         except StorageError:
-            self.state = {"files": 0, "rows": 0}
+            self.done = Checkpoint()
 
     def _file(self, number: int) -> Any:
         return self._context.scratch / f"predictions/{number:08d}.npz"
 
     def __iter__(self) -> Iterator[tuple[Array, Any]]:
-        for number in range(self.state["files"]):
+        for number in range(self.done.files):
             stored = self._file(number).read_arrays()
             yield stored["values"], unpack_table(stored["table"])
 
-    def fill(self, predictor: Predictor, items: Callable[[State], Iterator[Item]], total: int) -> None:
-        """``items`` yields the rows that follow a state. Each item should be about one task's work."""
-        context, order = self._context, deque[tuple[Any, State]]()
+    def _append(self, values: list[Array], tables: list[Any], reading: Reading | None) -> None:
+        joined = pa.concat_tables(tables, promote_options="permissive")
+        self._file(self.done.files).write_arrays({"values": np.concatenate(values), "table": pack_table(joined)})
+        self.done = Checkpoint(self.done.files + 1, self.done.rows + len(joined), reading)
+        self._context.record("predictions", self.done.to_state())
+
+    def fill(self, predictor: Predictor, items: Callable[[Checkpoint], Iterator[Item]], total: int) -> None:
+        """``items`` yields the rows that follow a checkpoint. Each item should be about one task's work."""
+        context, order = self._context, deque[tuple[Any, Reading | None]]()
         shared = context.runner.share(predictor)
 
         def tasks() -> Iterator[tuple]:
-            for X, table, state in items(self.state):
-                order.append((table, state))
+            for X, table, reading in items(self.done):
+                order.append((table, reading))
                 yield shared, X
 
-        values, tables, written_at, state = list[Array](), list[Any](), time.monotonic(), self.state
-
-        def write() -> None:
-            joined = pa.concat_tables(tables, promote_options="permissive")
-            self._file(self.state["files"]).write_arrays(
-                {"values": np.concatenate(values), "table": pack_table(joined)}
-            )
-            self.state = state | {"files": self.state["files"] + 1, "rows": self.state["rows"] + len(joined)}
-            context.record("predictions", self.state)
-            context.progress.update(f"{self.state['rows']:,} rows", min(self.state["rows"] / total, 1))
-            values.clear()
-            tables.clear()
-
         with context.progress.stage("prediction"):
-            context.progress.resumed(self.state["files"] * (self.state["rows"] < total), "block")
+            context.progress.resumed(self.done.files * (self.done.rows < total), "block")
+            values, tables, size, due = list[Array](), list[Any](), 0, time.monotonic() + _FILE_SECONDS
             for result in context.runner.stream(_predict, tasks()):
-                table, state = order.popleft()
+                table, reading = order.popleft()
                 values.append(result)
                 tables.append(table)
-                if sum(map(len, tables)) >= _FILE_ROWS or time.monotonic() - written_at > _FILE_SECONDS:
-                    write()
-                    written_at = time.monotonic()
+                size += result.nbytes + table.nbytes
+                if sum(map(len, tables)) >= _FILE_ROWS or size >= BLOCK_BYTES / 2 or time.monotonic() > due:
+                    self._append(values, tables, reading)
+                    context.progress.update(f"{self.done.rows:,} rows", min(self.done.rows / total, 1))
+                    values, tables, size, due = [], [], 0, time.monotonic() + _FILE_SECONDS
             if tables:
-                write()
+                self._append(values, tables, reading)
 
 
 def in_tasks(count: int, predictor: Predictor) -> Iterator[slice]:

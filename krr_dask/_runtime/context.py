@@ -11,11 +11,29 @@ from typing import Any
 
 from krr_dask._data.location import Location
 from krr_dask._runtime.budget import Budget
+from krr_dask._runtime.claim import Claim
 from krr_dask._runtime.journal import Journal
 from krr_dask._runtime.progress import Progress
 from krr_dask._runtime.runner import Runner
 from krr_dask._types import State
 from krr_dask.errors import StorageError
+
+_LIMITS: dict[int | None, tuple[str, str]] = {
+    errno.ENOSPC: ("The disk is full", "Free some space"),
+    errno.EDQUOT: ("The disk is full, or its quota spent,", "Free some space"),
+    errno.EFBIG: ("The limit on a file's size is reached", "Raise it (ulimit -f), or use another file system,"),
+    errno.EROFS: ("The file system is read-only", "Use another folder"),
+    errno.EMFILE: ("This process has too many files open", "Raise the limit (ulimit -n)"),
+    errno.ENFILE: ("The system has too many files open", "Close other programs"),
+    errno.EIO: ("The storage failed", "Check the disk or its connection"),
+}
+
+
+class _LimitError(StorageError, OSError):
+    """Callers may catch it as the system's error that it stands for."""
+
+    def __str__(self) -> str:
+        return str(self.args[-1])
 
 
 def digest(*values: Any) -> str:
@@ -55,20 +73,45 @@ class Context:
 
     @contextmanager
     def checkpointed(self, folder: Location, keep: bool = False) -> Iterator["Context"]:
-        """Work with checkpoints in a folder, which goes when the work has finished, unless ``keep``."""
+        """Work with checkpoints in a folder, which goes when the work has finished. A rival waits its turn.
+
+        With ``keep`` the folder stays, and it is for the caller to keep rivals out.
+        """
+        if keep:
+            with self._journaled(folder) as context:
+                yield context
+                context.journal.flush()
+            return
+        try:
+            with Claim(folder, wait=True) as claim:
+                with self._journaled(folder) as context:
+                    yield context
+                claim.clear()
+        finally:
+            folder.remove_if_empty()
+
+    @contextmanager
+    def _journaled(self, folder: Location) -> Iterator["Context"]:
         journal = Journal(folder / "checkpoints")
         try:
             yield dataclasses.replace(self, scratch=folder, journal=journal, scope="")
-            if keep:
-                journal.flush()
         except BaseException:
             with suppress(OSError):  # the first error says more than a failed save
                 journal.flush()
             raise
         finally:
             self.progress.seconds["checkpoints"] += journal.seconds
-        if not keep:
-            folder.remove()
+
+
+def explained(error: OSError) -> str | None:
+    """The cause and the fix, if the error is a limit of the storage or the system."""
+    if error.errno not in _LIMITS:
+        return None
+    cause, fix = _LIMITS[error.errno]
+    return (
+        f"{cause}{f' at {error.filename}' if error.filename else ''}. {fix} and run again: "
+        "a job, or a fit with work_dir, goes on from its last checkpoint."
+    )
 
 
 @contextmanager
@@ -76,9 +119,6 @@ def full_disk_explained() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if (message := explained(error)) is None or isinstance(error, StorageError):
             raise
-        raise StorageError(
-            f"The disk is full{f' at {error.filename}' if error.filename else ''}. Free some space and run again: "
-            "a job, or a fit with work_dir, goes on from its last checkpoint."
-        ) from error
+        raise _LimitError(error.errno, message) from error

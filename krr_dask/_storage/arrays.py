@@ -1,7 +1,8 @@
 """Arrays of a stored model. Zarr reads a lost chunk as its fill value, so each array also has a digest."""
 
 import hashlib
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,20 +51,37 @@ def write_array(location: Location, shape: tuple[int, ...], dtype: Any, pieces: 
 def open_array(location: Location) -> Any:
     try:
         return zarr.open_array(location.zarr_store(read_only=True), mode="r", zarr_format=3)
-    except (OSError, ValueError) as error:
+    except (FileNotFoundError, NotADirectoryError, KeyError, TypeError, ValueError) as error:
         raise damaged(location.parent.parent, f"{location.name} cannot be opened") from error
+
+
+def array_digest(values: Array) -> str:
+    return hashlib.sha256(np.ascontiguousarray(values).data).hexdigest()
+
+
+def _checked_chunks(location: Location, array: Any, digest: str) -> Iterator[tuple[slice, Array]]:
+    hasher = hashlib.sha256()
+    for start in range(0, array.shape[0], array.chunks[0]):
+        rows = slice(start, start + array.chunks[0])
+        try:
+            chunk = np.ascontiguousarray(array[rows])
+        except ValueError as error:
+            raise damaged(location.parent.parent, f"{location.name} fails its checksum") from error
+        hasher.update(chunk.data)
+        yield rows, chunk
+    if hasher.hexdigest() != digest:
+        raise damaged(location.parent.parent, f"part of {location.name} is missing")
+
+
+def verify_array(location: Location, digest: str) -> None:
+    deque(_checked_chunks(location, open_array(location), digest), maxlen=0)
 
 
 def read_array(location: Location, digest: str) -> Array:
     array = open_array(location)
     values = np.empty(array.shape, array.dtype)
-    try:
-        for start in range(0, len(values), array.chunks[0]):
-            values[start : start + array.chunks[0]] = array[start : start + array.chunks[0]]
-    except ValueError as error:
-        raise damaged(location.parent.parent, f"{location.name} fails its checksum") from error
-    if hashlib.sha256(values.data).hexdigest() != digest:
-        raise damaged(location.parent.parent, f"part of {location.name} is missing")
+    for rows, chunk in _checked_chunks(location, array, digest):
+        values[rows] = chunk
     return values
 
 
@@ -73,6 +91,7 @@ class StoredChunk(Deferred):
 
     array: Any
     number: int
+    generation: str = ""
 
     def load(self) -> Array:
         try:
@@ -80,5 +99,9 @@ class StoredChunk(Deferred):
         except ValueError as error:
             raise damaged(self.array.store, "a chunk of its centres fails its checksum") from error
         if np.isnan(values[0, 0]):
-            raise damaged(self.array.store, "a chunk of its centres is missing, or this worker cannot see it")
+            raise damaged(
+                self.array.store,
+                "a chunk of its centres is missing: it may have been replaced since it was loaded, or be out of this "
+                "worker's sight",
+            )
         return values

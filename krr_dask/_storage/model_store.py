@@ -1,211 +1,155 @@
-"""A model as a Zarr group: a generation of arrays, then the one manifest that names it.
+"""Saving a model as a Zarr group: a generation of arrays, then the one manifest that names it.
 
 Nothing is atomic across keys, so the manifest is written last and the old generation is removed after it.
 """
 
-import json
 import os
+import re
 import uuid
-from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
-import numpy as np
-from scipy import sparse
-
-from krr_dask._data.arrays import rows_from_arrays
 from krr_dask._data.location import Location
-from krr_dask._data.rows import Rows, even_offsets
-from krr_dask._data.scaler import Scaler
-from krr_dask._formats.identity import answer_settings
-from krr_dask._model.basis import Basis, FourierBasis, KernelBasis, MapBasis, held
-from krr_dask._model.model import Model, working_kernel
+from krr_dask._model.basis import KernelBasis
+from krr_dask._model.model import Model
+from krr_dask._runtime.claim import Claim
 from krr_dask._runtime.context import full_disk_explained
-from krr_dask._settings import Settings
-from krr_dask._specs import build, describe
-from krr_dask._storage.arrays import StoredChunk, damaged, open_array, read_array, write_array
-from krr_dask._types import Array, Matrix
+from krr_dask._specs import describe
+from krr_dask._storage.arrays import array_digest, verify_array, write_array
+from krr_dask._storage.manifest import (
+    FORMAT,
+    GENERATION,
+    Classes,
+    Facts,
+    Interface,
+    Manifest,
+    read_manifest,
+    stored_manifest,
+    write_group,
+    write_manifest,
+)
+from krr_dask._storage.model_arrays import ARRAY_NAMES, generation_in_use, named_arrays, write_centers
+from krr_dask._storage.model_settings import describe_settings
 from krr_dask._version import __version__
-from krr_dask.errors import InputError
-from krr_dask.kernels import Linear
-
-FORMAT = 1
-_GENERATION = "arrays-"
+from krr_dask.errors import InputError, StorageError
 
 
-def plain(value: Any) -> Any:
-    """JSON data without NaN or infinity, which JSON cannot spell."""
-    if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [plain(item) for item in value]
-    return None if isinstance(value, float) and not np.isfinite(value) else value
+def _generations(location: Location) -> list[str]:
+    """The folders that a save wrote. The name alone could be a user's, with a date and time for its digits."""
+    return [
+        name
+        for name in location.names()
+        if re.fullmatch(GENERATION, name)
+        and not (location / name).is_file()
+        and not (location / name).is_link()
+        and all(inner in ARRAY_NAMES or inner == "zarr.json" or inner[0] == "." for inner in (location / name).names())
+    ]
 
 
-def describe_settings(settings: Settings) -> dict[str, Any]:
-    """Raises for a kernel or loss that could not be loaded again. Paths and budgets belong to a run, not a model."""
-    values = answer_settings(settings)
-    if not isinstance(settings.centers, str):
-        values["centers"] = "given"
-    if not isinstance(settings.random_state, int | np.integer):
-        values["random_state"] = None
-    if isinstance(settings.class_weight, dict):
-        values["class_weight"] = list(settings.class_weight.items())
-    return describe(values)
-
-
-def _group(attributes: dict[str, Any]) -> bytes:
-    return json.dumps(
-        {"zarr_format": 3, "node_type": "group", "attributes": attributes}, indent=1, allow_nan=False
-    ).encode()
-
-
-def _blocks(centers: Rows) -> Iterator[Matrix]:
-    return (centers.block(number).X for number in range(len(centers.parts)))
-
-
-def _write_centers(folder: Location, centers: Rows) -> dict[str, str]:
-    if not sparse.issparse(centers.block(0).X):
-        return {
-            "centers": write_array(folder / "centers", (centers.count, centers.features), np.float64, _blocks(centers))
-        }
-    counts = np.concatenate([np.diff(block.indptr) for block in _blocks(centers)])
-    stored = (int(counts.sum()),)
-    return {
-        "centers_indptr": write_array(
-            folder / "centers_indptr", (len(counts) + 1,), np.int64, [np.zeros(1, int), counts.cumsum()]
-        ),
-        "centers_indices": write_array(
-            folder / "centers_indices", stored, np.int64, (block.indices for block in _blocks(centers))
-        ),
-        "centers_data": write_array(
-            folder / "centers_data", stored, np.float64, (block.data for block in _blocks(centers))
-        ),
-    }
-
-
-def _write(location: Location, model: Model, settings: dict[str, Any], interface: dict[str, Any]) -> str:
-    generation = _GENERATION + uuid.uuid4().hex[:12]
-    folder = location / generation
-    arrays = {"coefficients": model.coefficients, "intercept": model.intercept, "alpha": model.alpha, **model.arrays}
-    if model.scaler is not None:
-        arrays |= vars(model.scaler)
-    if isinstance(model.basis, FourierBasis):
-        arrays |= vars(model.basis)
-    digests = {name: write_array(folder / name, array.shape, array.dtype, [array]) for name, array in arrays.items()}
-    if isinstance(model.basis, KernelBasis):
-        digests |= _write_centers(folder, model.basis.centers)
-    (folder / "zarr.json").write(_group({}))
-    manifest = {
-        "format": FORMAT,
-        "written_by": __version__,
-        "generation": generation,
-        "digests": digests,
-        "features": model.features,
-        "settings": settings,
-        "classes": None
-        if model.classes is None
-        else {
-            "labels": describe(
-                (model.classes.astype(str) if model.classes.dtype.kind == "M" else model.classes).tolist()
-            ),
-            "dtype": model.classes.dtype.str,
-        },
-        "facts": plain(model.facts),
-        "interface": plain(interface),
-    }
-    if location.local:  # a power cut must not leave a manifest without its arrays
-        for file in folder.files():
-            with open(folder.url + file, "rb+") as handle:
-                os.fsync(handle.fileno())
-    (location / "zarr.json").write(_group({"krr_dask": manifest}), durable=True)
-    return generation
-
-
-def save_model(location: Location, model: Model, interface: dict[str, Any]) -> None:
-    """``interface`` is JSON data for the layer above: the estimator, column names, a job's coding."""
-    settings, names = describe_settings(model.settings), location.names()
-    if any(not name.startswith((_GENERATION, ".")) for name in names):
-        try:
-            read_manifest(location)
-        except InputError as error:
-            raise InputError(f"Will not write a model over {location}, which holds something else. {error}") from None
-    with full_disk_explained():
-        if location.local and not names:
-            draft = location.parent / f".{location.name}.draft"
-            draft.remove()
-            try:
-                _write(draft, model, settings, interface)
-                os.replace(draft.url, location.url)
-            finally:
-                draft.remove()
-            return
-        generation = _write(location, model, settings, interface)
-    for name in names:
-        if name.startswith(_GENERATION) and name != generation:
-            (location / name).remove()
-
-
-def read_manifest(location: Location) -> dict[str, Any]:
+def require_replaceable(location: Location) -> None:
+    """Refuse a location that holds anything but a model, whole or damaged, or the start of one."""
+    names = {name for name in location.names() if not name.startswith(".")}
+    others = names.difference(_generations(location))
+    if not (others or location.is_file()):
+        return
     try:
-        manifest = json.loads((location / "zarr.json").read())["attributes"]["krr_dask"]
-    except (FileNotFoundError, NotADirectoryError, KeyError, ValueError) as error:
-        inner = location / "model.zarr"
-        hint = f"Did you mean {inner}?" if inner.exists() else "Give the model.zarr folder that a job or save() wrote."
-        raise InputError(f"There is no krr_dask model at {location}. {hint}") from error
-    if manifest["format"] > FORMAT:
-        raise InputError(
-            f"The model at {location} has format {manifest['format']}, from krr_dask {manifest['written_by']}; "
-            f"this version reads up to format {FORMAT}. Upgrade krr_dask."
-        )
-    return manifest
+        read_manifest(location)
+    except InputError as error:
+        raise InputError(f"Will not write a model over {location}, which holds something else. {error}") from None
+    except StorageError:
+        with suppress(StorageError):
+            if stored_manifest(location) is not None:
+                return
+        if others == names:  # nothing shows that the unreadable zarr.json is ours
+            raise InputError(f"Will not write a model over {location}, which holds something else.") from None
 
 
-def _stored_centers(folder: Location) -> Rows:
-    array = open_array(folder / "centers")
-    if array.nchunks_initialized != array.nchunks:
-        raise damaged(folder.parent, "part of its centres is missing")
-    offsets = even_offsets(array.shape[0], array.chunks[0])
-    return Rows(
-        [(StoredChunk(array, number), None, None) for number in range(array.nchunks)], offsets, array.shape[1], 0
+def _new_manifest(model: Model, interface: dict[str, Any]) -> Manifest:
+    """Made first, so that a model that cannot be stored is refused before anything is written."""
+    classes = None
+    if (labels := model.classes) is not None:
+        listed = (labels.astype(str) if labels.dtype.kind == "M" else labels).tolist()
+        classes = Classes(labels=describe(listed), dtype=labels.dtype.str)
+    return Manifest(
+        format=FORMAT,
+        written_by=__version__,
+        generation=f"arrays-{uuid.uuid4().hex[:12]}",
+        digests={},
+        features=model.features,
+        settings=describe_settings(model.settings),
+        classes=classes,
+        facts=Facts.model_validate(model.facts),
+        interface=Interface.model_validate(interface),
     )
 
 
-def _basis(manifest: dict[str, Any], arrays: dict[str, Array], folder: Location, kernel: Any) -> Basis:
-    if "frequencies" in arrays:
-        return FourierBasis(*(arrays.pop(name) for name in ("origin", "frequencies", "phases")))
-    if "centers_data" in arrays:
-        data, indices, indptr = (arrays.pop(f"centers_{part}") for part in ("data", "indices", "indptr"))
-        arrays["centers"] = sparse.csr_matrix((data, indices, indptr), shape=(len(indptr) - 1, manifest["features"]))
-    if "centers" in arrays:
-        centers = arrays.pop("centers")
-        return KernelBasis(
-            kernel, held(centers) if manifest["facts"]["solver"] == "nystrom" else rows_from_arrays(centers)
-        )
-    if "centers" in manifest["digests"]:
-        return KernelBasis(kernel, _stored_centers(folder))
-    return MapBasis(Linear() if manifest["settings"]["kernel"] == "precomputed" else kernel)
+def _write_arrays(location: Location, model: Model, manifest: Manifest) -> Manifest:
+    folder = location / manifest.generation
+    try:
+        digests = {
+            name: write_array(folder / name, array.shape, array.dtype, [array])
+            for name, array in named_arrays(model).items()
+        }
+        if isinstance(model.basis, KernelBasis):
+            digests |= write_centers(folder, model.basis.centers)
+        write_group(folder, {})
+        folder.sync()  # a power cut must not leave a manifest without its arrays
+    except BaseException:
+        with suppress(OSError):
+            folder.remove()
+        raise
+    return manifest.model_copy(update={"digests": digests})
 
 
-def open_model(
-    location: Location, trust: bool, hold: float = 256e6, posterior: bool = True
-) -> tuple[Model, dict[str, Any]]:
-    """An exact model's dense training rows stay in storage if they take more than ``hold`` bytes."""
-    manifest = read_manifest(location)
-    folder, facts, values = location / manifest["generation"], manifest["facts"], build(manifest["settings"], trust)
-    if isinstance(values["class_weight"], list):
-        values["class_weight"] = dict(values["class_weight"])
-    given = values["centers"] == "given"
-    settings = Settings.checked(values | {"centers": "uniform"} if given else values)
-    skipped = set() if posterior else {"gram", "whitener"}
-    if facts["solver"] != "nystrom" and 8 * facts["n_train"] * manifest["features"] > hold:
-        skipped.add("centers")
-    arrays = {
-        name: read_array(folder / name, digest) for name, digest in manifest["digests"].items() if name not in skipped
-    }
-    scaler = Scaler(arrays.pop("mean"), arrays.pop("scale")) if "scale" in arrays else None
-    basis = _basis(manifest, arrays, folder, working_kernel(settings, manifest["features"], scaler))
-    if given and isinstance(basis, KernelBasis):
-        settings = settings.replace(centers=basis.centers.block(0).X)
-    classes = manifest["classes"] and np.array(manifest["classes"]["labels"], dtype=manifest["classes"]["dtype"])
-    fitted = arrays.pop("coefficients"), arrays.pop("intercept"), arrays.pop("alpha")
-    return Model(settings, manifest["features"], scaler, basis, *fitted, facts, arrays, classes), manifest["interface"]
+def _already_there(location: Location, model: Model, manifest: Manifest) -> Manifest | None:
+    """The manifest for the arrays in place, if the model reads its centres from them and they are its own still."""
+    with suppress(InputError, StorageError):
+        if (generation := generation_in_use(model)) and (stored := read_manifest(location)).generation == generation:
+            digests = {name: array_digest(array) for name, array in named_arrays(model).items()}
+            digests["centers"] = stored.digests["centers"]
+            for name, digest in digests.items():
+                verify_array(location / generation / name, digest)
+            return manifest.model_copy(update={"generation": generation, "digests": digests})
+    return None
+
+
+def _save_aside(location: Location, model: Model, manifest: Manifest) -> bool:
+    """Write a first model beside its place and rename it. False if a rival's got there first."""
+    folder = location.parent / f".{location.name}.draft"
+    draft = folder / "unfinished-model"
+    try:
+        with Claim(folder, wait=True) as claim:
+            if location.exists():
+                return False
+            for name in (draft.name, *_generations(folder)):
+                (folder / name).remove()
+            try:
+                write_manifest(draft, _write_arrays(draft, model, manifest))
+                claim.confirm()
+                os.replace(draft.url, location.url)
+            finally:
+                draft.remove()
+    finally:
+        folder.remove_if_empty()
+    return True
+
+
+def _save_in_place(location: Location, model: Model, manifest: Manifest) -> None:
+    with Claim(location, wait=True) as claim:
+        manifest = _already_there(location, model, manifest) or _write_arrays(location, model, manifest)
+        claim.confirm()
+        write_manifest(location, manifest)
+        for name in set(_generations(location)) - {manifest.generation, generation_in_use(model)}:
+            (location / name).remove()
+
+
+def save_model(location: Location, model: Model, interface: dict[str, Any]) -> None:
+    """``interface`` is JSON data for the layer above: the estimator, column names, a job's coding.
+
+    Saves to one location take turns.
+    """
+    manifest, location = _new_manifest(model, interface), location.resolved()
+    require_replaceable(location)
+    with full_disk_explained(), location.named_in_errors():
+        if not (location.local and not location.exists() and _save_aside(location, model, manifest)):
+            _save_in_place(location, model, manifest)

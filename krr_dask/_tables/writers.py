@@ -1,9 +1,10 @@
 """Writing a stream of tables to CSV, Parquet or Zarr."""
 
+import itertools
 import json
 import os
-import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import pyarrow as pa
@@ -24,12 +25,46 @@ _FORMATS = {
     "zarr": "zarr",
 }
 _PART_ROWS = 4_000_000
+_GROUP_ROWS = 1 << 17
+#: A Parquet writer holds a description of each column of each row group until its file is closed.
+_PART_PIECES = 20_000
 _MARK = "krr_dask_predictions"
+_COLUMNS = "krr_dask_columns"
+
+
+def _part_name(number: int) -> str:
+    return f"predictions-{number:06d}.parquet"
+
+
+def _is_our_zarr(location: Location, names: list[str]) -> bool:
+    """Whether the group holds predictions, and nothing that was added to them."""
+    with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        attributes = json.loads((location / "zarr.json").read())["attributes"]
+        arrays = set(names) - {"zarr.json", ".DS_Store"}
+        if _COLUMNS in attributes:
+            return arrays <= set(attributes[_COLUMNS])
+        return _MARK in attributes and all((location / name / "zarr.json").exists() for name in arrays)
+    return False
+
+
+def _require_ours(location: Location, kind: str) -> None:
+    names = location.names()
+    if kind not in ("zarr", "folder"):
+        ours = not names and not (location.local and os.path.isdir(location.url))
+    elif kind == "zarr" and names:
+        ours = _is_our_zarr(location, names)
+    else:
+        ours = not location.is_file() and names == [_part_name(number) for number in range(len(names))]
+    if not ours:
+        raise InputError(f"{location} already holds something other than predictions. Choose another output.")
 
 
 def output_format(location: Location, as_folder: bool = False) -> str:
     """By the name. Refuses an unknown one, and a folder that holds anything but earlier predictions."""
-    name = location.name.lower()
+    if (name := location.name.lower()) == "-":
+        raise InputError(
+            "Predictions are written to a file, not to standard output. Give a name such as predictions.csv."
+        )
     kind = next((kind for suffix, kind in _FORMATS.items() if name.endswith(f".{suffix}")), None)
     if kind != "zarr" and (as_folder or "." not in name or (kind != "csv" and location.fs.isdir(location.url))):
         kind = "folder"
@@ -38,18 +73,33 @@ def output_format(location: Location, as_folder: bool = False) -> str:
             f"Cannot tell the format of {location}. End it with .csv, .parquet or .zarr, or with / for a folder "
             "of Parquet files."
         )
-    names = location.names() if location.exists() and location.fs.isdir(location.url) else []
-    if kind == "zarr" and "zarr.json" in names:
-        ours = _MARK in json.loads((location / "zarr.json").read()).get("attributes", {})
-    elif kind in ("zarr", "folder"):
-        ours = all(re.fullmatch(r"predictions-\d+\.parquet", name) for name in names) and not location.fs.isfile(
-            location.url
-        )
-    else:
-        ours = not (location.exists() and location.fs.isdir(location.url))
-    if not ours:
-        raise InputError(f"{location} already holds something other than predictions. Choose another output.")
+    _require_ours(location, kind)
     return kind
+
+
+def group_bytes(memory: float) -> float:
+    """How much of the output to gather before writing it, for a writer that may use this much memory."""
+    return min(max(memory / 4, 16e6), 256e6)
+
+
+def _gathered(tables: Iterable[Any], most: float) -> Iterator[Any]:
+    """Longer tables: each write has a cost for every column, in time and for Parquet in memory."""
+    waiting, size = list[Any](), 0
+    for table in tables:
+        waiting.append(table)
+        size += table.nbytes
+        if size >= most or sum(map(len, waiting)) >= _GROUP_ROWS:
+            yield _joined(waiting)
+            size = 0
+    if waiting:
+        yield _joined(waiting)
+
+
+def _joined(waiting: list[Any]) -> Any:
+    """Empties the list, so that the rows are freed once they are written."""
+    joined = pa.concat_tables(waiting, promote_options="permissive")
+    waiting.clear()
+    return joined
 
 
 def _inert(text: Any) -> Any:
@@ -71,67 +121,102 @@ def _for_spreadsheets(table: Any) -> Any:
     return pa.table(columns, names=_inert(pa.array(table.column_names)).to_pylist())
 
 
+def _open_writer(file: Any, name: str, kind: str, schema: Any) -> Any:
+    if kind == "csv":
+        rows = max(1, min(1024, (1 << 16) // len(schema)))
+        options = pyarrow.csv.WriteOptions(delimiter="\t" if ".tsv" in name else ",", batch_size=rows)
+        return pyarrow.csv.CSVWriter(file, schema, write_options=options)
+    repeating = [field.name for field in schema if not pa.types.is_floating(field.type)]
+    return pq.ParquetWriter(file, schema, use_dictionary=repeating)
+
+
 def _write_file(location: Location, name: str, kind: str, tables: Iterable[Any]) -> None:
-    with location.fs.open(location.url, "wb", compression="gzip" if name.endswith(".gz") else None) as file:
+    with ExitStack() as stack:
+        file = stack.enter_context(
+            location.fs.open(location.url, "wb", compression="gzip" if name.endswith(".gz") else None)
+        )
         writer = None
         for table in map(_for_spreadsheets, tables) if kind == "csv" else tables:
             if writer is None:
-                schema, options = table.schema, pyarrow.csv.WriteOptions(delimiter="\t" if ".tsv" in name else ",")
-                writer = (
-                    pyarrow.csv.CSVWriter(file, schema, write_options=options)
-                    if kind == "csv"
-                    else pq.ParquetWriter(file, schema)
-                )
+                writer = stack.enter_context(_open_writer(file, name, kind, schema := table.schema))
             writer.write_table(table.cast(schema))
-        if writer is not None:
-            writer.close()
+            del table  # before the next is gathered
 
 
-def _write_folder(location: Location, tables: Iterable[Any]) -> None:
+def _write_folder(location: Location, tables: Iterator[Any]) -> None:
     location.make_folder()
-    remaining = iter(tables)
+    ahead = list(itertools.islice(tables, 1))
 
-    def part(first: Any) -> Iterable[Any]:
-        yield first
-        rows = len(first)
-        while rows < _PART_ROWS and (table := next(remaining, None)) is not None:
-            yield table
-            rows += len(table)
+    def part() -> Iterator[Any]:
+        rows = pieces = 0
+        while ahead and rows < _PART_ROWS and pieces < _PART_PIECES:
+            rows, pieces = rows + len(ahead[0]), pieces + ahead[0].num_columns
+            yield ahead.pop()
+            ahead.extend(itertools.islice(tables, 1))
 
-    for number, first in enumerate(remaining):
-        _write_file(location / f"predictions-{number:06d}.parquet", "", "parquet", part(first))
+    for number in itertools.takewhile(lambda _: ahead, itertools.count()):
+        _write_file(location / _part_name(number), "", "parquet", part())
 
 
 def _write_zarr(location: Location, tables: Iterable[Any]) -> None:
     import zarr
 
-    group, arrays = zarr.open_group(location.zarr_store(), mode="w", attributes={_MARK: 1}), {}
+    # Zarr's own removals, on overwriting and of empty chunks, take a remote path for a pattern.
+    group, arrays = zarr.create_group(location.zarr_store()), dict[str, Any]()
     for table in tables:
         for name, column in zip(table.column_names, table.columns, strict=True):
             numeric = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
             values = column.to_numpy() if numeric else pc.cast(column, pa.string()).fill_null("").to_numpy().astype("T")
             if name not in arrays:
                 dtype = str if not numeric else "float64" if name.startswith("prediction") else values.dtype
-                arrays[name] = group.create_array(name.replace("/", "%2F"), shape=(0,), chunks=(1 << 16,), dtype=dtype)
+                arrays[name] = group.create_array(
+                    name.replace("/", "%2F"),
+                    shape=(0,),
+                    chunks=(min(max(len(table), 1), 1 << 16),),
+                    dtype=dtype,
+                    config={"write_empty_chunks": True},
+                )
             arrays[name].append(values)
+        del table  # before the next is gathered
+    group.update_attributes({_MARK: 1, _COLUMNS: [array.basename for array in arrays.values()]})
 
 
-def write_tables(location: Location, kind: str, tables: Iterable[Any], draft: Location) -> None:
-    """Write to ``draft``, on the same file system, and move it into place when it is whole."""
+def _clear(location: Location) -> None:
+    """In an order that leaves, at every moment, something that the next run knows as predictions."""
+    for name in sorted(location.names(), key=lambda name: (name != "zarr.json", name), reverse=True):
+        (location / name).remove()
+
+
+def _move(draft: Location, location: Location, is_folder: bool) -> None:
+    location.parent.make_folder()
+    if is_folder:
+        _clear(location)
+        location.remove_if_empty()  # a link or a mount point stays, and is copied into
+    if location.local and not (is_folder and location.exists()):
+        os.replace(draft.url, location.url)
+        return
+    for name in sorted(draft.files(), key=lambda name: name != "/zarr.json"):
+        Location(f"{location}{name}", location.options).parent.make_folder()
+        location.fs.cp_file(f"{draft}{name}", f"{location}{name}")
+
+
+def write_tables(location: Location, kind: str, tables: Iterable[Any], draft: Location, group: float) -> None:
+    """Write to ``draft``, on the same file system, and move it into place when it is whole.
+
+    About ``group`` bytes are written at a time.
+    """
     draft.remove()
     draft.parent.make_folder()
-    if kind == "zarr":
-        _write_zarr(draft, tables)
-    elif kind == "folder":
-        _write_folder(draft, tables)
-    else:
-        _write_file(draft, location.name.lower(), kind, tables)
-    if kind in ("zarr", "folder"):
-        location.remove()
-    location.parent.make_folder()
-    if location.local:
-        os.replace(draft.url, location.url)
-    else:
-        for name in draft.files():
-            location.fs.cp_file(f"{draft}{name}", f"{location}{name}")
-        draft.remove()
+    try:
+        with location.named_in_errors():
+            if kind == "zarr":
+                _write_zarr(draft, _gathered(tables, group))
+            elif kind == "folder":
+                _write_folder(draft, _gathered(tables, group))
+            else:
+                _write_file(draft, location.name.lower(), kind, tables if kind == "csv" else _gathered(tables, group))
+            _require_ours(location, kind)  # much time may have passed since it was first checked
+            _move(draft, location, kind in ("zarr", "folder"))
+    finally:
+        with suppress(OSError):
+            draft.remove()

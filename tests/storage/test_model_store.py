@@ -9,7 +9,7 @@ from scipy import sparse
 
 from krr_dask import KernelClassifier, KernelRegressor, KernelRidge, KernelRidgeCV, kernels, load_model
 from krr_dask._data.location import Location
-from krr_dask._storage import model_store
+from krr_dask._storage import model_reading, model_store
 from krr_dask.errors import InputError, StorageError
 from tests import user_code
 from tests.reference import smooth_data
@@ -90,13 +90,13 @@ def test_a_lost_or_damaged_chunk_is_an_error_and_not_zeros(tmp_path, array, hold
     KernelRidge(kernel="rbf").fit(X, Y).save(tmp_path / "m.zarr")
     harm(next(tmp_path.glob(f"m.zarr/*/{array}/c/0/0")))
     with pytest.raises(StorageError, match="incomplete or damaged"):
-        model_store.open_model(Location.of(tmp_path / "m.zarr"), False, hold)[0].decision(X)
+        model_reading.open_model(Location.of(tmp_path / "m.zarr"), False, hold)[0].decision(X)
 
 
 def test_large_training_rows_stay_in_storage(tmp_path, monkeypatch):
     model = KernelRidge(kernel="rbf").fit(X, Y)
     model.save(tmp_path / "m.zarr")
-    monkeypatch.setattr(model_store.open_model, "__defaults__", (0, True))
+    monkeypatch.setattr(model_reading, "HELD_BYTES", 0)
     copy = load_model(tmp_path / "m.zarr")
     assert isinstance(copy.X_fit_, da.Array)
     np.testing.assert_allclose(copy.predict(X), model.predict(X), atol=1e-13)
@@ -105,7 +105,7 @@ def test_large_training_rows_stay_in_storage(tmp_path, monkeypatch):
 def test_a_failed_save_leaves_the_earlier_model_or_none(tmp_path, monkeypatch):
     first = KernelRidge(kernel="rbf").fit(X, Y)
     first.save(tmp_path / "m.zarr")
-    monkeypatch.setattr(model_store, "_write_centers", lambda *_: open("/dev/full", "wb", 0).write(b"x"))  # noqa: SIM115
+    monkeypatch.setattr(model_store, "write_centers", lambda *_: open("/dev/full", "wb", 0).write(b"x"))  # noqa: SIM115
     for name in ("m.zarr", "new.zarr"):
         with pytest.raises(StorageError, match="disk is full"):
             KernelRidge(9, kernel="rbf").fit(X, Y).save(tmp_path / name)

@@ -1,0 +1,150 @@
+"""A stored model's manifest. The fields of these records are the stored keys, so they are never renamed."""
+
+import hashlib
+import json
+import math
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from krr_dask._data.location import Location
+from krr_dask._storage.arrays import damaged
+from krr_dask.errors import InputError
+
+FORMAT = 1
+GENERATION = r"arrays-[0-9a-f]{12}"
+#: JSON cannot spell NaN or infinity, so they are stored as null.
+Number = float | None
+
+
+def plain(value: Any) -> Any:
+    """JSON data without NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+class Record(BaseModel):
+    """Keys that a later release added are passed over, unless a record forbids them."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    def to_json(self) -> dict[str, Any]:
+        """Without the optional keys that were not given."""
+        return plain(self.model_dump(exclude_unset=True))
+
+
+class FitSummary(Record):
+    """The facts that a job's metrics repeat."""
+
+    solver: str
+    route: str | None
+    tiles: str | None
+    reason: str
+    approximate: bool
+    n_components: int | None
+    n_train: int
+    converged: bool
+    iterations: int
+    resumed_from: int
+    preconditioner_rank: int
+    tuning: dict[str, Any] | None = None
+
+
+class Facts(FitSummary):
+    alpha: list[Number]
+    residual: list[Number]
+    duality_gap: list[Number]
+    history: list[Number]
+
+
+class Interval(Record):
+    level: float
+    margin: list[Number]
+
+
+class Interface(Record):
+    """How input becomes features and values become predictions. An unknown key could change the answer."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    estimator: Literal["KernelRidge", "KernelRidgeCV", "KernelRegressor", "KernelClassifier"]
+    parameters: dict[str, Any]
+    flat: bool
+    feature_names: list[str] | None
+    coding: dict[str, Any] | None = None
+    targets: list[str] | None = None
+    interval: Interval | None = None
+    job: dict[str, str] | None = None
+
+
+class Classes(Record):
+    labels: list[Any]
+    dtype: str
+
+
+class Manifest(Record):
+    format: int
+    written_by: str
+    generation: Annotated[str, Field(pattern=f"^{GENERATION}$")]
+    digests: dict[str, str]
+    features: int
+    settings: dict[str, Any]
+    classes: Classes | None
+    facts: Facts
+    interface: Interface
+    checksum: str | None = None
+
+
+def newer(location: Location, written_by: object, what: str) -> InputError:
+    return InputError(
+        f"The model at {location}, from krr_dask {written_by}, has {what.rstrip('.')}. This version cannot read that. "
+        "Upgrade krr_dask."
+    )
+
+
+def _checksum(stored: dict[str, Any]) -> str:
+    content = {key: value for key, value in stored.items() if key != "checksum"}
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def write_group(location: Location, attributes: dict[str, Any]) -> None:
+    group = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
+    (location / "zarr.json").write(json.dumps(group, indent=1, allow_nan=False).encode(), durable=True)
+
+
+def write_manifest(location: Location, manifest: Manifest) -> None:
+    stored = json.loads(json.dumps(manifest.to_json()))  # as a reader will see it, with every key as text
+    write_group(location, {"krr_dask": stored | {"checksum": _checksum(stored)}})
+
+
+def stored_manifest(location: Location) -> Any:
+    """The manifest's JSON, unchecked; None if the location holds no group of ours."""
+    try:
+        return json.loads((location / "zarr.json").read())["attributes"]["krr_dask"]
+    except (FileNotFoundError, NotADirectoryError, KeyError, TypeError):
+        return None
+    except ValueError as error:
+        raise damaged(location, "its zarr.json is not JSON") from error
+
+
+def read_manifest(location: Location) -> Manifest:
+    if not isinstance(stored := stored_manifest(location), dict):
+        inner = location / "model.zarr"
+        hint = f"Did you mean {inner}?" if inner.exists() else "Give the model.zarr folder that a job or save() wrote."
+        raise InputError(f"There is no krr_dask model at {location}. {hint}")
+    if isinstance(number := stored.get("format"), int) and number > FORMAT:
+        raise newer(location, stored.get("written_by"), f"format {number}")
+    if "checksum" in stored and stored["checksum"] != _checksum(stored):
+        raise damaged(location, "its manifest has changed since it was saved")
+    try:
+        return Manifest.model_validate(stored)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key = ".".join(map(str, fault["loc"]))
+        if "checksum" in stored or fault["type"] in ("literal_error", "extra_forbidden"):  # written this way
+            value = "" if fault["type"] == "missing" else f" = {fault['input']!r:.60}"
+            raise newer(location, stored.get("written_by"), f"{'no ' * (not value)}{key}{value}") from None
+        raise damaged(location, f"{key} in its manifest is missing or wrong") from None

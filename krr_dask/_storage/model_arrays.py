@@ -1,0 +1,94 @@
+"""A model's parts as named arrays, and back. The names are the stored keys."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from krr_dask._data.arrays import rows_from_arrays
+from krr_dask._data.location import Location
+from krr_dask._data.rows import Rows, even_offsets
+from krr_dask._model.basis import Basis, FourierBasis, KernelBasis, MapBasis, held
+from krr_dask._model.model import Model
+from krr_dask._storage.arrays import StoredChunk, damaged, open_array, write_array
+from krr_dask._storage.manifest import Manifest
+from krr_dask._types import Array, Matrix
+from krr_dask.kernels import Linear
+
+POSTERIOR_MATRICES = frozenset({"gram", "whitener"})
+ARRAY_NAMES = (
+    POSTERIOR_MATRICES
+    | {"coefficients", "intercept", "alpha", "signal_variance", "mean", "scale", "weights", "linear"}
+    | {"centers", "centers_data", "centers_indices", "centers_indptr"}
+    | {"origin", "frequencies", "phases", "amplitude", "kept"}
+)
+
+
+def named_arrays(model: Model) -> dict[str, Array]:
+    """All but the centres, which may be too many to hold."""
+    arrays = {"coefficients": model.coefficients, "intercept": model.intercept, "alpha": model.alpha, **model.arrays}
+    if model.scaler is not None:
+        arrays |= {"mean": model.scaler.mean, "scale": model.scaler.scale}
+    if isinstance(basis := model.basis, FourierBasis):
+        arrays |= {"origin": basis.origin, "frequencies": basis.frequencies, "phases": basis.phases}
+    return arrays
+
+
+def generation_in_use(model: Model) -> str | None:
+    """The stored generation from which the model reads its centres, if it does not hold them."""
+    first = model.basis.centers.parts[0] if isinstance(model.basis, KernelBasis) else None
+    return first[0].generation if isinstance(first, tuple) and isinstance(first[0], StoredChunk) else None
+
+
+def _blocks(centers: Rows) -> Iterator[Matrix]:
+    return (centers.block(number).X for number in range(len(centers.parts)))
+
+
+def write_centers(folder: Location, centers: Rows) -> dict[str, str]:
+    if not sparse.issparse(centers.block(0).X):
+        return {
+            "centers": write_array(folder / "centers", (centers.count, centers.features), np.float64, _blocks(centers))
+        }
+    counts = np.concatenate([np.diff(block.indptr) for block in _blocks(centers)])
+    stored = (int(counts.sum()),)
+    return {
+        "centers_indptr": write_array(
+            folder / "centers_indptr", (len(counts) + 1,), np.int64, [np.zeros(1, int), counts.cumsum()]
+        ),
+        "centers_indices": write_array(
+            folder / "centers_indices", stored, np.int64, (block.indices for block in _blocks(centers))
+        ),
+        "centers_data": write_array(
+            folder / "centers_data", stored, np.float64, (block.data for block in _blocks(centers))
+        ),
+    }
+
+
+def _stored_centers(folder: Location) -> Rows:
+    array = open_array(folder / "centers")
+    if array.nchunks_initialized != array.nchunks:
+        raise damaged(folder.parent, "part of its centres is missing")
+    offsets = even_offsets(array.shape[0], array.chunks[0])
+    return Rows(
+        [(StoredChunk(array, number, folder.name), None, None) for number in range(array.nchunks)],
+        offsets,
+        array.shape[1],
+        0,
+    )
+
+
+def make_basis(manifest: Manifest, arrays: dict[str, Array], folder: Location, kernel: Any) -> Basis:
+    if "frequencies" in arrays:
+        return FourierBasis(
+            origin=arrays.pop("origin"), frequencies=arrays.pop("frequencies"), phases=arrays.pop("phases")
+        )
+    if "centers_data" in arrays:
+        data, indices, indptr = (arrays.pop(f"centers_{part}") for part in ("data", "indices", "indptr"))
+        arrays["centers"] = sparse.csr_matrix((data, indices, indptr), shape=(len(indptr) - 1, manifest.features))
+    if "centers" in arrays:
+        centers = arrays.pop("centers")
+        return KernelBasis(kernel, held(centers) if manifest.facts.solver == "nystrom" else rows_from_arrays(centers))
+    if "centers" in manifest.digests:
+        return KernelBasis(kernel, _stored_centers(folder))
+    return MapBasis(Linear() if manifest.settings["kernel"] == "precomputed" else kernel)
