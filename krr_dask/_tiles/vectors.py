@@ -10,12 +10,15 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import extending, types
-from numba.core import cgutils
-from numba.core.registry import cpu_target
-from numba.extending import models, overload, register_model
 from numpy.polynomial import Chebyshev, Polynomial
+
+from krr_dask._tiles.internals import FEATURES, moves_explained
+
+with moves_explained():
+    from llvmlite import ir
+    from numba import extending, types
+    from numba.core import cgutils
+    from numba.extending import models, overload, register_model
 
 #: Untyped, because Numba supplies each intrinsic's first argument and callers do not.
 intrinsic: Callable[[Callable[..., Any]], Any] = extending.intrinsic
@@ -23,10 +26,9 @@ intrinsic: Callable[[Callable[..., Any]], Any] = extending.intrinsic
 
 def _panel_bytes() -> int:
     """Width of one accumulator: four of them must leave registers for the operands."""
-    features = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
-    if "+avx512f" in features:
+    if "+avx512f" in FEATURES:
         return 256
-    return 64 if "+avx" in features or "+neon" in features else 32
+    return 64 if "+avx" in FEATURES or "+neon" in FEATURES else 32
 
 
 PANEL_BYTES = _panel_bytes()
