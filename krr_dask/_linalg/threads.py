@@ -1,43 +1,92 @@
 """BLAS threads: one while Dask supplies the parallelism, and all for the driver's own factorisations."""
 
-import functools
+import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import psutil
 import scipy.linalg  # noqa: F401 - SciPy loads its own OpenBLAS, which the controller has to find
+from dask.system import CPU_COUNT
 from threadpoolctl import ThreadpoolController
 
+_WRITTEN_BY_NANNY = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+_VARIABLES = (*_WRITTEN_BY_NANNY, "BLIS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS", "NUMBA_NUM_THREADS")
+#: The OpenBLAS in NumPy's wheels starts no more threads than this.
+_OPENBLAS_THREADS = 64
+
+
+def _nanny_has_run() -> bool:
+    """Dask's Nanny puts its workers' variables, these among them, in the environment of the process it runs in."""
+    marks = {"MALLOC_TRIM_THRESHOLD_", "PYTHONHASHSEED"}
+    return marks <= os.environ.keys() and not marks <= psutil.Process().environ().keys()
+
+
+def _unlimited(library: Any) -> int:
+    """A library's threads when nobody has limited them. Only OpenBLAS is known to take every core."""
+    if library.internal_api == "openblas" and library.threading_layer != "disabled" and not _nanny_has_run():
+        return int(min(CPU_COUNT, _OPENBLAS_THREADS))
+    return int(library.num_threads)
+
+
+_LIBRARIES = ThreadpoolController().select(user_api="blas").lib_controllers
+_UNLIMITED = [_unlimited(library) for library in _LIBRARIES]
 _lock = threading.Lock()
-_holders = 0
-_limiter: Any = None
+#: What each caller now inside asked for, and the libraries' threads before the first came.
+_requests: list[int | None] = []
+_outside: list[int] = []
 
 
-@functools.cache
-def _blas() -> Any:
-    return ThreadpoolController().select(user_api="blas")
+def thread_limit() -> int:
+    """The least limit that threadpoolctl or the environment puts on this process, or else its cores."""
+    with _lock:
+        counts = _outside if _requests else [library.num_threads for library in _LIBRARIES]
+        limits = [count for count, usual in zip(counts, _UNLIMITED, strict=True) if count < usual]
+    given = {name: os.environ.get(name, "") for name in _VARIABLES}
+    if _nanny_has_run():
+        at_start = psutil.Process().environ()
+        given |= {name: at_start.get(name, "") for name in _WRITTEN_BY_NANNY if given[name] == "1"}
+    outermost = (value.partition(",")[0].strip() for value in given.values())  # OpenMP takes one for each level
+    return min([CPU_COUNT, *limits, *(int(value) for value in outermost if value.isdecimal() and int(value))])
+
+
+def _set_threads(library: Any, count: int) -> None:
+    # Recent threadpoolctl ignores all but the first thread that set OpenBLAS's count. Ours take turns under the lock.
+    release = getattr(library, "clear_controlling_thread", lambda force: None)
+    release(force=True)
+    library.set_num_threads(count)
+    release(force=True)
+
+
+def _apply() -> None:
+    least = min((count for count in _requests if count), default=1)
+    for library, before in zip(_LIBRARIES, _outside, strict=True):
+        if library.num_threads != (wanted := least if _requests else before):
+            _set_threads(library, wanted)
 
 
 @contextmanager
-def serial_blas() -> Iterator[None]:
-    """One BLAS thread. The limit is process-wide, so it lasts until the last thread that asked has left."""
-    global _holders, _limiter
+def _requesting(count: int | None) -> Iterator[None]:
+    """The setting is process-wide, so the least request holds: a large factorisation is safe only on one thread."""
     with _lock:
-        if _holders == 0:
-            _limiter = _blas().limit(limits=1)
-        _holders += 1
+        if not _requests:
+            _outside[:] = [library.num_threads for library in _LIBRARIES]
+        _requests.append(count)
+        _apply()
     try:
         yield
     finally:
         with _lock:
-            _holders -= 1
-            if _holders == 0:
-                _limiter.restore_original_limits()
+            _requests.remove(count)
+            _apply()
 
 
-@contextmanager
-def blas_threads(count: int) -> Iterator[None]:
-    """``count`` BLAS threads for one large operation."""
-    with serial_blas(), _blas().limit(limits=count):
-        yield
+def serial_blas() -> AbstractContextManager[None]:
+    """One BLAS thread outside ``blas_threads``, until the last thread that asked has left."""
+    return _requesting(None)
+
+
+def blas_threads(count: int) -> AbstractContextManager[None]:
+    """At most ``count`` BLAS threads for one large operation."""
+    return _requesting(count)

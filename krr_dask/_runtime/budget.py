@@ -1,13 +1,12 @@
 """The memory and threads that a call may use."""
 
-import sys
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import psutil
 from dask.utils import parse_bytes
 
+from krr_dask._data.location import Location
+from krr_dask._runtime.machine import free_memory, memory_backed
 from krr_dask.errors import InputError
 
 #: A process that has loaded this package's libraries and compiled its loops.
@@ -15,6 +14,7 @@ PROCESS_BYTES = 400e6
 _WORKER_BASE_BYTES = 260e6
 #: Dask spills at 60% of a worker's limit and pauses it at 80%.
 _WORKER_SHARE = 0.6
+_SHARE_OF_FREE = 0.7
 
 
 def parse_memory(limit: Any) -> int:
@@ -29,15 +29,7 @@ def parse_memory(limit: Any) -> int:
 
 def default_memory() -> float:
     """70% of what the machine or its container has free."""
-    free = psutil.virtual_memory().available
-    if sys.platform == "linux":
-        own = Path("/proc/self/cgroup").read_text().splitlines()[-1].rpartition(":")[2].lstrip("/")
-        root = Path("/sys/fs/cgroup")
-        folders = [root / own, *(root / parent for parent in Path(own).parents)]
-        for file in (root / "memory/memory.limit_in_bytes", *(folder / "memory.max" for folder in folders)):
-            if file.exists() and (text := file.read_text().strip()).isdigit():
-                free = min(free, int(text) - psutil.Process().memory_info().rss)
-    return 0.7 * free
+    return _SHARE_OF_FREE * free_memory()
 
 
 @dataclass(frozen=True)
@@ -50,6 +42,8 @@ class Budget:
     workers: int = 0
     worker_threads: int = 0
     worker_limit: float = 0
+    #: Calls like this one that share the machine at once.
+    calls: int = 1
 
     @property
     def driver(self) -> float:
@@ -61,3 +55,9 @@ class Budget:
 
     def worker_limit_for(self, size: float) -> float:
         return (size + _WORKER_BASE_BYTES) / _WORKER_SHARE
+
+    def disk(self, location: Location) -> float:
+        """Room for files. In a folder that is really memory, only what the machine has beyond this budget."""
+        if not memory_backed(location):
+            return location.free_bytes()
+        return min(location.free_bytes(), _SHARE_OF_FREE * max(free_memory() / self.calls - self.driver, 0))

@@ -5,6 +5,7 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from dask import config
@@ -14,7 +15,8 @@ from krr_dask._data.location import Location
 from krr_dask._linalg.threads import serial_blas
 from krr_dask._runtime.budget import Budget, default_memory, parse_memory
 from krr_dask._runtime.context import Context, full_disk_explained
-from krr_dask._runtime.runner import Runner, local_threads
+from krr_dask._runtime.runner import Runner
+from krr_dask._runtime.sharing import allowed_threads, parallel_calls
 
 #: Memory that each of the driver's threads is assumed to need, so that many cores fit a small limit.
 _THREAD_BYTES = 120e6
@@ -34,21 +36,26 @@ def active_client() -> Any:
     return None
 
 
+def _driver_budget(memory_limit: Any, reserved: float) -> Budget:
+    calls = parallel_calls()
+    limit = default_memory() / calls + reserved if memory_limit is None else parse_memory(memory_limit)
+    threads = int(max(1, min(allowed_threads(calls), (limit - reserved) // _THREAD_BYTES)))
+    return Budget(limit, reserved, threads, calls=calls)
+
+
+def _on_cluster(client: Any, budget: Budget) -> tuple[Runner, Budget]:
+    from krr_dask._runtime.cluster import ClusterRunner
+
+    runner = ClusterRunner(client, parse_timedelta(config.get("krr-dask.wait", "5m")), budget.threads)
+    each = -(-runner.threads // runner.workers)
+    return runner, replace(budget, workers=runner.workers, worker_threads=each, worker_limit=runner.worker_memory)
+
+
 @contextmanager
 def open_context(memory_limit: Any = None, reserved: float = 0) -> Iterator[Context]:
     """Use the active Dask client if there is one, and threads otherwise."""
-    limit = default_memory() + reserved if memory_limit is None else parse_memory(memory_limit)
-    threads = int(max(1, min(local_threads(), (limit - reserved) // _THREAD_BYTES)))
-    budget = Budget(limit, reserved, threads)
-    runner: Runner
-    if (client := active_client()) is None:
-        runner = Runner(threads)
-    else:
-        from krr_dask._runtime.cluster import ClusterRunner
-
-        runner = ClusterRunner(client, parse_timedelta(config.get("krr-dask.wait", "5m")), threads)
-        each, memory = -(-runner.threads // runner.workers), runner.worker_memory
-        budget = Budget(limit, reserved, threads, runner.workers, each, memory)
+    budget, client = _driver_budget(memory_limit, reserved), active_client()
+    runner, budget = (Runner(budget.threads), budget) if client is None else _on_cluster(client, budget)
     temporary = config.get("temporary-directory", None) or tempfile.gettempdir()
     scratch = Location.of(temporary) / f"krr-dask-{uuid.uuid4().hex}"
     with ExitStack() as stack, full_disk_explained():
