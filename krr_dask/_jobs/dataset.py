@@ -12,12 +12,13 @@ from krr_dask._data.rows import Block, Deferred, Rows
 from krr_dask._jobs.ingest import Ingested
 from krr_dask._jobs.schema import DataKeys
 from krr_dask._jobs.split import Split, make_split
+from krr_dask._jobs.tally import Tally, tally_of
 from krr_dask._runtime.context import Context
 from krr_dask._tables.cells import note
-from krr_dask._tables.coding import Coding
+from krr_dask._tables.coding import Coding, Column
 from krr_dask._tables.packing import unpack_table
 from krr_dask._training.problem import Data
-from krr_dask._types import Array, State
+from krr_dask._types import Array
 
 
 @dataclass(frozen=True)
@@ -71,38 +72,6 @@ class Dataset:
                 yield block.take(slice(max(skip - part.start, 0), None)), ids[max(skip - part.start, 0) :]
 
 
-def _tally(context: Context, data: Ingested, split: Split, with_means: bool, classifies: bool) -> State:
-    """One pass: each block's training rows, the levels on each side, and the training means."""
-    texts = [column.name for column in data.layout.columns if column.kind == "text"]
-    texts += [data.layout.targets[0].name] * classifies
-    firsts, most = np.cumsum([0, *data.sizes]), max((len(data.levels[name]) for name in texts), default=0)
-    state = context.load(f"{data.folder.name}-tally-{split.kind}-{split.seed}-{split.threshold}") or {
-        "sizes": np.zeros(0, np.int64),
-        "levels": np.zeros((2, len(texts), most), np.int64),
-        "sums": 0.0,
-        "present": 0,
-    }
-    for number in range(len(state["sizes"]), len(data.sizes)):
-        part = data.file(number).read_arrays(["key", "codes", *["y"] * classifies, *["numbers"] * with_means])
-        test = split.is_test(int(firsts[number]), part["key"])
-        codes = np.hstack([part["codes"], part["y"].astype(np.int32)]) if classifies else part["codes"]
-        seen = [[np.bincount(code[test == side], minlength=most) for code in codes.T] for side in (False, True)]
-        state = state | {
-            "sizes": np.append(state["sizes"], np.sum(~test)),
-            "levels": state["levels"] + np.reshape(seen, state["levels"].shape),
-        }
-        if with_means:
-            numbers = part["numbers"][~test]
-            if sparse.issparse(numbers):
-                absent = np.bincount(numbers.indices[np.isnan(numbers.data)], minlength=numbers.shape[1])
-                sums = np.bincount(numbers.indices, np.nan_to_num(numbers.data), numbers.shape[1])
-            else:
-                absent, sums = np.isnan(numbers).sum(axis=0), np.nansum(numbers, axis=0)
-            state |= {"sums": state["sums"] + sums, "present": state["present"] + numbers.shape[0] - absent}
-        context.record(f"{data.folder.name}-tally-{split.kind}-{split.seed}-{split.threshold}", state)
-    return state
-
-
 def _typed_labels(labels: list[str]) -> Array:
     """Labels that are all numbers, or all true and false, get that type back."""
     if set(labels) <= {"true", "false"}:
@@ -133,56 +102,71 @@ def _rows(data: Ingested, side: _Side, sizes: Array) -> Rows | None:
     return Rows(parts, np.unique(starts), block.X.shape[1], block.y.shape[1], width)
 
 
-def make_dataset(context: Context, keys: DataKeys, seed: int, train: Ingested, test: Ingested | None) -> Dataset:
-    layout, classifies = train.layout, train.layout.targets[0].kind == "text"
-    with context.progress.stage("ingest"):
-        split = make_split(train, keys.split_by[0], keys.test_fraction, seed)
-        tally = _tally(context, train, split, keys.missing == "mean", classifies)
-        tested, test_split, test_levels = train, split, tally["levels"][1]
-        if test is not None:
-            tested, test_split = test, Split("random", int(test.sizes.sum()), seed, -1)
-            test_levels = _tally(context, test, test_split, False, classifies)["levels"][1]
-    names = [column.name for column in layout.columns + layout.targets if column.kind == "text"]
+def _kept_levels(train: Ingested, tally: Tally) -> tuple[dict[str, list[str]], Array | None]:
+    """The levels that the training rows have, sorted, and the classes if there are any."""
     kept = {
         name: sorted(np.array(train.levels[name], object)[seen[: len(train.levels[name])] > 0])
-        for name, seen in zip(names, tally["levels"][0], strict=True)
+        for name, seen in zip(train.layout.texts, tally.levels[0], strict=True)
     }
-    classes = None
-    if classifies:
-        classes = _typed_labels(kept[names[-1]])
-        kept[names[-1]], classes = [kept[names[-1]][i] for i in np.argsort(classes)], np.sort(classes)
-    columns = [replace(column, levels=kept.get(column.name, [])) for column in layout.columns]
-    means = (tally["sums"] / np.maximum(tally["present"], 1)).tolist() if keys.missing == "mean" else []
-    coding = Coding(columns, keys.missing, means, list(keys.na_values), train.conventions)
+    if not train.layout.classifies:
+        return kept, None
+    target = train.layout.texts[-1]
+    classes = _typed_labels(kept[target])
+    return kept | {target: [kept[target][i] for i in np.argsort(classes)]}, np.sort(classes)
 
-    def side(data: Ingested, split: Split, is_test: bool) -> _Side:
-        recode = [_recode(data.levels[name], kept[name]) for name in names]
-        return _Side(split, is_test, coding, recode[: len(coding.texts)], recode[-1] if classifies else None)
 
-    counts = {name: sum(data.counts[name] for data in (train, test) if data) for name in ("dropped", "filled")}
-    first = "".join(
-        f" The first gap is at {data.counts['first']}." for data in (train, test) if data and "first" in data.counts
-    )
-    for message in layout.notes:
+def _side(data: Ingested, split: Split, is_test: bool, coding: Coding, kept: dict[str, list[str]]) -> _Side:
+    recode = [_recode(data.levels[name], kept[name]) for name in data.layout.texts]
+    return _Side(split, is_test, coding, recode[: len(coding.texts)], recode[-1] if data.layout.classifies else None)
+
+
+def _report_gaps(inputs: list[Ingested]) -> dict[str, int]:
+    """Tell what parsing left out or filled in, and return the counts."""
+    dropped, filled = sum(data.counts.dropped for data in inputs), sum(data.counts.filled for data in inputs)
+    first = "".join(f" The first gap is at {data.counts.first}." for data in inputs if data.counts.first)
+    for message in (message for data in inputs for message in data.layout.notes):
         note(message)
-    if counts["dropped"]:
-        note(f"Dropped {counts['dropped']:,} rows with missing values.{first}")
-    if counts["filled"]:
+    if dropped:
+        note(f"Dropped {dropped:,} rows with missing values.{first}")
+    if filled:
         note(
-            f"Filled in {counts['filled']:,} rows: a missing number with the training mean, a missing text as a "
+            f"Filled in {filled:,} rows: a missing number with the training mean, a missing text as a "
             f"level of its own.{first}"
         )
-    for name, seen in zip(names, test_levels, strict=True):
+    return {"dropped": dropped, "filled": filled}
+
+
+def _report_unseen(tested: Ingested, tally: Tally, kept: dict[str, list[str]]) -> None:
+    names = tested.layout.texts
+    for name, seen in zip(names, tally.levels[1], strict=True):
         if unseen := int(seen[: len(tested.levels[name])][_recode(tested.levels[name], kept[name]) < 0].sum()):
-            treatment = "as wrongly classified" if classifies and name == names[-1] else "as none of the known levels"
+            is_class = tested.layout.classifies and name == names[-1]
             note(
                 f"{unseen:,} test rows have a level not seen in training in column {name.strip()!r}. They "
-                f"count {treatment}."
+                f"count {'as wrongly classified' if is_class else 'as none of the known levels'}."
             )
-    train_rows = _rows(train, side(train, split, False), tally["sizes"])
+
+
+def _target_names(targets: list[Column]) -> list[str]:
+    return [t.name.strip() if t.width == 1 else f"{t.name.strip()}{i}" for t in targets for i in range(t.width)]
+
+
+def make_dataset(context: Context, keys: DataKeys, seed: int, train: Ingested, test: Ingested | None) -> Dataset:
+    with_means = keys.missing == "mean"
+    with context.progress.stage("ingest"):
+        split = make_split(train, keys.split_by[0], keys.test_fraction, seed)
+        tally = tally_of(context, train, split, with_means)
+        tested, test_split, test_tally = train, split, tally
+        if test is not None:  # all of its rows are test rows
+            tested, test_split = test, Split("random", int(test.sizes.sum()), seed, -1)
+            test_tally = tally_of(context, test, test_split, False)
+    kept, classes = _kept_levels(train, tally)
+    columns = [replace(column, levels=kept.get(column.name, [])) for column in train.layout.columns]
+    coding = Coding(columns, keys.missing, tally.means if with_means else [], list(keys.na_values), train.conventions)
+    counts = _report_gaps([train] if test is None else [train, test])
+    _report_unseen(tested, test_tally, kept)
+    train_rows = _rows(train, _side(train, split, False, coding, kept), tally.sizes)
+    test_rows = _rows(tested, _side(tested, test_split, True, coding, kept), tested.sizes - test_tally.sizes)
     assert train_rows is not None
-    test_rows = _rows(tested, side(tested, test_split, True), test.sizes if test else train.sizes - tally["sizes"])
-    targets = [
-        t.name.strip() if t.width == 1 else f"{t.name.strip()}{i}" for t in layout.targets for i in range(t.width)
-    ]
+    targets = _target_names(train.layout.targets)
     return Dataset(Data(train_rows, classes, coding.one_hot()), test_rows, coding, targets, counts)

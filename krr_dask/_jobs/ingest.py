@@ -1,8 +1,7 @@
 """Parsing a job's input once, into checksummed blocks in its work folder that every later pass reads."""
 
 import json
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -10,11 +9,13 @@ import pyarrow as pa
 from krr_dask._data.arrays import BLOCK_BYTES
 from krr_dask._data.location import Location
 from krr_dask._data.rows import stack
-from krr_dask._jobs.parsing import LateColumnError, parse
-from krr_dask._jobs.source import Layout, Source
+from krr_dask._jobs.layout import Layout
+from krr_dask._jobs.parsing import Counts, parse
+from krr_dask._jobs.source import Position, Source
 from krr_dask._runtime.context import Context
 from krr_dask._tables.coding import DENSE_LEVELS, Column
 from krr_dask._tables.packing import pack_table
+from krr_dask._tables.table import ChangedError
 from krr_dask._types import Array, State
 from krr_dask.errors import InputError, StorageError
 
@@ -28,7 +29,7 @@ class Ingested:
     layout: Layout
     #: The levels of each text column in order of appearance, which is what the blocks' codes count in.
     levels: dict[str, list[str]]
-    counts: dict[str, Any]
+    counts: Counts
     conventions: dict[str, str]
 
     def file(self, number: int) -> Location:
@@ -57,93 +58,135 @@ def _intact(folder: Location, count: int) -> bool:
     return True
 
 
-def _fresh(layout: Layout, levels: dict[str, list[str]]) -> dict:
-    counts = {"rows": 0, "dropped": 0, "filled": 0}
-    return {
-        "layout": asdict(layout),
-        "levels": levels,
-        "counts": counts,
-        "found": {},
-        "conventions": {},
-        "position": (0, 0, 0),
-        "done": False,
-    }
+@dataclass
+class _Checkpoint:
+    """How far parsing has come."""
+
+    layout: Layout
+    levels: dict[str, list[str]] = field(default_factory=dict)
+    counts: Counts = field(default_factory=Counts)
+    #: The conventions found in the file being read, and those of all files so far.
+    found: dict[str, str] = field(default_factory=dict)
+    conventions: dict[str, str] = field(default_factory=dict)
+    position: Position = (0, 0, 0)
+    done: bool = False
+    #: The rows of each block written.
+    sizes: list[int] = field(default_factory=list)
+
+    @classmethod
+    def from_state(cls, state: State) -> "_Checkpoint":
+        data = json.loads(state["state"])
+        return cls(
+            Layout.from_json(data["layout"]),
+            data["levels"],
+            Counts.from_json(data["counts"]),
+            data["found"],
+            data["conventions"],
+            tuple(data["position"]),
+            data["done"],
+            state["sizes"].tolist(),
+        )
+
+    def to_state(self) -> State:
+        data = {
+            "layout": self.layout.to_json(),
+            "levels": self.levels,
+            "counts": self.counts.to_json(),
+            "found": self.found,
+            "conventions": self.conventions,
+            "position": self.position,
+            "done": self.done,
+        }
+        return {"state": json.dumps(data), "sizes": np.array(self.sizes, np.int64)}
+
+    def next_block_rows(self, waiting: int = 0) -> int:
+        """Small blocks first, so that a small table still has some for every thread."""
+        return min(block_rows(self.layout, self.levels), max(2048, max(sum(self.sizes), waiting) // 8))
 
 
-def _layout(data: dict) -> Layout:
-    columns, targets = ([Column(**column) for column in data[key]] for key in ("columns", "targets"))
-    return replace(Layout(**data), columns=columns, targets=targets)
+def _write_blocks(folder: Location, parts: list[State], state: _Checkpoint) -> None:
+    if not (count := sum(len(part["w"]) for part in parts)):
+        return
+    joined = {name: stack([part[name] for part in parts]) for name in parts[0] if name != "ids"}
+    ids = pa.concat_tables([part["ids"] for part in parts], promote_options="permissive")
+    for rows in np.array_split(np.arange(count), max(1, round(count / state.next_block_rows(count)))):
+        own = slice(rows[0], rows[-1] + 1)
+        block = {name: values[own] for name, values in joined.items()} | {"ids": pack_table(ids[own])}
+        _file(folder, len(state.sizes)).write_arrays(block)
+        state.sizes.append(len(rows))
 
 
-def _stage(context: Context, source: Source, folder: Location, state: dict, sizes: list[int]) -> None:
-    layout, waiting = _layout(state["layout"]), list[State]()
-    source.reader.found = state["found"]
-    source.reader.fallback |= state["conventions"]
-    total = source.table.row_count()
-    needed = layout.row_bytes * (total - state["position"][2])
+def _stage(context: Context, source: Source, folder: Location, state: _Checkpoint) -> Column | None:
+    """Parse the rest of the rows into blocks. Stops at a column that proves to be misjudged, and returns it."""
+    layout, reader, total, waiting = state.layout, source.reader, source.table.row_count(), list[State]()
+    reader.found, reader.fallback = state.found, reader.fallback | state.conventions
+    needed = layout.row_bytes * (total - state.position[2])
     folder.require_space(needed, "Staging the parsed rows needs", "Free some, or set model.work_dir to a larger disk.")
 
-    def write() -> None:
-        joined = (
-            {name: stack([part[name] for part in waiting]) for name in waiting[0] if name != "ids"} if waiting else {}
-        )
-        count = len(joined["w"]) if waiting else 0
-        ids = pa.concat_tables([part["ids"] for part in waiting], promote_options="permissive") if waiting else []
-        # Small blocks first, so that a small table still has some for every thread.
-        step = min(block_rows(layout, state["levels"]), max(2048, max(sum(sizes), count) // 8))
-        for rows in np.array_split(np.arange(count), max(1, round(count / step))) if count else []:
-            own = slice(rows[0], rows[-1] + 1)
-            _file(folder, len(sizes)).write_arrays(
-                {name: values[own] for name, values in joined.items()} | {"ids": pack_table(ids[own])}
-            )
-            sizes.append(len(rows))
+    def save() -> None:
+        _write_blocks(folder, waiting, state)
         waiting.clear()
-        state["found"], state["conventions"] = {} if state["done"] else source.reader.found, source.reader.conventions
-        context.record(folder.name, {"state": json.dumps(state), "sizes": np.array(sizes, np.int64)})
+        state.found, state.conventions = {} if state.done else reader.found, reader.conventions
+        context.record(folder.name, state.to_state())
 
-    for batch, position in source.batches(layout, tuple(state["position"]), block_rows(layout, {})):
-        waiting.append(parse(source, batch, layout, state["levels"], state["counts"]))
-        state["position"] = position
-        full = (
-            sum(len(part["w"]) for part in waiting)
-            >= min(block_rows(layout, state["levels"]), max(2048, sum(sizes) // 8)) // 2
-        )
-        if full:
-            write()
+    for batch, position in source.batches(layout, state.position, block_rows(layout, {})):
+        if misjudged := source.misjudged(batch, layout):
+            return misjudged
+        waiting.append(parse(source, batch, layout, state.levels, state.counts))
+        state.position = position
+        layout.notes.extend(message for message in batch.totals.values() if message not in layout.notes)
+        if sum(len(part["w"]) for part in waiting) >= state.next_block_rows() // 2:
+            save()
         context.progress.update(f"{position[2]:,} rows", min(position[2] / total, 1))
-    state["done"] = True
-    write()
+    state.done = True
+    save()
+    return None
+
+
+def _fresh(source: Source, like: Ingested | None, late: list[Column]) -> _Checkpoint:
+    if like is None:
+        return _Checkpoint(source.layout(late))
+    source.reader.fallback = like.conventions
+    layout = replace(like.layout, empty=[], key_kind=None, notes=[])
+    return _Checkpoint(layout, {name: list(levels) for name, levels in like.levels.items()})
+
+
+def _resumed(context: Context, folder: Location) -> _Checkpoint | None:
+    saved = context.load(folder.name)
+    if not saved or not _intact(folder, len(saved["sizes"])):
+        return None
+    state = _Checkpoint.from_state(saved)
+    context.progress.resumed(0 if state.done else len(state.sizes), "block")
+    return state
+
+
+def _folder_for_order(context: Context, source: Source, folder: Location) -> Location:
+    """Blocks in the plain folder follow the files' alphabetical order, so work begun there is finished in it."""
+    if not source.order_is_free():
+        return folder
+    if context.load(folder.name) is None:
+        return folder.parent / f"{folder.name}-natural"
+    source.read_alphabetically()
+    return folder
+
+
+def _no_rows(source: Source, dropped: int) -> InputError:
+    why = f"all {dropped:,} have missing values. Exclude the emptiest columns, or set data.missing to mean"
+    return InputError(f"No rows are left in {source.table.location}: {why if dropped else 'it has only a header'}.")
 
 
 def ingest(context: Context, source: Source, folder: Location, like: Ingested | None = None) -> Ingested:
     """Resumes where an earlier run stopped. ``like`` is the training data, whose coding a test file shares."""
     with context.progress.stage("ingest"):
-        saved, late = context.load(folder.name), list[Column]()
-        while True:
-            if saved is not None and _intact(folder, len(saved["sizes"])):
-                state, sizes = json.loads(saved["state"]), saved["sizes"].tolist()
-                context.progress.resumed(0 if state["done"] else len(sizes), "block")
-            elif like is None:
-                state, sizes = _fresh(source.layout(late), {}), []
-            else:
-                source.reader.fallback = like.conventions
-                layout = replace(like.layout, empty=[], key_kind=None, notes=[])
-                state, sizes = _fresh(layout, {name: list(levels) for name, levels in like.levels.items()}), []
-            try:
-                if not state["done"]:
-                    _stage(context, source, folder, state, sizes)
-                break
-            except LateColumnError as error:
-                saved, late = None, [*late, *_layout(state["layout"]).columns, error.column]
-    if not sizes:
-        why = (
-            f"all {state['counts']['dropped']:,} have missing values. Exclude the emptiest columns, or set "
-            "data.missing to mean"
-        )
-        raise InputError(
-            f"No rows are left in {source.table.location}: "
-            f"{why if state['counts']['dropped'] else 'it has only a header'}."
-        )
-    return Ingested(
-        folder, np.array(sizes), _layout(state["layout"]), state["levels"], state["counts"], state["conventions"]
-    )
+        folder, late = _folder_for_order(context, source, folder), list[Column]()
+        state = _resumed(context, folder) or _fresh(source, like, late)
+        try:
+            while not state.done and (misjudged := _stage(context, source, folder, state)):
+                late += [*state.layout.columns, misjudged]
+                state = _fresh(source, like, late)
+        except ChangedError:  # the blocks so far may mix two versions
+            context.record(folder.name, {})
+            raise
+    if not state.sizes:
+        raise _no_rows(source, state.counts.dropped)
+    return Ingested(folder, np.array(state.sizes), state.layout, state.levels, state.counts, state.conventions)

@@ -10,7 +10,7 @@ from krr_dask._data.rows import Block, Rows, even_offsets
 from krr_dask._jobs.cluster import local_size
 from krr_dask._jobs.config import Job
 from krr_dask._jobs.ingest import block_rows
-from krr_dask._jobs.parsing import parse
+from krr_dask._jobs.parsing import Counts, parse
 from krr_dask._jobs.source import Source
 from krr_dask._plan.choice import SOLVERS
 from krr_dask._plan.sizes import Plan
@@ -24,17 +24,32 @@ from krr_dask._training.problem import Data
 from krr_dask._tuning.search import plan_tuning
 from krr_dask.errors import InputError
 
+#: The part of a process's size that is not yet taken while its input is read.
+_UNCOMPILED_BYTES = 100e6
+
+
+def _reading_bytes(job: Job) -> float:
+    limit = job.settings.memory_limit
+    free = default_memory() if limit is None else parse_memory(limit) - PROCESS_BYTES
+    return max(free, 0) + _UNCOMPILED_BYTES
+
 
 def open_sources(job: Job) -> tuple[Source, Source | None]:
     """The training and test files, checked as far as their headers go."""
     keys, classifies = job.keys.data, job.settings.classifies
     apart = job.location(keys.target["path"]) if isinstance(keys.target, dict) else None
-    train = Source(keys, job.location(keys.train), apart, classifies)
+    spare = _reading_bytes(job)
+    train = Source(keys, job.location(keys.train), apart, classifies, spare=spare)
     train.require()
     if keys.test is None:
         return train, None
     return train, Source(
-        keys, job.location(keys.test), job.location(keys.test_target) if keys.test_target else None, classifies, train
+        keys,
+        job.location(keys.test),
+        job.location(keys.test_target) if keys.test_target else None,
+        classifies,
+        train,
+        spare,
     )
 
 
@@ -45,9 +60,7 @@ def fold_count(job: Job) -> int:
 def outline(job: Job, source: Source) -> Data:
     """Data with the expected shape, whose every block is the first rows."""
     layout, levels = source.layout([]), dict[str, list[str]]()
-    part = parse(
-        source, source.first_batch(), replace(layout, empty=[]), levels, {"rows": 0, "dropped": 0, "filled": 0}
-    )
+    part = parse(source, source.sample.first, layout, levels, Counts())
     coding = Coding([replace(column, levels=levels.get(column.name, [])) for column in layout.columns])
     X = coding.encode(part["numbers"], list(part["codes"].T))
     X = X if sparse.issparse(X) else np.nan_to_num(X)

@@ -2,22 +2,38 @@
 
 import json
 import os
-from dataclasses import replace
+import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from krr_dask._data.location import Location
-from krr_dask._jobs.parsing import parse
-from krr_dask._jobs.remarks import counts_rows
+from krr_dask._jobs.layout import Layout
+from krr_dask._jobs.parsing import Counts, TooManyLevelsError, parse
+from krr_dask._jobs.remarks import counts_rows, has_id_name, numbers_rows
 from krr_dask._jobs.schema import DataKeys
 from krr_dask._jobs.source import Source
-from krr_dask._tables.coding import Column
+from krr_dask._tables.coding import MOST_LEVELS, Column
 from krr_dask._tables.file import Batch
 from krr_dask.errors import InputError
 
 _ROWS_READ = 1_000_000
+#: Advice about a job's keys, as advice about the flags of init. In order.
+_AS_FLAGS = {
+    r"data\.\w+ in a job,? or (--[\w-]+) for predict,?": r"\1",
+    r"fit with it under data\.na_values, or with the column under data\.categorical or data\.exclude": (
+        "name it with --na-value, or leave the column out with --exclude"
+    ),
+    r"list it under data\.exclude": "leave it out with --exclude",
+    r"Check data\.features and data\.exclude": "Check --exclude",
+    r" List it under data\.categorical to use it\.| In a job, a relative path starts at the job file's folder\.": "",
+    r"To predict classes, set model\.task to classification": "To predict classes, give it as the only --target",
+    r"data\.na_values": "--na-value",
+    r"data\.(encoding|delimiter|decimal|exclude)": r"--\1",
+    r"^(encoding|delimiter|decimal|target)\b": r"--\1",
+}
 _TEMPLATE = """\
 # Run it with:  krr-dask run {file}
 # Relative paths start at this file's folder.
@@ -67,27 +83,72 @@ def _sentinels(source: Source, batch: Batch, columns: list[Column]) -> list[str]
     ]
 
 
+@dataclass(frozen=True)
+class _Survey:
+    source: Source
+    layout: Layout
+    #: Text columns with too many levels to be used.
+    crowded: list[str]
+    incomplete: int
+
+
+def _trial(source: Source, layout: Layout, counts: Counts) -> Column | None:
+    """Parse as a run would, up to a column that proves to be misjudged."""
+    levels: dict[str, list[str]] = {}
+    for batch, position in source.batches(layout):
+        if misjudged := source.misjudged(batch, layout):
+            return misjudged
+        parse(source, batch, layout, levels, counts)
+        if position[2] >= _ROWS_READ:
+            break
+    return None
+
+
+def _survey(location: Location, keys: DataKeys) -> _Survey:
+    source = Source(keys, location, None, classifies=False)
+    classifies = source.sample.kind(source.targets[0]) in ("text", "boolean")
+    crowded, late = list[str](), list[Column]()
+    while True:
+        source = Source(keys.model_copy(update={"exclude": keys.exclude + crowded}), location, None, classifies)
+        layout, counts = source.layout(late), Counts()
+        try:
+            if (misjudged := _trial(source, layout, counts)) is None:
+                return _Survey(source, layout, crowded, counts.dropped + counts.filled)
+            late.append(misjudged)
+        except TooManyLevelsError as error:
+            if error.column in source.targets or len(layout.columns) == 1:
+                raise
+            crowded.append(error.column)
+
+
+def _in_flags(error: InputError) -> InputError:
+    message = str(error)
+    for keys, flags in _AS_FLAGS.items():
+        message = re.sub(keys, flags, message)
+    return InputError(message)
+
+
 def write_starter(data: str, target: list[str], file: Path, options: dict[str, Any], force: bool) -> list[str]:
     """Returns what the user should know about the columns."""
     if file.exists() and not force:
         raise InputError(f"{file} exists. Choose another name with -o, or replace it with --force.")
     location = Location.of(data)
-    keys = DataKeys.checked({"train": location.url, "target": target, "missing": "mean", **options})
-    source = Source(keys, location, None, classifies=False)
-    batch = source.first_batch()
-    target = source.table.header.matching(target, "target column")
-    classifies = source.reader.kind(batch, target[0]) in ("text", "boolean")
-    source = Source(keys, location, None, classifies)
-    layout = source.layout([])
-    used = [column for column in layout.columns if not counts_rows(batch, column)] or layout.columns
-    counts, levels = {"rows": 0, "dropped": 0, "filled": 0}, dict[str, list[str]]()
-    for rows, position in source.batches(replace(layout, empty=[])):
-        parse(source, rows, replace(layout, empty=[]), levels, counts)
-        if position[2] >= _ROWS_READ:
-            break
-    incomplete = counts["dropped"] + counts["filled"]
-    identifiers = [name for name in source.features if name not in {column.name for column in used} | set(layout.empty)]
-    exclude = [*keys.exclude, *identifiers]
+    try:
+        keys = DataKeys.checked({"train": location.url, "target": target, "missing": "mean", **options})
+        survey = _survey(location, keys)
+    except InputError as error:
+        raise _in_flags(error) from error
+    source, layout, incomplete = survey.source, survey.layout, survey.incomplete
+    batch, target = source.sample.first, source.targets
+    numbering = [column for column in layout.columns if numbers_rows(source.sample.of(column.name), column)]
+    used = [
+        column
+        for column in layout.columns
+        if not (counts_rows(batch, column) or has_id_name(column) and column in numbering)
+    ] or layout.columns
+    kept = {column.name for column in used} | set(layout.empty)
+    identifiers = [name for name in source.features if name not in kept]
+    exclude = [*keys.exclude, *survey.crowded, *identifiers]
     folder = file.absolute().parent
     text = _TEMPLATE.format(
         file=_quoted(file.name)[1:-1],
@@ -101,12 +162,18 @@ def write_starter(data: str, target: list[str], file: Path, options: dict[str, A
         exclude=_quoted(exclude),
         exclude_why="  # with those that look like identifiers" * bool(identifiers),
         missing="mean " if incomplete else "error",
-        task="classification" if classifies else "regression        # or classification",
+        task="classification" if layout.classifies else "regression        # or classification",
         output=_quoted(
             f"runs/{file.stem if file.stem != 'job' else location.name.partition('.')[0].strip('*') or 'job'}"
         ),
     )
     Location.of(file).write(text.encode())
     notes = [f"Excluded {_listing(identifiers)}: row numbers, or text that rarely repeats."] * bool(identifiers)
+    notes += [f"Excluded {_listing(survey.crowded)}: text with over {MOST_LEVELS:,} levels."] * bool(survey.crowded)
+    if doubtful := [column.name for column in numbering if column in used]:
+        notes.append(
+            f"Kept {_listing(doubtful)}, with another whole number in each row. If that is an identifier, run again "
+            "with --exclude."
+        )
     notes += _sentinels(source, batch, used + layout.targets)
     return notes + [f"{incomplete:,} rows have missing values, so data.missing is mean."] * bool(incomplete)

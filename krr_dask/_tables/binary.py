@@ -1,5 +1,7 @@
-"""Typed files: Parquet, .npy, sparse .npz and Zarr, each read a batch at a time."""
+"""Typed files: Parquet, .npy and sparse .npz, each read a batch at a time."""
 
+import itertools
+import math
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,15 +15,19 @@ from scipy import sparse
 from krr_dask._data.arrays import BLOCK_BYTES
 from krr_dask._data.location import Location
 from krr_dask._tables.file import Batch, TableFile
+from krr_dask._tables.formats import unread_format
 from krr_dask._tables.names import Header
 from krr_dask._types import Array
 from krr_dask.errors import InputError
 
 #: The name of the one column of a file that is a bare matrix.
 MATRIX = "X"
+#: Arrow's reader of one Parquet column holds a page and a dictionary, each both packed and unpacked, and buffers.
+_PAGE_BYTES, _READER_BYTES = 2 << 20, 16 << 10
+_BYTES = (pa.types.is_binary, pa.types.is_large_binary, pa.types.is_fixed_size_binary, pa.types.is_binary_view)
 
 
-def _column(values: Array, source: object) -> Any:
+def as_column(values: Array, source: object) -> Any:
     if values.ndim > 2 or values.dtype.kind not in "biufMUT" or (values.ndim == 2 and values.dtype.kind not in "biuf"):
         raise InputError(f"{source} holds {values.ndim}-dimensional {values.dtype} values. Save rows of real numbers.")
     if values.ndim == 2:
@@ -32,9 +38,9 @@ def _column(values: Array, source: object) -> Any:
 def _legible(values: Any) -> Any:
     """Bytes that are not text, such as UUIDs, as hexadecimal."""
     values = values.storage if isinstance(values, pa.ExtensionArray) else values
-    if not any(
-        test(values.type) for test in (pa.types.is_binary, pa.types.is_large_binary, pa.types.is_fixed_size_binary)
-    ):
+    if isinstance(values, pa.DictionaryArray) and any(test(values.type.value_type) for test in _BYTES):
+        values = values.dictionary_decode()
+    if not pa.types.is_string_view(values.type) and not any(test(values.type) for test in _BYTES):
         return values
     try:
         return values.cast(pa.string())
@@ -42,9 +48,14 @@ def _legible(values: Any) -> Any:
         return pa.array([value and value.hex() for value in values.to_pylist()], pa.string())
 
 
-class _TypedFile(TableFile):
+class TypedFile(TableFile):
     kind: str
     _count: int
+
+    def __init__(self, location: Location, spare: float) -> None:
+        """``spare`` is the memory left for reading, of which rows that wait their turn may take a quarter."""
+        super().__init__(location)
+        self._spare, self._room = spare, spare / 4
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -69,11 +80,11 @@ class _TypedFile(TableFile):
         return Batch(columns, count, start + 1, f"{self.location}, row")
 
 
-class ParquetFile(_TypedFile):
+class ParquetFile(TypedFile):
     kind = "Parquet"
 
-    def __init__(self, location: Location) -> None:
-        super().__init__(location)
+    def __init__(self, location: Location, spare: float) -> None:
+        super().__init__(location, spare)
         with self._open() as file:
             parquet = pq.ParquetFile(file)
             self._names, self._count = parquet.schema_arrow.names, parquet.metadata.num_rows
@@ -84,20 +95,45 @@ class ParquetFile(_TypedFile):
     def batches(self, names: Sequence[str], skip: int, rows: int) -> Iterator[Batch]:
         stored = {name: self._names[self.header.position(name)] for name in names}
         with self._open() as file:
-            # Without these two options Arrow holds a whole row group, or the whole file.
-            parquet, start = pq.ParquetFile(file, pre_buffer=False, buffer_size=1 << 16), 0
+            # Without the first two options Arrow holds a whole row group, or the whole file. In nanoseconds, which
+            # is the default, INT96 dates past 2262 wrap around.
+            parquet = pq.ParquetFile(file, pre_buffer=False, buffer_size=1 << 16, coerce_int96_timestamp_unit="us")
+            start = 0
             for number in range(parquet.num_row_groups):
-                group = parquet.metadata.row_group(number)
-                if start + group.num_rows <= skip:
-                    start += group.num_rows
+                if start + (count := parquet.metadata.row_group(number).num_rows) <= skip:
+                    start += count
                     continue
-                values = sum(group.column(i).num_values for i in range(group.num_columns))
-                step = int(np.clip(BLOCK_BYTES * group.num_rows // max(8 * values, 1), 16, rows))
-                for table in parquet.iter_batches(step, [number], list(stored.values()), use_threads=False):
-                    columns = {name: _legible(table.column(own)) for name, own in stored.items()}
-                    if start + len(table) > skip:
-                        yield self._batch(columns, start, len(table)).part(max(skip - start, 0), len(table))
-                    start += len(table)
+                for count, table in self._row_group(parquet, number, list(dict.fromkeys(stored.values())), rows):
+                    if start + count > skip:
+                        columns = {name: _legible(table[own]) for name, own in stored.items()}
+                        yield self._batch(columns, start, count).part(max(skip - start, 0), count)
+                    start += count
+
+    def _row_group(self, parquet: Any, number: int, names: list[str], rows: int) -> Iterator[tuple[int, dict]]:
+        """Each batch's length and columns. If their readers do not fit in memory together, the columns take turns."""
+        group, wanted = parquet.metadata.row_group(number), set(names)
+        chunks = [group.column(i) for i in range(group.num_columns)]
+        values = sum(chunk.num_values for chunk in chunks)
+        step = int(np.clip(BLOCK_BYTES * group.num_rows // max(8 * values, 1), 16, rows))
+        sizes = [chunk.total_uncompressed_size for chunk in chunks if chunk.path_in_schema in wanted]
+        turns = math.ceil(sum(2 * min(size, _PAGE_BYTES) + _READER_BYTES for size in sizes) / self._room)
+
+        def read(names: list[str]) -> Iterator[tuple[int, dict]]:
+            for table in parquet.iter_batches(step, [number], names, use_threads=False):
+                yield len(table), {name: table.column(name) for name in names}
+
+        if turns <= 2:
+            yield from read(names)
+            return
+        held = max(
+            1, int(self._room // (step * (8 * len(names) + sum(sizes) / group.num_rows) / 2 + 1000 * len(names)))
+        )
+        for first in range(0, -(-group.num_rows // step), held):
+            batches: dict[int, tuple[int, dict]] = {}
+            for turn in range(min(turns, len(names))):
+                for at, (count, columns) in enumerate(itertools.islice(read(names[turn::turns]), first, first + held)):
+                    batches.setdefault(at, (count, {}))[1].update(columns)
+            yield from (batches.pop(at) for at in list(batches))
 
 
 def _npy_header(file: Any) -> tuple[tuple[int, ...], bool, Any]:
@@ -109,13 +145,13 @@ def _take(file: Any, count: int, dtype: Any) -> Array:
     return np.frombuffer(file.read(count * dtype.itemsize), dtype, count)
 
 
-class NpyFile(_TypedFile):
+class NpyFile(TypedFile):
     """Read, not memory-mapped: mapped pages would count against the memory limit."""
 
     kind = "a .npy array"
 
-    def __init__(self, location: Location) -> None:
-        super().__init__(location)
+    def __init__(self, location: Location, spare: float) -> None:
+        super().__init__(location, spare)
         with self._open() as file:
             self._shape, self._by_column, self._dtype = _npy_header(file)
             self._start = file.tell()
@@ -143,15 +179,19 @@ class NpyFile(_TypedFile):
                     name: values[self._dtype.names[self.header.position(name)]] if self._dtype.names else values
                     for name in names
                 }
-                yield self._batch({name: _column(field, self.location) for name, field in fields.items()}, start, count)
+                yield self._batch(
+                    {name: as_column(field, self.location) for name, field in fields.items()}, start, count
+                )
 
 
-class SparseFile(_TypedFile):
+class SparseFile(TypedFile):
     kind = "a sparse matrix from scipy.sparse.save_npz"
 
-    def __init__(self, location: Location) -> None:
-        super().__init__(location)
+    def __init__(self, location: Location, spare: float) -> None:
+        super().__init__(location, spare)
         with self._open() as file, np.load(file, allow_pickle=False) as archive:
+            if not {"format", "shape"} <= set(archive.files):
+                raise unread_format(location, f"a .npz of dense arrays ({', '.join(archive.files[:5])})")
             self._count, self._width = archive["shape"].tolist()
             self._by_row = archive["format"].item() in (b"csr", "csr")
         self.header = Header([MATRIX], location)
@@ -180,54 +220,3 @@ class SparseFile(_TypedFile):
             stored = int(pointers[-1] - pointers[0])
             parts = take("data", stored), take("indices", stored), pointers - pointers[0]
             yield sparse.csr_matrix(parts, shape=(len(pointers) - 1, self._width), copy=True)
-
-
-class ZarrFile(_TypedFile):
-    """A group whose arrays are the columns, or one array."""
-
-    kind = "Zarr"
-
-    def __init__(self, location: Location) -> None:
-        import zarr
-
-        super().__init__(location)
-        with self._reading():
-            node = zarr.open(location.zarr_store(read_only=True), mode="r")
-            self._arrays = {MATRIX: node} if isinstance(node, zarr.Array) else dict(sorted(node.arrays()))
-        self._arrays = {name: array for name, array in self._arrays.items() if array.shape}
-        if not self._arrays:
-            raise InputError(f"The Zarr group {location} holds no arrays.")
-        self.header = Header(list(self._arrays), location)
-        self._count = self._arrays.get(MATRIX, next(iter(self._arrays.values()))).shape[0]
-
-    def contents(self) -> list[Location]:
-        return [self.location / name[1:] for name in self.location.files()]
-
-    def _chunks(self, array: Any, skip: int, step: int) -> Iterator[Array]:
-        """Pieces of ``step`` rows, decoding each chunk once."""
-        span = array.chunks[0] * -(-step // array.chunks[0])
-        waiting = array[:0]
-        for start in range(skip - skip % span, array.shape[0], span):
-            read = array[max(start, skip) : start + span]
-            waiting = np.concatenate([waiting, read]) if len(waiting) else read
-            del read
-            while len(waiting) >= step:
-                yield waiting[:step].copy()
-                waiting = waiting[step:]
-            waiting = waiting.copy()
-        if len(waiting):
-            yield waiting
-
-    def batches(self, names: Sequence[str], skip: int, rows: int) -> Iterator[Batch]:
-        arrays = [list(self._arrays.values())[self.header.position(name)] for name in names]
-        if len({array.shape[0] for array in arrays}) > 1:
-            lengths = ", ".join(f"{name} has {array.shape[0]:,}" for name, array in zip(names, arrays, strict=True))
-            raise InputError(f"The arrays in {self.location} must have the same number of rows, but {lengths}.")
-        step = int(np.clip(BLOCK_BYTES // max(8 * sum(int(np.prod(array.shape[1:])) for array in arrays), 1), 16, rows))
-        with self._reading():
-            for number, pieces in enumerate(zip(*(self._chunks(array, skip, step) for array in arrays), strict=True)):
-                columns = {
-                    name: _column(piece, f"{name} in {self.location}")
-                    for name, piece in zip(names, pieces, strict=True)
-                }
-                yield self._batch(columns, skip + number * step, len(pieces[0]))

@@ -1,6 +1,5 @@
 """From a column of cells to numbers or labels. Whatever cannot be read is an error that names its place."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,11 +11,11 @@ from scipy import sparse
 
 from krr_dask._data.rows import as_float
 from krr_dask._tables import dates
-from krr_dask._tables.file import Batch
+from krr_dask._tables.file import Batch, note
 from krr_dask._tables.numbers import mask, parse_numbers, readable
 from krr_dask._tables.table import Dialect
 from krr_dask._types import Array, Matrix
-from krr_dask.errors import DataWarning, InputError
+from krr_dask.errors import InputError
 
 #: Missing in any column, and also missing where a number or a date is expected. Letter case is ignored.
 MISSING = ("", "na", "n/a", "nan", "null", "#n/a", "<na>", "\\n", "nat")
@@ -40,29 +39,26 @@ MISSING_NUMBER = (
 )
 _TRUE, _FALSE = ("true", "yes"), ("false", "no")
 _SAMPLE = 2000
+_FEW_LEVELS = 1000
 _MOST_WARNINGS = 10
 
 
-def _is_text(values: Any) -> bool:
+def is_text(values: Any) -> bool:
     return (
         pa.types.is_string(values.type) or pa.types.is_large_string(values.type) or pa.types.is_string_view(values.type)
     )
 
 
-def _is_vector(values: Any) -> bool:
+def is_vector(values: Any) -> bool:
     return not isinstance(values, pa.Array) or hasattr(values.type, "value_type")
 
 
-def _decoded(values: Any) -> Any:
+def undictionaried(values: Any) -> Any:
     return values.dictionary_decode() if isinstance(values, pa.DictionaryArray) else values
 
 
 def _among(text: Any, spellings: Any) -> Any:
     return pc.is_in(pc.utf8_lower(text), pa.array(list(spellings), pa.string()))
-
-
-def note(message: str) -> None:
-    warnings.warn(message, DataWarning, stacklevel=2)
 
 
 @dataclass
@@ -114,19 +110,21 @@ class CellReader:
             row = int(damaged.argmax())
             problem = f"{batch.where(row)} {batch.faults[batch.first + row]}"
             self._unreadable(batch, int(damaged.sum()), problem, "Remove that line, or mend its separators and quotes")
-        blank = ~damaged & (batch.delimiter is not None)
-        for values in batch.columns.values():
-            if blank.any() and isinstance(values, pa.Array) and _is_text(values):
+        for message in batch.totals.values():
+            note(message)
+        blank = ~damaged & ~batch.rows_among(batch.filled_elsewhere) & (batch.delimiter is not None)
+        for name, values in batch.columns.items():
+            if blank.any() and name not in batch.untyped and isinstance(values, pa.Array) and is_text(values):
                 blank &= mask(pc.equal(pc.utf8_trim_whitespace(values), ""))
         # With one column, an empty line before the last value is a missing value.
         return np.logical_and.accumulate(blank[::-1])[::-1] if batch.single else blank
 
     def kind(self, batch: Batch, name: str) -> str | None:
         """number, boolean, date, vector or text, by the majority of the cells; None if all are missing."""
-        values = _decoded(batch.columns[name])
-        if _is_vector(values):
+        values = undictionaried(batch.columns[name])
+        if is_vector(values):
             return "vector"
-        if not _is_text(values):
+        if not is_text(values):
             kinds = {"boolean": pa.types.is_boolean, "date": pa.types.is_temporal}
             if pa.types.is_nested(values.type):
                 raise InputError(
@@ -147,6 +145,15 @@ class CellReader:
             return "boolean"
         return "date" if self._date_formats(pc.unique(sample).to_pylist()) else "text"
 
+    def has_words(self, batch: Batch, name: str) -> bool:
+        """Whether a column that its file calls text has recurring levels, of which not all are numbers."""
+        values = undictionaried(batch.columns[name])
+        if not batch.is_typed(name) or is_vector(values) or not is_text(values):
+            return False
+        text = self._text(values).drop_null()
+        levels = pc.unique(text)
+        return len(levels) <= np.clip(len(text) // 2, 10, _FEW_LEVELS) and not np.logical_or(*readable(levels)).all()
+
     def _date_formats(self, cells: list[str]) -> list[str]:
         given = self.dialect.date_format
         return (
@@ -164,7 +171,7 @@ class CellReader:
             return self.found[key]
         evidence, doubtful = dict[str, int](), None
         for name in numeric:
-            if isinstance(values := _decoded(batch.columns[name]), pa.Array) and _is_text(values):
+            if isinstance(values := undictionaried(batch.columns[name]), pa.Array) and is_text(values):
                 rows = np.flatnonzero(mask(pc.match_substring_regex(values, "[.,]")))[:_SAMPLE]
                 text = self._text(values.take(rows))
                 point, comma = readable(text)
@@ -218,7 +225,7 @@ class CellReader:
             if sparse.issparse(values):
                 values.sum_duplicates()
             return values
-        if not _is_vector(values) or not pa.types.is_primitive(values.type.value_type):
+        if not is_vector(values) or not pa.types.is_primitive(values.type.value_type):
             raise InputError(f"The column {name!r} must hold a list of numbers in each row, not {values.type}.")
         lengths = pc.list_value_length(values).fill_null(-1).to_numpy()
         width = int(lengths[np.argmax(lengths >= 0)])
@@ -232,7 +239,7 @@ class CellReader:
         return matrix
 
     def _from_text(self, batch: Batch, name: str, kind: str, decimal: str) -> Array:
-        values = _decoded(batch.columns[name])
+        values = undictionaried(batch.columns[name])
         if kind == "number" and decimal == "." and not self.dialect.na_values:
             try:
                 return self._typed(values)  # the usual case, and many times faster
@@ -265,10 +272,10 @@ class CellReader:
         decimal, out = self._decimal(batch, [name for name, kind in kinds.items() if kind == "number"]), []
         codes = parse_numbers(pa.array(self.dialect.na_values, pa.string()), ".")[0] if self.dialect.na_values else None
         for name, kind in kinds.items():
-            values = _decoded(batch.columns[name])
-            if kind == "vector" or _is_vector(values):
+            values = undictionaried(batch.columns[name])
+            if kind == "vector" or is_vector(values):
                 matrix = self._vectors(batch, name)
-            elif _is_text(values):
+            elif is_text(values):
                 matrix = self._from_text(batch, name, kind, decimal)[:, None]
             elif (kind == "date") != pa.types.is_temporal(values.type) and values.null_count < len(values):
                 raise InputError(
@@ -284,7 +291,7 @@ class CellReader:
 
     def labels(self, batch: Batch, name: str, literal: bool = False) -> Any:
         """A column as text, with null where missing. 7, 7.0 and "7" are one label; if ``literal``, so is "NA"."""
-        values = _decoded(batch.columns[name])
+        values = undictionaried(batch.columns[name])
         if not isinstance(values, pa.Array):
             if values.shape[1] != 1:
                 raise InputError(f"The column {name!r} holds {values.shape[1]} values a row, so it cannot be a label.")

@@ -1,7 +1,7 @@
 """How a table's columns become features: numbers first, then one column for each level of each text."""
 
 from collections import Counter
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,19 @@ class Column:
     levels: list[str] = field(default_factory=list)
     #: Whether a text such as "NA" is a level like any other.
     literal: bool = False
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Column":
+        return cls(data["name"], data["kind"], data["width"], data["levels"], data["literal"])
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "kind": self.kind,
+            "width": self.width,
+            "levels": list(self.levels),
+            "literal": self.literal,
+        }
 
 
 def side_by_side(matrices: list[Matrix], rows: int) -> Matrix:
@@ -118,10 +131,17 @@ class Coding:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Coding":
-        return replace(cls(**data), columns=[Column(**column) for column in data["columns"]])
+        columns = list(map(Column.from_json, data["columns"]))
+        return cls(columns, data["missing"], data["means"], data["na_values"], data["conventions"])
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return {
+            "columns": [column.to_json() for column in self.columns],
+            "missing": self.missing,
+            "means": list(self.means),
+            "na_values": list(self.na_values),
+            "conventions": dict(self.conventions),
+        }
 
     @property
     def texts(self) -> list[Column]:

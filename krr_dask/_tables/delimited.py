@@ -3,24 +3,32 @@
 import csv
 import io
 import itertools
+import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 from fsspec.utils import infer_compression
 
 from krr_dask._data.location import Location
 from krr_dask._tables.file import Batch, TableFile
+from krr_dask._tables.formats import suffix_of
 from krr_dask._tables.names import Header, plain_name
+from krr_dask._tables.numbers import mask
+from krr_dask._tables.odd_rows import is_data, is_summary, lies_among_data
 from krr_dask.errors import InputError
 
 _DELIMITERS = (",", ";", "\t", "|")
 #: The header must lie within this many lines and characters.
 _HEAD_LINES, _HEAD_CHARACTERS = 100, 2 << 20
 _BLOCK_BYTES = 2 << 20
+#: A total may have an average or a footnote below it.
+_FOOT_ROWS = 4
 
 
 def _rows(lines: list[str], delimiter: str) -> list[tuple[int, list[str]]]:
@@ -34,10 +42,33 @@ def _rows(lines: list[str], delimiter: str) -> list[tuple[int, list[str]]]:
     return rows
 
 
+def _header(lines: list[str], wanted: Sequence[str], delimiters: Sequence[str]) -> tuple | None:
+    """The likeliest separator, with the header's line, its cells and the rows below it."""
+    targets, best = set(map(plain_name, wanted)), None
+    for delimiter in delimiters:
+        numbered = _rows(lines, delimiter)
+        rows = [row for _, row in numbered]
+        widths = [sum(bool(cell.strip()) for cell in row) for row in rows]
+        for number, (line, row) in enumerate(numbered):
+            # A title may be the target's name on its own, and a note may be "target, name".
+            width = max(widths[number:])
+            full = 2 * widths[number] > width
+            found = len(targets.intersection(plain_name(cell) for cell in row if cell.strip())) * full
+            if found and lies_among_data(
+                row, rows[:number], rows[number + 1 :]
+            ):  # a value that happens to equal a name
+                found = 0
+            rank = found, full and width > 1, width, -number
+            if best is None or rank > best[0]:
+                best = rank, delimiter, line, row, [later for later in rows[number + 1 :] if "".join(later).strip()]
+    return best and best[1:]
+
+
 class DelimitedFile(TableFile):
     def __init__(self, location: Location, wanted: Sequence[str], delimiter: str | None, encoding: str) -> None:
         super().__init__(location)
         self._encoding = encoding
+        self._require_one_member()
         with self._open() as file:
             head = io.TextIOWrapper(file, encoding, newline="").read(_HEAD_CHARACTERS).removeprefix("\ufeff")
         lines = list(itertools.islice(io.StringIO(head, newline=""), _HEAD_LINES))
@@ -47,30 +78,15 @@ class DelimitedFile(TableFile):
             raise InputError(
                 f"{location} is not {encoding} text. Save it as UTF-8 CSV, or set data.encoding (such as utf-16)."
             )
-        targets, best = set(map(plain_name, wanted)), None
-        for candidate in (delimiter,) if delimiter else _DELIMITERS:
-            rows = _rows(lines, candidate)
-            for number, (line, row) in enumerate(rows):
-                cells = [plain_name(cell) for cell in row if cell.strip()]
-                # A title may be the target's name on its own, and a note may be "target, name".
-                width = max((sum(bool(cell.strip()) for cell in later) for _, later in rows[number:]), default=0)
-                rank = (
-                    len(targets.intersection(cells)) * (2 * len(cells) > width),
-                    2 * len(cells) > width > 1,
-                    width,
-                    -number,
-                )
-                if best is None or rank > best[0]:
-                    best = (
-                        rank,
-                        candidate,
-                        line,
-                        row,
-                        [later for _, later in rows[number + 1 :] if "".join(later).strip()],
-                    )
+        best = _header(lines, wanted, (delimiter,) if delimiter else _DELIMITERS)
         if best is None:
             raise InputError(f"Cannot find a header in the first {_HEAD_LINES} lines of {location}. Check its quotes.")
-        _, self.delimiter, self._header_line, names, later = best
+        self.delimiter, self._header_line, names, later = best
+        if is_data(names, later):
+            raise InputError(
+                f"{location} has no header: line {self._header_line} holds values like those below it "
+                f"({', '.join(names)[:60]}). Add a first line with the columns' names."
+            )
         # A separator may end the header and not the rows, or the rows and not the header.
         if later and not "".join(names[len(later[0]) :] + later[0][len(names) :]).strip():
             names = (names + [""] * len(later[0]))[: len(later[0])]
@@ -79,6 +95,14 @@ class DelimitedFile(TableFile):
         ):  # R writes row names with no heading
             names = ["", *names]
         self.header = Header(names, location)
+
+    def _require_one_member(self) -> None:
+        """fsspec would read the first file of a zip archive, and ignore the others."""
+        if infer_compression(self.location.url) == "zip":
+            with self._open(), self.location.fs.open(self.location.url, "rb") as file:
+                names = [n for n in zipfile.ZipFile(file).namelist() if not n.startswith("__MACOSX/")]
+            if any(suffix_of(Location(name)) in ("csv", "tsv", suffix_of(Location(names[0]))) for name in names[1:]):
+                raise InputError(f"{self.location} holds several files ({', '.join(names[:3])}). Unpack it first.")
 
     @contextmanager
     def _open(self) -> Iterator[Any]:
@@ -89,7 +113,7 @@ class DelimitedFile(TableFile):
                 yield file
         except (UnicodeError, LookupError) as error:
             raise self._undecodable(error) from error
-        except (EOFError, OSError) as error:
+        except (EOFError, OSError, zipfile.BadZipFile) as error:
             if getattr(error, "errno", None):
                 raise
             raise InputError(f"Cannot read {self.location} ({error}). It may be cut short; copy it again.") from error
@@ -119,6 +143,34 @@ class DelimitedFile(TableFile):
                 pieces.append(line)
                 odd, extra = odd ^ line.count('"') % 2, extra + len(line)
             yield "".join(pieces).encode()
+
+    def _without_totals(self, before: bytes, block: bytes, first: int) -> tuple[bytes, dict[int, str]]:
+        """The file's last block with its totals emptied, and a warning for each. ``before`` is the block before it."""
+        lines = io.StringIO(block.decode()).readlines()
+        rows = [(line, row) for line, row in _rows(lines, self.delimiter or ",") if "".join(row).strip()]
+        above = [row for _, row in _rows(io.StringIO(before.decode()).readlines(), self.delimiter or ",")]
+        above, totals = above + [row for _, row in rows[:-_FOOT_ROWS]], {}
+        for line, row in rows[-_FOOT_ROWS:]:
+            text = lines[line - 1].strip()
+            if text.count('"') % 2 == 0 and is_summary(row, above, complete=not before):
+                totals[first + line - 1] = (
+                    f"Left out {self.location}, line {first + line - 1:,}, which sums up the rows above: {text[:80]!r}."
+                )
+                lines[line - 1] = "\n"
+            else:
+                above.append(row)
+        return "".join(lines).encode(), totals
+
+    def _filled_elsewhere(self, block: bytes, batch: Batch) -> list[int]:
+        """The lines that only look empty, because the batch has not all of the columns."""
+        empty = np.ones(batch.count, bool)
+        for values in batch.columns.values():
+            if empty.any():
+                empty &= mask(pc.equal(pc.utf8_trim_whitespace(values), ""))
+        if not empty.any() or len(batch.columns) == len(self.header.names):
+            return []
+        rows = _rows(io.StringIO(block.decode()).readlines(), self.delimiter or ",")
+        return [batch.first + at for at in np.flatnonzero(empty[: len(rows)]).tolist() if "".join(rows[at][1]).strip()]
 
     def _check_quotes(self, block: bytes, first_line: int) -> None:
         """Arrow lets an unclosed quote swallow the rows after it, so cells of several lines are checked strictly."""
@@ -171,9 +223,14 @@ class DelimitedFile(TableFile):
         )
 
     def batches(self, names: Sequence[str], skip: int, rows: int) -> Iterator[Batch]:
-        done = 0
+        done, before = 0, b""
         with self._open() as file:
-            for block in self._blocks(file):
-                batch = self._parsed(block, names, self._header_line + 1 + done)
+            for block, after in itertools.pairwise(itertools.chain(self._blocks(file), [None])):
+                assert block is not None
+                first, totals = self._header_line + 1 + done, dict[int, str]()
+                if after is None:
+                    block, totals = self._without_totals(before, block, first)
+                batch, before = self._parsed(block, names, first), block
+                batch = replace(batch, totals=totals, filled_elsewhere=self._filled_elsewhere(block, batch))
                 yield from (batch.part(start, start + rows) for start in range(max(skip - done, 0), batch.count, rows))
                 done += batch.count

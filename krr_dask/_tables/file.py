@@ -1,7 +1,8 @@
 """What every kind of input file offers."""
 
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import unquote
@@ -12,6 +13,11 @@ import pyarrow as pa
 from krr_dask._data.location import Location
 from krr_dask._tables.names import Header
 from krr_dask._types import Array
+from krr_dask.errors import DataWarning
+
+
+def note(message: str) -> None:
+    warnings.warn(message, DataWarning, stacklevel=2)
 
 
 @dataclass(frozen=True)
@@ -28,10 +34,23 @@ class Batch:
     single: bool = False
     #: What is wrong with the lines that could not be split, by their number. Their cells are empty.
     faults: dict[int, str] = field(default_factory=dict)
+    #: The warning for each line that was emptied because it is a total, by its number.
+    totals: dict[int, str] = field(default_factory=dict)
+    #: The numbers of the lines that are empty in these columns but not in the others.
+    filled_elsewhere: Sequence[int] = ()
+    #: Text columns that stand for folder names, and so have no type of their own.
+    untyped: Sequence[str] = ()
+
+    def rows_among(self, numbers: Iterable[int]) -> Array:
+        return np.isin(np.arange(self.first, self.first + self.count), list(numbers))
 
     @property
     def damaged(self) -> Array:
-        return np.isin(np.arange(self.first, self.first + self.count), list(self.faults))
+        return self.rows_among(self.faults)
+
+    def is_typed(self, name: str) -> bool:
+        """Whether the file itself says what a column holds."""
+        return self.delimiter is None and name not in self.untyped
 
     def where(self, row: int) -> str:
         return f"{self.place} {self.first + row:,}"
@@ -63,6 +82,15 @@ class TableFile(ABC):
         """The files whose bytes decide what is read."""
         return [self.location]
 
+    def require(self, names: Sequence[str]) -> None:
+        """Raises unless these columns can be read together."""
+        for name in names:
+            self.header.position(name)
+
+    def decodes(self, names: Sequence[str]) -> bool:
+        """Whether any of these columns means something other than its stored values."""
+        return False
+
 
 class PartitionedFile(TableFile):
     """A file below ``name=value`` folders, which stand for columns."""
@@ -74,15 +102,27 @@ class PartitionedFile(TableFile):
         self._file, self.delimiter, self.index = file, file.delimiter, file.index
         self.header = Header([*file.header.names, *self._values], file.location)
 
+    def _value(self, name: str) -> str | None:
+        return self._values.get(self.header.names[self.header.position(name)])
+
+    def _stored(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if self._value(name) is None]
+
+    def require(self, names: Sequence[str]) -> None:
+        self._file.require(self._stored(names))
+
+    def decodes(self, names: Sequence[str]) -> bool:
+        return self._file.decodes(self._stored(names))
+
     def batches(self, names: Sequence[str], skip: int, rows: int) -> Iterator[Batch]:
-        values = {name: self._values.get(self.header.names[self.header.position(name)]) for name in names}
-        for batch in self._file.batches([name for name in names if values[name] is None], skip, rows):
+        values = {name: self._value(name) for name in names}
+        for batch in self._file.batches(self._stored(names), skip, rows):
             added = {
                 name: pa.repeat(value.replace("__HIVE_DEFAULT_PARTITION__", ""), batch.count)
                 for name, value in values.items()
                 if value is not None
             }
-            yield replace(batch, columns=batch.columns | added)
+            yield replace(batch, columns=batch.columns | added, untyped=list(added))
 
     def row_count(self) -> int:
         return self._file.row_count()

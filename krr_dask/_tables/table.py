@@ -1,27 +1,28 @@
 """A file, a glob or a folder of files, read as one table."""
 
-import glob
 import hashlib
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from fsspec.utils import infer_compression
+import psutil
 
 from krr_dask._data.location import Location
-from krr_dask._tables.binary import NpyFile, ParquetFile, SparseFile, ZarrFile
+from krr_dask._tables import formats
+from krr_dask._tables.binary import NpyFile, ParquetFile, SparseFile
 from krr_dask._tables.delimited import DelimitedFile
 from krr_dask._tables.file import Batch, PartitionedFile, TableFile
+from krr_dask._tables.listing import files_below, input_files
+from krr_dask._tables.zarr_file import ZarrFile
 from krr_dask.errors import InputError
 
-_TYPED: dict[str, Callable[[Location], TableFile]] = {
-    "parquet": ParquetFile,
-    "pq": ParquetFile,
-    "parq": ParquetFile,
-    "npy": NpyFile,
-    "npz": SparseFile,
-}
-_TEXT = ("csv", "tsv", "txt", "tab", "dat")
-_OTHER = ("xls", "xlsx", "xlsm", "ods", "json", "jsonl", "pkl", "pickle", "h5", "hdf5", "feather", "arrow")
+_TYPED: dict[str, Callable[[Location, float], TableFile]] = {"parquet": ParquetFile, "npy": NpyFile, "npz": SparseFile}
+#: The fields by which remote stores tell one version of a file from the next.
+_VERSION_FIELDS = ("size", "ETag", "etag", "generation", "LastModified", "last_modified", "mtime", "created")
+
+
+class ChangedError(InputError):
+    """An input file is no longer the one that was opened."""
 
 
 @dataclass(frozen=True)
@@ -35,55 +36,49 @@ class Dialect:
     na_values: Sequence[str] = ()
 
 
-def _suffix(location: Location) -> str:
-    name = location.name.lower()
-    return (name.rpartition(".")[0] if infer_compression(name) else name).rpartition(".")[2]
+def _open(location: Location, wanted: Sequence[str], dialect: Dialect, spare: float) -> TableFile:
+    suffix = formats.suffix_of(location)
+    if typed := _TYPED.get(formats.FOLDER_KINDS.get(suffix, "")):
+        return typed(location, spare)
+    if suffix in formats.FOREIGN:
+        raise formats.unread_format(location, formats.FOREIGN[suffix])
+    if suffix not in formats.TEXT and formats.is_zarr(location):
+        return ZarrFile(location, spare)
+    try:
+        return DelimitedFile(location, wanted, dialect.delimiter, dialect.encoding)
+    except InputError as error:
+        if suffix in formats.LIKELY_FOREIGN:
+            raise formats.unread_format(location, formats.LIKELY_FOREIGN[suffix]) from error
+        raise
 
 
-def _is_zarr(location: Location) -> bool:
-    return any((location / marker).exists() for marker in ("zarr.json", ".zgroup", ".zarray"))
-
-
-def _members(location: Location) -> list[Location]:
-    fs, url = location.fs, location.url
-    if location.exists():
-        if fs.isfile(url) or _is_zarr(location):
-            return [location]
-        below = [name[1:] for name in location.files()]
-        visible = [location / path for path in below if not any(part[:1] in "._" for part in path.split("/"))]
-        found = [file for file in visible if _suffix(file) in (*_TYPED, "csv", "tsv")]
-        if len({_TYPED.get(_suffix(file)) for file in found}) != 1:
-            raise InputError(
-                f"The folder {location} must hold data files of one kind. Name them with a pattern such as '*.csv'."
-            )
-        return found
-    paths = sorted(fs.glob(url)) if glob.has_magic(url) else []
-    if not paths:
-        raise InputError(f"{location} does not exist. In a job, a relative path starts at the job file's folder.")
-    matches = [Location(path if location.local else fs.unstrip_protocol(path), location.options) for path in paths]
-    return [
-        member for match in matches if match.name[:1] not in "._" or len(matches) == 1 for member in _members(match)
-    ]
-
-
-def _open(location: Location, wanted: Sequence[str], dialect: Dialect) -> TableFile:
-    suffix = _suffix(location)
-    if suffix in _TYPED:
-        return _TYPED[suffix](location)
-    if suffix in _OTHER:
-        raise InputError(f"Cannot read .{suffix} files such as {location}. Save it as CSV or Parquet.")
-    if suffix not in _TEXT and _is_zarr(location):
-        return ZarrFile(location)
-    return DelimitedFile(location, wanted, dialect.delimiter, dialect.encoding)
+def _version(location: Location) -> str:
+    """Changes when a file is written, or any file of a store."""
+    try:
+        if not location.fs.isfile(location.url):
+            if location.local:
+                return str([(name, _version(location / name)) for name in sorted(files_below(location))])
+            found = location.fs.find(location.url, detail=True)
+            return str([(name, *map(found[name].get, _VERSION_FIELDS)) for name in sorted(found)])
+        if location.local:
+            status = os.stat(location.url)
+            return f"{status.st_size} {status.st_mtime_ns} {status.st_ino}"
+        return str(list(map(location.fs.info(location.url).get, _VERSION_FIELDS)))
+    except FileNotFoundError:
+        return "gone"
 
 
 class Table:
-    """Files are read in the order of their names, and their columns are matched by name."""
+    """Files are read in the natural order of their names, and their columns are matched by name."""
 
-    def __init__(self, location: Location, wanted: Sequence[str], dialect: Dialect) -> None:
+    def __init__(self, location: Location, wanted: Sequence[str], dialect: Dialect, spare: float | None = None) -> None:
+        """``spare`` is the memory that reading may take; by default, what the machine has free."""
         self.location, self.dialect = location, dialect
+        spare = psutil.virtual_memory().available / 2 if spare is None else spare
         try:
-            self.files = [_open(member, wanted, dialect) for member in _members(location)]
+            #: Taken before a byte is read, so that no change goes unseen.
+            self.versions = {member: _version(member) for member in input_files(location)}
+            self.files = [_open(member, wanted, dialect, spare) for member in self.versions]
         except OSError as error:
             raise InputError(f"Cannot read {location}: {error}.") from error
         for number, file in enumerate(self.files):
@@ -96,10 +91,19 @@ class Table:
         given = self.location.url.split("/")
         return [part for part in file.location.url.split("/")[:-1] if "=" in part and part not in given]
 
-    def require(self, names: Sequence[str], role: str = "column") -> None:
+    def require(self, names: Sequence[str]) -> None:
         for file in self.files:
-            for name in names:
-                file.header.position(name, role)
+            file.require(names)
+
+    def require_unchanged(self, files: Sequence[TableFile] | None = None) -> None:
+        """Raises if a file was written since the table was opened. ``batches`` checks this as it goes."""
+        for file in files or self.files:
+            if _version(file.location) != self.versions[file.location]:
+                raise ChangedError(f"{file.location} changed while it was being read. Run again once it is complete.")
+
+    def alphabetical(self) -> list[TableFile]:
+        """The files in the plain order of their names, in which format 1 counts them."""
+        return sorted(self.files, key=lambda file: file.location.url)
 
     def row_count(self) -> int:
         return sum(file.row_count() for file in self.files)
@@ -107,12 +111,17 @@ class Table:
     def stored_bytes(self) -> int:
         return sum(file.location.fs.du(file.location.url) for file in self.files)
 
-    def fingerprint(self) -> str:
-        """A digest of every byte, so that a change is seen whatever the files' dates say."""
+    def fingerprint(self, names: Sequence[str] | None = None, ordered: bool = True) -> str:
+        """A digest of every byte, so that a change is seen whatever the files' dates say.
+
+        ``names`` are the columns in use. Unless ``ordered``, it does not matter in which order the files are read.
+        """
         hasher = hashlib.sha256()
-        for file in self.files:
+        for file in self.files if ordered else self.alphabetical():
+            if file.decodes(file.header.names if names is None else names):
+                hasher.update(b"decoded")
+            partitions = self._partitions(file)
             for content in file.contents():
-                partitions = self._partitions(file)
                 with content.fs.open(content.url, "rb") as handle:
                     own = hashlib.file_digest(handle, "sha256").hexdigest()
                 hasher.update(f"{content.url.removeprefix(file.location.url)} {partitions} {own}".encode())
@@ -124,6 +133,19 @@ class Table:
         """Each batch, with the position from which to go on after it: a file's number, and its rows done."""
         for number in range(position[0], len(self.files)):
             done = position[1] if number == position[0] else 0
-            for batch in self.files[number].batches(names, done, rows):
+            for batch in self._unchanged_batches(self.files[number], names, done, rows):
                 done += batch.count
                 yield batch, (number, done)
+
+    def _unchanged_batches(self, file: TableFile, names: Sequence[str], skip: int, rows: int) -> Iterator[Batch]:
+        """No checkpoint may hold rows of another version. A store of many files is checked at ever longer intervals."""
+        single = file.contents() == [file.location]
+        try:
+            for number, batch in enumerate(file.batches(names, skip, rows), 1):
+                if single or number.bit_count() == 1:
+                    self.require_unchanged([file])
+                yield batch
+        except Exception:  # a half-written file fails in many ways, of which this is the cause
+            self.require_unchanged([file])
+            raise
+        self.require_unchanged([file])

@@ -1,0 +1,69 @@
+"""File formats by their suffix: those that are read, and those that are known not to be."""
+
+from fsspec.utils import infer_compression
+
+from krr_dask._data.location import Location
+from krr_dask.errors import InputError
+
+#: The suffixes that count as data in a folder.
+FOLDER_KINDS = {"csv": "text", "tsv": "text", "npy": "npy", "npz": "npz"} | dict.fromkeys(
+    ("parquet", "pq", "parq"), "parquet"
+)
+TEXT = ("csv", "tsv", "txt", "tab", "dat")
+
+
+def _by_suffix(formats: dict[str, str]) -> dict[str, str]:
+    return {suffix: name for name, suffixes in formats.items() for suffix in suffixes.split()}
+
+
+#: Never read, though some would pass for delimited text.
+FOREIGN = _by_suffix(
+    {
+        "a spreadsheet": "xls xlsx xlsm xlsb ods",
+        "JSON": "json geojson",
+        "JSON lines": "jsonl ndjson",
+        "ARFF": "arff",
+        "LIBSVM": "svm libsvm svmlight",
+        "Matrix Market": "mtx",
+        "XML or HTML": "xml html htm kml",
+        "a pickle": "pkl pickle",
+        "HDF5": "h5 hdf5",
+        "Arrow or Feather": "feather arrow",
+    }
+)
+#: Named only if the file is not delimited text, which some programs save under these suffixes.
+LIKELY_FOREIGN = _by_suffix(
+    {
+        "MATLAB": "mat",
+        "NetCDF": "nc nc4 cdf netcdf",
+        "HDF": "hdf he5 h5ad",
+        "GRIB": "grib grib2 grb grb2",
+        "ORC": "orc",
+        "Avro": "avro",
+        "Arrow or Feather": "ipc arrows ftr",
+        "an archive, to be unpacked first": "tar tgz tbz2 txz 7z rar zarr",
+        "a database": "db sqlite sqlite3 duckdb mdb accdb dbf gpkg",
+        "R data": "rds rda rdata",
+        "Stata, SAS or SPSS data": "dta sas7bdat xpt sav zsav",
+        "saved Python objects": "joblib pt pth",
+        "an image or a map": "tif tiff png jpg jpeg fits shp",
+        "a document": "pdf doc docx numbers",
+    }
+)
+
+
+def suffix_of(location: Location) -> str:
+    """Without a compression's own suffix."""
+    name = location.name.lower()
+    return (name.rpartition(".")[0] if infer_compression(name) else name).rpartition(".")[2]
+
+
+def is_zarr(location: Location) -> bool:
+    return any((location / marker).exists() for marker in ("zarr.json", ".zgroup", ".zarray"))
+
+
+def unread_format(location: Location, name: str) -> InputError:
+    return InputError(
+        f"Cannot read {location}, which is {name}. Save it as CSV or Parquet; TSV, .npy, sparse .npz and Zarr are "
+        "read too."
+    )
