@@ -1,8 +1,11 @@
+import functools
+
 import numpy as np
 import pytest
 from scipy.optimize import minimize
 from sklearn.linear_model import LogisticRegression
 from sklearn.svm import SVC, SVR
+from threadpoolctl import threadpool_limits
 
 from krr_dask import KernelClassifier, KernelRegressor, losses
 from krr_dask.errors import InputError
@@ -26,6 +29,9 @@ FORMULAS = {
 }
 
 
+OWN_SETTINGS = {"huber": {"delta": 0.2}, "quantile": {"quantile": 0.8}}
+
+
 def targets(loss):
     return SIGNS if loss in ("logistic", "hinge", "squared_hinge") else COUNTS if loss == "poisson" else Y
 
@@ -34,6 +40,8 @@ def objective(loss, f, norm):
     return W @ FORMULAS[loss](f, targets(loss)) + ALPHA * norm
 
 
+@functools.cache
+@threadpool_limits.wrap(limits=1)  # threads that spin make small problems crawl on a busy machine
 def peer_objective(loss):
     y, C = targets(loss), 1 / (2 * ALPHA)
     if loss == "logistic":
@@ -71,7 +79,7 @@ def test_every_solver_reaches_the_peers_objective(loss):
         if targets(loss) is SIGNS:
             model = KernelClassifier(ALPHA, **arguments)
         else:
-            model = KernelRegressor(ALPHA, delta=0.2, quantile=0.8, **arguments)
+            model = KernelRegressor(ALPHA, **OWN_SETTINGS.get(loss, {}), **arguments)
         c = model.fit(X, targets(loss), W).dual_coef_
         reached = objective(loss, K @ c + model.intercept_, c @ K @ c)
         assert model.converged_, name
@@ -81,8 +89,8 @@ def test_every_solver_reaches_the_peers_objective(loss):
 
 @pytest.mark.parametrize("solver", ["primal", "random_features"])
 def test_logistic_on_explicit_features_equals_logistic_regression(solver):
-    kernel = "linear" if solver == "primal" else "rbf"
-    model = KernelClassifier(ALPHA, kernel=kernel, solver=solver, n_components=40, tol=1e-12).fit(X, SIGNS, W)
+    own = {"kernel": "linear"} if solver == "primal" else {"n_components": 40}
+    model = KernelClassifier(ALPHA, solver=solver, tol=1e-12, **own).fit(X, SIGNS, W)
     features = X if solver == "primal" else model._model.basis.tile(X).matrix() * np.sqrt(2 / 40)
     peer = LogisticRegression(C=1 / (2 * ALPHA), tol=1e-12, solver="newton-cholesky").fit(features, SIGNS, W)
     np.testing.assert_allclose(model.predict_proba(X), peer.predict_proba(features), atol=1e-6)
@@ -136,12 +144,36 @@ def test_a_users_loss_is_stationary_at_the_answer():
     np.testing.assert_allclose(-2 * ALPHA * model.dual_coef_, np.tanh(model.predict(X) - Y), atol=1e-6)
 
 
-@pytest.mark.parametrize("loss", ["huber", "quantile", "epsilon_insensitive", "poisson"])
-@pytest.mark.parametrize("y", [1e4 * COUNTS, 1e-4 * COUNTS, np.full(250, 3.0)], ids=["large", "small", "constant"])
-def test_targets_of_any_scale_converge(loss, y):
-    model = KernelRegressor(1e-3 / max(y.std(), 1e-4), loss=loss).fit(X, y)
+REGRESSION = ["huber", "quantile", "epsilon_insensitive", "poisson"]
+
+
+@pytest.mark.parametrize("loss", REGRESSION)
+@pytest.mark.parametrize("unit", [1e4, 1e-4])
+def test_targets_in_any_unit_reach_the_peers_objective(loss, unit):
+    same_problem = {
+        "huber": {"alpha": ALPHA, "delta": 0.2 * unit},
+        "quantile": {"alpha": ALPHA / unit, "quantile": 0.8},
+        "epsilon_insensitive": {"alpha": ALPHA / unit, "epsilon": 0.1 * unit},
+        "poisson": {"alpha": ALPHA * unit},
+    }
+    model = KernelRegressor(loss=loss, gamma=0.5, tol=1e-7, **same_problem[loss]).fit(X, unit * targets(loss), W)
+    f, c = model.predict(X) / unit, model.dual_coef_ / unit
+    f, c = (np.log(f), model.dual_coef_) if loss == "poisson" else (f, c)
     assert model.converged_
-    assert np.abs(model.predict(X) - y).mean() <= max(y.std(), 0.1)
+    assert objective(loss, f, c @ K @ c) == pytest.approx(peer_objective(loss), rel=1e-6)
+
+
+@pytest.mark.parametrize("loss", REGRESSION)
+def test_targets_far_from_the_losss_own_scale_converge(loss):
+    large, small, constant = (
+        KernelRegressor(1e-3 / max(y.std(), 1e-4), loss=loss).fit(X, y)
+        for y in (1e4 * COUNTS, 1e-4 * COUNTS, np.full(250, 3.0))
+    )
+    assert (large.converged_, small.converged_, constant.converged_) == (True, True, True)
+    assert np.abs(large.predict(X) / 1e4 - COUNTS).mean() < 0.5 * np.abs(np.median(COUNTS) - COUNTS).mean()
+    tube = 0.1 if loss == "epsilon_insensitive" else 0
+    assert np.abs(small.predict(X) - 1e-4 * COUNTS).mean() <= max(1e-4 * COUNTS.std(), tube)
+    np.testing.assert_allclose(constant.predict(X), 3, atol=tube + 1e-4)
 
 
 @pytest.mark.parametrize("loss", ["logistic", "hinge", "squared_hinge", "squared"])
@@ -158,6 +190,9 @@ def test_class_weights_are_sample_weights():
     balanced = KernelClassifier(class_weight="balanced").fit(X, SIGNS)
     by_hand = KernelClassifier().fit(X, SIGNS, 125 / np.where(SIGNS > 0, np.sum(SIGNS > 0), np.sum(SIGNS < 0)))
     np.testing.assert_allclose(balanced.predict_proba(X), by_hand.predict_proba(X), atol=1e-8)
+    rarer = int(SIGNS.sum() < 0)
+    plain = KernelClassifier().fit(X, SIGNS)
+    assert (balanced.predict_proba(X) - plain.predict_proba(X))[:, rarer].mean() > 0.005
 
 
 def test_impossible_targets_are_refused():
@@ -177,3 +212,4 @@ def test_how_wild_an_outlier_is_makes_no_difference(loss):
         KernelRegressor(loss=loss, tol=1e-8).fit(X, np.append(Y[:-1], value)).predict(X) for value in (50, 1e12)
     )
     np.testing.assert_allclose(wild, mild, atol=1e-3)
+    assert np.abs(wild - Y).mean() < 0.7 * np.abs(np.median(Y) - Y).mean()

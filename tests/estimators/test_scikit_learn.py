@@ -1,5 +1,3 @@
-import inspect
-
 import numpy as np
 import pytest
 from sklearn.kernel_ridge import KernelRidge as SklearnKernelRidge
@@ -17,7 +15,15 @@ from tests.reference import smooth_data
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "estimator",
-    [KernelRidge(), KernelRidge(kernel="rbf"), KernelRegressor(), KernelRegressor(loss="huber"), KernelClassifier()],
+    [
+        KernelRidge(),
+        KernelRidge(kernel="rbf"),
+        KernelRidgeCV(),
+        KernelRidgeCV([0.1, 1], cv=3),
+        KernelRegressor(),
+        KernelRegressor(loss="huber"),
+        KernelClassifier(),
+    ],
     ids=repr,
 )
 def test_check_estimator(estimator):
@@ -36,11 +42,22 @@ def test_a_pipeline_in_a_grid_search_chooses_as_scikit_learn_does():
     np.testing.assert_allclose(ours.cv_results_["mean_test_score"], theirs.cv_results_["mean_test_score"], atol=1e-9)
 
 
-@pytest.mark.parametrize("kind", [KernelRidge, KernelRidgeCV, KernelRegressor, KernelClassifier])
+OF_LOSSES = {"delta", "quantile", "epsilon"}
+#: The settings that each estimator leaves out, and the defaults in which it follows scikit-learn and not a job.
+CONSTRUCTORS = {
+    KernelRidge: ({"loss", "class_weight", *OF_LOSSES}, {"kernel": "linear", "fit_intercept": False}),
+    KernelRidgeCV: ({"alpha", "lam", "loss", "class_weight", *OF_LOSSES}, {"fit_intercept": False}),
+    KernelRegressor: ({"class_weight"}, {}),
+    KernelClassifier: (OF_LOSSES, {"loss": "logistic"}),
+}
+
+
+@pytest.mark.parametrize("kind", CONSTRUCTORS)
 def test_constructors_follow_the_declared_settings(kind):
-    declared = Settings.model_fields | Search.model_fields
-    for name, parameter in inspect.signature(kind).parameters.items():
-        assert name in ("kernel", "fit_intercept", "loss") or parameter.default == declared[name].default
+    absent, own = CONSTRUCTORS[kind]
+    declared = Settings.model_fields | (Search.model_fields if kind is KernelRidgeCV else {})
+    expected = {name: field.default for name, field in declared.items() if name not in {"task", *absent}} | own
+    assert kind().get_params() == expected
 
 
 def test_only_the_intended_names_are_public():

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn import metrics as reference
+from sklearn.model_selection import TimeSeriesSplit
 
 from krr_dask import load_model
 from krr_dask._jobs import ingest
@@ -115,17 +116,35 @@ def test_an_unconverged_job_is_written_and_marked(space):
     assert "not converged" in space.run(model={"loss": "quantile", "max_iter": 2}, status=3)
 
 
-def test_group_and_time_splits_also_shape_the_tuning_folds(space):
-    frame = houses().assign(street=np.arange(300) % 30)
-    frame.to_parquet(space.folder / "houses.parquet")
-    tuned = {"model": {"alpha": None}, "tune": {"alphas": [0.01, 1], "cv": 3}}
-    space.run(data={"train": "houses.parquet", "split": {"group": "street"}, "id": "street"}, **tuned)
-    assert space.predictions["street"].value_counts().tolist() == [10] * 6
+def validation_error(space, frame, split):
+    frame.sample(frac=1, random_state=0).to_parquet(space.folder / "rows.parquet")
+    space.run(
+        data={"train": "rows.parquet", "target": "y", "split": split, "id": "key"},
+        model={"alpha": None, "gamma": 0.05, "standardize": False},
+        tune={"alphas": [0.01], "cv": 3},
+    )
+    return space.metrics["tuning"]["results"]["mse"][0]
+
+
+def test_a_group_split_keeps_groups_whole_in_the_test_rows_and_the_folds(space):
+    # A group's target is noise that only its own rows reveal, so a fold that split one would score near zero.
+    key = np.arange(300) % 30
+    frame = pd.DataFrame({"key": key, "x": 100.0 * key, "y": np.random.default_rng(0).normal(size=30)[key]})
+    error = validation_error(space, frame, {"group": "key"})
+    assert space.predictions["key"].value_counts().tolist() == [10] * 6
+    assert error == pytest.approx(frame["y"][~frame["key"].isin(space.predictions["key"])].var(), rel=0.4)
     assert space.metrics["tuning"]["cv"] == "3 folds of whole groups"
-    space.run("--force", data={"train": "houses.parquet", "split": {"time": "sold"}}, **tuned)
-    test = frame.index.isin(space.predictions["row"])
-    assert frame["sold"][test].min() > frame["sold"][~test].max()
-    assert abs(test.sum() - 60) <= 2
+
+
+def test_a_time_split_tests_and_validates_only_on_later_rows(space):
+    X, y = np.arange(300.0)[:, None], np.random.default_rng(0).normal(size=300).cumsum()
+    frame = pd.DataFrame({"key": pd.date_range("2020-01-01", periods=300), "x": X[:, 0], "y": y})
+    error, errors = validation_error(space, frame, {"time": "key"}), []
+    for past, future in TimeSeriesSplit(3).split(X[:240]):
+        c, b = ridge(rbf(X[past], X[past], 0.05), y[past], 0.01, intercept=True)
+        errors.append(reference.mean_squared_error(y[future], rbf(X[future], X[past], 0.05) @ c + b))
+    assert error == pytest.approx(np.mean(errors))
+    np.testing.assert_array_equal(np.sort(space.predictions["actual"]), np.sort(y[240:]))
     assert "later" in space.metrics["tuning"]["cv"]
 
 
@@ -192,7 +211,7 @@ def test_classification_metrics_equal_scikit_learns(space, target):
         ("squared", "price", "r2", 0.99),
         ("huber", "price", "r2", 0.99),
         ("epsilon_insensitive", "price", "r2", 0.99),
-        ("quantile", "price", "coverage", 0.3),
+        ("quantile", "price", "r2", 0.99),
         ("poisson", "price", "r2", 0.98),
         ("logistic", "garden", "accuracy", 0.85),
         ("hinge", "garden", "accuracy", 0.85),
@@ -201,9 +220,22 @@ def test_classification_metrics_equal_scikit_learns(space, target):
 )
 def test_a_job_with_no_penalty_and_no_width_tunes_both_for_any_loss(space, loss, target, metric, least):
     space.run(data={"target": target}, model={"alpha": None, "gamma": None, "loss": loss})
-    assert space.metrics["length_scale"] > 0
-    assert space.metrics["alpha"] in space.metrics["tuning"]["results"]["alpha"]
+    tuning = space.metrics["tuning"]
+    scores = dict(zip(tuning["results"]["alpha"], tuning["results"][tuning["metric"]], strict=True))
+    assert space.metrics["length_scale"] == tuning["width"]["length_scale"]
+    assert scores[space.metrics["alpha"]] == min(scores.values()) < max(scores.values())
     assert space.metrics["test"][metric] > least
+
+
+@pytest.mark.parametrize("level", [0.2, 0.8])
+def test_a_quantile_job_lies_above_that_share_of_new_rows(space, level):
+    houses(2000, seed=1).to_csv(space.folder / "new.csv", index=False)
+    model = {"loss": "quantile", "quantile": level, "alpha": 1e-5, "gamma": 0.002, "tol": 1e-4}
+    space.run(data={"test": "new.csv", "test_fraction": None}, model=model)
+    actual, predicted, test = space.predictions["actual"], space.predictions["prediction"], space.metrics["test"]
+    assert test["coverage"] == pytest.approx(np.mean(actual <= predicted))
+    assert test["coverage"] == pytest.approx(level, abs=0.08)
+    assert test["pinball_loss"] == pytest.approx(reference.mean_pinball_loss(actual, predicted, alpha=level))
 
 
 def test_the_report_is_self_contained_and_keeps_users_text_as_text(space):

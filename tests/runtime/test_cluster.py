@@ -215,8 +215,16 @@ def test_an_unreachable_or_dying_scheduler_ends_in_a_message(space, spawn, monke
     assert space.metrics["converged"]
 
 
-def test_a_cluster_manager_named_by_class(space):
+def test_a_cluster_manager_named_by_class(space, monkeypatch):
+    record, threads = Journal.record, set()
+
+    def count_threads(self, name, state):
+        threads.add(tuple(Client.current().nthreads().values()))
+        record(self, name, state)
+
+    monkeypatch.setattr(Journal, "record", count_threads)
     space.run(cluster={"class": "distributed.LocalCluster", "workers": 1, "options": {"threads_per_worker": 2}})
+    assert threads == {(2,)}
     assert space.metrics["plan"]["worker_memory"] > 0
 
 
