@@ -10,6 +10,7 @@ from krr_dask._jobs.sample import Sample
 from krr_dask._tables.cells import CellReader
 from krr_dask._tables.coding import Column
 from krr_dask._tables.file import Batch
+from krr_dask._tables.names import plain_name
 
 _LEAST_ROWS = 20
 _ID_NAME = re.compile(r"(?i:(^|[\W_])(id|key|index|uid|serial))$|(?i:^id[\W_])|[a-z](Id|ID)$")
@@ -81,8 +82,8 @@ def remarks(reader: CellReader, sample: Sample, column: Column, named: bool, ind
             f"Left out the column {name!r}: with {len(levels):,} different texts in {len(labels):,} rows, such as "
             f"{levels[0][:40]!r}, it looks like an identifier. List it under data.categorical to use it.{units}"
         )
-    if len({level.casefold() for level in levels}) < len(levels):
-        return True, f"The column {name!r} has levels that differ only in letter case; they are kept apart."
+    if len({plain_name(level).rstrip(".") for level in levels}) < len(levels):
+        return True, f"The column {name!r} has levels that differ only in letter case or the like; they are kept apart."
     if not named and len(numeric) > max(2, len(levels) / 2):
         return True, (
             f"The column {name!r} is one-hot coded, though most of its levels start like numbers, such as "

@@ -119,12 +119,13 @@ class Source:
         """Format 1 knows the bytes alone. Where more decides the rows or the columns, that counts too."""
         ordered, names = not self.order_is_free(), [name for name in self._names(None) if self.table.header.has(name)]
         digests = [table.fingerprint(names if table is self.table else None, ordered) for table in self._tables]
-        if self._is_test:
-            return digests
-        beside_x = (
-            isinstance(self.table.files[0], ZarrFile) and self.table.header.has(MATRIX) and not self.keys.features
-        )
-        return digests + self._levels_beyond_first_batch() + (self.features[1:] if beside_x else [])
+        return digests if self._is_test else digests + self._beyond_format_1()
+
+    def _beyond_format_1(self) -> list[str]:
+        """What is read otherwise than in the work that format 1 stored under the same bytes. Mostly nothing."""
+        x_only = isinstance(self.table.files[0], ZarrFile) and self.table.header.has(MATRIX) and not self.keys.features
+        totals = [f"line {line}" for line in self.sample.first.totals]
+        return self._levels_beyond_first_batch() + totals + (self.features[1:] if x_only else [])
 
     def _levels_beyond_first_batch(self) -> list[str]:
         """The texts that the first batch alone would take for identifiers."""

@@ -20,7 +20,7 @@ from krr_dask._tables.file import Batch, TableFile
 from krr_dask._tables.formats import suffix_of
 from krr_dask._tables.names import Header, plain_name
 from krr_dask._tables.numbers import mask
-from krr_dask._tables.odd_rows import is_data, is_summary, lies_among_data
+from krr_dask._tables.odd_rows import is_data, is_summary, lies_among_data, may_be_summary
 from krr_dask.errors import InputError
 
 _DELIMITERS = (",", ";", "\t", "|")
@@ -28,7 +28,7 @@ _DELIMITERS = (",", ";", "\t", "|")
 _HEAD_LINES, _HEAD_CHARACTERS = 100, 2 << 20
 _BLOCK_BYTES = 2 << 20
 #: A total may have an average or a footnote below it.
-_FOOT_ROWS = 4
+_FOOT_ROWS, _LAST_ROWS = 4, 24
 
 
 def _rows(lines: list[str], delimiter: str) -> list[tuple[int, list[str]]]:
@@ -147,6 +147,11 @@ class DelimitedFile(TableFile):
     def _without_totals(self, before: bytes, block: bytes, first: int) -> tuple[bytes, dict[int, str]]:
         """The file's last block with its totals emptied, and a warning for each. ``before`` is the block before it."""
         lines = io.StringIO(block.decode()).readlines()
+        filled = (line for line in reversed(lines) if line.replace(self.delimiter or ",", "").strip())
+        last = [row for _, row in _rows(list(itertools.islice(filled, _LAST_ROWS))[::-1], self.delimiter or ",")]
+        feet = range(len(last))[-_FOOT_ROWS:]
+        if len(last) == _LAST_ROWS and not any(may_be_summary(last[at], last[:at]) for at in feet):
+            return block, {}
         rows = [(line, row) for line, row in _rows(lines, self.delimiter or ",") if "".join(row).strip()]
         above = [row for _, row in _rows(io.StringIO(before.decode()).readlines(), self.delimiter or ",")]
         above, totals = above + [row for _, row in rows[:-_FOOT_ROWS]], {}

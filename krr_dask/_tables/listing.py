@@ -3,10 +3,13 @@
 import glob
 import json
 import os
+import re
 from collections.abc import Iterator
+from pathlib import PurePosixPath
 from urllib.parse import unquote
 
 from dask.utils import natural_sort_key
+from fsspec.utils import glob_translate
 
 from krr_dask._data.location import Location
 from krr_dask._tables.file import note
@@ -45,8 +48,13 @@ def _broken(path: str) -> InputError:
 def _matches(pattern: Location) -> list[Location]:
     if not glob.has_magic(pattern.url):
         paths = []
+    elif pattern.local and "**" in pattern.url:  # the standard library would follow a loop of links
+        root = re.split(r"[*?[]", pattern.url)[0].rpartition("/")[0]
+        files = [PurePosixPath(root, path) for path in (_walk(root) if os.path.isdir(root) else ())]
+        below = {str(path) for file in files for path in (file, *file.parents)}
+        paths = list(filter(re.compile(glob_translate(pattern.url)).match, below))
     elif pattern.local:  # fsspec does not look inside linked folders
-        paths = [path.replace(os.sep, "/").rstrip("/") for path in glob.glob(pattern.url, recursive=True)]
+        paths = [path.replace(os.sep, "/").rstrip("/") for path in glob.glob(pattern.url)]
     else:
         paths = list(map(pattern.fs.unstrip_protocol, pattern.fs.glob(pattern.url)))
     matches = [Location(path, pattern.options) for path in paths]
@@ -64,10 +72,7 @@ def _walk(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
     for name in os.listdir(folder):
         path = f"{folder}/{name}"
         if not os.path.isdir(path):
-            if os.path.exists(path):
-                yield name
-            elif name[0] not in "._" and ("=" in name or "." not in name or suffix_of(Location(path)) in FOLDER_KINDS):
-                raise _broken(path)
+            yield name
         elif not any(parent.startswith(os.path.join(os.path.realpath(path), "")) for parent in above):  # no loop
             yield from (f"{name}/{below}" for below in _walk(path, above))
 
@@ -75,10 +80,17 @@ def _walk(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
 def files_below(folder: Location) -> list[str]:
     """The path of each file, from the folder on."""
     if folder.local:
-        return list(_walk(folder.url))
+        paths = []
+        for path in _walk(folder.url):
+            name = (file := folder / path).name
+            if os.path.exists(file.url):
+                paths.append(path)
+            elif name[0] not in "._" and ("=" in name or "." not in name or suffix_of(file) in FOLDER_KINDS):
+                raise _broken(file.url)
+        return paths
     root = folder.fs._strip_protocol(folder.url)
-    paths = (path.removeprefix(root).lstrip("/") for path in folder.fs.find(root))
-    return [path for path in paths if path and not path.endswith("/")]
+    found = (path.removeprefix(root).lstrip("/") for path in folder.fs.find(root))
+    return [path for path in found if path and not path.endswith("/")]
 
 
 def _in_folder(folder: Location) -> list[Location]:

@@ -3,10 +3,11 @@
 import math
 import re
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import islice, pairwise
 
 Row = Sequence[str]
 _NUMBER = re.compile(r"[-+]?\d*\.?\d+(e[-+]?\d+)?", re.IGNORECASE)
+_COMPARED = 30
 _GAPS = ("", "na", "nan", "?")
 _SUMMARY = re.compile(
     r"((grand|overall|sub)[ -]?)?(totals?|totale|totaal|sum|summe|somme|gesamt|average|mean)( \(.*\))?:?", re.IGNORECASE
@@ -77,20 +78,29 @@ def _adds_up(cell: str, above: list[str], complete: bool) -> bool:
     return False
 
 
+def _sums(row: Row, above: Sequence[Row], complete: bool) -> list[bool]:
+    """Which of a row's first numbers, zeros aside, add up their columns."""
+    numeric = islice((at for at, cell in enumerate(row) if any(_values(cell))), _COMPARED)
+    return [_adds_up(row[at], _column(above, at), complete) for at in numeric]
+
+
+def _label(row: Row) -> tuple[int, str]:
+    return next(((at, cell.strip()) for at, cell in enumerate(row) if cell.strip()), (0, ""))
+
+
+def may_be_summary(row: Row, recent: Sequence[Row]) -> bool:
+    """A quick test on the few rows above, which rules out nearly every file."""
+    return bool(_SUMMARY.fullmatch(_label(row)[1])) or any(_sums(row, recent, complete=False))
+
+
 def is_summary(row: Row, above: Sequence[Row], complete: bool) -> bool:
     """Whether a row is the total of those above it, which are all of the file's if ``complete``."""
-    cells = [cell.strip() for cell in row]
-    first = next((position for position, cell in enumerate(cells) if cell), 0)
-    if len(above) < 3 or not any(map(_values, cells)):
+    if len(above) < 3 or not (sums := _sums(row, above, complete)):
         return False
-
-    def sums(rows: Sequence[Row], complete: bool) -> int:
-        return sum(_adds_up(cell, _column(rows, position), complete) for position, cell in enumerate(cells))
-
-    recent = above[-20:]
-    gap = any(not cell and len(_column(recent, position)) == len(recent) for position, cell in enumerate(cells))
-    if _SUMMARY.fullmatch(cells[first]):  # unless it is a level like any other
+    recent, (first, label) = above[-20:], _label(row)
+    gap = any(not cell.strip() and len(_column(recent, at)) == len(recent) for at, cell in enumerate(row))
+    if _SUMMARY.fullmatch(label):  # unless it is a level like any other
         once = not any(map(_SUMMARY.fullmatch, _column(above, first)))
-        return once and (gap or cells[first].lower().startswith(("average", "mean")) or sums(above, complete) > 0)
-    # The last rows rule out nearly every file, and cheaply.
-    return (gap or complete) and sums(recent, False) > 1 and sums(above, complete) > 1
+        return once and (gap or any(sums) or label.lower().startswith(("average", "mean")))
+    # In sparse counts, a few cells equal their columns' sums by chance.
+    return len(above) >= 5 and (gap or complete) and sum(sums) > max(1, len(sums) / 2)

@@ -66,12 +66,13 @@ def test_work_begun_in_alphabetical_order_is_finished_in_it(space, monkeypatch):
     np.testing.assert_allclose(np.sort(load_model(space.out / "model.zarr").X_fit_[:, 0]), np.sort(frame["x"]))
 
 
-@pytest.mark.parametrize("path", ["parts", "parts/*", "parts/*/*.parquet"])
+@pytest.mark.parametrize("path", ["parts", "parts/*", "parts/*/*.parquet", "parts/**/*.parquet"])
 def test_linked_folders_are_read_and_broken_links_are_refused(tmp_path, path):
     write(tmp_path / "parts/k=1/a.parquet", 1)
     write(tmp_path / "elsewhere/a.parquet", 2)
     (tmp_path / "parts/k=2").symlink_to(tmp_path / "elsewhere")
-    (tmp_path / "parts/k=1/loop").symlink_to(tmp_path / "parts")
+    for name in ("loop", "another"):
+        (tmp_path / "parts/k=1" / name).symlink_to(tmp_path / "parts")
     assert (read(tmp_path / path), read(tmp_path / path, "k")) == ([1, 2], ["1", "2"])
     (tmp_path / "parts/k=1/b.parquet").symlink_to(tmp_path / "nowhere")
     with pytest.raises(InputError, match="b.parquet is a link that leads nowhere"):

@@ -65,6 +65,14 @@ def test_a_last_row_that_only_resembles_a_total_is_kept(space, lines):
     assert space.metrics["n_train"] == 31
 
 
+def test_no_row_of_sparse_counts_passes_for_a_total(tmp_path):
+    for seed in range(20):
+        counts = np.random.default_rng(seed).poisson(0.1, (20, 1000))
+        pd.DataFrame(counts).add_prefix("word").to_csv(tmp_path / "a.csv", index=False)
+        ((batch, _),) = Table(Location.of(tmp_path / "a.csv"), [], Dialect()).batches(["word0"])
+        assert batch.columns["word0"].to_pylist() == list(map(str, counts[:, 0]))
+
+
 def test_a_row_that_is_empty_only_in_the_columns_in_use_is_counted(space):
     frame = houses()
     frame.loc[5, ["area", "price"]] = None
@@ -74,6 +82,12 @@ def test_a_row_that_is_empty_only_in_the_columns_in_use_is_counted(space):
     assert "Dropped 1 rows" in space.run(data={"train": "parts", "features": "area", "missing": "drop"})
     space.command("predict", space.out / "model.zarr", space.folder / "parts", "-o", space.folder / "p.parquet")
     assert pd.read_parquet(space.folder / "p.parquet")["prediction"].isna().tolist() == frame["area"].isna().tolist()
+
+
+@pytest.mark.parametrize("spelling", ["North", "north.", "ｎｏｒｔｈ"])
+def test_levels_that_are_nearly_alike_are_pointed_out(space, spelling):
+    (space.folder / "houses.csv").write_bytes(houses().to_csv(index=False).replace("north", spelling, 1).encode())
+    assert "differ only in letter case or the like" in space.run()
 
 
 def archive(path):
