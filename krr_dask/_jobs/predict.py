@@ -133,7 +133,7 @@ def _work_beside(output: Location, key: str) -> Iterator[tuple[Lease, Location]]
             (work / key).remove()
             raise
         for name in work.names():
-            if re.fullmatch(r"[0-9a-f]{20}|draft", name):
+            if re.fullmatch(r"[0-9a-f]{20}", name) or (name == "draft" and not work.is_link()):
                 (work / name).remove()
     work.remove_if_empty()
 

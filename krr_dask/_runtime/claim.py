@@ -159,7 +159,9 @@ class Claim:
 
     def clear(self) -> None:
         """Empty a folder that is wholly ours, but for the claims on it, unless a rival has taken it over."""
-        if self._file.exists():
+        if self.folder.is_link():
+            self.folder.remove()
+        elif self._file.exists():
             for name in self.folder.names():
                 if ".lease-" not in name:
                     (self.folder / name).remove()

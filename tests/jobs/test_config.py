@@ -64,3 +64,30 @@ def test_a_sweep_is_a_grid_with_a_folder_for_each_point(tmp_path):
 def test_an_override_beats_the_sweep_and_the_other_form_of_the_penalty(tmp_path):
     (job,) = load(tmp_path, JOB + "sweep: {model.alpha: [1, 2]}\n", "model.alpha=5")
     assert (job.settings.alpha, job.settings.lam) == (5, None)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("model.gamma=wide", "^--set model.gamma: model.gamma must be a number"),
+        (" model.tol =7", "^--set model.tol: "),
+        ("model.gama=1", "^--set model.gama: unknown key"),
+        ("modle.gamma=1", "with --set modle.gamma: unknown key modle"),
+        ("model={lam: much}", "^--set model: model.lam must"),
+        ("model.loss=nice", "with --set model.loss: .*nice"),
+        ("model.memory_limit=lots", "with --set model.memory_limit: "),
+        ("model.lam=[1", "^--set model.lam is not valid YAML"),
+        ("output.name=x", "--set cannot set output.name"),
+    ],
+)
+def test_a_bad_override_is_blamed_and_no_line_of_the_file(tmp_path, override, message):
+    with pytest.raises(InputError, match=message) as caught:
+        load(tmp_path, JOB, override)
+    assert ", line" not in str(caught.value)
+
+
+def test_the_file_is_still_blamed_for_its_own_faults(tmp_path):
+    with pytest.raises(InputError, match="job.yaml, line 5: model.lam"):
+        load(tmp_path, JOB.replace("1e-6", "much"), "model.gamma=2")
+    with pytest.raises(InputError, match="line 9: model.gamma"):
+        load(tmp_path, JOB + "sweep:\n  model.gamma: [1, wide]\n")

@@ -5,6 +5,9 @@ import pytest
 import zarr
 
 from krr_dask import KernelRidge, load_model
+from krr_dask._jobs import spool
+from krr_dask._model.predict import Predictor
+from krr_dask._tables import writers
 from tests.conftest import houses
 from tests.reference import smooth_data
 
@@ -96,3 +99,47 @@ def test_a_users_kernel_in_a_job_needs_trust_to_predict(space):
     assert "--trust" in predict(space, houses(), status=2)
     assert "tests.user_code:Cauchy" in space.command("inspect", space.out / "model.zarr")
     assert "Wrote 300" in predict(space, houses(), "p.csv", "--trust")
+
+
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+@pytest.mark.parametrize(
+    ("fitted", "given", "message"),
+    [
+        (["area"], ["x"], "no column 'area'"),
+        (["a", "b"], ["X", "b"], "no column 'a'"),
+        (["t", "T"], ["t", "u"], "one column for"),
+    ],
+    ids=range(3),
+)
+def test_named_columns_are_never_taken_for_others(space, suffix, fitted, given, message):
+    X, y = smooth_data(30)
+    KernelRidge().fit(pd.DataFrame(X[:, : len(fitted)], columns=fitted), y).save(space.folder / "m")
+    file = space.folder / f"new.{suffix}"
+    getattr(pd.DataFrame(X[:, : len(given)], columns=given), f"to_{suffix}")(file, index=False)
+    assert message in space.command("predict", space.folder / "m", file, "-o", space.folder / "p.csv", status=2)
+
+
+def test_a_matrix_is_taken_in_order_and_a_column_called_x_is_no_matrix(space):
+    X, y = smooth_data(30)
+    frame = pd.DataFrame(X, columns=list("XYZT"))
+    frame.to_parquet(space.folder / "named.parquet")
+    pd.DataFrame({"X": list(X)}).to_parquet(space.folder / "lists.parquet")
+    np.save(space.folder / "bare.npy", X)
+    for features, file in ((X, "named.parquet"), (frame, "lists.parquet"), (frame, "bare.npy")):
+        (model := KernelRidge().fit(features, y)).save(space.folder / "m")
+        assert "order" in space.command(
+            "predict", space.folder / "m", space.folder / file, "-o", space.folder / "p.csv"
+        )
+        np.testing.assert_allclose(pd.read_csv(space.folder / "p.csv")["prediction"], model.predict(features))
+
+
+def test_a_folder_of_parts_keeps_the_order_and_replaces_a_longer_one(space, monkeypatch):
+    space.run()
+    monkeypatch.setattr(Predictor, "task_rows", lambda _: 20)
+    for module, name in ((spool, "_FILE_ROWS"), (writers, "_GROUP_ROWS"), (writers, "_PART_PIECES")):
+        monkeypatch.setattr(module, name, 6)
+    for rows in (300, 100):
+        predict(space, houses(rows), "parts/")
+        assert len(list(space.folder.glob("parts/*"))) == -(-rows // 40)
+        expected = load_model(space.out / "model.zarr").predict(houses(rows))
+        np.testing.assert_allclose(pd.read_parquet(space.folder / "parts")["prediction"], expected)

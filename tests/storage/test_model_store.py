@@ -1,3 +1,4 @@
+import json
 import pickle
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from scipy import sparse
 
 from krr_dask import KernelClassifier, KernelRegressor, KernelRidge, KernelRidgeCV, kernels, load_model
 from krr_dask._data.location import Location
-from krr_dask._storage import model_reading, model_store
+from krr_dask._storage import manifest, model_reading, model_store
 from krr_dask.errors import InputError, StorageError
 from tests import user_code
 from tests.reference import smooth_data
@@ -113,9 +114,69 @@ def test_a_failed_save_leaves_the_earlier_model_or_none(tmp_path, monkeypatch):
     np.testing.assert_array_equal(load_model(tmp_path / "m.zarr").dual_coef_, first.dual_coef_)
 
 
-def test_a_newer_format_is_refused(tmp_path):
+@pytest.mark.parametrize("changed", [False, True])
+def test_a_model_that_reads_its_centres_from_a_path_can_be_saved_to_it(tmp_path, monkeypatch, changed):
+    monkeypatch.setattr(model_reading, "HELD_BYTES", 0)
+    model = KernelRidge(kernel="rbf").fit(X, Y)
+    model.save(tmp_path / "m.zarr")
+    loaded = load_model(tmp_path / "m.zarr")
+    loaded.dual_coef_ *= 1 + changed
+    for _ in range(2):
+        loaded.save(tmp_path / "m.zarr")
+    for copy in (loaded, load_model(tmp_path / "m.zarr")):
+        np.testing.assert_allclose(copy.predict(X), (1 + changed) * model.predict(X), atol=1e-12)
+    assert len(list(tmp_path.glob("m.zarr/arrays-*"))) == 1 + changed
+
+
+def test_a_changed_manifest_is_detected_and_can_be_saved_over(tmp_path):
+    model, file = KernelRidge(kernel="rbf", gamma=0.25).fit(X, Y), tmp_path / "m.zarr/zarr.json"
+    model.save(file.parent)
+    file.write_text(json.dumps(json.loads(file.read_text()), sort_keys=True))  # as another tool may lay it out
+    assert load_model(file.parent).gamma == 0.25
+    file.write_text(file.read_text().replace('"gamma": 0.25', '"gamma": 0.35'))
+    with pytest.raises(StorageError, match="manifest has changed"):
+        load_model(file.parent)
+    model.save(file.parent)
+    assert load_model(file.parent).gamma == 0.25
+
+
+@pytest.mark.filterwarnings("ignore::krr_dask.errors.TuningWarning")
+def test_the_stored_keys_are_those_of_format_1_and_hold_every_fact(tmp_path):
+    model = KernelRidgeCV([0.1, 1]).fit(X, Y)
+    model.save(tmp_path / "m.zarr")
+    stored = manifest.stored_manifest(Location.of(tmp_path / "m.zarr"))
+    assert " ".join(stored) == "format written_by generation digests features settings classes facts interface checksum"
+    assert stored["facts"] == manifest.plain(model._model.facts)
+    assert set(stored["interface"]) == {"estimator", "parameters", "flat", "feature_names"}
+
+
+@pytest.mark.parametrize("with_checksum", [False, True])
+@pytest.mark.parametrize(
+    ("section", "key", "value", "named"),
+    [
+        (None, "format", 99, "format 99"),
+        ("settings", "warp", 1, "warp"),
+        ("settings", "kernel", "warp", "warp"),
+        ("settings", "loss", "warp", "warp"),
+        ("settings", "kernel", {"class": "krr_dask.kernels:Warp"}, "Warp"),
+        ("settings", "kernel", {"class": "krr_dask.kernels:RBF", "warp": 1}, "warp"),
+        ("settings", "kernel", {"class": "krr_dask.kernels:Matern", "nu": 7.25}, "7.25"),
+        ("interface", "estimator", "Warp", "Warp"),
+        ("interface", "parameters", {"warp": 1}, "warp"),
+        ("interface", "warp", 1, "warp"),
+        ("interface", "coding", {"columns": [], "warp": 1}, "warp"),
+        ("facts", "solver", "warp", "warp"),
+        ("digests", "warp", "0", "warp"),
+    ],
+    ids=range(13),
+)
+def test_whatever_a_newer_release_added_says_upgrade(tmp_path, section, key, value, named, with_checksum):
     KernelRidge().fit(X, Y).save(tmp_path / "m.zarr")
-    manifest = tmp_path / "m.zarr/zarr.json"
-    manifest.write_text(manifest.read_text().replace('"format": 1', '"format": 99'))
-    with pytest.raises(InputError, match="format 99.*Upgrade"):
+    stored = manifest.stored_manifest(location := Location.of(tmp_path / "m.zarr"))
+    del stored["checksum"]
+    (stored[section] if section else stored)[key] = value
+    manifest.write_group(
+        location, {"krr_dask": stored | ({"checksum": manifest._checksum(stored)} if with_checksum else {})}
+    )
+    with pytest.raises(InputError, match=f"has .*{named}.*Upgrade"):
         load_model(tmp_path / "m.zarr")
