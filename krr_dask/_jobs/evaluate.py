@@ -33,6 +33,11 @@ class Evaluation:
             else:
                 self.metrics = metrics.classification_metrics(model, self._scored(), self.sample)
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The rows and columns of ``tables``."""
+        return self._spool.done.rows, next(self.tables()).num_columns
+
     def _items(self, done: Checkpoint) -> Iterator[Item]:
         for block, ids in self._dataset.test_blocks(done.rows):
             # Targets and weights ride behind the identifiers, and are found by position.

@@ -26,7 +26,7 @@ from krr_dask._tables.cells import CellReader
 from krr_dask._tables.names import is_unnamed
 from krr_dask._tables.packing import copied_columns
 from krr_dask._tables.table import Dialect, Table
-from krr_dask._tables.writers import group_bytes, output_format, write_tables
+from krr_dask._tables.writers import fits_one_file, output_format, write_tables
 from krr_dask._types import Array
 from krr_dask.errors import BudgetError, InputError
 
@@ -48,7 +48,16 @@ class _Prediction:
         outputs = len(predictor.model.intercept)
         self._targets = interface.targets or [str(number) for number in range(outputs)]
         self._margin = None if interface.interval is None else np.array(interface.interval.margin, float)
-        check_copied(self.keep, self._columns(np.empty((0, outputs * (1 + (predictor.posterior is not None))))))
+        columns = self._columns(np.empty((0, outputs * (1 + (predictor.posterior is not None)))))
+        check_copied(self.keep, columns)
+        self._shape = table.row_count() or 1, len(columns) + len(self.keep)
+
+    def require_one_file(self, memory: float) -> None:
+        if not fits_one_file(*self._shape, memory):
+            raise BudgetError(
+                f"One Parquet file of about {self._shape[0]:,} rows and {self._shape[1]:,} columns cannot be written "
+                "within the memory limit. End the output with / for a folder of Parquet files, or raise the limit."
+            )
 
     def _columns(self, values: Array) -> dict[str, Array]:
         return prediction_columns(self._predictor, self._targets, values, self._margin)
@@ -80,7 +89,7 @@ class _Prediction:
     def spooled(self, context: Context) -> Spool:
         """Predict the rows that are not predicted yet."""
         spool = Spool(context)
-        spool.fill(self._predictor, self._items, self._table.row_count() or 1)
+        spool.fill(self._predictor, self._items, self._shape[0])
         if spool.done.rows == 0 or spool.done.reading is None:
             raise InputError(f"{self._table.location} has a header but no rows.")
         self._coding.report(Counter(spool.done.reading.counts))
@@ -157,12 +166,13 @@ def predict_file(
         predictor, manifest = _open_model(base.budget, spare, model, trust, with_std)
         table = _open_table(source, output, manifest.interface, keep, dialect)
         prediction = _Prediction(table, predictor, manifest.interface, keep)
+        writer_bytes = _WORKING_BYTES + spare / 2
+        if kind == "parquet":
+            prediction.require_one_file(writer_bytes)
         text_format = counted(asdict(dialect), asdict(Dialect()), TEXT_KEYS)
         key = digest(manifest.generation, table.fingerprint(), prediction.keep, with_std, text_format)
         with _work_beside(output, key) as (lease, folder), base.checkpointed(folder, keep=True) as context:
             spool = prediction.spooled(context)
             lease.confirm()
-            write_tables(
-                output, kind, prediction.tables(spool), folder / "draft", group_bytes(_WORKING_BYTES + spare / 2)
-            )
+            write_tables(output, kind, prediction.tables(spool), folder / "draft", writer_bytes)
     return spool.done.rows

@@ -30,7 +30,8 @@ from krr_dask._solvers.exact import kernel_identity
 from krr_dask._storage.manifest import Interface, Interval, plain
 from krr_dask._storage.model_settings import describe_settings
 from krr_dask._storage.model_store import save_model
-from krr_dask._tables.writers import group_bytes, write_tables
+from krr_dask._tables.cells import note
+from krr_dask._tables.writers import fits_one_file, write_tables
 from krr_dask._training.fit import fit
 from krr_dask._tuning import folds
 from krr_dask._tuning.search import tune
@@ -87,7 +88,9 @@ def _identity(job: Job, inputs: Inputs) -> dict[str, str]:
 
 def earlier_result(job: Job, inputs: Inputs, force: bool) -> Summary | None:
     """None if the job is to run. Raises if it may not."""
-    require_room(job.output, inputs.files)
+    data = job.keys.data
+    targets = data.test_target, data.target["path"] if isinstance(data.target, dict) else None
+    require_room(job.output, inputs.files + [job.location(path) for path in targets if path])
     return None if force else finished(job.output, _identity(job, inputs))
 
 
@@ -177,8 +180,10 @@ def _write_model_and_predictions(context: Context, output: Location, result: _Re
         for name in ("metrics.json", "predictions.parquet"):
             (output / name).remove()
         if result.evaluation:
+            if not fits_one_file(*result.evaluation.shape, context.budget.driver):
+                note("So many test rows and outputs may pass memory_limit while predictions.parquet is written.")
             tables, draft = result.evaluation.tables(), output / ".predictions.draft"
-            write_tables(output / "predictions.parquet", "parquet", tables, draft, group_bytes(context.budget.driver))
+            write_tables(output / "predictions.parquet", "parquet", tables, draft, context.budget.driver)
 
 
 def _summary(progress: Progress, result: _Result, seconds: float, notes: list[str]) -> Summary:

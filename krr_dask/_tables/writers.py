@@ -27,6 +27,7 @@ _FORMATS = {
 _PART_ROWS = 4_000_000
 _GROUP_ROWS = 1 << 17
 #: A Parquet writer holds a description of each column of each row group until its file is closed.
+_PIECE_BYTES = 1000
 _PART_PIECES = 20_000
 _MARK = "krr_dask_predictions"
 _COLUMNS = "krr_dask_columns"
@@ -77,18 +78,24 @@ def output_format(location: Location, as_folder: bool = False) -> str:
     return kind
 
 
-def group_bytes(memory: float) -> float:
+def _group_bytes(memory: float) -> float:
     """How much of the output to gather before writing it, for a writer that may use this much memory."""
     return min(max(memory / 4, 16e6), 256e6)
 
 
-def _gathered(tables: Iterable[Any], most: float) -> Iterator[Any]:
+def fits_one_file(rows: int, columns: int, memory: float) -> bool:
+    """Whether a writer with this much memory can make one Parquet file of this many numbers."""
+    groups = rows / min(_GROUP_ROWS, _group_bytes(memory) / (8 * columns))
+    return _PIECE_BYTES * columns * groups <= memory / 2
+
+
+def _gathered(tables: Iterable[Any], memory: float) -> Iterator[Any]:
     """Longer tables: each write has a cost for every column, in time and for Parquet in memory."""
     waiting, size = list[Any](), 0
     for table in tables:
         waiting.append(table)
         size += table.nbytes
-        if size >= most or sum(map(len, waiting)) >= _GROUP_ROWS:
+        if size >= _group_bytes(memory) or sum(map(len, waiting)) >= _GROUP_ROWS:
             yield _joined(waiting)
             size = 0
     if waiting:
@@ -200,21 +207,18 @@ def _move(draft: Location, location: Location, is_folder: bool) -> None:
         location.fs.cp_file(f"{draft}{name}", f"{location}{name}")
 
 
-def write_tables(location: Location, kind: str, tables: Iterable[Any], draft: Location, group: float) -> None:
-    """Write to ``draft``, on the same file system, and move it into place when it is whole.
-
-    About ``group`` bytes are written at a time.
-    """
+def write_tables(location: Location, kind: str, tables: Iterable[Any], draft: Location, memory: float) -> None:
+    """Write to ``draft``, on the same file system, and move it into place when it is whole."""
     draft.remove()
     draft.parent.make_folder()
     try:
         with location.named_in_errors():
             if kind == "zarr":
-                _write_zarr(draft, _gathered(tables, group))
+                _write_zarr(draft, _gathered(tables, memory))
             elif kind == "folder":
-                _write_folder(draft, _gathered(tables, group))
+                _write_folder(draft, _gathered(tables, memory))
             else:
-                _write_file(draft, location.name.lower(), kind, tables if kind == "csv" else _gathered(tables, group))
+                _write_file(draft, location.name.lower(), kind, tables if kind == "csv" else _gathered(tables, memory))
             _require_ours(location, kind)  # much time may have passed since it was first checked
             _move(draft, location, kind in ("zarr", "folder"))
     finally:

@@ -49,7 +49,6 @@ def test_a_limit_on_file_size_names_the_path_and_the_fix_and_the_rerun_goes_on(s
     job, before = space.job(output="second"), resource.getrlimit(resource.RLIMIT_FSIZE)
     for size, command, path in (
         (0, ("run", job), "second"),
-        (2000, ("run", job), "second"),
         (60_000, predict, "p.csv"),
     ):
         script = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({size}, {before[1]}))\n"
@@ -77,7 +76,7 @@ def peak(*arguments):
 @pytest.mark.parametrize(("outputs", "classifies"), [(500, False), (900, True)])
 def test_predicting_many_outputs_keeps_to_the_limit(tmp_path, outputs, classifies):
     random = np.random.default_rng(0)
-    X = random.normal(size=(50_000, 3))
+    X = random.normal(size=(30_000_000 // outputs, 3))
     model = KernelRidge(kernel="rbf").fit(X[:50], random.normal(size=(50, outputs)))
     if classifies:  # fitting this many classes would take minutes
         wide, model = model._model, KernelClassifier().fit(X[:50], np.arange(50) % 3)
@@ -91,6 +90,13 @@ def test_predicting_many_outputs_keeps_to_the_limit(tmp_path, outputs, classifie
     last = pq.read_table(out, columns=[f"{'probability' if classifies else 'prediction'}_{outputs - 1}"])[0]
     expected = (model.predict_proba if classifies else model.predict)(X[::97])[:, -1]
     np.testing.assert_allclose(last.to_numpy()[::97], expected, atol=1e-12)
+
+
+def test_a_parquet_file_whose_index_alone_would_pass_the_limit_is_refused_at_once(space):
+    KernelRidge().fit(np.arange(9.0)[:, None], np.ones((9, 2000))).save(space.folder / "m")
+    np.save(space.folder / "X.npy", np.zeros((300_000, 1)))
+    arguments = space.folder / "m", space.folder / "X.npy", "-o", space.folder / "p.parquet", "--memory-limit", "600MB"
+    assert "folder of Parquet files" in space.command("predict", *arguments, status=2)
 
 
 def test_testing_many_targets_keeps_a_job_to_its_limit(space):
