@@ -23,7 +23,6 @@ from krr_dask._runtime.opening import open_context
 from krr_dask._storage.manifest import Interface, Manifest
 from krr_dask._storage.model_reading import coefficient_bytes, open_model
 from krr_dask._tables.cells import CellReader
-from krr_dask._tables.names import is_unnamed
 from krr_dask._tables.packing import copied_columns
 from krr_dask._tables.table import Dialect, Table
 from krr_dask._tables.writers import fits_one_file, output_format, write_tables
@@ -43,8 +42,8 @@ class _Prediction:
         self._table, self._predictor = table, predictor
         self.keep = table.header.matching(keep, "column to keep")
         self._coding = match_columns(named_coding(interface), predictor.model.features, table, self.keep)
-        self._names = list(dict.fromkeys([column.name for column in self._coding.columns] + self.keep))
-        table.require(self._names)
+        self.names = list(dict.fromkeys([column.name for column in self._coding.columns] + self.keep))
+        table.require(self.names)
         outputs = len(predictor.model.intercept)
         self._targets = interface.targets or [str(number) for number in range(outputs)]
         self._margin = None if interface.interval is None else np.array(interface.interval.margin, float)
@@ -68,14 +67,7 @@ class _Prediction:
         reader = CellReader(table.dialect, self._coding.missing != "error", dict(saved.found), self._coding.conventions)
         width = sum(column.width + len(column.levels) for column in self._coding.columns)
         step = min(self._predictor.task_rows(), max(64, (1 << 20) // min(width, 4096)))
-        # Other columns tell a row whose features are all missing from an empty line.
-        others = (
-            [name for name in table.header.names if not is_unnamed(name)]
-            if table.files[0].delimiter and len(table.files) == 1
-            else []
-        )
-        names = list(dict.fromkeys(self._names + [name for name in others if others.count(name) == 1][:8]))
-        for batch, (file, read) in table.batches(names, saved.position):
+        for batch, (file, read) in table.batches(self.names, saved.position):
             blank = reader.blank_rows(batch)
             if batch.delimiter and read == batch.count > step:  # a whole batch shows the conventions best
                 reader.numbers(batch, {c.name: c.kind for c in self._coding.columns if c.kind != "text"})
@@ -90,6 +82,7 @@ class _Prediction:
         """Predict the rows that are not predicted yet."""
         spool = Spool(context)
         spool.fill(self._predictor, self._items, self._shape[0])
+        self._table.require_unchanged()
         if spool.done.rows == 0 or spool.done.reading is None:
             raise InputError(f"{self._table.location} has a header but no rows.")
         self._coding.report(Counter(spool.done.reading.counts))
@@ -122,10 +115,12 @@ def _open_model(
     return Predictor.of(model, with_std, replace(budget, reserved=budget.limit - spare)), manifest
 
 
-def _open_table(source: Location, output: Location, interface: Interface, keep: list[str], dialect: Dialect) -> Table:
+def _open_table(
+    source: Location, output: Location, interface: Interface, keep: list[str], dialect: Dialect, memory: float
+) -> Table:
     coding = named_coding(interface)
     wanted = [column.name for column in coding.columns] if coding else keep
-    table = Table(source, wanted, replace(dialect, na_values=coding.na_values if coding else ()))
+    table = Table(source, wanted, replace(dialect, na_values=coding.na_values if coding else ()), memory)
     if any(output.holds(file.location) for file in table.files):
         raise InputError(f"The output {output} is the input. Choose another name.")
     return table
@@ -164,15 +159,15 @@ def predict_file(
     with open_context(memory_limit, PROCESS_BYTES) as base:
         spare = _spare_bytes(base.budget, model)
         predictor, manifest = _open_model(base.budget, spare, model, trust, with_std)
-        table = _open_table(source, output, manifest.interface, keep, dialect)
+        table = _open_table(source, output, manifest.interface, keep, dialect, base.budget.driver)
         prediction = _Prediction(table, predictor, manifest.interface, keep)
-        writer_bytes = _WORKING_BYTES + spare / 2
+        memory = _WORKING_BYTES + spare / 2  # for the writer; the model has the other half
         if kind == "parquet":
-            prediction.require_one_file(writer_bytes)
+            prediction.require_one_file(memory)
         text_format = counted(asdict(dialect), asdict(Dialect()), TEXT_KEYS)
-        key = digest(manifest.generation, table.fingerprint(), prediction.keep, with_std, text_format)
+        key = digest(manifest.generation, table.fingerprint(prediction.names), prediction.keep, with_std, text_format)
         with _work_beside(output, key) as (lease, folder), base.checkpointed(folder, keep=True) as context:
             spool = prediction.spooled(context)
             lease.confirm()
-            write_tables(output, kind, prediction.tables(spool), folder / "draft", writer_bytes)
+            write_tables(output, kind, prediction.tables(spool), folder / "draft", memory)
     return spool.done.rows

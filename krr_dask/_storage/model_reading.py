@@ -1,5 +1,7 @@
 """Opening and checking a stored model."""
 
+from typing import Any
+
 import numpy as np
 
 from krr_dask._data.location import Location
@@ -27,18 +29,20 @@ def coefficient_bytes(location: Location) -> int:
     return int(open_array(location / read_manifest(location).generation / "coefficients").nbytes)
 
 
+def _unread_keys(coding: dict[str, Any]) -> list[str]:
+    from krr_dask._tables.coding import Coding
+
+    stored, read = (set(own).union(*own["columns"]) for own in (coding, Coding.from_json(coding).to_json()))
+    return sorted(stored - read)
+
+
 def _require_known(location: Location, manifest: Manifest) -> None:
     if manifest.facts.solver not in _SOLVERS:
         raise newer(location, manifest.written_by, f"the solver {manifest.facts.solver!r}")
     if unknown := sorted(manifest.digests.keys() - ARRAY_NAMES):
         raise newer(location, manifest.written_by, f"the array {unknown[0]!r}")
-    if manifest.interface.coding is not None:
-        from krr_dask._tables.coding import Coding
-
-        try:
-            Coding.from_json(manifest.interface.coding)
-        except TypeError as error:
-            raise newer(location, manifest.written_by, f"a new coding of its columns ({error})") from None
+    if manifest.interface.coding is not None and (unknown := _unread_keys(manifest.interface.coding)):
+        raise newer(location, manifest.written_by, f"the key {unknown[0]!r} in the coding of its columns")
 
 
 def _model(location: Location, manifest: Manifest, trust: bool, hold: float, posterior: bool) -> Model:

@@ -143,3 +143,25 @@ def test_a_folder_of_parts_keeps_the_order_and_replaces_a_longer_one(space, monk
         assert len(list(space.folder.glob("parts/*"))) == -(-rows // 40)
         expected = load_model(space.out / "model.zarr").predict(houses(rows))
         np.testing.assert_allclose(pd.read_parquet(space.folder / "parts")["prediction"], expected)
+
+
+def test_a_row_with_no_features_is_no_empty_line(space):
+    space.run(data={"missing": "drop"})
+    frame = houses(5).astype(object)
+    frame.iloc[2, :-1] = None
+    predict(space, frame)
+    assert pd.read_csv(space.folder / "p.csv")["prediction"].isna().tolist() == [False, False, True, False, False]
+
+
+def test_an_input_that_changes_before_its_last_rows_are_predicted_is_refused(space, monkeypatch):
+    space.run()
+    call = Predictor.__call__
+    changed = houses(7)
+
+    def overwriting(predictor, X):
+        changed.to_csv(space.folder / "new.csv", index=False)
+        return call(predictor, X)
+
+    monkeypatch.setattr(Predictor, "__call__", overwriting)
+    assert "changed while it was being read" in predict(space, houses(), status=2)
+    assert not list(space.folder.glob("*p.csv*"))

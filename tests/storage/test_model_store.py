@@ -11,6 +11,7 @@ from scipy import sparse
 from krr_dask import KernelClassifier, KernelRegressor, KernelRidge, KernelRidgeCV, kernels, load_model
 from krr_dask._data.location import Location
 from krr_dask._storage import manifest, model_reading, model_store
+from krr_dask._tables.coding import Coding
 from krr_dask.errors import InputError, StorageError
 from tests import user_code
 from tests.reference import smooth_data
@@ -164,7 +165,7 @@ def test_the_stored_keys_are_those_of_format_1_and_hold_every_fact(tmp_path):
         ("interface", "estimator", "Warp", "Warp"),
         ("interface", "parameters", {"warp": 1}, "warp"),
         ("interface", "warp", 1, "warp"),
-        ("interface", "coding", {"columns": [], "warp": 1}, "warp"),
+        ("interface", "coding", Coding([]).to_json() | {"warp": 1}, "warp"),
         ("facts", "solver", "warp", "warp"),
         ("digests", "warp", "0", "warp"),
     ],
