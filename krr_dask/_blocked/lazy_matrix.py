@@ -7,8 +7,10 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils import check_array
 
-from krr_dask._data.arrays import dask_rows, is_lazy
-from krr_dask._data.rows import as_float
+from krr_dask._data import named
+from krr_dask._data.aligned import aligned
+from krr_dask._data.arrays import dask_rows, is_lazy, opened, sized
+from krr_dask._data.rows import as_float, unmasked
 from krr_dask._linalg.threads import serial_blas
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import InputError
@@ -16,20 +18,25 @@ from krr_dask.kernels import Kernel
 from krr_dask.kernels._named import make_kernel
 
 
-def _blocked(X: Any, name: str, rows: int) -> Any:
+def _matrix(X: Any, name: str) -> Any:
+    X = opened(named.bare(X), name)
+    if not is_lazy(X):
+        return check_array(X, accept_sparse="csr", input_name=name)
+    if X.ndim != 2:
+        raise InputError(f"{name} must have the shape (rows, features); got {X.ndim} dimension(s).")
+    return aligned({name: X}, {name: named.floats})[name] if named.is_dask_frame(X) else sized(X)
+
+
+def _blocked(X: Any, rows: int) -> Any:
     import dask.array as da
 
     if is_lazy(X):
-        X = dask_rows(X, rows)
-        if X.ndim != 2:
-            raise InputError(f"{name} must have the shape (rows, features); got {X.shape}.")
-        return X.rechunk((rows, -1))
-    X = check_array(X, accept_sparse="csr", input_name=name)
+        return dask_rows(X, rows).rechunk((rows, -1))
     return da.from_array(X, chunks=(rows, -1), asarray=not sparse.issparse(X))
 
 
 def _tile(X: Matrix, Z: Matrix, kernel: Kernel) -> Array:
-    X, Z = (as_float(check_array(block, accept_sparse="csr", input_name="X")) for block in (X, Z))
+    X, Z = (as_float(check_array(unmasked(block), accept_sparse="csr", input_name="X")) for block in (X, Z))
     with serial_blas():
         return kernel._tile(X, Z).matrix()
 
@@ -41,8 +48,8 @@ def kernel_matrix(
 
     Parameters
     ----------
-    X, Z : NumPy, pandas, SciPy sparse, Dask or Zarr, of shape (rows, features)
-        Z defaults to X.
+    X, Z : NumPy, pandas, polars, xarray, SciPy sparse, Dask or Zarr, of shape (rows, features)
+        Z defaults to X. Named columns are matched to X's.
     kernel : str, Kernel or callable
         As for :class:`KernelRidge`, except ``"precomputed"``.
     chunks : int or (int, int)
@@ -61,9 +68,13 @@ def kernel_matrix(
         raise InputError(f"chunks must be a positive integer, or a pair of them; got {chunks!r}.")
     if kernel == "precomputed":
         raise InputError("A precomputed kernel is already the matrix. Use dask.array.from_array on it.")
-    if hasattr(X, "columns") and hasattr(Z, "columns") and list(X.columns) != list(Z.columns):
-        raise InputError("X and Z have different columns, or the same in another order. Use Z[X.columns].")
-    left, right = _blocked(X, "X", sizes[0]), _blocked(X if Z is None else Z, "Z", sizes[1])
+    X = named.received(X, "X")
+    names, owner = named.column_names(X), "the columns of X"
+    Z = named.columns_like(Z, names, named.dims(X), "Z", owner)
+    if (scale := parameters.get("length_scale")) is not None:
+        parameters["length_scale"] = named.vector(scale, names, "length_scale", owner)
+    X = _matrix(X, "X")
+    left, right = _blocked(X, sizes[0]), _blocked(X if Z is None else _matrix(Z, "Z"), sizes[1])
     if left.shape[1] != right.shape[1]:
         raise InputError(f"X has {left.shape[1]} features but Z has {right.shape[1]}; they must have the same.")
     made = make_kernel(kernel, left.shape[1], **parameters)

@@ -1,28 +1,34 @@
 """NumPy, SciPy, Dask and Zarr arrays as blocked rows, without loading the lazy ones."""
 
 import os
-import re
-import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from krr_dask._data.rows import Deferred, Rows, even_offsets
+from krr_dask._data import graphs
+from krr_dask._data.checks import library
+from krr_dask._data.rows import Deferred, Rows, even_offsets, loaded
+from krr_dask._data.sizes import size_text
+from krr_dask._data.unchanged import unchanged
+from krr_dask._data.zarr_input import decoded, encoding, warn_of_absent_chunks
 from krr_dask._types import Array
-from krr_dask.errors import InputError
+from krr_dask.errors import BudgetError, InputError
 
 BLOCK_BYTES = 8 << 20
 
 
-def _library(value: Any) -> str:
-    return type(value).__module__.partition(".")[0]
+def is_dask(value: Any) -> bool:
+    return hasattr(type(value), "__dask_graph__") and library(value) != "xarray"
 
 
 def is_lazy(value: Any) -> bool:
-    return _library(value) == "zarr" or hasattr(value, "__dask_graph__")
+    return library(value) == "zarr" or is_dask(value)
 
 
 @dataclass(frozen=True)
@@ -32,9 +38,11 @@ class Slice(Deferred):
     array: Any
     start: int
     stop: int
+    #: Shared by the slices of one use of the array, during which it must not change.
+    use: str
 
     def load(self) -> Array:
-        return self.array[self.start : self.stop]
+        return unchanged(self.array[self.start : self.stop], "a Zarr array", (self.use, self.start))
 
 
 @dataclass(frozen=True)
@@ -45,7 +53,7 @@ class GraphBlock(Deferred):
     key: Any
 
     def load(self) -> Array:
-        if any(_library(task) == "distributed" for task in self.graph.values()):  # persisted on a cluster
+        if any(library(task) == "distributed" for task in self.graph.values()):  # persisted on a cluster
             from distributed import get_client
 
             return get_client().get(self.graph, self.key)
@@ -54,55 +62,46 @@ class GraphBlock(Deferred):
         return get_sync(self.graph, self.key)
 
 
-@dataclass(frozen=True)
-class _SavedBlock(Deferred):
-    path: str
-    #: The temporary folder, which lasts as long as something refers to it.
-    folder: Any
-
-    def load(self) -> Array:
-        return np.load(self.path, allow_pickle=False)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return np.asarray, (self.load(),)
-
-
-def lazy_array(value: Any) -> Any:
-    """A Zarr array that opens from any folder, or a Dask array with known block sizes."""
-    if _library(value) == "zarr":
-        import zarr
-
-        if not isinstance(value, zarr.Array):
-            raise InputError("Got a Zarr group where an array is needed. Pass one of its arrays, such as group['X'].")
-        if isinstance(value.store, zarr.storage.LocalStore):
-            return zarr.open_array(os.path.abspath(value.store.root), path=value.path, mode="r")
+def opened(value: Any, name: str) -> Any:
+    """A user's Zarr array so that it opens from any folder, and decoded if xarray encoded it. Others pass through."""
+    if library(value) != "zarr":
         return value
-    if hasattr(value, "to_dask_array"):
-        import dask
+    import zarr
 
-        # Dask's default shuffles order rows by timing, so X and y would each come out in an order of their own.
-        with dask.config.set({"dataframe.shuffle.method": "tasks"}):
-            value = value.to_dask_array(lengths=True)
-    if any(
-        re.search("p2p|diskshuffle|shuffle-transfer", str(name).lower()) for name in getattr(value.dask, "layers", ())
-    ):
-        raise InputError(
-            "This Dask collection comes from a shuffle whose row order changes between runs. Call "
-            "persist() on it first."
-        )
-    return value.copy().compute_chunk_sizes() if np.isnan(sum(value.shape)) else value
+    if not isinstance(value, zarr.Array):
+        raise InputError("Got a Zarr group where an array is needed. Pass one of its arrays, such as group['X'].")
+    warn_of_absent_chunks(value, name)
+    if isinstance(value.store, zarr.storage.LocalStore):
+        value = zarr.open_array(os.path.abspath(value.store.root), path=value.path, mode="r")
+    if not (attributes := encoding(value)):
+        return value
+    decode = partial(decoded, attributes=attributes, name=name)
+    return dask_rows(value).map_blocks(decode, meta=decode(np.zeros((1,) * value.ndim, value.dtype))[:0])
 
 
-def dask_rows(value: Any, count: int | None = None) -> Any:
-    """A lazy input as a Dask array whose blocks hold whole rows."""
+def dask_rows(array: Any, count: int | None = None) -> Any:
+    """A Zarr or Dask array as a Dask array whose blocks hold whole rows."""
     import dask.array as da
 
-    array = lazy_array(value)
-    if _library(array) == "zarr":
+    if library(array) == "zarr":
         # A unique name: Dask would give changed data the old task names.
-        chunks = (count or _block_rows(array), *array.shape[1:])
+        chunks = (count or zarr_block_rows(array), *array.shape[1:])
         return da.from_array(array, chunks=chunks, name=False, meta=np.empty((0,) * array.ndim, array.dtype))
+    if np.isnan(sum(array.shape[1:])):
+        array = array.copy().compute_chunk_sizes()
     return array.rechunk(dict.fromkeys(range(1, array.ndim), -1))
+
+
+def sized(array: Any) -> Any:
+    """A lazy array with known block sizes, for a result that is as lazy and has a row for each of its rows."""
+    if not is_dask(array):
+        return array
+    if "timed" in graphs.reorderings(array.__dask_graph__()).values():
+        raise InputError(
+            "This Dask array comes from a shuffle whose row order changes between runs. Pass the data frame itself, "
+            "or call persist() on it first."
+        )
+    return array.copy().compute_chunk_sizes() if np.isnan(sum(array.shape)) else array
 
 
 def block_rows(count: int, row_bytes: float) -> int:
@@ -110,7 +109,7 @@ def block_rows(count: int, row_bytes: float) -> int:
     return int(max(16, min(BLOCK_BYTES // max(row_bytes, 8), 65536, max(1024, -(-count // 16)))))
 
 
-def _block_rows(array: Any) -> int:
+def zarr_block_rows(array: Any) -> int:
     chunk = array.chunks[0]
     return int(chunk * max(1, block_rows(array.shape[0], 8 * np.prod(array.shape[1:])) // chunk))
 
@@ -119,42 +118,37 @@ def _pieces(array: Any, offsets: Array) -> list[Any]:
     bounds = list(pairwise(offsets.tolist()))
     if array is None or np.isscalar(array):
         return [array] * len(bounds)
-    if _library(array) == "zarr":
-        return [Slice(array, *bound) for bound in bounds]
-    if not is_lazy(array):
-        return [array[start:stop] for start, stop in bounds]
-    from dask.core import flatten
-    from dask.optimization import cull
-
-    array = array.rechunk((tuple(np.diff(offsets).tolist()), *array.shape[1:]))
-    graph, keys = dict(array.__dask_graph__()), list(flatten(array.__dask_keys__()))
-    # After a shuffle or X - X.mean(), every block needs all the others, and would redo their work on every pass.
-    if len(keys) > 4 and sum(map(bool, cull(graph, keys[:1])[1].values())) > max(len(keys), 3 * len(graph) / len(keys)):
-        return _computed_once(array)
-    return [GraphBlock(cull(graph, [key])[0], key) for key in keys]
+    if library(array) == "zarr":
+        use = graphs.unique_name("zarr")
+        return [Slice(array, *bound, use) for bound in bounds]
+    return [array[start:stop] for start, stop in bounds]
 
 
-def _computed_once(array: Any) -> list[Any]:
-    """The blocks from one run of the whole graph: held by the cluster if there is one, and otherwise in files."""
-    import dask
+def _triple(*computed: Any, others: dict[int, Any]) -> tuple[Any, ...]:
+    blocks = iter(computed)
+    return tuple(loaded(others[position]) if position in others else next(blocks) for position in range(3))
+
+
+def _parts(arrays: tuple[Any, Any, Any], offsets: Array) -> list[Any]:
+    """X, y and the weights by block. One run of a graph makes all of a block that is Dask's, so its rows agree."""
+    pieces = {position: _pieces(array, offsets) for position, array in enumerate(arrays) if not is_dask(array)}
+    if len(pieces) == 3:
+        return list(zip(*pieces.values(), strict=True))
     from dask.core import flatten
 
-    if "distributed" in getattr(dask.base.get_scheduler(collections=[array]), "__module__", ""):
-        array = array.persist()
-        return [GraphBlock({key: array.dask[key]}, key) for key in flatten(array.__dask_keys__())]
-    folder = tempfile.TemporaryDirectory(prefix="krr-dask-", dir=dask.config.get("temporary-directory", None))
-    files = [_SavedBlock(os.path.join(folder.name, f"{number}.npy"), folder) for number in range(array.numblocks[0])]
-    dask.compute(
-        *(
-            dask.delayed(np.save)(file.path, block)
-            for file, block in zip(files, array.to_delayed().ravel(), strict=True)
-        )
-    )
-    return list(files)
+    graph, keys, name, parts = {}, [], graphs.unique_name("rows"), []
+    for array in filter(is_dask, arrays):
+        array = array.rechunk((tuple(np.diff(offsets).tolist()), *array.shape[1:]))
+        graph.update(array.__dask_graph__())
+        keys.append(flatten(array.__dask_keys__()))
+    for number, own in enumerate(zip(*keys, strict=True)):
+        join = partial(_triple, others={position: blocks[number] for position, blocks in pieces.items()})
+        parts.append(GraphBlock(graphs.culled(graph, own) | {(name, number): (join, *own)}, (name, number)))
+    return parts
 
 
 def rows_from_arrays(X: Any, y: Any = None, weights: Any = None) -> Rows:
-    """Lazy arrays must have been through ``lazy_array``. Values are checked later, block by block."""
+    """Lazy arrays must have been through ``opened`` and ``aligned``. Values are checked later, block by block."""
     if len(X.shape) != 2 or 0 in X.shape:
         raise InputError(f"X must have at least one row and one column, as (rows, features); got shape {X.shape}.")
     count, features = X.shape
@@ -172,11 +166,25 @@ def rows_from_arrays(X: Any, y: Any = None, weights: Any = None) -> Rows:
                 f"{name} holds {array.dtype} values, not real numbers. Code text as numbers, or use a job."
             )
     width = X.nnz / count if sparse.issparse(X) else None
-    if is_lazy(X) and _library(X) != "zarr":
+    if is_dask(X):
         offsets = np.unique(np.cumsum([0, *X.chunks[0]]))
     else:
-        step = _block_rows(X) if is_lazy(X) else block_rows(count, 8 * features if width is None else 12 * width)
+        step = zarr_block_rows(X) if is_lazy(X) else block_rows(count, 8 * features if width is None else 12 * width)
         offsets = even_offsets(count, step)
-    parts = list(zip(*(_pieces(array, offsets) for array in (X, y, weights)), strict=True))
+    parts = _parts((X, y, weights), offsets)
     targets = 0 if y is None else int(np.prod(y.shape[1:]))
     return Rows(parts, offsets, features, targets, width, in_memory=not any(map(is_lazy, (X, y, weights))))
+
+
+@contextmanager
+def large_blocks_explained(rows: Rows) -> Iterator[None]:
+    """Add to a refusal for want of memory that the input's own chunks may be the cause."""
+    try:
+        yield
+    except BudgetError as error:
+        if (size := (count := int(np.diff(rows.offsets).max())) * rows.row_bytes) <= 4 * BLOCK_BYTES:
+            raise
+        raise BudgetError(
+            f"{error} A block of X holds {count:,} rows ({size_text(size)}), as its chunks or partitions do. Stored "
+            "with fewer rows in each, it needs less."
+        ) from error

@@ -10,6 +10,12 @@ from krr_dask._types import Matrix
 from krr_dask.errors import InputError
 
 
+def library(value: object) -> str:
+    """The package that a value's type, or one of its bases, comes from. Nothing is imported to ask."""
+    packages = [kind.__module__.partition(".")[0] for kind in type(value).__mro__]
+    return next((name for name in packages if name in ("pandas", "polars", "xarray", "zarr")), packages[0])
+
+
 def nearest(name: str, choices: Iterable[str]) -> str:
     """A suggestion to end an error message with."""
     choices = list(choices)

@@ -27,7 +27,17 @@ def stack(matrices: Sequence[Matrix]) -> Matrix:
     return sparse.vstack(matrices, format="csr") if sparse.issparse(matrices[0]) else np.concatenate(matrices)
 
 
+def unmasked(values: Any) -> Any:
+    """A masked array with NaN, or None among labels, for its masked entries. NumPy's conversions drop the mask."""
+    if not isinstance(values, np.ma.MaskedArray):
+        return values
+    if not np.ma.is_masked(values):
+        return values.data
+    return np.where(values.mask, np.nan if values.dtype.kind in "biuf" else None, values.data)  # type: ignore[arg-type]
+
+
 def as_float(X: Matrix) -> Matrix:
+    X = unmasked(X)
     return sparse.csr_matrix(X, dtype=np.float64) if sparse.issparse(X) else np.ascontiguousarray(X, dtype=np.float64)
 
 

@@ -1,19 +1,20 @@
 """What all the estimators do alike: fit through the one training path, predict, save."""
 
 import os
-from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, is_classifier
+from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils.validation import check_is_fitted
 
-from krr_dask._data.arrays import dask_rows, is_lazy, rows_from_arrays
-from krr_dask._data.checks import require_finite
+from krr_dask._data import named
+from krr_dask._data.aligned import Convert, aligned
+from krr_dask._data.arrays import dask_rows, is_lazy, large_blocks_explained, opened, rows_from_arrays, sized
 from krr_dask._data.location import Location
-from krr_dask._data.rows import as_float, stack
-from krr_dask._estimators import inputs
-from krr_dask._linalg.threads import serial_blas
+from krr_dask._data.rows import stack
+from krr_dask._estimators import applying, inputs
+from krr_dask._estimators.applying import Prediction, Response
 from krr_dask._model.basis import KernelBasis
 from krr_dask._model.model import Model
 from krr_dask._model.predict import Predictor
@@ -21,21 +22,9 @@ from krr_dask._runtime.context import Context
 from krr_dask._runtime.opening import open_context
 from krr_dask._runtime.progress import shown
 from krr_dask._settings import Settings
-from krr_dask._tiles.base import spans
 from krr_dask._training.fit import fit
 from krr_dask._training.problem import Data
-from krr_dask._types import Array, Matrix
-
-
-def _predict_block(predictor: Predictor, X: Matrix, first_row: int) -> Array:
-    X = as_float(X)
-    require_finite("X", X, first_row)
-    with serial_blas():
-        return predictor(X)
-
-
-def _predict_lazy_block(X: Matrix, predictor: Predictor, block_info: Any = None) -> Array:
-    return _predict_block(predictor, X, block_info[0]["array-location"][0][0])
+from krr_dask._types import Array
 
 
 class KernelEstimator(BaseEstimator):
@@ -49,8 +38,8 @@ class KernelEstimator(BaseEstimator):
         for name in self._get_param_names():
             setattr(self, name, arguments[name])
 
-    def _settings(self) -> Settings:
-        return Settings.checked(self.get_params(deep=False))
+    def _settings(self, parameters: dict[str, Any]) -> Settings:
+        return Settings.checked(parameters)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -64,20 +53,53 @@ class KernelEstimator(BaseEstimator):
     def _targets(self, y: Any) -> tuple[Array | None, Any]:
         return None, inputs.numbers(y, "y")
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any, train: Callable[[Context, Data, Settings], Model] = fit) -> Self:
+    def _train(
+        self, context: Context, data: Data, settings: Settings, parameters: dict[str, Any], given: dict[str, Any]
+    ) -> Model:
+        return fit(context, data, settings)
+
+    def _aligned(
+        self, context: Context, X: Any, given: dict[str, Any], convert: Convert = named.floats
+    ) -> dict[str, Any]:
+        """The inputs, with Dask's as arrays whose rows belong together. ``X`` is the given one, checked."""
+        converts: dict[str, Convert] = {"X": convert, "sample_weight": named.floats, "groups": np.asarray}
+        converts["y"] = np.asarray if is_classifier(self) else named.floats
+        # A pandas X goes in as it came, because its index can show that a lazy y is in another order.
+        values = {"X": X if is_lazy(X) else given["X"]}
+        values |= {name: opened(named.bare(value), name) for name, value in given.items() if name != "X"}
+        budget = context.budget
+        values = aligned(values, converts, budget.threads, budget.worker_limit if budget.workers else budget.limit)
+        return values if is_lazy(X) else values | {"X": X}
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any = None) -> Self:
         before = dict(vars(self))
         try:
-            settings = self._settings()
+            given = inputs.received(X=X, y=y, sample_weight=sample_weight, groups=groups)
+            names = inputs.names_of(given["X"], given["y"])
+            parameters = inputs.named_parameters(self.get_params(deep=False), names)
+            settings = self._settings(parameters)
             inputs.require_targets(self, y)
-            X = inputs.features(self, X, reset=True)
-            classes, y = self._targets(y)
-            data = Data(rows_from_arrays(X, y, inputs.weights(sample_weight)), classes)
+            X = inputs.features(self, given["X"], reset=True)
             with shown(bool(settings.verbose)), open_context(settings.memory_limit) as context:
-                model = train(context, data, settings)
+                given = self._aligned(context, X, given)
+                classes, y = self._targets(given["y"])
+                data = Data(rows_from_arrays(given["X"], y, inputs.weights(given["sample_weight"])), classes)
+                with large_blocks_explained(data.rows):
+                    model = self._train(context, data, self._by_class(settings, data), parameters, given)
         except BaseException:  # a failed fit leaves the earlier one whole
             self.__dict__ = before
             raise
-        return self._adopt(model, {"flat": len(y.shape) == 1 or classes is not None}, X)
+        interface = {"flat": len(y.shape) == 1 or classes is not None} | ({"names": names} if names else {})
+        return self._adopt(model, interface, given["X"])
+
+    def _by_class(self, settings: Settings, data: Data) -> Settings:
+        """The settings, with a penalty that is named by class in the order of the classes."""
+        if data.classes is None or data.outputs == 1:
+            return settings
+        name = "alpha" if settings.lam is None else "lam"
+        if named.labels(penalty := getattr(self, name), 0) is None:
+            return settings
+        return settings.replace(**{name: named.vector(penalty, data.classes, name, "the classes").tolist()})
 
     def _adopt(self, model: Model, interface: dict[str, Any], X: Any = None) -> Self:
         """Set the fitted attributes, shaped as scikit-learn's ``Ridge`` and ``KernelRidge`` shape theirs."""
@@ -111,44 +133,62 @@ class KernelEstimator(BaseEstimator):
             return columns
         return columns[0] if columns.ndim == 1 else columns[:, 0]
 
-    def _coded(self, X: Any) -> Any:
-        """A job's model takes a raw table, and codes it as the job did."""
-        if "coding" not in self._interface:
-            return inputs.features(self, X, reset=False)
-        from krr_dask._tables.frames import coded_input
+    def _coded(self, X: Any) -> tuple[Any, Convert]:
+        """X checked against the fit, and how to read its partitions if it is a Dask frame.
 
-        return coded_input(self._interface["coding"], X)
-
-    def _values(self, X: Any, with_std: bool = False) -> Any:
-        """f for each row and output, then the latent deviations if asked. Lazy for lazy input."""
+        A job's model takes a raw table, and codes it as the job did.
+        """
         check_is_fitted(self)
-        X = self._coded(X)
+        X, names = named.received(X, "X"), self._interface.get("names", {})
+        if "coding" in self._interface:
+            from krr_dask._tables.frames import coded_input
+
+            return coded_input(self._interface["coding"], X)
+        if not (named.is_frame(X) and hasattr(self, "feature_names_in_")):  # which scikit-learn checks
+            features = names.get("features", getattr(self, "feature_names_in_", None))
+            X = named.columns_like(X, features, names.get("dims"), "X", "the fitted columns")
+        return inputs.features(self, X, reset=False), named.floats
+
+    def _values(self, X: Any, response: Response = np.asarray, with_std: bool = False) -> Any:
+        """The ``response`` to f, which the latent deviations follow if asked. Lazy for lazy input."""
+        X, convert = self._coded(X)
         with open_context(self.memory_limit) as context:
             predictor = Predictor(self._model)
             if with_std:
                 predictor = self._predictor = getattr(self, "_predictor", None) or Predictor.of(
                     self._model, True, context.budget
                 )
-            width, runner = len(self._model.intercept) * (1 + with_std), context.runner
+            prediction = Prediction(predictor, response)
+            if named.is_dask_frame(X):
+                return applying.on_dask_frame(context, prediction, X, convert)
             if is_lazy(X):
-                import dask
+                return applying.on_lazy_array(context, prediction, sized(X))
+            return applying.in_memory(context, prediction, X)
 
-                X = dask_rows(X)
-                shared = dask.delayed(predictor, traverse=False)
-                return X.map_blocks(_predict_lazy_block, shared, chunks=(X.chunks[0], (width,)), meta=np.empty((0, 0)))
-            count = X.shape[0]
-            if count * predictor.row_seconds < 0.01:
-                runner = runner.local
-            step = min(
-                predictor.task_rows(),
-                max(16, (8 << 20) // X.shape[1] // 8),
-                max(256, -(-count // (2 * runner.threads))),
-            )
-            shared, out = runner.share(predictor), np.empty((count, width))
-            tasks = ((shared, X[rows], rows.start) for rows in spans(count, step))
-            for rows, values in zip(spans(count, step), runner.stream(_predict_block, tasks), strict=True):
-                out[rows] = values
-            return out
+    def _response(self) -> Response:
+        check_is_fitted(self)
+        return self._model.response
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R², or a classifier's accuracy. Rows are paired as in ``fit``; y and the predictions are held in memory."""
+        check_is_fitted(self)
+        names, metric = self._interface.get("names", {}), accuracy_score if is_classifier(self) else r2_score
+        given = inputs.received(X=X, y=y, sample_weight=sample_weight)
+        targets = names.get("targets", self._interface.get("targets"))
+        if len(targets or ()) > 1:
+            given["y"] = named.columns_like(given["y"], targets, names.get("target_dims"), "y", "the fitted targets")
+        if not any(is_lazy(named.bare(value)) for value in given.values()):
+            predicted = self.predict(given["X"])
+            return metric(named.bare(given["y"]), predicted, sample_weight=named.bare(given["sample_weight"]))
+        import dask
+
+        X, convert = self._coded(given["X"])
+        with open_context(self.memory_limit) as context:
+            given = self._aligned(context, X, given, convert)
+            apply = applying.on_lazy_array if is_lazy(X) else applying.in_memory
+            predicted = apply(context, Prediction(Predictor(self._model), self._response()), given["X"])
+            y, predicted, weights = dask.compute(given["y"], predicted, given["sample_weight"], traverse=False)
+        return metric(y, predicted, sample_weight=weights)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_predictor"}
@@ -182,11 +222,3 @@ def _stored_rows(model: Model) -> Any:
     if centers.in_memory:
         return stack([centers.block(number).X for number in range(len(centers.parts))])
     return dask_rows(centers.parts[0][0].array)
-
-
-def mapped(function: Callable[[Array], Array], values: Any, example: Array) -> Any:
-    """Apply a function of whole rows to eager or lazy values; ``example`` is its result for one row."""
-    if not is_lazy(values):
-        return function(values)
-    chunks = (values.chunks[0], *((size,) for size in example.shape[1:]))
-    return values.map_blocks(function, chunks=chunks, drop_axis=[1] * (example.ndim == 1), meta=example[:0])

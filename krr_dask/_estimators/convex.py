@@ -2,12 +2,11 @@
 
 from typing import Any, Self
 
-import numpy as np
 from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.utils.metaestimators import available_if
 
 from krr_dask._estimators import inputs
-from krr_dask._estimators.base import KernelEstimator, mapped
+from krr_dask._estimators.base import KernelEstimator
 from krr_dask._model.model import Model, probabilities
 from krr_dask._settings import Settings
 from krr_dask._types import Array
@@ -76,8 +75,9 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):
 
     def predict(self, X: Any) -> Any:
         """f(X), or ``exp(f(X))`` for the Poisson loss. Lazy for Dask or Zarr input."""
-        values = self._values(X)
-        return self._shaped(mapped(self._model.settings.make_loss().prediction, values, np.zeros((1, values.shape[1]))))
+        return self._shaped(self._values(X, self._response()))
+
+    score = KernelEstimator.score
 
 
 def _is_logistic(estimator: Any) -> bool:
@@ -131,8 +131,8 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):
     ) -> None:
         self._keep(locals())
 
-    def _settings(self) -> Settings:
-        return Settings.checked(self.get_params(deep=False) | {"task": "classification"})
+    def _settings(self, parameters: dict[str, Any]) -> Settings:
+        return Settings.checked(parameters | {"task": "classification"})
 
     def _targets(self, y: Any) -> tuple[Array | None, Any]:
         return inputs.labels(y)
@@ -147,16 +147,15 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):
 
     def decision_function(self, X: Any) -> Any:
         """f(X): of shape (rows,) for two classes, positive for the second, and otherwise (rows, classes)."""
-        values = self._values(X)
-        return self._shaped(values)
+        return self._shaped(self._values(X))
 
     def predict(self, X: Any) -> Any:
         """The class with the largest f. Lazy for Dask or Zarr input."""
-        values = self._values(X)
-        return mapped(self._model.response, values, self._model.response(np.zeros((1, values.shape[1]))))
+        return self._values(X, self._response())
+
+    score = KernelEstimator.score
 
     @available_if(_is_logistic)
     def predict_proba(self, X: Any) -> Any:
         """Probabilities of shape (rows, classes), in the order of ``classes_``."""
-        values = self._values(X)
-        return mapped(probabilities, values, probabilities(np.zeros((1, values.shape[1]))))
+        return self._values(X, probabilities)

@@ -10,51 +10,76 @@ from sklearn.utils import check_array
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d, validate_data
 
-from krr_dask._data.arrays import dask_rows, is_lazy, lazy_array
+from krr_dask._data import named
+from krr_dask._data.arrays import dask_rows, is_lazy, opened
 from krr_dask._types import Array
 from krr_dask.errors import InputError
 
 
+def received(**given: Any) -> dict[str, Any]:
+    """X and what goes with its rows, as pandas, xarray or plainer arrays with the rows first."""
+    return named.rows_first({name: named.received(value, name) for name, value in given.items()})
+
+
+def names_of(X: Any, y: Any) -> dict[str, list[str]]:
+    """The names that later inputs are matched to, as JSON data."""
+    names = {"features": named.column_names(X), "targets": named.column_names(y)}
+    names |= {"dims": list(map(str, named.dims(X))), "target_dims": list(map(str, named.dims(y)))}
+    return {kind: found for kind, found in names.items() if found}
+
+
+def named_parameters(parameters: dict[str, Any], names: dict[str, list[str]]) -> dict[str, Any]:
+    """An estimator's parameters, with those that carry names in the order of X's or y's columns."""
+    features, changed = names.get("features"), dict(parameters)
+    for name in {"length_scale", "alpha", "lam"} & set(parameters):
+        own = features if name == "length_scale" else names.get("targets")
+        changed[name] = named.vector(parameters[name], own, name, "the columns of " + "Xy"[name != "length_scale"])
+    if isinstance(scales := parameters.get("length_scales"), list | tuple):
+        changed["length_scales"] = [
+            named.vector(scale, features, "length_scales", "the columns of X") for scale in scales
+        ]
+    elif scales is not None:
+        changed["length_scales"] = _like_x(scales, names, "length_scales")
+    if "centers" in parameters:
+        changed["centers"] = _like_x(parameters["centers"], names, "centers")
+    return changed
+
+
+def _like_x(value: Any, names: dict[str, list[str]], what: str) -> Any:
+    value = named.bare(named.columns_like(value, names.get("features"), names.get("dims"), what, "the columns of X"))
+    return value.to_numpy() if what == "length_scales" and named.is_frame(value) else opened(value, what)
+
+
 def features(estimator: Any, X: Any, reset: bool) -> Any:
-    """X as an array, with its width and column names recorded or checked. Values are checked by block."""
-    X = _numeric(X)
-    if not is_lazy(X):
-        X = validate_data(estimator, X, reset=reset, accept_sparse="csr", ensure_all_finite=False)
-        if sparse.issparse(X) and not X.has_canonical_format:
-            X = X.copy()
-            X.sum_duplicates()
+    """X as an array or a Dask frame, with its width and names recorded or checked. Values are checked by block."""
+    X = opened(named.bare(X), "X")
+    if is_lazy(X):
+        if X.ndim != 2:
+            raise InputError(f"X must have the shape (rows, features); got {X.ndim} dimension(s).")
+        if not named.is_dask_frame(X) and np.isnan(X.shape[1]):
+            X = dask_rows(X)
+        outline = X._meta if named.is_dask_frame(X) else np.empty((0, X.shape[1]))
+        validate_data(estimator, outline, reset=reset, skip_check_array=True)
         return X
-    array = lazy_array(X)
-    if len(array.shape) != 2:
-        raise InputError(f"X must have the shape (rows, features); got {array.shape}.")
-    outline = X._meta if hasattr(X, "columns") else np.empty((0, array.shape[1]))
-    validate_data(estimator, outline, reset=reset, skip_check_array=True)
-    return array
+    X = validate_data(estimator, _numeric(X), reset=reset, accept_sparse="csr", ensure_all_finite=False)
+    if sparse.issparse(X) and not X.has_canonical_format:
+        X = X.copy()
+        X.sum_duplicates()
+    return X
 
 
-def _numeric(table: Any) -> Any:
-    """A data frame or series whose nullable and mixed numeric columns are plain floats."""
-    if not hasattr(table, "dtypes"):
-        return table
-    dtypes = dict(table.dtypes.items()) if table.ndim == 2 else {table.name: table.dtype}
-    if is_lazy(table) and all(dtype.kind in "biuf" for dtype in dtypes.values()):
-        return table.astype("float64")
-    try:
-        return (
-            table
-            if is_lazy(table) or all(dtype.kind in "biufc" for dtype in dtypes.values())
-            else table.astype("float64")
-        )
-    except (ValueError, TypeError) as error:
-        text = [name for name, dtype in dtypes.items() if dtype.kind not in "biuf"]
-        raise InputError(
-            f"The columns {text} are not numeric ({error}). Code them as numbers, or use a job, which does."
-        ) from error
+def _numeric(X: Any) -> Any:
+    """A data frame with plain floats for columns that are not of a numeric type."""
+    if not named.is_frame(X) or X.ndim != 2 or all(dtype.kind in "biufc" for dtype in X.dtypes):
+        return X
+    import pandas as pd
+
+    return pd.DataFrame(named.floats(X), columns=X.columns, copy=False)
 
 
 def numbers(values: Any, name: str) -> Any:
     if is_lazy(values):
-        return lazy_array(_numeric(values))
+        return values
     if sparse.issparse(values):
         raise InputError(f"{name} must be dense. Convert it with toarray().")
     return check_array(values, ensure_2d=False, dtype=np.float64, ensure_all_finite=False, input_name=name)

@@ -1,6 +1,5 @@
 """Kernel ridge regression, with given or tuned settings."""
 
-from functools import partial
 from numbers import Real
 from typing import Any, Self
 
@@ -8,6 +7,7 @@ import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 
 from krr_dask._data.arrays import is_lazy
+from krr_dask._estimators import inputs
 from krr_dask._estimators.base import KernelEstimator
 from krr_dask._model.model import Model
 from krr_dask._runtime.context import Context
@@ -27,11 +27,13 @@ class _Ridge(MultiOutputMixin, RegressorMixin, KernelEstimator):
         ``sqrt(k(x, x) - k' (K + alpha I)^-1 k)``. Times ``sqrt(signal_variance_)`` it is in the target's
         units. It is exact for ``dense``, an upper bound for ``cg``, and the approximation's own otherwise.
         """
-        values = self._values(X, return_std)
+        values = self._values(X, with_std=return_std)
         if not return_std:
             return self._shaped(values)
         targets = values.shape[1] // 2
         return self._shaped(values[:, :targets]), self._shaped(values[:, targets:])
+
+    score = KernelEstimator.score
 
 
 class KernelRidge(_Ridge):
@@ -114,7 +116,7 @@ class KernelRidge(_Ridge):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit X of shape (rows, features) to y of shape (rows,) or (rows, targets).
 
-        Each may be NumPy, pandas, Dask or Zarr, and X may be SciPy sparse. An active
+        Each may be NumPy, pandas, polars, xarray, Dask or Zarr, and X may be SciPy sparse. An active
         ``distributed.Client`` does the work; without one, threads in this process do.
         """
         return self._fit(X, y, sample_weight)
@@ -186,22 +188,21 @@ class KernelRidgeCV(_Ridge):
     ) -> None:
         self._keep(locals())
 
-    def _search_parameters(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in Search.model_fields}
-
-    def _settings(self) -> Settings:
-        return Settings.checked(
-            {name: value for name, value in self.get_params(deep=False).items() if name not in Search.model_fields}
-        )
+    def _settings(self, parameters: dict[str, Any]) -> Settings:
+        return Settings.checked({name: value for name, value in parameters.items() if name not in Search.model_fields})
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """Tune, then fit all the rows. ``groups`` goes to the splitter given as ``cv``."""
-        return self._fit(X, y, sample_weight, partial(self._tuned, y=y, groups=groups))
+        return self._fit(X, y, sample_weight, groups)
 
-    def _tuned(self, context: Context, data: Data, settings: Settings, y: Any, groups: Any) -> Model:
-        search, count = Search.checked(self._search_parameters()), data.rows.count
+    def _train(
+        self, context: Context, data: Data, settings: Settings, parameters: dict[str, Any], given: dict[str, Any]
+    ) -> Model:
+        search = Search.checked({name: parameters[name] for name in Search.model_fields})
+        count, y, groups = data.rows.count, given["y"], given["groups"]
         if search.cv is not None and not isinstance(search.cv, Real):
-            made = folds.from_splitter(search.cv, count, np.asarray(y) if is_lazy(y) else y, groups)
+            y, groups = (np.asarray(values) if is_lazy(values) else values for values in (y, groups))
+            made = folds.from_splitter(search.cv, count, y, groups)
         elif groups is not None:
             raise InputError("groups would be ignored with this cv. Pass a splitter such as GroupKFold as cv.")
         else:
@@ -229,7 +230,8 @@ class KernelRidgeCV(_Ridge):
         return super()._adopt(model, interface, X)
 
     def _stored_parameters(self) -> dict[str, Any]:
-        stored = self._search_parameters() | {"gamma": self.gamma}
+        given = {name: getattr(self, name) for name in (*Search.model_fields, "gamma")}
+        stored = inputs.named_parameters(given, self._interface.get("names", {}))
         return describe(stored | {"cv": stored["cv"] if isinstance(stored["cv"], Real) else None})
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,16 @@ import pyarrow as pa
 from scipy import sparse
 from sklearn.utils import check_array
 
-from krr_dask._data.arrays import is_lazy, lazy_array
+from krr_dask._data import named
+from krr_dask._data.aligned import Convert
+from krr_dask._data.arrays import is_lazy, opened
 from krr_dask._data.rows import dense
 from krr_dask._tables.cells import CellReader
 from krr_dask._tables.coding import Coding
 from krr_dask._tables.file import Batch
 from krr_dask._tables.names import Header
 from krr_dask._tables.table import Dialect
-from krr_dask._types import Matrix
+from krr_dask._types import Array, Matrix
 from krr_dask.errors import InputError
 
 
@@ -42,27 +45,31 @@ def _encoded(frame: pd.DataFrame, coding: Coding) -> Matrix:
     return X
 
 
-def coded_input(stored: dict[str, Any], X: Any) -> Any:
-    """Features for a frame with the job's columns. A bare matrix serves if they were all numeric."""
+def _dense(frame: pd.DataFrame, coding: Coding) -> Array:
+    return dense(_encoded(frame, coding))
+
+
+def coded_input(stored: dict[str, Any], X: Any) -> tuple[Any, Convert]:
+    """Features for a frame with the job's columns. A bare matrix serves if they were all numeric.
+
+    A Dask frame comes back as it is, for the function that is also returned to code each partition.
+    """
     coding = Coding.from_json(stored)
     # An array of predictions has no room for a dropped row.
     coding, width = replace(coding, missing="error") if coding.missing == "drop" else coding, len(coding.one_hot())
+    convert, names = partial(_dense, coding=coding), [column.name for column in coding.columns]
     if isinstance(X, pd.DataFrame):
-        return _encoded(X, coding)
-    if is_lazy(X) and hasattr(X, "columns"):
-        import dask
-        import dask.array as da
-
-        _encoded(X._meta, coding)
-        blocks = [dask.delayed(dense)(dask.delayed(_encoded)(part, coding)) for part in X.to_delayed()]
-        lengths = X.map_partitions(len).compute()
-        return da.concatenate(
-            [da.from_delayed(block, (int(n), width), float) for block, n in zip(blocks, lengths, strict=True)]
-        )
-    names = [column.name for column in coding.columns]
+        return _encoded(X, coding), convert
+    if named.is_dask_frame(X) and X.ndim == 2:
+        convert(X._meta)
+        return X, convert
+    if len(names) == width:
+        X = named.matched(X, 1, names, "X", "the job's columns")
+    X = opened(named.bare(X), "X")
     if coding.texts or np.shape(X)[1:] != (width,):
         raise InputError(
             f"This model takes a data frame with the columns {names}; got an array of shape {np.shape(X)}."
         )
-    X = lazy_array(X) if is_lazy(X) else check_array(X, accept_sparse="csr", ensure_all_finite=False)
-    return coding.encode(X, []) if isinstance(X, np.ndarray) or sparse.issparse(X) and not coding.means else X
+    X = X if is_lazy(X) else check_array(X, accept_sparse="csr", ensure_all_finite=False)
+    plain = isinstance(X, np.ndarray) or sparse.issparse(X) and not coding.means
+    return coding.encode(X, []) if plain else X, convert

@@ -1,3 +1,6 @@
+import itertools
+import threading
+
 import dask
 import dask.array as da
 import dask.dataframe as dd
@@ -43,11 +46,23 @@ def test_every_input_form_gives_the_same_model(form, solver):
     np.testing.assert_allclose(np.asarray(actual), expected, atol=1e-8)
 
 
-def test_lazy_input_keeps_x_fit_lazy_and_a_dask_setting_picks_the_threads():
-    with dask.config.set(scheduler="synchronous"):
-        model = KernelRidge(kernel="rbf", solver="cg").fit(FORMS["dask"](X), Y)
+@pytest.mark.parametrize(("setting", "threads"), [({"scheduler": "synchronous"}, 1), ({"num_workers": 3}, 3)])
+def test_lazy_input_keeps_x_fit_lazy_and_a_dask_setting_picks_the_threads(setting, threads):
+    readers, together, turns = set(), threading.Barrier(threads), itertools.count()
+
+    def read(block):
+        readers.add(threading.current_thread())
+        if next(turns) < threads:
+            together.wait(30)  # broken unless that many read at once
+        return block
+
+    wide = np.tile(X, 400)  # enough work for a task on each thread
+    with dask.config.set(setting):
+        lazy = da.from_array(wide, chunks=(20, -1)).map_blocks(read, meta=wide[:0])
+        model = KernelRidge(kernel="rbf", solver="cg").fit(lazy, Y)
+    assert len(readers - {threading.main_thread()}) == threads
     assert isinstance(model.X_fit_, da.Array)
-    np.testing.assert_allclose(model.predict(X), KernelRidge(kernel="rbf").fit(X, Y).predict(X), atol=1e-5)
+    np.testing.assert_allclose(model.predict(wide), KernelRidge(kernel="rbf").fit(X, Y).predict(X), atol=1e-5)
 
 
 def test_lazy_labels():

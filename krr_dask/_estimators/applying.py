@@ -1,0 +1,91 @@
+"""Applying a function of rows to any input: at once for arrays in memory, and lazily for Dask and Zarr."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from krr_dask._data.arrays import BLOCK_BYTES, dask_rows, is_dask, zarr_block_rows
+from krr_dask._data.checks import require_finite
+from krr_dask._data.rows import as_float
+from krr_dask._linalg.threads import serial_blas
+from krr_dask._model.predict import Predictor
+from krr_dask._runtime.context import Context
+from krr_dask._tiles.base import spans
+from krr_dask._types import Array, Matrix
+
+Response = Callable[[Array], Array]
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """A predictor and what is made of its values. Only a few rows' values exist at a time, as they may be wide."""
+
+    predictor: Predictor
+    response: Response
+    name: str = "X"
+
+    @property
+    def outline(self) -> Array:
+        """The result for no rows."""
+        width = len(self.predictor.model.intercept) * (1 + (self.predictor.posterior is not None))
+        return self.response(np.zeros((1, width)))[:0]
+
+    def step(self, features: int) -> int:
+        return min(self.predictor.task_rows(), max(16, BLOCK_BYTES // (8 * features)))
+
+    def empty(self, count: int) -> Array:
+        return np.empty((count, *(outline := self.outline).shape[1:]), outline.dtype)
+
+    def __call__(self, X: Matrix, first_row: int = 0) -> Array:
+        out = self.empty(X.shape[0])
+        with serial_blas():
+            for rows in spans(X.shape[0], self.step(X.shape[1])):
+                part = as_float(X[rows])
+                require_finite(self.name, part, first_row + rows.start)
+                out[rows] = self.response(self.predictor(part))
+        return out
+
+
+def _on_block(prediction: Prediction, X: Matrix, first_row: int) -> Array:
+    return prediction(X, first_row)
+
+
+def _on_lazy_block(X: Matrix, prediction: Prediction, block_info: Any = None) -> Array:
+    return prediction(X.tocsr() if hasattr(X, "tocsr") else X, block_info[0]["array-location"][0][0])
+
+
+def _on_partition(partition: Any, prediction: Prediction, convert: Callable[[Any], Matrix]) -> Array:
+    return prediction(convert(partition))
+
+
+def in_memory(context: Context, prediction: Prediction, X: Matrix) -> Array:
+    count, runner = X.shape[0], context.runner
+    if count * prediction.predictor.row_seconds < 0.01:
+        runner = runner.local
+    step = min(prediction.step(X.shape[1]), max(256, -(-count // (2 * runner.threads))))
+    shared, out = runner.share(prediction), prediction.empty(count)
+    tasks = ((shared, X[rows], rows.start) for rows in spans(count, step))
+    for rows, values in zip(spans(count, step), runner.stream(_on_block, tasks), strict=True):
+        out[rows] = values
+    return out
+
+
+def on_lazy_array(context: Context, prediction: Prediction, X: Any) -> Any:
+    import dask
+
+    # A Zarr chunk may span all the rows, but a block need not.
+    most = max(1, int(context.budget.driver / (4 * context.budget.threads * 8 * X.shape[1])))
+    X, outline = dask_rows(X, None if is_dask(X) else min(zarr_block_rows(X), most)), prediction.outline
+    chunks = (X.chunks[0], *((size,) for size in outline.shape[1:]))
+    shared = dask.delayed(prediction, traverse=False)
+    return X.map_blocks(_on_lazy_block, shared, chunks=chunks, drop_axis=[1] * (outline.ndim == 1), meta=outline)
+
+
+def on_dask_frame(context: Context, prediction: Prediction, frame: Any, convert: Callable[[Any], Matrix]) -> Any:
+    from krr_dask._estimators.frame_array import FrameArray
+
+    function = partial(_on_partition, prediction=replace(prediction, name="A partition of X"), convert=convert)
+    return FrameArray.of(frame, function, prediction.outline, context.budget.threads)
