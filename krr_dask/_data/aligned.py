@@ -92,7 +92,7 @@ def _from_frames(frames: dict[str, Any], converts: Mapping[str, Convert], graph:
     """Add the frames' tasks to the graph. It is not optimised further, as that would merge partitions."""
     groups: dict[int, list[str]] = {}
     for name, frame in frames.items():
-        groups.setdefault(frame.npartitions, []).append(name)
+        groups.setdefault(graphs.partition_count(frame), []).append(name)
     inputs = []
     for names in groups.values():
         joined = _joined([frames[name] for name in names], [converts[name] for name in names])

@@ -101,6 +101,11 @@ def repeatable_shuffles() -> Any:
     return config.set({"dataframe.shuffle.method": config.get("dataframe.shuffle.method", None) or "tasks"})
 
 
+def partition_count(frame: Any) -> int:
+    """Not ``npartitions``: after a sort, on Python 3.11, it holds a lock that a scheduler in this process then needs."""
+    return len(frame.__dask_keys__())
+
+
 def _cluster() -> Any:
     from dask.base import get_scheduler
 

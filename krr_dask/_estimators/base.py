@@ -207,8 +207,11 @@ class KernelEstimator(BaseEstimator):
 
         check_is_fitted(self)
         names = self.feature_names_in_.tolist() if hasattr(self, "feature_names_in_") else None
+        interface = dict(self._interface)
+        if "dims" in (given := interface.pop("names", {})):  # so that a DataArray's columns still go by name
+            names = given.get("features")
         kind = next(cls.__name__ for cls in type(self).__mro__ if cls.__module__.startswith("krr_dask."))
-        interface = self._interface | {
+        interface |= {
             "estimator": kind,
             "parameters": self._stored_parameters(),
             "feature_names": names,

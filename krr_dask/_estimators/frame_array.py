@@ -85,12 +85,12 @@ class FrameArray(da.Array):
             return self
         if self.ndim != 1:
             raise InputError(f"A column takes one value for each row, not {self.shape[1]}. Choose one, as in [:, 0].")
+        if (own := graphs.partition_count(self._frame)) != (theirs := graphs.partition_count(target)):
+            raise InputError(
+                f"The predictions have {own} partitions, but the frame has {theirs}. Predict on columns of the "
+                "frame that is assigned to."
+            )
         frame, meta = self._frame, pd.Series(self._meta, self._frame._meta.index)
         options = {"meta": meta, "enforce_metadata": False, "align_dataframes": False}
         column = frame.map_partitions(_column, self._function, selections=self._selections, **options)
-        if frame.npartitions != target.npartitions:
-            raise InputError(
-                f"The predictions have {frame.npartitions} partitions, but the frame has {target.npartitions}. "
-                "Predict on columns of the frame that is assigned to."
-            )
         return dd.map_partitions(_placed, column, target[list(target.columns[:1])], **options)

@@ -47,7 +47,9 @@ def named_parameters(parameters: dict[str, Any], names: dict[str, list[str]]) ->
 
 def _like_x(value: Any, names: dict[str, list[str]], what: str) -> Any:
     value = named.bare(named.columns_like(value, names.get("features"), names.get("dims"), what, "the columns of X"))
-    return value.to_numpy() if what == "length_scales" and named.is_frame(value) else opened(value, what)
+    if is_lazy(value := opened(value, what)) and not named.is_frame(value):
+        return named.bare(dask_rows(value).compute())  # scikit-learn's conversion would drop a mask
+    return value.to_numpy() if what == "length_scales" and named.is_frame(value) else value
 
 
 def features(estimator: Any, X: Any, reset: bool) -> Any:

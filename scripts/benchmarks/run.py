@@ -19,6 +19,7 @@ for module in (
     "convex",
     "faults",
     "hosts",
+    "frames",
 ):
     importlib.import_module(module)
 

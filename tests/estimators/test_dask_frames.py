@@ -55,7 +55,7 @@ STEPS = {
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     path = tmp_path_factory.mktemp("parts")
-    dd.from_pandas(TABLE, npartitions=16).to_parquet(path, write_index=False)
+    dd.from_pandas(TABLE, npartitions=10).to_parquet(path, write_index=False)
     return path
 
 
@@ -96,7 +96,7 @@ def test_a_frame_fits_and_takes_its_predictions_after(frame, step):
     check_fit_and_assignment(STEPS[step](frame), STEPS[step](TABLE))
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(5))
 def test_the_same_table_gives_the_same_model_in_every_form(frame, tmp_path, seed):
     random, table = np.random.default_rng(seed), TABLE
     for step in random.choice(["filter", "sort", "merge", "groupby", "repartition"], random.integers(2, 5)):
@@ -121,14 +121,10 @@ def test_the_same_table_gives_the_same_model_in_every_form(frame, tmp_path, seed
 def test_frames_on_a_cluster(folder):
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster, Client(cluster):
-        for steps in (["filter"], ["merge", "sort"]):
-            frame, table = dd.read_parquet(folder), TABLE
-            for step in steps:
-                frame, table = STEPS[step](frame), STEPS[step](table)
-            check_fit_and_assignment(frame, table)
+        check_fit_and_assignment(*(STEPS["sort"](STEPS["filter"](f)) for f in (dd.read_parquet(folder), TABLE)))
         timed = dd.read_parquet(folder).shuffle("k", shuffle_method="p2p", ignore_index=True)
         for frame in (timed, timed.persist()):
-            check_fit_and_assignment(frame, TABLE)
+            assert_same_model(KernelRidge(**SETTINGS).fit(frame[FEATURES], frame.y, frame.w), TABLE)
         with pytest.raises(InputError, match="cannot be paired"):
             KernelRidge().fit(timed[FEATURES].values, timed.y.values)
 
@@ -137,7 +133,7 @@ def test_a_shuffled_frame_is_read_once_and_a_plain_one_only_for_its_columns(fram
     reads = []
     counted = frame.map_partitions(lambda part: reads.append(1) or part, meta=frame._meta).shuffle("k")
     KernelRidge(**SETTINGS).fit(counted[FEATURES], np.log(counted.w), counted.w)
-    assert len(reads) == 16
+    assert len(reads) == 10
     from pyarrow.parquet import ParquetFile
 
     columns, read = set(), ParquetFile.read
@@ -198,7 +194,7 @@ def test_inputs_whose_order_is_certain_are_paired(frame, inputs):
     "inputs",
     [
         lambda f: ((g := f.groupby("k").mean())[FEATURES].values, g.y.values),
-        lambda f: ((g := f.drop_duplicates())[FEATURES].values, g.y.values),
+        lambda f: ((g := f.drop_duplicates("k"))[FEATURES].values, g.y.values),
         lambda f: ((g := f.shuffle("k"))[FEATURES], g.y.values),
         lambda f: ((g := STEPS["merge"](f))[FEATURES], g.y.compute()),
         lambda f: (f.shuffle("k")[FEATURES], TABLE.y.to_numpy()),

@@ -89,8 +89,10 @@ def test_xarray_goes_by_dimension_and_coordinate(tmp_path, chunked):
     grid = GRID.chunk(row=50) if chunked else GRID
     targets = xr.DataArray(Y, {"row": GRID.row})
     expected = rbf().fit(X, Y).predict(X)
-    rbf().fit(grid.T, targets[::-1]).save(tmp_path / "model")
-    model = load_model(tmp_path / "model")
+    model = rbf().fit(grid.T, targets[::-1])
+    model.save(tmp_path / "model")
+    with pytest.warns(UserWarning, match="feature names"):
+        np.testing.assert_allclose(load_model(tmp_path / "model").predict(grid[:, ::-1]), expected)
     np.testing.assert_allclose(model.predict(grid[:4].T), expected[:4])
     np.testing.assert_allclose(model.predict(grid.sel(feature=OTHER_ORDER)), expected)
     np.testing.assert_allclose(
