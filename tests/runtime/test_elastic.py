@@ -115,20 +115,20 @@ def test_scaling_down_in_mid_fit_even_to_nothing_keeps_the_answer(monkeypatch):
 
 
 def test_a_task_longer_than_the_wait_outlasts_a_paused_worker_even_its_own():
-    with cluster_of(2, wait="1s") as (cluster, client), open_context() as context:
+    with cluster_of(2, wait="2s") as (cluster, client), open_context() as context:
         idle, busy = cluster.scheduler.workers
         pause(client, idle)
-        later = threading.Timer(1.5, pause, (client, busy))
+        later = threading.Timer(3.2, pause, (client, busy))
         later.start()
-        assert context.runner.map(nap, [(4.5,)]) == [busy]
+        assert context.runner.map(nap, [(6.5,)]) == [busy]
         later.join()
 
 
-def test_a_task_that_a_stuck_worker_holds_ends_in_a_message_though_others_are_busy(monkeypatch):
+def test_a_task_that_a_stuck_worker_holds_ends_in_a_message_though_others_are_busy(monkeypatch, tmp_path):
     monkeypatch.setattr(watch, "_SILENT_SECONDS", 1.5)
     with cluster_of(2, wait="1s") as (cluster, client), open_context() as context:
         stuck, busy = cluster.workers.values()
-        other = client.submit(nap, 6, workers=[busy.address])
+        other = client.submit(wait_until, (tmp_path / "end").exists, 30, workers=[busy.address])
         wait_until(lambda: busy.state.executing)
         # It takes tasks, but starts none and sends no heartbeat.
         client.run(lambda dask_worker: dask_worker.periodic_callbacks["heartbeat"].stop(), workers=[stuck.address])
@@ -136,6 +136,7 @@ def test_a_task_that_a_stuck_worker_holds_ends_in_a_message_though_others_are_bu
         with pytest.raises(ClusterError, match=f"A task has waited.*{stuck.address} is not answering"):
             context.runner.map(nap, [(0,)])
         assert not other.done()
+        (tmp_path / "end").touch()
 
 
 def test_a_task_whose_input_is_with_a_paused_worker_ends_in_a_message():
