@@ -7,8 +7,8 @@ from krr_dask._version import __version__
 
 if TYPE_CHECKING:
     from krr_dask import errors, kernels, losses
-    from krr_dask._blocked.lazy_matrix import kernel_matrix
     from krr_dask._estimators.convex import KernelClassifier, KernelRegressor
+    from krr_dask._estimators.lazy_matrix import kernel_matrix
     from krr_dask._estimators.loading import load_model
     from krr_dask._estimators.ridge import KernelRidge, KernelRidgeCV
 
@@ -31,7 +31,7 @@ _HOMES = {
     "KernelRegressor": "_estimators.convex",
     "KernelRidge": "_estimators.ridge",
     "KernelRidgeCV": "_estimators.ridge",
-    "kernel_matrix": "_blocked.lazy_matrix",
+    "kernel_matrix": "_estimators.lazy_matrix",
     "load_model": "_estimators.loading",
 }
 

@@ -7,14 +7,15 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from krr_dask import losses
 from krr_dask._data.checks import nearest
+from krr_dask._loss_traits import LOSSES, LossTraits, check_subclass, loss_traits
 from krr_dask.errors import InputError
-from krr_dask.kernels import Kernel
-from krr_dask.kernels._named import DISTANCE_NAMES, GAMMA_NAMES, check_arguments, make_kernel
+from krr_dask.kernels._binding import bind
+from krr_dask.kernels._bound import BoundKernel, Space
+from krr_dask.kernels._composed import terms
+from krr_dask.kernels._named import ARGUMENTS, Family, check_arguments, family, make_kernel, names_taking
+from krr_dask.losses import Loss
 
-REGRESSION_LOSSES = ("squared", "huber", "quantile", "epsilon_insensitive", "poisson")
-CLASS_LOSSES = ("logistic", "squared_hinge", "hinge", "squared")
 #: Settings that change how a fit runs but not its answer.
 OPERATIONAL = frozenset({"memory_limit", "work_dir", "tile_dir", "tiles", "verbose"})
 
@@ -149,19 +150,20 @@ class Settings(Checked):
         if self.alpha is not None and self.lam is not None:
             raise ValueError("Give alpha or lam, not both: alpha = lam * (the sum of the weights)")
         check_arguments(self.kernel, self.gamma, self.length_scale, self.kernel_params)
+        terms(self.kernel)
         if self.tile_dir is not None and self.tiles == "recompute":
             raise ValueError("A tile_dir stores tiles, which tiles='recompute' forbids. Leave one of them out")
         if not isinstance(self.centers, str) and self.n_components not in (None, self.centers.shape[0]):
             raise ValueError(f"There are {self.centers.shape[0]} centers, but n_components is {self.n_components}")
-        names = CLASS_LOSSES if self.classifies else REGRESSION_LOSSES
-        if not isinstance(self.loss, losses.Loss) and self.loss not in names:
+        names = [name for name, own in LOSSES.items() if (own.classifies if self.classifies else own.regresses)]
+        if not isinstance(self.loss, Loss) and self.loss not in names:
             raise ValueError(f"Unknown loss {self.loss!r} for {self.task}. {nearest(str(self.loss), names)}")
+        check_subclass(self.make_loss(), self.classifies)
         if self.class_weight is not None and not self.classifies:
             raise ValueError("The class_weight setting applies only to classification")
         if not (self.class_weight in (None, "balanced") or isinstance(self.class_weight, dict)):
             raise ValueError(f"Set class_weight to 'balanced' or to a weight for each class; got {self.class_weight!r}")
-        penalty = self.lam if self.alpha is None else self.alpha
-        if not self.is_ridge and penalty is not None and np.min(penalty) <= 0:
+        if not self.is_ridge and self.penalty is not None and np.min(self.penalty) <= 0:
             raise ValueError("Losses other than the squared one need a penalty above zero, or f may grow without bound")
         return self
 
@@ -170,35 +172,37 @@ class Settings(Checked):
         return self.task == "classification"
 
     @property
-    def is_ridge(self) -> bool:
-        return self.has_loss(losses.Squared)
+    def penalty(self) -> float | list[float] | None:
+        """Whichever of alpha and lam is given."""
+        return self.lam if self.alpha is None else self.alpha
 
-    def has_loss(self, kind: type[losses.Loss]) -> bool:
-        """Whether the loss, given by name or as an object, is of this kind."""
-        return isinstance(self.make_loss(), kind)
+    @property
+    def family(self) -> Family:
+        return family(self.kernel)
+
+    @property
+    def loss_traits(self) -> LossTraits:
+        return loss_traits(self.loss)
+
+    @property
+    def is_ridge(self) -> bool:
+        return self.loss_traits.ridge
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 
-    def make_kernel(self, features: int) -> Kernel:
-        """A width that is still to be learned stands in as the default one."""
-        names = ("gamma", "degree", "coef0", "kernel_params", "nu")
-        scale = None if isinstance(self.length_scale, str) else self.length_scale
-        return make_kernel(self.kernel, features, length_scale=scale, **{name: getattr(self, name) for name in names})
+    def bound_kernel(self, space: Space) -> BoundKernel:
+        """Its columns must go by position. A width that is still to be learned stands in as the default one."""
+        arguments = {name: getattr(self, name) for name in ARGUMENTS}
+        if isinstance(self.length_scale, str):
+            arguments["length_scale"] = None
+        return bind(make_kernel(self.kernel, space.features, **arguments), space)
 
-    def make_loss(self) -> losses.Loss:
-        if isinstance(self.loss, losses.Loss):
+    def make_loss(self) -> Loss:
+        if isinstance(self.loss, Loss):
             return self.loss
-        return {
-            "squared": losses.Squared(),
-            "huber": losses.Huber(self.delta),
-            "quantile": losses.Quantile(self.quantile),
-            "epsilon_insensitive": losses.EpsilonInsensitive(self.epsilon),
-            "poisson": losses.Poisson(),
-            "logistic": losses.Logistic(),
-            "squared_hinge": losses.SquaredHinge(),
-            "hinge": losses.Hinge(),
-        }[self.loss]
+        traits = self.loss_traits
+        return traits.kind(*[getattr(self, traits.parameter)] if traits.parameter else [])
 
 
 class Search(Checked):
@@ -223,8 +227,7 @@ class Search(Checked):
     def resolved(self, settings: Settings) -> tuple["Search", Settings]:
         """Fill in what is left open, and move a single width into the settings."""
         changes: dict[str, Any] = {}
-        penalty = settings.lam if settings.alpha is None else settings.alpha
-        if penalty is not None:
+        if (penalty := settings.penalty) is not None:
             if self.alphas or self.lams or np.ndim(penalty):
                 raise InputError("The penalty is both fixed and tuned. Give one alpha or lam, or a grid of them.")
             changes["lams" if settings.alpha is None else "alphas"] = [penalty]
@@ -235,10 +238,10 @@ class Search(Checked):
             raise InputError(
                 "The kernel's width is both fixed and tuned. Leave out gamma or length_scale, or the grid."
             )
-        if self.gammas and settings.kernel not in GAMMA_NAMES:
-            raise InputError(f"gammas applies to the kernels {GAMMA_NAMES}, not to {settings.kernel!r}.")
+        if self.gammas and "gamma" not in settings.family.takes:
+            raise InputError(f"gammas applies to the kernels {names_taking('gamma')}, not to {settings.kernel!r}.")
         scale = self.length_scale
-        if not (fixed or searched or self.alphas or self.lams) and settings.kernel in DISTANCE_NAMES:
+        if not (fixed or searched or self.alphas or self.lams) and "length_scale" in settings.family.takes:
             scale = "auto"
         check_arguments(settings.kernel, None, self.length_scales or scale, None)
         if not settings.is_ridge and min(self.alphas or self.lams or [1]) <= 0:

@@ -54,6 +54,9 @@ def describe(value: Any) -> Any:
             f"Cannot store {value!r}: keep each argument of its constructor in an attribute of the same name, "
             "as a dataclass does."
         ) from error
+    for name, default in getattr(value, "_LATER", {}).items():
+        if parameters.get(name, default) is default:
+            parameters.pop(name, None)
     return {"class": _name(type(value)), **describe(parameters)}
 
 

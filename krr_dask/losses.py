@@ -134,7 +134,8 @@ class _TwoSlopes(Loss):
         return down * np.maximum(low - f, 0) + up * np.maximum(f - high, 0)
 
     def smoothed(self, width: float) -> Loss:
-        return _Envelope(self, width)
+        # A subclass with a gradient of its own has made the loss another, smooth one.
+        return self if type(self).gradient is not Loss.gradient else _Envelope(self, width)
 
 
 @dataclass(frozen=True)
@@ -218,4 +219,4 @@ class Huber(_TwoSlopes):
         return _Envelope(self, 0.5).curvature(f, y)
 
     def smoothed(self, width: float) -> Loss:
-        return self if width <= 0.5 else _Envelope(self, width + 0.5)
+        return self if width <= 0.5 or type(self).gradient is not Huber.gradient else _Envelope(self, width + 0.5)

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from krr_dask._jobs.config import load_jobs
-from krr_dask._jobs.schema import SECTIONS, JobKeys, keys_of
+from krr_dask._jobs.config.job import load_jobs
+from krr_dask._jobs.config.schema import SECTIONS, JobKeys, keys_of
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from krr_dask.kernels import Kernel
+from krr_dask.kernels import RBF, Kernel
 from krr_dask.losses import Loss
 
 
@@ -35,3 +35,8 @@ def squares(X):
 
 def on_two_rows(x, z, power=1):
     return (x @ z + 1) ** power
+
+
+class Sharpened(RBF):
+    def __call__(self, X, Z):
+        return 2 * super().__call__(X, Z) ** 2

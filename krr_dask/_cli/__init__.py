@@ -69,7 +69,7 @@ def plan(
     """Show the solver, passes, memory, disk and a rough time, beside the other solvers', without fitting."""
     with session(debug):
         from krr_dask._cli.printing import print_forecast
-        from krr_dask._jobs.config import load_jobs
+        from krr_dask._jobs.config.job import load_jobs
         from krr_dask._jobs.planning import forecast
 
         for each in load_jobs(job, overrides or []):
@@ -108,8 +108,8 @@ def predict(
     with session(debug):
         from krr_dask._data.location import Location
         from krr_dask._jobs.cluster import connected
-        from krr_dask._jobs.predict import predict_file
-        from krr_dask._jobs.schema import ClusterKeys, TextFormat
+        from krr_dask._jobs.config.schema import ClusterKeys, TextFormat
+        from krr_dask._jobs.predict.file import predict_file
 
         if trust:
             sys.path.append(os.getcwd())

@@ -14,7 +14,7 @@ from krr_dask._runtime.progress import duration_text
 
 if TYPE_CHECKING:
     from krr_dask._jobs.planning import Forecast
-    from krr_dask._jobs.summary import Summary
+    from krr_dask._jobs.report.summary import Summary
     from krr_dask._storage.manifest import Manifest
 
 
@@ -57,23 +57,23 @@ def print_outcomes(outcomes: list[Outcome]) -> None:
 def print_forecast(name: str, forecast: "Forecast") -> None:
     say(f"{name}: about {forecast.rows:,} training rows of {forecast.features:,} features.")
     if chosen := forecast.chosen:
-        say(f"Solver: {chosen.solver}, because {chosen.reason}.")
+        say(f"Solver: {chosen.method.name}, because {chosen.reason}.")
     rows = []
     for solver, plan in forecast.alternatives.items():
-        label = ("* " if chosen and solver == chosen.solver else "  ") + solver
+        label = ("* " if chosen and solver == chosen.method.name else "  ") + solver
         if isinstance(plan, str):
             rows.append([label, "-", "-", "-", "-", plan])
             continue
-        details = [f"approximate, {plan.components:,} components" if plan.approximate else "exact"]
+        details = [f"approximate, {plan.components:,} components" if plan.method.approximate else "exact"]
         details += [f"tiles: {plan.tiles}" if plan.tiles else f"route: {plan.route}"]
-        details += [f"{size_text(plan.worker_memory)} on each worker"] * bool(plan.worker_memory)
+        details += [f"{size_text(plan.cost.worker_memory)} on each worker"] * bool(plan.cost.worker_memory)
         rows.append(
             [
                 label,
-                str(plan.passes),
-                size_text(plan.memory),
-                size_text(plan.disk + forecast.staged),
-                duration_text(plan.seconds),
+                f"{plan.cost.passes:,.0f}",
+                size_text(plan.cost.memory),
+                size_text(plan.cost.disk + forecast.staged),
+                duration_text(plan.cost.seconds),
                 "; ".join(details),
             ]
         )
@@ -93,6 +93,8 @@ def print_manifest(manifest: "Manifest", as_json: bool) -> None:
     if as_json:
         say(json.dumps(manifest.to_json(), indent=2))
         return
+    from krr_dask.kernels._named import family
+
     settings, facts, interface = manifest.settings, manifest.facts, manifest.interface
     columns = [
         f"{c['name']} ({len(c['levels'])} levels)" if c["levels"] else c["name"]
@@ -109,7 +111,7 @@ def print_manifest(manifest: "Manifest", as_json: bool) -> None:
         for name in ("kernel", "gamma", "length_scale", "loss", "lam", "fit_intercept", "standardize", "tol")
     }
     rows |= {
-        "nu": settings["nu"] if settings["kernel"] == "matern" else None,
+        "nu": settings["nu"] if "nu" in family(settings["kernel"]).takes else None,
         "solver": f"{facts.solver}, because {facts.reason}",
     }
     rows |= {
@@ -126,7 +128,7 @@ def print_manifest(manifest: "Manifest", as_json: bool) -> None:
         )
     }
     rows |= {
-        "tuned by": (facts.tuning or {}).get("cv"),
+        "tuned by": facts.tuning and facts.tuning.cv,
         "interval": interface.interval and f"{interface.interval.level:g}",
     }
     rows |= {"format": f"{manifest.format}, written by krr_dask {manifest.written_by}"}

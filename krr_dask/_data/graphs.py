@@ -7,6 +7,7 @@ import sys
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -102,8 +103,14 @@ def repeatable_shuffles() -> Any:
 
 
 def partition_count(frame: Any) -> int:
-    """Not ``npartitions``: after a sort, on Python 3.11, it holds a lock that a scheduler in this process then needs."""
-    return len(frame.__dask_keys__())
+    """Python 3.11 gives all frames one lock for their divisions, which 3.12 dropped, and so do we.
+
+    After a sort, Dask computes while it holds that lock, and a scheduler in this process waits for it for ever.
+    """
+    for kind in type(frame.expr).__mro__:
+        if hasattr(cached := vars(kind).get("divisions"), "lock"):
+            vars(cached)["lock"] = nullcontext()
+    return int(frame.npartitions)
 
 
 def _cluster() -> Any:

@@ -86,7 +86,7 @@ def decoded(values: Array, attributes: dict[str, Any], name: str) -> Array:
     except ImportError as error:
         raise InputError(
             f"{name} is encoded (it has {', '.join(attributes)}), and decoding it needs xarray. "
-            "Install it with: pip install 'krr-dask[xarray]'."
+            "Install it with: pip install xarray."
         ) from error
     stored = xarray.Dataset({"values": ([f"axis {axis}" for axis in range(values.ndim)], values, attributes)})
     try:

@@ -16,7 +16,7 @@ from krr_dask._data.rows import stack
 from krr_dask._estimators import applying, inputs
 from krr_dask._estimators.applying import Prediction, Response
 from krr_dask._model.basis import KernelBasis
-from krr_dask._model.model import Model
+from krr_dask._model.model import Model, ModelKind
 from krr_dask._model.predict import Predictor
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.opening import open_context
@@ -25,6 +25,8 @@ from krr_dask._settings import Settings
 from krr_dask._training.fit import fit
 from krr_dask._training.problem import Data
 from krr_dask._types import Array
+from krr_dask.kernels._composed import finder
+from krr_dask.kernels._named import family
 
 
 class KernelEstimator(BaseEstimator):
@@ -44,7 +46,7 @@ class KernelEstimator(BaseEstimator):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
-        tags.input_tags.pairwise = isinstance(self.kernel, str) and self.kernel == "precomputed"
+        tags.input_tags.pairwise = family(self.kernel).precomputed
         return tags
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -83,7 +85,8 @@ class KernelEstimator(BaseEstimator):
             with shown(bool(settings.verbose)), open_context(settings.memory_limit) as context:
                 given = self._aligned(context, X, given)
                 classes, y = self._targets(given["y"])
-                data = Data(rows_from_arrays(given["X"], y, inputs.weights(given["sample_weight"])), classes)
+                rows = rows_from_arrays(given["X"], y, inputs.weights(given["sample_weight"]))
+                data = Data(rows, classes, find=finder(getattr(self, "feature_names_in_", None)))
                 with large_blocks_explained(data.rows):
                     model = self._train(context, data, self._by_class(settings, data), parameters, given)
         except BaseException:  # a failed fit leaves the earlier one whole
@@ -106,14 +109,14 @@ class KernelEstimator(BaseEstimator):
         for name in ("dual_coef_", "coef_", "X_fit_", "centers_", "signal_variance_", "_predictor"):
             self.__dict__.pop(name, None)
         self._model, self._interface, facts = model, interface, model.facts
-        self.solver_, self.n_iter_, self.converged_ = facts["solver"], facts["iterations"], facts["converged"]
+        self.solver_, self.n_iter_, self.converged_ = facts.solver, facts.iterations, facts.converged
         self.n_features_in_, self.intercept_ = model.features, self._shaped(model.intercept)
         self.residual_, self.duality_gap_ = (
-            self._shaped(np.array(facts[name], float)) for name in ("residual", "duality_gap")
+            self._shaped(np.array(values, float)) for values in (facts.residual, facts.duality_gap)
         )
         if model.settings.is_ridge and model.classes is None:
             self.signal_variance_ = self._shaped(model.arrays["signal_variance"])
-        if model.is_dual or self.solver_ == "nystrom":
+        if model.kind is not ModelKind.FEATURES:
             self.dual_coef_ = self._shaped(model.coefficients)
         else:
             self.coef_ = self._shaped(model.coefficients).T
@@ -121,9 +124,9 @@ class KernelEstimator(BaseEstimator):
             self.coef_ = self._shaped(model.arrays["linear"]).T
             if model.scaler is not None and not model.settings.standardize:  # only centred, for its digits
                 self.intercept_ = self._shaped(model.intercept - model.scaler.mean @ model.arrays["linear"])
-        if model.is_dual and (X is not None or isinstance(model.basis, KernelBasis)):
+        if model.kind.is_dual and (X is not None or isinstance(model.basis, KernelBasis)):
             self.X_fit_ = _stored_rows(model) if X is None else X
-        elif self.solver_ == "nystrom":
+        elif model.kind is ModelKind.CENTERS:
             self.centers_ = _stored_rows(model)
         return self
 

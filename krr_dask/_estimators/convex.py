@@ -7,10 +7,10 @@ from sklearn.utils.metaestimators import available_if
 
 from krr_dask._estimators import inputs
 from krr_dask._estimators.base import KernelEstimator
+from krr_dask._loss_traits import loss_traits
 from krr_dask._model.model import Model, probabilities
 from krr_dask._settings import Settings
 from krr_dask._types import Array
-from krr_dask.losses import Logistic, Poisson
 
 
 class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):
@@ -64,9 +64,7 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.target_tags.positive_only = isinstance(self.loss, Poisson) or (
-            isinstance(self.loss, str) and self.loss == "poisson"
-        )
+        tags.target_tags.positive_only = loss_traits(self.loss).floor >= 0
         return tags
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -80,8 +78,8 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):
     score = KernelEstimator.score
 
 
-def _is_logistic(estimator: Any) -> bool:
-    return estimator.loss == "logistic" or isinstance(estimator.loss, Logistic)
+def _has_probabilities(estimator: Any) -> bool:
+    return loss_traits(estimator.loss).probabilities
 
 
 class KernelClassifier(ClassifierMixin, KernelEstimator):
@@ -155,7 +153,7 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):
 
     score = KernelEstimator.score
 
-    @available_if(_is_logistic)
+    @available_if(_has_probabilities)
     def predict_proba(self, X: Any) -> Any:
         """Probabilities of shape (rows, classes), in the order of ``classes_``."""
         return self._values(X, probabilities)

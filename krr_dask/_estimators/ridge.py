@@ -17,6 +17,7 @@ from krr_dask._training.problem import Data
 from krr_dask._tuning import folds
 from krr_dask._tuning.search import tune
 from krr_dask.errors import InputError
+from krr_dask.kernels._named import make_kernel
 
 
 class _Ridge(MultiOutputMixin, RegressorMixin, KernelEstimator):
@@ -209,7 +210,11 @@ class KernelRidgeCV(_Ridge):
             seed = settings.random_state if isinstance(settings.random_state, int | np.integer) else 0
             made = folds.by_position(search.cv, count, int(seed), shuffle=False)
         identity = None if search.cv is None else made.description + made.identity
-        return tune(context, data, settings, search, lambda _: made, identity, len(made.train))
+        share, divided = folds.training_share(search.cv, len(made.train)), made.parts is not None
+        scheme = folds.Scheme(
+            make=lambda _: made, count=len(made.train), share=share, divided=divided, identity=identity
+        )
+        return tune(context, data, settings, search, scheme)
 
     def _adopt(self, model: Model, interface: dict[str, Any], X: Any = None) -> Self:
         settings = model.settings
@@ -221,12 +226,11 @@ class KernelRidgeCV(_Ridge):
             np.array(settings.length_scale) if isinstance(settings.length_scale, list) else settings.length_scale
         )
         if settings.gamma is None and settings.length_scale is None:  # the default width
-            kernel = settings.make_kernel(model.features)
-            self.gamma_ = (
-                1 / model.features if settings.kernel in ("rbf", "laplacian") else getattr(kernel, "gamma", None)
-            )
+            kernel = make_kernel(settings.kernel, model.features)
+            self.gamma_ = settings.family.gamma(None, model.features) or getattr(kernel, "gamma", None)
             self.length_scale_ = getattr(kernel, "length_scale", None)
-        self.cv_results_ = {name: _column(name, values) for name, values in model.facts["tuning"]["results"].items()}
+        assert model.facts.tuning is not None
+        self.cv_results_ = {name: _column(name, values) for name, values in model.facts.tuning.results.items()}
         return super()._adopt(model, interface, X)
 
     def _stored_parameters(self) -> dict[str, Any]:

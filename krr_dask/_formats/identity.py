@@ -13,9 +13,12 @@ from dask.tokenize import tokenize
 from pydantic import BaseModel
 from scipy import sparse
 
+from krr_dask._runtime.context import digest
 from krr_dask._settings import OPERATIONAL, Search, Settings
 from krr_dask._specs import describe
+from krr_dask._types import Matrix
 from krr_dask.errors import InputError
+from krr_dask.kernels._bound import BoundKernel
 
 MODEL_KEYS = frozenset(
     {"alpha", "lam", "kernel", "gamma", "degree", "coef0", "kernel_params", "length_scale", "nu", "fit_intercept"}
@@ -65,3 +68,16 @@ def settings_identity(settings: Settings) -> dict[str, Any]:
 
 def search_identity(search: Search, without: frozenset[str] = frozenset()) -> dict[str, Any]:
     return counted_keys(search, TUNE_KEYS, without)
+
+
+def hash_rows(hasher: Any, X: Matrix) -> None:
+    for array in (
+        (X.data, X.indices.astype(np.int64), np.diff(X.indptr).astype(np.int64)) if sparse.issparse(X) else (X,)
+    ):
+        hasher.update(np.ascontiguousarray(array))
+
+
+def kernel_identity(kernel: BoundKernel, sample: Matrix) -> str:
+    """A digest of the kernel's parameters and of what it computes, so that edited code is noticed too."""
+    values = kernel.tile(sample[:24], sample[:24]).matrix().astype(np.float32)
+    return digest(kernel.stored_name(), hashlib.sha256(values.tobytes()).hexdigest())

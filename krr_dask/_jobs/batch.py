@@ -10,7 +10,7 @@ from typing import Any
 
 from krr_dask._data.location import Location
 from krr_dask._jobs.cluster import connected
-from krr_dask._jobs.config import Job, load_jobs
+from krr_dask._jobs.config.job import Job, load_jobs
 from krr_dask._jobs.lease import Lease
 from krr_dask._jobs.outcome import Outcome, failure, noted
 from krr_dask._jobs.run import earlier_result, open_inputs, reading_key, run_job

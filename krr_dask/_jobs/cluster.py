@@ -9,7 +9,7 @@ from typing import Any
 import dask
 from dask.utils import parse_timedelta
 
-from krr_dask._jobs.schema import ClusterKeys
+from krr_dask._jobs.config.schema import ClusterKeys
 from krr_dask._runtime.budget import parse_memory
 from krr_dask._runtime.runner import local_threads
 from krr_dask._specs import import_object

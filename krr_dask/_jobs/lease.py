@@ -2,16 +2,11 @@
 
 from typing import Self
 
-from krr_dask._data.location import Location
-from krr_dask._runtime.claim import EXPIRY_SECONDS, RENEW_SECONDS, Claim
-from krr_dask._runtime.claim import this_host as _host
+from krr_dask._runtime.claim import Claim
 from krr_dask.errors import InputError
 
 
 class Lease(Claim):
-    def __init__(self, folder: Location) -> None:
-        super().__init__(folder, False, _host(), RENEW_SECONDS, EXPIRY_SECONDS)
-
     def __enter__(self) -> Self:
         try:
             self._is_new = not self.folder.exists()

@@ -12,7 +12,7 @@ from krr_dask._runtime.context import explained
 from krr_dask.errors import InputError, KrrDaskError
 
 if TYPE_CHECKING:
-    from krr_dask._jobs.summary import Summary
+    from krr_dask._jobs.report.summary import Summary
 
 _log = logging.getLogger("krr_dask")
 

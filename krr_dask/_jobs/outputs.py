@@ -5,7 +5,7 @@ import logging
 import pyarrow.parquet as pq
 
 from krr_dask._data.location import Location
-from krr_dask._jobs.summary import Summary, read_summary
+from krr_dask._jobs.report.summary import Summary, read_summary
 from krr_dask._storage.manifest import read_manifest
 from krr_dask._storage.model_reading import verify_model
 from krr_dask._storage.model_store import require_replaceable

@@ -1,27 +1,29 @@
 """What a job will take, from its first rows and its size, without fitting."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from numbers import Integral
 
 import numpy as np
 from scipy import sparse
 
+from krr_dask import _costs as costs
 from krr_dask._data.rows import Block, Rows, even_offsets
 from krr_dask._jobs.cluster import local_size
-from krr_dask._jobs.config import Job
-from krr_dask._jobs.ingest import block_rows
-from krr_dask._jobs.parsing import Counts, parse
-from krr_dask._jobs.source import Source
-from krr_dask._plan.choice import SOLVERS
-from krr_dask._plan.sizes import Plan
+from krr_dask._jobs.config.job import Job
+from krr_dask._jobs.ingest.parsing import Counts, parse
+from krr_dask._jobs.ingest.source import Source
+from krr_dask._jobs.ingest.staging import block_rows
 from krr_dask._runtime.budget import PROCESS_BYTES, default_memory, parse_memory
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.opening import open_context
-from krr_dask._settings import Settings
+from krr_dask._solvers.choice import METHODS
+from krr_dask._solvers.method import Plan
 from krr_dask._tables.coding import Coding
-from krr_dask._training.planning import make_plan, shape_of
+from krr_dask._training.planning import plan_fit
 from krr_dask._training.problem import Data
-from krr_dask._tuning.search import plan_tuning
+from krr_dask._tuning import folds
+from krr_dask._tuning.planning import plan_tuning
 from krr_dask.errors import InputError
 
 #: The part of a process's size that is not yet taken while its input is read.
@@ -53,8 +55,26 @@ def open_sources(job: Job) -> tuple[Source, Source | None]:
     )
 
 
-def fold_count(job: Job) -> int:
-    return int(job.search.cv) if job.search and isinstance(job.search.cv, Integral) else 1
+def fold_scheme(job: Job, rows: int) -> folds.Scheme:
+    """Folds follow the job's split."""
+    assert job.search is not None
+    cv, kind, seed = job.search.cv, job.keys.data.split_by[0], job.keys.seed + 1
+
+    def make(sample: Callable[[], Block]) -> folds.Folds:
+        if kind == "random":
+            return folds.by_position(cv, rows, seed, shuffle=True)
+        keys = sample().key
+        assert keys is not None
+        return folds.by_key(cv, keys, seed, in_time=kind == "time")
+
+    count = int(cv) if isinstance(cv, Integral) else 1
+    return folds.Scheme(
+        make=make,
+        count=count,
+        share=0.5 if kind == "time" and count > 1 else folds.training_share(cv, count),
+        divided=kind != "time",
+        identity=None if cv is None and kind == "random" else kind,
+    )
 
 
 def outline(job: Job, source: Source) -> Data:
@@ -70,16 +90,27 @@ def outline(job: Job, source: Source) -> Data:
     rows = Rows(
         [Block(0, X, part["y"], part["w"])] * (len(offsets) - 1), offsets, X.shape[1], part["y"].shape[1], width
     )
-    return Data(rows, np.array(levels[layout.targets[0].name]) if job.settings.classifies else None)
+    classes = np.array(levels[layout.targets[0].name]) if job.settings.classifies else None
+    return Data(rows, classes, find=coding.features_of)
 
 
-def plan_job(context: Context, job: Job, data: Data, settings: Settings | None = None) -> Plan:
-    settings = settings or job.settings
+def _around_the_fit(job: Job, plan: Plan, source: Source) -> float:
+    """Seconds to parse, to predict the test rows and to write."""
+    shape, share = plan.request.shape, job.keys.data.test_fraction or 0
+    rows, cell = shape.rows / (1 - share), costs.TEXT_CELL if source.table.files[0].delimiter else costs.TYPED_CELL
+    entry = costs.entry(shape.kernel.entry_seconds, shape.outputs) / plan.request.threads
+    reading = (shape.row_bytes / 8 + shape.outputs) * cell + shape.row_bytes * costs.SURVEY_BYTE / plan.request.threads
+    return costs.JOB + rows * (reading + share * (costs.TEST_ROW + (plan.components or shape.rows) * entry))
+
+
+def plan_job(context: Context, job: Job, data: Data, source: Source, solver: str | None = None) -> list[Plan]:
+    settings = job.settings if solver is None else job.settings.replace(solver=solver)
     context = replace(context, scratch=job.work)
-    if job.search is not None:
-        return plan_tuning(context, data, settings, job.search, fold_count(job))
-    kernel, shape = shape_of(data, settings)
-    return make_plan(context, kernel, settings, shape)
+    if job.search is None:
+        plans = plan_fit(context, data, settings)
+    else:
+        plans = plan_tuning(context, data, settings, job.search, fold_scheme(job, data.rows.count))
+    return [plan.longer_by(_around_the_fit(job, plan, source)) for plan in plans]
 
 
 def expected_budget(context: Context, job: Job) -> Context:
@@ -110,16 +141,16 @@ class Forecast:
 
 
 def forecast(job: Job) -> Forecast:
-    data = outline(job, open_sources(job)[0])
+    data = outline(job, source := open_sources(job)[0])
     found: dict[str, Plan | InputError] = {}
     with open_context(job.settings.memory_limit, PROCESS_BYTES) as context:
-        for solver in dict.fromkeys((*SOLVERS, job.settings.solver)):
+        for solver in dict.fromkeys((*METHODS, job.settings.solver)):
             try:
-                found[solver] = plan_job(expected_budget(context, job), job, data, job.settings.replace(solver=solver))
+                found[solver] = plan_job(expected_budget(context, job), job, data, source, solver)[0]
             except InputError as error:
                 found[solver] = error
     own, cluster = found[job.settings.solver], job.keys.cluster
-    others = {solver: plan if isinstance(plan := found[solver], Plan) else str(plan) for solver in SOLVERS}
+    others = {solver: plan if isinstance(plan := found[solver], Plan) else str(plan) for solver in METHODS}
     remark = None
     if cluster and (cluster.address or cluster.manager):
         remark = (

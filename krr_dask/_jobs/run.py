@@ -3,37 +3,38 @@
 import dataclasses
 import logging
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from krr_dask._data.location import Location
-from krr_dask._data.rows import Block
-from krr_dask._formats.identity import DATA_KEYS, counted_keys, search_identity, settings_identity
+from krr_dask._formats.facts import plain
+from krr_dask._formats.identity import DATA_KEYS, counted_keys, kernel_identity, search_identity, settings_identity
 from krr_dask._jobs import planning
-from krr_dask._jobs.config import Job
-from krr_dask._jobs.dataset import Dataset, make_dataset
-from krr_dask._jobs.evaluate import Evaluation
-from krr_dask._jobs.ingest import ingest
+from krr_dask._jobs.config.idle import warn_of_idle_keys
+from krr_dask._jobs.config.job import Job
+from krr_dask._jobs.ingest.dataset import Dataset, make_dataset
+from krr_dask._jobs.ingest.source import Source
+from krr_dask._jobs.ingest.staging import ingest
 from krr_dask._jobs.lease import Lease
 from krr_dask._jobs.outputs import finished, require_room
-from krr_dask._jobs.report import render_report
-from krr_dask._jobs.source import Source
-from krr_dask._jobs.summary import FORMAT as SUMMARY_FORMAT
-from krr_dask._jobs.summary import PlanSummary, Summary, write_summary
+from krr_dask._jobs.report.evaluate import Evaluation
+from krr_dask._jobs.report.page import render_report
+from krr_dask._jobs.report.summary import FORMAT as SUMMARY_FORMAT
+from krr_dask._jobs.report.summary import PlanSummary, Summary, write_summary
 from krr_dask._model.model import Model
-from krr_dask._plan.sizes import Plan
 from krr_dask._runtime.budget import PROCESS_BYTES
 from krr_dask._runtime.context import Context, digest
 from krr_dask._runtime.opening import open_context
 from krr_dask._runtime.progress import Progress
-from krr_dask._solvers.exact import kernel_identity
-from krr_dask._storage.manifest import Interface, Interval, plain
+from krr_dask._solvers.method import Plan
+from krr_dask._storage.manifest import Interface, Interval
 from krr_dask._storage.model_settings import describe_settings
 from krr_dask._storage.model_store import save_model
 from krr_dask._tables.cells import note
 from krr_dask._tables.writers import fits_one_file, write_tables
 from krr_dask._training.fit import fit
-from krr_dask._tuning import folds
+from krr_dask._training.problem import Data, begun
 from krr_dask._tuning.search import tune
 from krr_dask._version import __version__
 
@@ -66,10 +67,12 @@ def open_inputs(job: Job, known: dict[str, str]) -> Inputs:
     """``known`` remembers digests through a batch."""
     train, test = planning.open_sources(job)
     describe_settings(job.settings)
+    warn_of_idle_keys(job, any(source.reads_text for source in (train, test) if source))
     if train.table.stored_bytes() > _LARGE_BYTES:  # refuse a hopeless budget at once
         with open_context(job.settings.memory_limit, PROCESS_BYTES) as context:
-            planning.plan_job(planning.expected_budget(context, job), job, planning.outline(job, train))
-    if (key := reading_key(job)) not in known:
+            planning.plan_job(planning.expected_budget(context, job), job, planning.outline(job, train), train)
+    versions = [list(source.table.versions.values()) for source in (train, test) if source]
+    if (key := digest(reading_key(job), versions)) not in known:
         keys = counted_keys(job.keys.data, DATA_KEYS, _PATHS | {"test_fraction"})
         keys["target"] = None if isinstance(keys["target"], dict) else keys["target"]
         known[key] = digest(
@@ -105,31 +108,24 @@ def _read(base: Context, job: Job, inputs: Inputs, shared: Location) -> tuple[Da
     return dataset, train.sizes.tolist()
 
 
-def _train(context: Context, job: Job, dataset: Dataset) -> Model:
+def _train(context: Context, job: Job, data: Data, plan: Plan) -> Model:
     if job.search is None:
-        return fit(context, dataset.train, job.settings)
-    cv, kind, seed = job.search.cv, job.keys.data.split_by[0], job.keys.seed
-
-    def make_folds(sample: Callable[[], Block]) -> folds.Folds:
-        if kind == "random":
-            return folds.by_position(cv, dataset.train.rows.count, seed + 1, shuffle=True)
-        keys = sample().key
-        assert keys is not None
-        return folds.by_key(cv, keys, seed + 1, in_time=kind == "time")
-
-    identity = None if cv is None and kind == "random" else kind
-    return tune(context, dataset.train, job.settings, job.search, make_folds, identity, planning.fold_count(job))
+        return fit(context, data, job.settings, [plan])
+    return tune(context, data, job.settings, job.search, planning.fold_scheme(job, data.rows.count), [plan])
 
 
-def _fit_folder(job: Job, identity: dict[str, str], dataset: Dataset, plan: Plan, sizes: list[int]) -> Location:
-    rows = dataset.train.rows
-    code = job.settings.kernel == "precomputed" or kernel_identity(
-        job.settings.make_kernel(rows.features), rows.block(0).X
-    )
-    folder = job.work / f"fit-{digest(identity, code, plan.solver, plan.route, sizes)}"
-    if not folder.exists() and any(name.startswith("fit-") for name in job.work.names()):
+def _plan_and_folder(
+    job: Job, identity: dict[str, str], data: Data, plans: list[Plan], sizes: list[int]
+) -> tuple[Plan, Location]:
+    code = job.settings.family.precomputed or kernel_identity(data.kernel(job.settings), data.rows.block(0).X)
+
+    def folder(plan: Plan) -> Location:
+        return job.work / f"fit-{digest(identity, code, plan.method.name, plan.route, sizes)}"
+
+    plan = begun(plans, folder)
+    if not folder(plan).exists() and any(name.startswith("fit-") for name in job.work.names()):
         _log.info("The unfinished work in %s is for other data, settings or solver route, and is set aside.", job.work)
-    return folder
+    return plan, folder(plan)
 
 
 def _interface(job: Job, dataset: Dataset, evaluation: Evaluation | None, identity: dict[str, str]) -> Interface:
@@ -165,7 +161,7 @@ class _Result:
 
 def _fit_and_test(context: Context, job: Job, dataset: Dataset, plan: Plan, identity: dict[str, str]) -> _Result:
     started = time.monotonic()
-    model = _train(context, job, dataset)
+    model = _train(context, job, dataset.train, plan)
     seconds = time.monotonic() - started
     evaluation = Evaluation(context, model, dataset, job.keys.interval) if dataset.test else None
     return _Result(dataset, plan, model, seconds, evaluation, _interface(job, dataset, evaluation, identity))
@@ -187,13 +183,13 @@ def _write_model_and_predictions(context: Context, output: Location, result: _Re
 
 
 def _summary(progress: Progress, result: _Result, seconds: float, notes: list[str]) -> Summary:
-    model, dataset, plan = result.model, result.dataset, result.plan
-    values = model.facts | {
+    model, dataset, plan = result.model, result.dataset, result.plan.cost
+    values = model.facts.model_dump(exclude_unset=True) | {
         "format": SUMMARY_FORMAT,
         "version": __version__,
         "job": result.interface.job,
-        "residual": max(model.facts["residual"]),
-        "duality_gap": max(model.facts["duality_gap"]),
+        "residual": np.max(np.array(model.facts.residual, float)),
+        "duality_gap": np.max(np.array(model.facts.duality_gap, float)),
         "resumed_from": progress.resumed_from,
         "alpha": model.alpha.tolist() if len(set(model.alpha)) > 1 else float(model.alpha[0]),
         "gamma": model.settings.gamma,
@@ -207,7 +203,7 @@ def _summary(progress: Progress, result: _Result, seconds: float, notes: list[st
             memory=plan.memory,
             worker_memory=plan.worker_memory,
             disk=plan.disk,
-            passes=plan.passes,
+            passes=round(plan.passes),
             seconds=plan.seconds,
         ),
         "fit_seconds": result.fit_seconds,
@@ -234,9 +230,10 @@ def run_job(job: Job, inputs: Inputs, lease: Lease, shared: Location, shares_til
         base.runner.require(shared)
         base.runner.require(job.work)
         dataset, sizes = _read(base, job, inputs, shared)
-        plan = planning.plan_job(base, job, dataset.train)
+        plans = planning.plan_job(base, job, dataset.train, inputs.train)
+        plan, folder = _plan_and_folder(job, identity, dataset.train, plans, sizes)
         base = dataclasses.replace(base, shared_tiles=shared / f"tiles-{inputs.content}" if shares_tiles else None)
-        with base.checkpointed(_fit_folder(job, identity, dataset, plan, sizes), keep=True) as context:
+        with base.checkpointed(folder, keep=True) as context:
             result = _fit_and_test(context, job, dataset, plan, identity)
             _write_model_and_predictions(context, job.output, result, lease)
         summary = _summary(base.progress, result, time.monotonic() - started, notes)

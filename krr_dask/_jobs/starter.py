@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from krr_dask._data.location import Location
-from krr_dask._jobs.layout import Layout
-from krr_dask._jobs.parsing import Counts, TooManyLevelsError, parse
-from krr_dask._jobs.remarks import counts_rows, has_id_name, numbers_rows
-from krr_dask._jobs.schema import DataKeys
-from krr_dask._jobs.source import Source
+from krr_dask._jobs.config.schema import DataKeys
+from krr_dask._jobs.ingest.layout import Layout
+from krr_dask._jobs.ingest.parsing import Counts, TooManyLevelsError, parse
+from krr_dask._jobs.ingest.remarks import counts_rows, has_id_name, numbers_rows
+from krr_dask._jobs.ingest.source import Source
 from krr_dask._tables.coding import MOST_LEVELS, Column
 from krr_dask._tables.file import Batch
 from krr_dask.errors import InputError

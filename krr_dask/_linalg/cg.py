@@ -5,12 +5,12 @@ their rounding errors catch up with the running residual, it is replaced by the 
 the search directions are kept. Only a true residual can end a column.
 """
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 
+from krr_dask._records import Record, stored
 from krr_dask._types import Array
 
 #: How far the running residual may fall on float32 products before it is recomputed, unless its goal is near.
@@ -39,27 +39,27 @@ class System(Protocol):
 
 
 @dataclass(frozen=True)
-class CGState:
-    solution: Array
-    residual: Array
-    direction: Array
+class CGState(Record):
+    solution: Array = stored("solution")
+    residual: Array = stored("residual")
+    direction: Array = stored("direction")
     #: The last product over its curvature, ``A p / p'A p``; zero restarts the column.
-    conjugate: Array
+    conjugate: Array = stored("conjugate")
     #: The solution with the smallest true residual so far, and that residual's norm.
-    best: Array
-    best_norm: Array
-    goal: Array
-    open: Array
+    best: Array = stored("best")
+    best_norm: Array = stored("best_norm")
+    goal: Array = stored("goal")
+    open: Array = stored("open")
     #: Columns that lost positive curvature and wait for the next true residual.
-    broken: Array
-    fast: bool
-    steps: int
-    checked_at: int
+    broken: Array = stored("broken")
+    fast: bool = stored("fast")
+    steps: int = stored("steps")
+    checked_at: int = stored("checked_at")
     #: The largest residual norm, in units of its goal, after each step.
-    history: Array
+    history: Array = stored("history")
     #: The error of a float32 product with a unit vector, and each column's squared steps since its true residual.
-    noise: float = 0.0
-    moved: Array | float = 0.0
+    noise: float = stored("noise", 0.0)
+    moved: Array | float = stored("moved", 0.0)
 
 
 def _norms(vectors: Array) -> Array:
@@ -116,8 +116,7 @@ def _step(system: System, state: CGState, columns: Array) -> CGState:
     length = _dots(direction, residual) / curvature
     residuals = _with(state.residual, columns, residual - length * product)
     worst = np.max(_norms(residuals)[state.open] / np.maximum(state.goal[state.open], 1e-300))
-    return dataclasses.replace(
-        state,
+    return state.replace(
         solution=_with(state.solution, columns, state.solution[:, columns] + length * direction),
         residual=residuals,
         direction=_with(state.direction, columns, direction),
@@ -144,8 +143,7 @@ def _check(system: System, state: CGState, paused: Array, drifting: bool, last: 
     else:
         fast, stuck = False, (paused[columns] | drifted) & ~(norms < 0.5 * before)
     better = columns[norms < before]
-    return dataclasses.replace(
-        state,
+    return state.replace(
         residual=_with(state.residual, columns, true),
         conjugate=_with(state.conjugate, columns[drifted], 0.0),
         best=_with(state.best, better, state.solution[:, better]),

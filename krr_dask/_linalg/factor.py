@@ -18,6 +18,8 @@ SAFE_ORDER = 8192
 _PANEL = 1024
 #: For more shifts than this, a preconditioner keeps one eigendecomposition in place of a factor for each.
 CHOLESKY_SHIFTS = 3
+#: For more penalties than this, a direct solver does the same.
+CHOLESKY_PENALTIES = 8
 EPSILON = float(np.finfo(np.float64).eps)
 
 
@@ -131,10 +133,20 @@ def pivoted_whitener(matrix: Array, tolerance: float, threads: int, limit: int |
     with _lapack_threads(len(matrix), threads):
         factor, pivots, rank, _ = lapack.dpstrf(matrix.T, tol=tolerance, lower=0, overwrite_a=1)
         rank = min(rank, limit or rank)
-        inverse = lapack.dtrtri(factor[:rank, :rank], lower=0, overwrite_c=1)[0].T
-    for row in range(rank):
+    return pivots[:rank].astype(np.intp) - 1, _inverse_of_lower(factor[:rank, :rank].T, threads)
+
+
+def ordered_whitener(matrix: Array, threads: int) -> Array | None:
+    """As ``pivoted_whitener`` with the rows in their own order; None if they are dependent."""
+    return _inverse_of_lower(matrix, threads) if cholesky_in_place(matrix, threads) else None
+
+
+def _inverse_of_lower(factor: Array, threads: int) -> Array:
+    with _lapack_threads(len(factor), threads):
+        inverse = lapack.dtrtri(factor.T, lower=0, overwrite_c=1)[0].T
+    for row in range(len(inverse)):
         inverse[row, row + 1 :] = 0
-    return pivots[:rank].astype(np.intp) - 1, inverse
+    return inverse
 
 
 def times_lower_transposed(rows: Array, lower: Array) -> Array:

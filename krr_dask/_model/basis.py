@@ -2,14 +2,19 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
+from krr_dask import _costs as costs
 from krr_dask._data.rows import Rows, dense
+from krr_dask._operators.base import Operator
+from krr_dask._operators.direct import Direct
+from krr_dask._operators.rows import RowStore
 from krr_dask._tiles.base import FunctionTile, Tile, spans
-from krr_dask._tiles.fused import cosine_tile
+from krr_dask._tiles.distance import cosine_tile
 from krr_dask._types import Array, Matrix, Precision
-from krr_dask.kernels import Kernel
+from krr_dask.kernels._bound import BoundKernel
 
 
 class Basis(ABC):
@@ -20,26 +25,32 @@ class Basis(ABC):
     def product(self, X: Matrix, coefficients: Array) -> Array:
         return self.tile(X).product(coefficients)
 
+    @property
+    def entry_seconds(self) -> float:
+        return costs.FUSED_ENTRY
+
 
 @dataclass(frozen=True)
 class KernelBasis(Basis):
     """k(., z) for each centre z. The centres are rows, so they may be too many to hold."""
 
-    kernel: Kernel
+    kernel: BoundKernel
     centers: Rows
 
     def tile(self, X: Matrix, precision: Precision = np.float64) -> Tile:
         assert len(self.centers.parts) == 1, "only centres held as one block make one tile"
-        return self.kernel._tile(X, self.centers.block(0).X, precision)
+        return self.kernel.tile(X, self.centers.block(0).X, precision)
+
+    @cached_property
+    def operator(self) -> Operator:
+        return Direct(self.kernel, RowStore.of(self.centers))
 
     def product(self, X: Matrix, coefficients: Array) -> Array:
-        out = np.zeros((X.shape[0], coefficients.shape[1]))
-        for number in range(len(self.centers.parts)):
-            block = self.centers.block(number)
-            own = coefficients[block.start : block.start + len(block)]
-            for rows in spans(len(block), 8192):
-                out += self.kernel._tile(X, block.X[rows]).product(own[rows])
-        return out
+        return self.operator.cross(X, coefficients)
+
+    @property
+    def entry_seconds(self) -> float:
+        return self.kernel.traits.entry_seconds
 
 
 @dataclass(frozen=True)
@@ -56,14 +67,15 @@ class FourierBasis(Basis):
 
 @dataclass(frozen=True)
 class MapBasis(Basis):
-    """The explicit features of a kernel that has them."""
+    """The explicit features of a kernel that has them; without a kernel, the rows as they are."""
 
-    kernel: Kernel
+    kernel: BoundKernel | None = None
 
     def features(self, X: Matrix) -> Matrix:
-        feature_map = self.kernel._feature_map()
-        assert feature_map is not None
-        return feature_map(X)
+        if self.kernel is None:
+            return X
+        assert self.kernel.traits.feature_map is not None
+        return self.kernel.traits.feature_map(X)
 
     def tile(self, X: Matrix, precision: Precision = np.float64) -> Tile:
         width = self.features(X[:1]).shape[1]

@@ -1,54 +1,59 @@
 """What a fit returns and what is stored."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from enum import Enum, auto
 
 import numpy as np
 from scipy.special import log_expit, softmax
 
 from krr_dask._data.scaler import Scaler
+from krr_dask._formats.facts import Facts
 from krr_dask._model.basis import Basis
 from krr_dask._settings import Settings
 from krr_dask._types import Array, Matrix
-from krr_dask.kernels import Kernel
-from krr_dask.losses import Logistic
+from krr_dask.kernels._bound import BoundKernel, Space
 
 
-def working_kernel(settings: Settings, features: int, scaler: Scaler | None) -> Kernel:
-    """The kernel on rows in the user's units."""
-    kernel = settings.make_kernel(features)
-    return kernel if scaler is None else kernel._standardized(scaler)
+class ModelKind(Enum):
+    """What the coefficients belong to."""
+
+    #: Every training row: few enough to factorise their matrix, or not.
+    DUAL = auto()
+    LARGE_DUAL = auto()
+    CENTERS = auto()
+    FEATURES = auto()
+
+    @property
+    def is_dual(self) -> bool:
+        return self in (ModelKind.DUAL, ModelKind.LARGE_DUAL)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Model:
     """``f(x) = basis(x) @ coefficients + intercept``, with one column for each target or class."""
 
-    #: As fitted: a tuned width is filled in.
+    #: As fitted: a tuned width is filled in, and a kernel's columns go by position.
     settings: Settings
+    kind: ModelKind
     features: int
     scaler: Scaler | None
     basis: Basis
     coefficients: Array
     intercept: Array
     alpha: Array
-    #: How the fit went, as JSON data: solver, iterations, residual and so on.
-    facts: dict[str, Any]
+    facts: Facts
     #: What some solvers add: weights, the posterior's matrices, linear coefficients.
     arrays: dict[str, Array] = field(default_factory=dict)
     classes: Array | None = None
 
     @property
-    def kernel(self) -> Kernel:
-        return working_kernel(self.settings, self.features, self.scaler)
-
-    @property
-    def is_dual(self) -> bool:
-        return self.facts["solver"] in ("dense", "cg")
+    def kernel(self) -> BoundKernel:
+        """On rows in the user's units."""
+        return self.settings.bound_kernel(Space(self.features, self.scaler))
 
     @property
     def has_probabilities(self) -> bool:
-        return self.classes is not None and self.settings.has_loss(Logistic)
+        return self.classes is not None and self.settings.loss_traits.probabilities
 
     def decision(self, X: Matrix) -> Array:
         if X.shape[0] == 0:

@@ -9,7 +9,7 @@ from scipy.linalg import solve_triangular
 from krr_dask._data.rows import dense, stack
 from krr_dask._linalg.factor import EPSILON, shifted_cholesky, times_lower_transposed
 from krr_dask._model.basis import KernelBasis
-from krr_dask._model.model import Model
+from krr_dask._model.model import Model, ModelKind
 from krr_dask._tiles.base import spans
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import InputError
@@ -53,7 +53,7 @@ class _Dense(Posterior):
         self._factors = [shifted_cholesky(matrix, alpha, threads) for alpha in self._alphas]
 
     def _scaled(self, X: Matrix) -> Array:
-        values = self._kernel._tile(X, self._rows).matrix()
+        values = self._kernel.tile(X, self._rows).matrix()
         values *= self._scale
         return values
 
@@ -75,7 +75,7 @@ class _Nearest(Posterior):
                 own, Z = block.index[rows], block.X[rows]
                 # The variance that each row alone would explain.
                 gain = weights[own] / (weights[own] * self._kernel.diagonal(Z) + self._alphas[0] + 1e-300)
-                scores = np.hstack([scores, self._kernel._tile(X, Z).matrix() ** 2 * gain])
+                scores = np.hstack([scores, self._kernel.tile(X, Z).matrix() ** 2 * gain])
                 index = np.hstack([index, np.broadcast_to(own, (X.shape[0], len(own)))])
                 if scores.shape[1] > NEIGHBOURS:
                     best = np.argpartition(scores, -NEIGHBOURS, axis=1)[:, -NEIGHBOURS:]
@@ -94,7 +94,7 @@ class _Nearest(Posterior):
         out = np.repeat(self._kernel.diagonal(X)[:, None], len(self._alphas), axis=1)
         for row, own in enumerate(positions):
             Z, scale = near[own], scales[own]
-            values = self._kernel._tile(stack([Z, X[row : row + 1]]), Z).matrix() * scale
+            values = self._kernel.tile(stack([Z, X[row : row + 1]]), Z).matrix() * scale
             matrix = values[:-1] * scale[:, None]
             # Extra noise of the size of the rounding error keeps the bound on the safe side.
             floor = 8 * EPSILON * np.trace(matrix)
@@ -126,17 +126,17 @@ def posterior_bytes(model: Model) -> float:
     """Memory that preparing the posterior takes; raises if the model has none."""
     if model.classes is not None or not model.settings.is_ridge:
         raise InputError("A standard deviation is defined only for regression with the squared loss.")
-    if model.settings.kernel == "precomputed" or not model.settings.make_kernel(model.features).positive_definite:
+    if (traits := model.kernel.traits).precomputed or not traits.positive_definite:
         raise InputError(
             "A standard deviation needs k(x, x) from a positive definite kernel, and not a precomputed one."
         )
-    if not model.is_dual and "gram" not in model.arrays:
+    if not model.kind.is_dual and "gram" not in model.arrays:
         raise InputError(f"A model with more than {MOST_COMPONENTS:,} components keeps no posterior. Fit with fewer.")
-    order = NEIGHBOURS if model.facts["solver"] == "cg" else len(model.coefficients)
+    order = NEIGHBOURS if model.kind is ModelKind.LARGE_DUAL else len(model.coefficients)
     return 8.0 * order**2 * (1 + len(np.unique(model.alpha)))
 
 
 def make_posterior(model: Model, threads: int) -> Posterior:
-    if model.facts["solver"] == "cg":
+    if model.kind is ModelKind.LARGE_DUAL:
         return _Nearest(model)
-    return (_Dense if model.is_dual else _Features)(model, threads)
+    return (_Dense if model.kind.is_dual else _Features)(model, threads)

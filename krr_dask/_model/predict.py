@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from krr_dask import _costs as costs
 from krr_dask._data.arrays import BLOCK_BYTES
 from krr_dask._data.sizes import size_text
-from krr_dask._model.basis import KernelBasis
-from krr_dask._model.model import Model
-from krr_dask._model.posterior import Posterior, make_posterior, posterior_bytes
+from krr_dask._model.model import Model, ModelKind
+from krr_dask._model.posterior import NEIGHBOURS, Posterior, make_posterior, posterior_bytes
 from krr_dask._runtime.budget import Budget
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import BudgetError
@@ -34,11 +34,12 @@ class Predictor:
 
     @property
     def row_seconds(self) -> float:
-        basis, size = self.model.basis, len(self.model.coefficients)
-        entry = basis.kernel._entry_seconds(basis.centers.row_bytes / 8) if isinstance(basis, KernelBasis) else 2e-9
+        model, size = self.model, len(self.model.coefficients)
+        seconds = size * costs.entry(model.basis.entry_seconds, len(model.intercept))
         if self.posterior is None:
-            return size * entry
-        return size * (2 * entry + 2e-8) + (1e-3 if self.model.facts["solver"] == "cg" else size**2 / 2e10)
+            return seconds
+        solving = NEIGHBOURS**3 if model.kind is ModelKind.LARGE_DUAL else size**2
+        return 2 * seconds + size * costs.RANKED_ENTRY + 2 * solving / costs.FLOPS
 
     def task_rows(self) -> int:
         """Rows for about a second of work, and for at most a block's size in values."""

@@ -1,1 +1,1 @@
-"""Choosing a solver and sizing it: plain arithmetic on shapes and the budget, never on the clock."""
+"""What planning takes and gives: plain arithmetic on shapes and the budget, never on the clock."""

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 
 from krr_dask._data.location import Location
 from krr_dask._types import State
@@ -54,12 +55,17 @@ class Journal:
 
     def discard(self, prefix: str) -> None:
         """Forget the stages inside a finished one. Its own state goes to storage before theirs is removed."""
-        self._pending = {name: state for name, state in self._pending.items() if not name.startswith(prefix)}
-        if stored := [name for name in self._generations if name.startswith(prefix)]:
+        self.forget(lambda name: name.startswith(prefix))
+
+    def forget(self, chosen: Callable[[str], object]) -> bool:
+        """Returns whether any of them was in storage."""
+        self._pending = {name: state for name, state in self._pending.items() if not chosen(name)}
+        if stored := [name for name in self._generations if chosen(name)]:
             self.flush()
             for name in stored:
                 for generation in self._generations.pop(name):
                     self._file(name, generation).remove()
+        return bool(stored)
 
     def flush(self) -> None:
         started = time.monotonic()

@@ -1,40 +1,42 @@
 """What every solver is asked and what it answers."""
 
+import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from krr_dask._data.rows import Rows, Step
 from krr_dask._linalg import cg
 from krr_dask._model.basis import Basis
-from krr_dask._plan.sizes import Plan
+from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context
-from krr_dask._settings import Settings
+from krr_dask._runtime.stages import once
 from krr_dask._types import Array
 
 DEFAULT_STEPS = 500
 
 
 @dataclass(frozen=True)
-class Solution:
+class Solution(Record):
     """One column for each penalty and target, the targets changing fastest."""
 
     #: In the solver's own coordinates; ``Solver.export`` turns them into a model's.
-    coefficients: Array
-    intercept: Array
-    residual: Array
-    gap: Array
-    converged: Array
+    coefficients: Array = stored("coefficients")
+    intercept: Array = stored("intercept")
+    residual: Array = stored("residual")
+    gap: Array = stored("gap")
+    converged: Array = stored("converged")
     #: y'c, which is the minimum of the ridge objective over the penalty.
-    signal: Array
-    steps: int
+    signal: Array = stored("signal")
+    steps: int = stored("steps")
     #: The largest relative residual, or gap, after each step.
-    history: Array
-    rank: int = 0
-    least_squares: bool = False
+    history: Array = stored("history")
+    rank: int = stored("rank", 0)
+    least_squares: bool = stored("least_squares", False)
 
 
 @dataclass(frozen=True)
@@ -44,38 +46,63 @@ class Ridge:
     rows: Rows
     #: Shape (penalties, targets).
     alphas: Array
+    #: The relative residual to reach, and the most steps.
+    tol: float
+    max_steps: int = DEFAULT_STEPS
     #: A warm start in the solver's coordinates, and its intercept. The rows' ``f`` holds its values.
     start: Array | None = None
     start_intercept: float = 0.0
-    #: Stop at this unnormalised duality gap, not at the settings' tolerance.
+    #: For a rough step that its caller corrects: stop at this unnormalised duality gap, and not at ``tol``.
     gap: float | None = None
+
+    def replace(self, **changes: Any) -> "Ridge":
+        return dataclasses.replace(self, **changes)
+
+
+@dataclass(frozen=True)
+class Exported:
+    basis: Basis
+    coefficients: Array
+    #: What the posterior needs, and a linear kernel's coefficients.
+    arrays: dict[str, Array] = field(default_factory=dict)
 
 
 class Solver(ABC):
+    """Prepared once, then asked for any weights, penalties, linear term and warm start."""
+
     #: The rows that problems are posed on. For the exact solvers they are the labels alone.
     rows: Rows
     #: The length of a column of coefficients.
     size: int
-
-    def __init__(self, settings: Settings, plan: Plan) -> None:
-        self.settings, self.plan = settings, plan
+    #: Whether the rows that ``scored`` is asked to keep stay in memory.
+    keeps_scores = True
 
     @abstractmethod
     def solve(self, context: Context, problem: Ridge) -> Solution: ...
 
     def solved(self, context: Context, name: str, problem: Ridge) -> Solution:
         """``solve``, or its answer from a checkpoint."""
-        return Solution(**context.once(name, lambda inner: vars(self.solve(inner, problem))))
+        return once(context, name, Solution, lambda inner: self.solve(inner, problem))
 
-    def solve_fold(
-        self, context: Context, number: int, train: Step, parts: Sequence[Step] | None, alphas: Array
-    ) -> Solution:
+    def solve_last(self, context: Context, name: str, problem: Ridge) -> Solution:
+        """The solve that ``export`` follows."""
+        return self.solved(context, name, problem)
+
+    def solve_fold(self, context: Context, number: int, problem: Ridge, parts: Sequence[Step] | None) -> Solution:
         """Solve without one fold. ``parts``, if given, divide all the rows, and this fold leaves out its own."""
-        return self.solved(context, f"fold{number}", Ridge(self.rows.map(train), alphas))
+        return self.solved(context, f"fold{number}", problem)
+
+    def leave_one_out(self, context: Context, alphas: Array) -> Array:
+        """The weighted mean squared error for each penalty and target, if the plan ``leaves_one_out``."""
+        raise NotImplementedError
 
     @abstractmethod
     def image(self, coefficients: Array) -> Array:
         """The vectors whose dot product with the coefficients is ``|f|^2``."""
+
+    def next_image(self, coefficients: Array) -> Array:
+        """``image`` of one column that may differ from the last one given here in few places."""
+        return self.image(coefficients)
 
     @abstractmethod
     def scored(self, context: Context, rows: Rows, image: Array, intercept: Array, keep: bool = False) -> Rows:
@@ -90,12 +117,7 @@ class Solver(ABC):
         return rows
 
     @abstractmethod
-    def export(self, context: Context, coefficients: Array) -> tuple[Basis, Array, dict[str, Array]]:
-        """The model's basis, its coefficients, and the arrays that its posterior needs."""
-
-    @property
-    def max_steps(self) -> int:
-        return (self.settings.max_iter if self.settings.is_ridge else None) or DEFAULT_STEPS
+    def export(self, context: Context, coefficients: Array, with_posterior: bool) -> Exported: ...
 
 
 def per_column(values: Array, alphas: Array) -> Array:
@@ -117,7 +139,7 @@ def iterate(context: Context, system: cg.System, state: cg.CGState, max_steps: i
         context.progress.resumed(state.steps, "iteration")
         while state.open.any():
             state = cg.advance(system, state, max_steps)
-            context.record("cg", vars(state))
+            context.record("cg", state.to_state())
             if state.steps:
                 span, left = math.log(max(state.history.max(), 2)), math.log(max(state.history.min(), 1))
                 detail = f"iteration {state.steps}, residual {state.history[-1] * tolerance:.1e}"

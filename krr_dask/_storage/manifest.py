@@ -2,70 +2,25 @@
 
 import hashlib
 import json
-import math
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field, ValidationError
 
 from krr_dask._data.location import Location
+from krr_dask._formats.facts import Facts, JsonRecord, Number
 from krr_dask._storage.arrays import damaged
 from krr_dask.errors import InputError
 
 FORMAT = 1
 GENERATION = r"arrays-[0-9a-f]{12}"
-#: JSON cannot spell NaN or infinity, so they are stored as null.
-Number = float | None
 
 
-def plain(value: Any) -> Any:
-    """JSON data without NaN or infinity."""
-    if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-class Record(BaseModel):
-    """Keys that a later release added are passed over, unless a record forbids them."""
-
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-    def to_json(self) -> dict[str, Any]:
-        """Without the optional keys that were not given."""
-        return plain(self.model_dump(exclude_unset=True))
-
-
-class FitSummary(Record):
-    """The facts that a job's metrics repeat."""
-
-    solver: str
-    route: str | None
-    tiles: str | None
-    reason: str
-    approximate: bool
-    n_components: int | None
-    n_train: int
-    converged: bool
-    iterations: int
-    resumed_from: int
-    preconditioner_rank: int
-    tuning: dict[str, Any] | None = None
-
-
-class Facts(FitSummary):
-    alpha: list[Number]
-    residual: list[Number]
-    duality_gap: list[Number]
-    history: list[Number]
-
-
-class Interval(Record):
+class Interval(JsonRecord):
     level: float
     margin: list[Number]
 
 
-class Interface(Record):
+class Interface(JsonRecord):
     """How input becomes features and values become predictions. An unknown key could change the answer."""
 
     model_config = ConfigDict(extra="forbid")
@@ -80,12 +35,12 @@ class Interface(Record):
     job: dict[str, str] | None = None
 
 
-class Classes(Record):
+class Classes(JsonRecord):
     labels: list[Any]
     dtype: str
 
 
-class Manifest(Record):
+class Manifest(JsonRecord):
     format: int
     written_by: str
     generation: Annotated[str, Field(pattern=f"^{GENERATION}$")]

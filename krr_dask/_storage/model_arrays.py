@@ -1,7 +1,6 @@
 """A model's parts as named arrays, and back. The names are the stored keys."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -10,11 +9,11 @@ from krr_dask._data.arrays import rows_from_arrays
 from krr_dask._data.location import Location
 from krr_dask._data.rows import Rows, even_offsets
 from krr_dask._model.basis import Basis, FourierBasis, KernelBasis, MapBasis, held
-from krr_dask._model.model import Model
+from krr_dask._model.model import Model, ModelKind
 from krr_dask._storage.arrays import StoredChunk, damaged, open_array, write_array
 from krr_dask._storage.manifest import Manifest
 from krr_dask._types import Array, Matrix
-from krr_dask.kernels import Linear
+from krr_dask.kernels._bound import BoundKernel
 
 POSTERIOR_MATRICES = frozenset({"gram", "whitener"})
 ARRAY_NAMES = (
@@ -78,7 +77,9 @@ def _stored_centers(folder: Location) -> Rows:
     )
 
 
-def make_basis(manifest: Manifest, arrays: dict[str, Array], folder: Location, kernel: Any) -> Basis:
+def make_basis(
+    manifest: Manifest, arrays: dict[str, Array], folder: Location, kernel: BoundKernel, kind: ModelKind
+) -> Basis:
     if "frequencies" in arrays:
         return FourierBasis(
             origin=arrays.pop("origin"), frequencies=arrays.pop("frequencies"), phases=arrays.pop("phases")
@@ -88,7 +89,7 @@ def make_basis(manifest: Manifest, arrays: dict[str, Array], folder: Location, k
         arrays["centers"] = sparse.csr_matrix((data, indices, indptr), shape=(len(indptr) - 1, manifest.features))
     if "centers" in arrays:
         centers = arrays.pop("centers")
-        return KernelBasis(kernel, held(centers) if manifest.facts.solver == "nystrom" else rows_from_arrays(centers))
+        return KernelBasis(kernel, held(centers) if kind is ModelKind.CENTERS else rows_from_arrays(centers))
     if "centers" in manifest.digests:
         return KernelBasis(kernel, _stored_centers(folder))
-    return MapBasis(Linear() if manifest.settings["kernel"] == "precomputed" else kernel)
+    return MapBasis(None if kernel.traits.precomputed else kernel)

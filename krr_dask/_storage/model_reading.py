@@ -1,5 +1,6 @@
 """Opening and checking a stored model."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -7,16 +8,19 @@ import numpy as np
 from krr_dask._data.location import Location
 from krr_dask._data.scaler import Scaler
 from krr_dask._model.basis import KernelBasis
-from krr_dask._model.model import Model, working_kernel
+from krr_dask._model.model import Model, ModelKind
+from krr_dask._settings import Settings
+from krr_dask._solvers.choice import METHODS
 from krr_dask._storage.arrays import open_array, read_array, verify_array
 from krr_dask._storage.manifest import Manifest, newer, read_manifest
 from krr_dask._storage.model_arrays import ARRAY_NAMES, POSTERIOR_MATRICES, make_basis
 from krr_dask._storage.model_settings import read_settings
-from krr_dask.errors import StorageError
+from krr_dask.errors import SettingWarning, StorageError
+from krr_dask.kernels._binding import without_override
+from krr_dask.kernels._bound import Space
 
 #: An exact model's dense training rows stay in storage if they take more than this.
 HELD_BYTES = 256e6
-_SOLVERS = ("dense", "cg", "nystrom", "random_features", "primal")
 
 
 def verify_model(location: Location, manifest: Manifest) -> None:
@@ -37,7 +41,7 @@ def _unread_keys(coding: dict[str, Any]) -> list[str]:
 
 
 def _require_known(location: Location, manifest: Manifest) -> None:
-    if manifest.facts.solver not in _SOLVERS:
+    if manifest.facts.solver not in METHODS:
         raise newer(location, manifest.written_by, f"the solver {manifest.facts.solver!r}")
     if unknown := sorted(manifest.digests.keys() - ARRAY_NAMES):
         raise newer(location, manifest.written_by, f"the array {unknown[0]!r}")
@@ -45,22 +49,50 @@ def _require_known(location: Location, manifest: Manifest) -> None:
         raise newer(location, manifest.written_by, f"the key {unknown[0]!r} in the coding of its columns")
 
 
+def _as_fitted(settings: Settings, manifest: Manifest, kind: ModelKind) -> Settings:
+    kernel = without_override(settings.kernel, kind is ModelKind.FEATURES)
+    if manifest.written_by != "0.1.0" or kernel is settings.kernel:
+        return settings
+    warnings.warn(
+        f"Version 0.1.0 fitted this model with {kernel!r}, passing over the mathematics of "
+        f"{type(settings.kernel).__name__}, and it predicts as it was fitted. Fit it again to use your own.",
+        SettingWarning,
+        stacklevel=2,
+    )
+    return settings.replace(kernel=kernel)
+
+
 def _model(location: Location, manifest: Manifest, trust: bool, hold: float, posterior: bool) -> Model:
     _require_known(location, manifest)
-    settings, folder = read_settings(location, manifest, trust), location / manifest.generation
+    kind = METHODS[manifest.facts.solver].model_kind
+    settings, folder = (
+        _as_fitted(read_settings(location, manifest, trust), manifest, kind),
+        location / manifest.generation,
+    )
     skipped = set() if posterior else set(POSTERIOR_MATRICES)
-    if manifest.facts.solver != "nystrom" and 8 * manifest.facts.n_train * manifest.features > hold:
+    if kind.is_dual and 8 * manifest.facts.n_train * manifest.features > hold:
         skipped.add("centers")
     arrays = {
         name: read_array(folder / name, digest) for name, digest in manifest.digests.items() if name not in skipped
     }
     scaler = Scaler(mean=arrays.pop("mean"), scale=arrays.pop("scale")) if "scale" in arrays else None
-    basis = make_basis(manifest, arrays, folder, working_kernel(settings, manifest.features, scaler))
+    basis = make_basis(manifest, arrays, folder, settings.bound_kernel(Space(manifest.features, scaler)), kind)
     if manifest.settings["centers"] == "given" and isinstance(basis, KernelBasis):
         settings = settings.replace(centers=basis.centers.block(0).X)
     classes = None if manifest.classes is None else np.array(manifest.classes.labels, dtype=manifest.classes.dtype)
-    fitted = arrays.pop("coefficients"), arrays.pop("intercept"), arrays.pop("alpha")
-    return Model(settings, manifest.features, scaler, basis, *fitted, manifest.facts.to_json(), arrays, classes)
+    return Model(
+        settings=settings,
+        kind=kind,
+        features=manifest.features,
+        scaler=scaler,
+        basis=basis,
+        coefficients=arrays.pop("coefficients"),
+        intercept=arrays.pop("intercept"),
+        alpha=arrays.pop("alpha"),
+        facts=manifest.facts,
+        arrays=arrays,
+        classes=classes,
+    )
 
 
 def open_model(

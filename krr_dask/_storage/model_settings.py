@@ -12,6 +12,7 @@ from krr_dask._settings import Settings
 from krr_dask._specs import build, describe, import_object
 from krr_dask._storage.manifest import Manifest, newer
 from krr_dask.errors import InputError
+from krr_dask.kernels._bound import Space
 
 _OWN = ("krr_dask.kernels:", "krr_dask.losses:")
 
@@ -59,7 +60,7 @@ def read_settings(location: Location, manifest: Manifest, trust: bool) -> Settin
         if isinstance(values["class_weight"], list):
             values["class_weight"] = dict(values["class_weight"])
         settings = Settings.checked(values | {"centers": "uniform"} if values["centers"] == "given" else values)
-        settings.make_kernel(manifest.features)
+        settings.bound_kernel(Space(manifest.features))
     except InputError as error:
         raise newer(location, manifest.written_by, f"settings that are not known here ({error})") from None
     return settings

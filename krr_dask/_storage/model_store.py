@@ -20,7 +20,6 @@ from krr_dask._storage.manifest import (
     FORMAT,
     GENERATION,
     Classes,
-    Facts,
     Interface,
     Manifest,
     read_manifest,
@@ -78,7 +77,7 @@ def _new_manifest(model: Model, interface: dict[str, Any]) -> Manifest:
         features=model.features,
         settings=describe_settings(model.settings),
         classes=classes,
-        facts=Facts.model_validate(model.facts),
+        facts=model.facts,
         interface=Interface.model_validate(interface),
     )
 

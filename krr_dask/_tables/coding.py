@@ -12,6 +12,7 @@ from scipy import sparse
 from krr_dask._data.rows import dense
 from krr_dask._tables.cells import CellReader, note
 from krr_dask._tables.file import Batch
+from krr_dask._tables.names import Header
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import InputError
 
@@ -155,6 +156,13 @@ class Coding:
             for i in range(c.width)
         ]
         return numeric + [f"{c.name}={level or '(missing)'}" for c in self.texts for level in c.levels]
+
+    def features_of(self, name: str) -> list[int]:
+        """The positions of the features that a column became."""
+        ordered = [column for column in self.columns if column.kind != "text"] + self.texts
+        number = Header([column.name for column in ordered], "The model").position(name, "feature column")
+        starts = np.cumsum([0, *(len(own.levels) if own.kind == "text" else own.width for own in ordered)])
+        return list(range(starts[number], starts[number + 1]))
 
     def one_hot(self) -> Array:
         """Which features are levels of a text."""

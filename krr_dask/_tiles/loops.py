@@ -1,11 +1,12 @@
 """Compiled loops that make kernel entries and use them before they leave the first-level cache.
 
 The unit of work is a *strip*: four rows by a few hundred columns. A metric fills it, a profile maps it
-in place, and it is multiplied by every right-hand side. All arrays are flat and padded by the caller.
+in place, and it is multiplied by every right-hand side. Sums and products of kernels are formed on a small
+stack of strips. All arrays are flat and padded by the caller.
 """
 
 import math
-from typing import Any
+from typing import NamedTuple
 
 from krr_dask._tiles.compiling import compiled
 from krr_dask._tiles.vectors import (
@@ -18,6 +19,7 @@ from krr_dask._tiles.vectors import (
     load,
     load_wide,
     maximum,
+    minimum,
     repeat,
     sqrt,
     store,
@@ -29,9 +31,28 @@ from krr_dask._types import Array
 STRIP_ROWS = 4
 #: Rows whose strips are kept between the two halves of a normal product.
 BAND_ROWS = 16
-INNER, SQUARED, MANHATTAN = range(3)
+#: The raw metrics subtract the features as they are and scale the difference, which loses no digits.
+INNER, SQUARED, MANHATTAN, RAW_SQUARED, RAW_MANHATTAN = range(5)
 EXPONENTIAL, MATERN_1, MATERN_3, MATERN_5, COSINE = range(5)
+TERM, SCALE, ADD, MULTIPLY = range(4)
+#: The columns of a program: the operation, and for a term what it computes and where its arrays start.
+OPERATION, METRIC, PROFILE, FEATURES, X_AT, X_OFFSET_AT, Z_AT, Z_OFFSET_AT = range(8)
 _LN2 = math.log(2)
+
+
+class Operands(NamedTuple):
+    """A kernel between two blocks, as a postfix program over packed points."""
+
+    program: Array
+    #: For each step, the factor if it scales.
+    factors: Array
+    data: Array
+    #: Where the stack's further strips lie in ``data``.
+    spare: int
+    #: The padded shape, and the columns in a strip.
+    rows: int
+    columns: int
+    span: int
 
 
 @compiled
@@ -60,45 +81,86 @@ def apply_profile(profile: int, values: Array, start: int, stop: int) -> None:
     else:
         linear = 0.0 if profile == MATERN_1 else _LN2
         quadratic = _LN2 * _LN2 / 3 if profile == MATERN_5 else 0.0
+        # The power has a floor, so the polynomial needs a ceiling.
+        farthest = 3600.0 if itemsize(values) == 4 else 160000.0
         for i in range(start, stop, step):
-            r = sqrt(maximum(load_wide(values, i), 0.0))
+            r = sqrt(minimum(maximum(load_wide(values, i), 0.0), farthest))
             store(values, i, (1.0 + r * (linear + r * quadratic)) * half_power(r))
 
 
 @compiled
-def _fill(pair: Any, row: int, column: int, columns: int, strip: Array, at: int) -> None:
-    """Put the kernel entries of four rows and ``columns`` columns at ``strip[at:]``, row after row."""
-    metric, profile, features, x, x_offset, z, z_offset = pair
-    lanes = PANEL_BYTES // itemsize(x)
+def _term(program: Array, step: int, data: Array, row: int, column: int, columns: int, strip: Array, at: int) -> None:
+    """Put one term's entries for four rows and ``columns`` columns at ``strip[at:]``, row after row."""
+    metric, features, x_offset = program[step, METRIC], program[step, FEATURES], program[step, X_OFFSET_AT]
+    x_at, z_at, z_offset = program[step, X_AT], program[step, Z_AT], program[step, Z_OFFSET_AT]
+    lanes = PANEL_BYTES // itemsize(data)
     for j in range(0, columns, lanes):
-        p, q = row * features, (column + j) * features
-        a0 = a1 = a2 = a3 = zeros(x)
+        p, q = x_at + row * features, z_at + (column + j) * features
+        a0 = a1 = a2 = a3 = zeros(data)
         if metric == INNER:
-            b = load(z_offset, column + j)
-            a0, a1 = b + repeat(x_offset, row), b + repeat(x_offset, row + 1)
-            a2, a3 = b + repeat(x_offset, row + 2), b + repeat(x_offset, row + 3)
+            b, o = load(data, z_offset + column + j), x_offset + row
+            a0, a1 = b + repeat(data, o), b + repeat(data, o + 1)
+            a2, a3 = b + repeat(data, o + 2), b + repeat(data, o + 3)
             for _ in range(features):
-                b = load(z, q)
-                a0, a1 = a0 + b * repeat(x, p), a1 + b * repeat(x, p + 1)
-                a2, a3 = a2 + b * repeat(x, p + 2), a3 + b * repeat(x, p + 3)
+                b = load(data, q)
+                a0, a1 = a0 + b * repeat(data, p), a1 + b * repeat(data, p + 1)
+                a2, a3 = a2 + b * repeat(data, p + 2), a3 + b * repeat(data, p + 3)
                 p, q = p + STRIP_ROWS, q + lanes
         elif metric == SQUARED:
             for _ in range(features):
-                b = load(z, q)
-                d0, d1, d2, d3 = b - repeat(x, p), b - repeat(x, p + 1), b - repeat(x, p + 2), b - repeat(x, p + 3)
+                b = load(data, q)
+                d0, d1 = b - repeat(data, p), b - repeat(data, p + 1)
+                d2, d3 = b - repeat(data, p + 2), b - repeat(data, p + 3)
                 a0, a1, a2, a3 = a0 + d0 * d0, a1 + d1 * d1, a2 + d2 * d2, a3 + d3 * d3
                 p, q = p + STRIP_ROWS, q + lanes
-        else:
+        elif metric == MANHATTAN:
             for _ in range(features):
-                b = load(z, q)
-                a0, a1 = a0 + absolute(b - repeat(x, p)), a1 + absolute(b - repeat(x, p + 1))
-                a2, a3 = a2 + absolute(b - repeat(x, p + 2)), a3 + absolute(b - repeat(x, p + 3))
+                b = load(data, q)
+                d0, d1 = b - repeat(data, p), b - repeat(data, p + 1)
+                d2, d3 = b - repeat(data, p + 2), b - repeat(data, p + 3)
+                a0, a1, a2, a3 = a0 + absolute(d0), a1 + absolute(d1), a2 + absolute(d2), a3 + absolute(d3)
+                p, q = p + STRIP_ROWS, q + lanes
+        else:
+            for feature in range(features):
+                b, s = load(data, q), repeat(data, x_offset + feature)
+                d0, d1 = (b - repeat(data, p)) * s, (b - repeat(data, p + 1)) * s
+                d2, d3 = (b - repeat(data, p + 2)) * s, (b - repeat(data, p + 3)) * s
+                if metric == RAW_SQUARED:
+                    a0, a1, a2, a3 = a0 + d0 * d0, a1 + d1 * d1, a2 + d2 * d2, a3 + d3 * d3
+                else:
+                    a0, a1, a2, a3 = a0 + absolute(d0), a1 + absolute(d1), a2 + absolute(d2), a3 + absolute(d3)
                 p, q = p + STRIP_ROWS, q + lanes
         store(strip, at + j, a0)
         store(strip, at + columns + j, a1)
         store(strip, at + 2 * columns + j, a2)
         store(strip, at + 3 * columns + j, a3)
-    apply_profile(profile, strip, at, at + STRIP_ROWS * columns)
+    apply_profile(program[step, PROFILE], strip, at, at + STRIP_ROWS * columns)
+
+
+@compiled
+def _fill(tile: Operands, row: int, column: int, columns: int, strip: Array, at: int) -> None:
+    """Run the program for four rows and ``columns`` columns. The bottom of its stack is ``strip[at:]``."""
+    program, data, size = tile.program, tile.data, STRIP_ROWS * columns
+    _term(program, 0, data, row, column, columns, strip, at)
+    top, lanes = tile.spare - size, PANEL_BYTES // itemsize(data)
+    for step in range(1, len(program)):
+        operation = program[step, OPERATION]
+        if operation == TERM:
+            top += size
+            _term(program, step, data, row, column, columns, data, top)
+            continue
+        other, top = top, top - size * (operation != SCALE)
+        out, start = (strip, at) if top < tile.spare else (data, top)
+        if operation == SCALE:
+            factor = tile.factors[step]
+            for i in range(start, start + size, lanes):
+                store(out, i, load(out, i) * factor)
+        elif operation == ADD:
+            for i in range(0, size, lanes):
+                store(out, start + i, load(out, start + i) + load(data, other + i))
+        else:
+            for i in range(0, size, lanes):
+                store(out, start + i, load(out, start + i) * load(data, other + i))
 
 
 @compiled
@@ -132,14 +194,14 @@ def _scatter(strip: Array, at: int, column: int, columns: int, u: Array, out: Ar
 
 
 @compiled
-def fill_matrix(pair: Any, span: int, strip: Array, first_row: int, out: Array) -> None:
+def fill_matrix(tile: Operands, strip: Array, first_row: int, out: Array) -> None:
     """Write the kernel entries of the rows from ``first_row``, a multiple of four, into ``out``."""
     rows, count = out.shape
-    padded = len(pair[6])
+    padded, span = tile.columns, tile.span
     for column in range(0, padded, span):
         columns = min(span, padded - column)
         for row in range(0, rows, STRIP_ROWS):
-            _fill(pair, first_row + row, column, columns, strip, 0)
+            _fill(tile, first_row + row, column, columns, strip, 0)
             for i in range(min(STRIP_ROWS, rows - row)):
                 source, target = strip[i * columns :], out[row + i, column : min(column + columns, count)]
                 for j in range(len(target)):
@@ -147,13 +209,13 @@ def fill_matrix(pair: Any, span: int, strip: Array, first_row: int, out: Array) 
 
 
 @compiled
-def products(pair: Any, span: int, strip: Array, lower: bool, v: Array, kv: Array, u: Array, ktu: Array) -> None:
+def products(tile: Operands, strip: Array, lower: bool, v: Array, kv: Array, u: Array, ktu: Array) -> None:
     """``kv += v K'`` and ``ktu += u K``. With ``lower``, K is symmetric and only one triangle is made."""
-    rows, padded = len(pair[4]), len(pair[6])
+    rows, padded, span = tile.rows, tile.columns, tile.span
     for column in range(0, padded, span):
         columns = min(span, padded - column)
         for row in range(column if lower else 0, rows, STRIP_ROWS):
-            _fill(pair, row, column, columns, strip, 0)
+            _fill(tile, row, column, columns, strip, 0)
             _gather(strip, 0, column, columns, v, kv, row)
             if not lower or row >= column + columns:
                 _scatter(strip, 0, column, columns, u, ktu, row)
@@ -161,17 +223,17 @@ def products(pair: Any, span: int, strip: Array, lower: bool, v: Array, kv: Arra
 
 @compiled
 def normal_product(
-    pair: Any, span: int, band: Array, v: Array, shift: Array, weights: Array, t: Array, part: Array, out: Array
+    tile: Operands, band: Array, v: Array, shift: Array, weights: Array, t: Array, part: Array, out: Array
 ) -> None:
     """``out += (weights * (v K' + shift)) K``, making each entry once. ``t`` and ``part`` are scratch."""
-    rows, padded = len(pair[4]), len(pair[6])
+    rows, padded, span = tile.rows, tile.columns, tile.span
     for first in range(0, rows, BAND_ROWS):
         t[:] = 0
         for column in range(0, padded, span):
             columns = min(span, padded - column)
             for row in range(0, BAND_ROWS, STRIP_ROWS):
                 at = column * BAND_ROWS + row * columns
-                _fill(pair, first + row, column, columns, band, at)
+                _fill(tile, first + row, column, columns, band, at)
                 _gather(band, at, column, columns, v, t, row)
         for k in range(t.shape[0]):
             for row in range(BAND_ROWS):

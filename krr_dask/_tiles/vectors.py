@@ -134,6 +134,7 @@ _define_operator(operator.sub, "fsub")
 _define_operator(operator.mul, "fmul")
 
 maximum = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+minimum = _binary(lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
 
 
 def _unary(build: Callable[[Any, Any, Vector], Any]) -> Any:
@@ -210,7 +211,9 @@ def _cosine_of_turns(builder: Any, x: Any, kind: Vector) -> Any:
     rounder = _constant(x, _rounder(kind))
     fraction = builder.fsub(x, builder.fsub(builder.fadd(x, rounder), rounder))
     # cos(2 pi f) = sin(2 pi t) with t = 1/4 - |f|, and sin(2 pi t) / t is a short polynomial in t^2.
-    t = builder.fsub(_constant(x, 0.25), _llvm("fabs")(builder, fraction, kind))
+    size, half = _llvm("fabs")(builder, fraction, kind), _constant(x, 0.5)
+    # An angle with no digits after the point is not rounded to a whole turn, and the polynomial would blow up.
+    t = builder.fsub(_constant(x, 0.25), builder.select(builder.fcmp_ordered("<", size, half), size, half))
     degree = 4 if kind.dtype.bitwidth == 32 else 8
     ratio = _interpolant(lambda s: 2 * np.pi * np.sinc(2 * np.sqrt(s)), degree, [0, 1 / 16])
     return builder.fmul(t, _polynomial(builder, builder.fmul(t, t), ratio))

@@ -1,64 +1,80 @@
-"""From the data and the settings to a plan."""
+"""From the data and the settings to plans."""
 
+import dataclasses
 import logging
 
 import numpy as np
 
+from krr_dask import _costs as costs
 from krr_dask._data.location import Location
-from krr_dask._plan.choice import choose
-from krr_dask._plan.sizes import Plan, Shape
+from krr_dask._plan.shape import Request, Shape, Work
 from krr_dask._runtime.context import Context
 from krr_dask._settings import Settings
+from krr_dask._solvers.choice import choose
+from krr_dask._solvers.method import Plan
 from krr_dask._training.problem import Data
 from krr_dask.errors import InputError
-from krr_dask.kernels import Kernel
 
 _log = logging.getLogger("krr_dask")
-_NEWTON_SOLVES = 12
 
 
-def shape_of(
-    data: Data, settings: Settings, penalties: int = 1, folds: int = 0, tuned: bool = False
-) -> tuple[Kernel, Shape]:
-    """The kernel and the sizes to plan with. Reads one block if the kernel is a feature map."""
-    rows, outputs = data.rows, data.outputs
-    kernel = settings.make_kernel(rows.features)
-    for name in ("alpha", "lam"):
-        if isinstance(penalty := getattr(settings, name), list) and len(penalty) not in (1, outputs):
-            raise InputError(f"{name} has {len(penalty)} values for {outputs} targets. Give one, or one for each.")
-    if settings.kernel == "precomputed" and (rows.features != rows.count or settings.standardize):
+def _check(data: Data, settings: Settings) -> None:
+    rows = data.rows
+    if isinstance(settings.penalty, list) and len(settings.penalty) not in (1, data.outputs):
+        raise InputError(
+            f"{'lam' if settings.alpha is None else 'alpha'} has {len(settings.penalty)} values for {data.outputs} "
+            "targets. Give one, or one for each."
+        )
+    if settings.family.precomputed and (rows.features != rows.count or settings.standardize):
         raise InputError(
             f"A precomputed kernel must be a square matrix, and cannot be standardised; got {rows.count} x "
             f"{rows.features}."
         )
-    width = None
-    if (feature_map := kernel._feature_map()) is not None:
-        width = rows.features if settings.kernel == "linear" else feature_map(rows.block(0).X[:2]).shape[1]
-    solves = 1 + max(folds, tuned)
-    if not settings.is_ridge:
-        solves, outputs, penalties, folds = _NEWTON_SOLVES * outputs * (1 + folds * penalties), 1, 1, 0
-    entry = kernel._entry_seconds(rows.row_bytes / 8)
-    largest = int(np.diff(rows.offsets).max())
-    return kernel, Shape(
-        rows.count,
-        rows.features,
-        outputs,
-        rows.row_bytes,
-        largest,
-        rows.in_memory,
-        entry,
-        width,
-        penalties,
-        solves,
-        folds,
+
+
+def _by_newton(work: Work, settings: Settings, outputs: int) -> Work:
+    """Each target and penalty is a series of ridge problems of its own; those of a path start warm."""
+    solves = outputs * (
+        costs.KINKED_SOLVES if settings.make_loss().smoothed(np.inf) != settings.make_loss() else costs.SMOOTH_SOLVES
+    )
+    return dataclasses.replace(
+        work,
+        penalties=1,
+        divided=False,
+        leave_one_out=False,
+        fold_solves=solves * (1 + 0.5 * (work.penalties - 1)),
+        final_solves=solves,
     )
 
 
-def make_plan(context: Context, kernel: Kernel, settings: Settings, shape: Shape) -> Plan:
+def shape_of(data: Data, settings: Settings, work: Work) -> Shape:
+    """Reads one block if the kernel has a feature map of its own."""
+    _check(data, settings)
+    rows, traits = data.rows, data.kernel(settings).traits
+    width = None
+    if traits.feature_map is not None:
+        width = rows.features if traits.linear else traits.feature_map(rows.block(0).X[:2]).shape[1]
+    return Shape(
+        rows=rows.count,
+        features=rows.features,
+        outputs=data.outputs,
+        targets=data.outputs if settings.is_ridge else 1,
+        row_bytes=rows.row_bytes,
+        block_rows=int(np.diff(rows.offsets).max()),
+        in_memory=rows.in_memory,
+        kernel=traits,
+        map_width=width,
+        work=work if settings.is_ridge else _by_newton(work, settings, data.outputs),
+    )
+
+
+def plan_fit(context: Context, data: Data, settings: Settings, work: Work | None = None) -> list[Plan]:
+    """The plans that give the model asked for, the best first."""
     scratch = context.scratch if settings.work_dir is None else Location.of(settings.work_dir)
-    plan = choose(kernel, settings, shape, context.budget, scratch.free_bytes())
-    chose_to_store = plan.tiles == "zarr" and settings.tiles == "auto" and settings.tile_dir is None
-    if chose_to_store and not context.runner.sees(scratch):
+    shape = shape_of(data, data.located(settings), work or Work())
+    request = Request(shape, settings, context.budget, context.budget.disk(scratch))
+    plans = choose(request)
+    if plans[0].chose_to_store and not context.runner.sees(scratch):
         _log.info("The workers cannot see %s, so tiles are recomputed and not stored.", scratch)
-        plan = choose(kernel, settings.replace(tiles="recompute"), shape, context.budget, scratch.free_bytes())
-    return plan
+        plans = choose(dataclasses.replace(request, settings=settings.replace(tiles="recompute")))
+    return plans

@@ -1,12 +1,9 @@
 """A training problem: checked and surveyed, and ready for a solver."""
 
 import dataclasses
-import logging
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,17 +13,20 @@ from sklearn.utils import check_random_state
 from krr_dask._data.location import Location
 from krr_dask._data.rows import Block, Rows
 from krr_dask._data.scaler import Scaler
-from krr_dask._formats.identity import settings_identity
-from krr_dask._plan.sizes import Plan
+from krr_dask._formats.identity import kernel_identity, settings_identity
+from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context, digest
+from krr_dask._runtime.runner import Runner
+from krr_dask._runtime.stages import once
 from krr_dask._settings import Settings
-from krr_dask._solvers.exact import kernel_identity
+from krr_dask._solvers.base import DEFAULT_STEPS, Ridge, Solver
+from krr_dask._solvers.method import Plan, Training
+from krr_dask._training.classes import as_signs, output_count
+from krr_dask._training.remarks import announce
 from krr_dask._training.survey import Survey, survey
 from krr_dask._types import Array
-from krr_dask.errors import ApproximationWarning, InputError
-from krr_dask.losses import Poisson
-
-_log = logging.getLogger("krr_dask")
+from krr_dask.kernels._bound import BoundKernel, Space
+from krr_dask.kernels._composed import Finder, by_position
 
 
 @dataclass(frozen=True)
@@ -37,30 +37,54 @@ class Data:
     classes: Array | None = None
     #: Features that standardising leaves alone.
     unscaled: Array | None = None
+    #: Finds the features of a named column, if there are names.
+    find: Finder | None = None
 
     @property
     def outputs(self) -> int:
-        if self.classes is None:
-            return self.rows.targets
-        return 1 if len(self.classes) == 2 else len(self.classes)
+        return self.rows.targets if self.classes is None else output_count(self.classes)
+
+    def located(self, settings: Settings) -> Settings:
+        """With the kernel's columns by position."""
+        return settings.replace(kernel=by_position(settings.kernel, self.rows.features, self.find))
+
+    def kernel(self, settings: Settings) -> BoundKernel:
+        """Before any scaling."""
+        return self.located(settings).bound_kernel(Space(self.rows.features, None, self.rows.sparse_width))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Problem:
     #: With one column of y for each output; a class is +1 against -1 for the rest.
     rows: Rows
     settings: Settings
     plan: Plan
     survey: Survey
-    scaler: Scaler | None
-    features: int
+    space: Space
     classes: Array | None
     seed: int
+
+    @property
+    def kernel(self) -> BoundKernel:
+        return self.settings.bound_kernel(self.space)
 
     def alphas(self) -> Array:
         settings, targets = self.settings, self.rows.targets
         given = settings.alpha if settings.lam is None else np.multiply(settings.lam, self.survey.weight)
         return np.broadcast_to(np.asarray(1.0 if given is None else given, dtype=float), targets).copy()
+
+    def solver(self, context: Context) -> Solver:
+        # Newton's problems are about changes, which lie near zero.
+        offset = self.survey.y_mean if self.settings.fit_intercept and self.settings.is_ridge else np.zeros(1)
+        return self.plan.prepare(context, Training(self.rows, self.kernel, self.settings, self.seed, offset))
+
+    def ridge(self, rows: Rows, alphas: Array) -> Ridge:
+        return Ridge(rows, alphas, self.settings.tol, self.settings.max_iter or DEFAULT_STEPS)
+
+
+@dataclass(frozen=True)
+class _Seed(Record):
+    value: int = stored("seed")
 
 
 def _numbered(block: Block) -> Block:
@@ -70,87 +94,85 @@ def _numbered(block: Block) -> Block:
     )
 
 
-def _signed(block: Block, factors: Array) -> Block:
-    codes = block.y[:, 0].astype(np.intp)
-    own = np.arange(len(factors))[-1 if len(factors) == 2 else 0 :]
-    return block.replace(y=np.where(codes[:, None] == own, 1.0, -1.0), w=block.w * factors[codes])
+def begun(plans: list[Plan], folder: Callable[[Plan], Location]) -> Plan:
+    """The plan whose work an earlier run left, though the budget or the release may now prefer another."""
+    return next((plan for plan in plans if (folder(plan) / "checkpoints").names()), plans[0])
 
 
-def _class_factors(class_weight: Any, classes: Array, totals: Array) -> Array:
-    if class_weight is None:
-        return np.ones(len(classes))
-    if class_weight == "balanced":
-        return np.divide(totals.sum() / np.count_nonzero(totals), totals, out=np.zeros(len(classes)), where=totals > 0)
-    known = {label: position for position, label in enumerate(classes.tolist())}
-    known |= {str(label): position for label, position in known.items()}
-    factors = np.ones(len(classes))
-    for label, factor in class_weight.items():
-        position = known.get(label, known.get(str(label)))
-        if position is None or not (isinstance(factor, int | float | np.number) and 0 <= factor < np.inf):
-            raise InputError(
-                f"class_weight has {label!r}: {factor!r}. Give weights of zero or more to the classes "
-                f"{classes.tolist()}."
-            )
-        factors[position] = factor
-    return factors
+def _surveyed(
+    context: Context, data: Data, plan: Plan, settings: Settings, hashed: bool
+) -> tuple[Survey, Scaler | None]:
+    """With the scaler: the one asked for, or one that only moves the origin, to save a linear kernel's digits."""
+    rows, traits, is_sparse = data.rows, plan.request.shape.kernel, data.rows.sparse_width is not None
+    moves = (
+        traits.origin_free
+        and traits.spectrum is None
+        and settings.fit_intercept
+        and not (plan.method.centres_features or is_sparse)
+    )
+    arguments = rows, settings.make_loss(), 0 if data.classes is None else len(data.classes)
+    facts = survey(context, *arguments, settings.standardize or moves, hashed)
+    if settings.standardize:
+        return facts, facts.scaler(is_sparse, data.unscaled)
+    if moves and len(facts.x_mean) == 0:  # from a checkpoint that has no moments
+        facts = survey(context, *arguments, True, hashed, "moments")
+    # Moving changes the latent deviation, so a composed kernel is left alone until half of its digits are at stake.
+    spread = facts.x_deviation if traits.linear else 100 * facts.x_deviation[facts.x_deviation > 0]
+    far = moves and np.abs(facts.x_mean).max() > 100 * spread.min(initial=np.inf)
+    return facts, Scaler(facts.x_mean, np.ones(rows.features)) if far else None
 
 
-def _announce(plan: Plan, settings: Settings) -> None:
-    size = f" with {plan.components:,} components" if plan.approximate else ""
-    _log.info("Solver: %s%s, because %s.", plan.solver, size, plan.reason)
-    if plan.approximate and settings.solver == "auto":
-        warnings.warn(
-            f"The model is a Nyström approximation{size}, because {plan.reason}. Set solver='exact' for the exact "
-            "answer, or solver='nystrom' to accept this one.",
-            ApproximationWarning,
-            stacklevel=2,
-        )
+def _seed(context: Context, settings: Settings) -> int:
+    """Checkpointed, so that a fit without a random_state resumes with the same draws."""
+
+    def draw(_: Context) -> _Seed:
+        if not isinstance(settings.random_state, int | np.integer):  # what a lost seed led to cannot be used
+            context.journal.discard(context.scope)
+        return _Seed(check_random_state(settings.random_state).randint(2**31 - 1))
+
+    return int(once(context, "seed", _Seed, draw).value)
+
+
+def _with_threads(stack: ExitStack, context: Context, threads: int) -> Context:
+    if threads == context.budget.threads:
+        return context
+    runner = context.runner
+    if not runner.remote:
+        stack.callback((runner := Runner(threads)).close)
+    return dataclasses.replace(context, runner=runner, budget=dataclasses.replace(context.budget, threads=threads))
 
 
 @contextmanager
 def prepared(
-    context: Context, data: Data, settings: Settings, plan: Plan, extra: Any = None
+    context: Context, data: Data, settings: Settings, plans: list[Plan], extra: Any = None
 ) -> Iterator[tuple[Context, Problem]]:
     """Survey the rows, and open checkpoints that belong to just these rows and settings, and ``extra``."""
-    _announce(plan, settings)
-    rows, loss, classes, features = data.rows, settings.make_loss(), data.classes, data.rows.features
+    rows, settings, plan = data.rows, data.located(settings), plans[0]
     own_folder = settings.work_dir is not None and not context.journal.lasting
-    count = 0 if classes is None else len(classes)
-    # With an intercept a shift does not change a linear model, but far from zero its kernel cancels all digits.
-    shiftable = (
-        settings.kernel == "linear" and settings.fit_intercept and plan.solver != "primal" and rows.sparse_width is None
-    )
-    facts = survey(context, rows, loss, count, settings.standardize or shiftable, own_folder)
-    scaler = facts.scaler(rows.sparse_width is not None, data.unscaled) if settings.standardize else None
-    if scaler is None and shiftable and np.abs(facts.x_mean).max() > 100 * facts.x_deviation.min():
-        scaler = Scaler(facts.x_mean, np.ones(features))
-    if classes is not None:
-        factors = _class_factors(settings.class_weight, classes, facts.class_totals)
-        if np.count_nonzero(factors * facts.class_totals) < 2:
-            raise InputError("A classifier needs at least two classes with weight, but y has only one class.")
-        rows = rows.map(partial(_signed, factors=factors), targets=data.outputs)
-        ones = np.ones(data.outputs)
-        facts = dataclasses.replace(
-            facts, weight=float(factors @ facts.class_totals), y_mean=0 * ones, y_deviation=ones
-        )
-    if isinstance(loss, Poisson) and settings.fit_intercept and not facts.y_mean.all():
-        raise InputError(
-            "Every count of a target is zero, so its Poisson rate has no finite logarithm. Leave that target out."
-        )
-    if settings.kernel == "precomputed":
-        rows = rows.map(_numbered, features=features + 1)
+    with ExitStack() as stack:
+        context = _with_threads(stack, context, plan.request.budget.threads)
+        facts, scaler = _surveyed(context, data, plan, settings, own_folder)
+        if data.classes is not None:
+            rows, facts = as_signs(rows, facts, data.classes, settings.class_weight)
+        elif settings.fit_intercept:
+            settings.loss_traits.check_means(facts.y_mean)
+        if settings.family.precomputed:
+            rows = rows.map(_numbered, features=rows.features + 1)
+        if own_folder:
+            kernel = kernel_identity(data.kernel(settings), rows.block(0).X)
+            content = facts.fingerprint, rows.count, kernel, settings_identity(settings)
 
-    def problem(inner: Context) -> Problem:
-        # The seed is checkpointed, so that a fit without a random_state resumes with the same draws.
-        seed = inner.once("seed", lambda _: {"seed": check_random_state(settings.random_state).randint(2**31 - 1)})[
-            "seed"
-        ]
-        return Problem(rows, settings, plan, facts, scaler, features, classes, int(seed))
+            def folder(plan: Plan) -> Location:
+                return Location.of(settings.work_dir) / f"fit-{digest(*content, plan.method.name, plan.route, extra)}"
 
-    if not own_folder:
-        yield context, problem(context)
-        return
-    kernel = kernel_identity(settings.make_kernel(features), rows.block(0).X)
-    key = digest(facts.fingerprint, rows.count, kernel, settings_identity(settings), plan.solver, plan.route, extra)
-    with context.checkpointed(Location.of(settings.work_dir) / f"fit-{key}") as inner:
-        yield inner, problem(inner)
+            context = stack.enter_context(context.checkpointed(folder(plan := begun(plans, folder))))
+        if scaler is not None and not (settings.standardize or isinstance(settings.kernel, str)):
+            context = context.within("moved")  # format 1 has checkpoints of kernel objects at the origin
+        announce(plan, settings)
+        space, seed = Space(data.rows.features, scaler, rows.sparse_width), _seed(context, settings)
+        yield (
+            context,
+            Problem(
+                rows=rows, settings=settings, plan=plan, survey=facts, space=space, classes=data.classes, seed=seed
+            ),
+        )

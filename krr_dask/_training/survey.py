@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from krr_dask._blocked.operator import hash_rows
-from krr_dask._blocked.passes import reduce_blocks
+from krr_dask import _costs as costs
 from krr_dask._data.checks import require_finite
 from krr_dask._data.rows import Block, Rows
 from krr_dask._data.scaler import Scaler
+from krr_dask._formats.identity import hash_rows
 from krr_dask._runtime.context import Context
+from krr_dask._runtime.passes import reduce_blocks
 from krr_dask._types import Array, Matrix, State
 from krr_dask.errors import InputError
 from krr_dask.losses import Loss
@@ -105,7 +106,7 @@ def survey(
             classes,
             scaled,
             hashed,
-            row_seconds=4e-9 * rows.row_bytes,
+            row_seconds=costs.SURVEY_BYTE * rows.row_bytes,
             merge=_merge,
             checkpoint=name,
         )

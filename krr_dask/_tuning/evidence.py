@@ -1,6 +1,6 @@
 """Length scales and the noise level from the Gaussian-process marginal likelihood of a sample of rows."""
 
-import dataclasses
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
@@ -9,23 +9,39 @@ from scipy.optimize import minimize
 from sklearn.metrics import pairwise_distances
 from sklearn.utils.sparsefuncs import mean_variance_axis
 
-from krr_dask._blocked.passes import sample
 from krr_dask._data.rows import Block, dense
 from krr_dask._linalg.factor import cholesky_solve, eigen, mirror_upper, shifted_cholesky
 from krr_dask._linalg.threads import blas_threads
+from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context
+from krr_dask._runtime.passes import sample
+from krr_dask._runtime.stages import resumed
 from krr_dask._training.problem import Problem
-from krr_dask._types import Array, Matrix, State
+from krr_dask._types import Array, Matrix
 from krr_dask.errors import InputError
-from krr_dask.kernels import Kernel, Laplacian
-from krr_dask.kernels._distance import DistanceKernel
-from krr_dask.losses import Poisson
+from krr_dask.kernels._bound import BoundKernel, Space
+from krr_dask.kernels._distance import Radial
 
-SAMPLE_ROWS = 1500
+#: The rows from which length scales are learned, and the middle of the default penalties.
+SAMPLE_ROWS, GRID_ROWS = 1500, 1000
 MOST_FEATURES = 2000
 _LEAST_NOISE = 1e-9
 #: A weak prior on each log scale, which keeps an irrelevant feature's scale finite.
 _PRIOR_DEVIATION = 3.0
+
+
+@dataclass(frozen=True)
+class _Search(Record):
+    #: The answer once ``done``. Until then, a row for each evaluation so far: its point, its cost and its gradient.
+    point: Array = stored("point")
+    done: bool = stored("done")
+
+
+@dataclass(frozen=True)
+class Width(Record):
+    scales: Array = stored("scales")
+    #: Each feature's spread in units of its scale.
+    relevance: Array = stored("relevance")
 
 
 def weighted_sample(context: Context, problem: Problem, size: int) -> Block:
@@ -44,10 +60,10 @@ def _targets(sample: Block, centre: bool) -> Array:
     return y[:, norms > 0] / norms[norms > 0]
 
 
-def noise_ratio(sample: Block, kernel: Kernel, centre: bool, threads: int) -> float:
+def noise_ratio(sample: Block, kernel: BoundKernel, centre: bool, threads: int) -> float:
     """The penalty that the sample's marginal likelihood prefers for this kernel."""
     scale = np.sqrt(sample.w)
-    matrix = kernel._tile(sample.X, sample.X).matrix()
+    matrix = kernel.tile(sample.X, sample.X).matrix()
     for axis in (0, 1) if centre else ():
         matrix -= np.average(matrix, axis, sample.w, keepdims=True)
     values, vectors = eigen(matrix * np.outer(scale, scale), threads)
@@ -56,27 +72,30 @@ def noise_ratio(sample: Block, kernel: Kernel, centre: bool, threads: int) -> fl
     if squares.shape[1] == 0:
         return float(unit)
     # Raw features on very different scales need a penalty far below the mean eigenvalue, and QR can solve for it.
-    least = -13 if kernel._feature_map() is not None else np.log10(_LEAST_NOISE) + 2
+    least = -13 if kernel.traits.given_as_map else np.log10(_LEAST_NOISE) + 2
     grid = unit * 10 ** np.arange(least, 2.1, 0.5)
     costs = [len(values) * np.log((1 / (values + a)) @ squares).mean() + np.log(values + a).sum() for a in grid]
     return float(grid[np.argmin(costs)])
 
 
 class _Evidence:
-    """The negative log likelihood, with the signal variance profiled out, in log scales and log noise."""
+    """The negative log likelihood, with the signal variance profiled out, in log scales and log noise.
 
-    def __init__(self, X: Matrix, y: Array, w: Array, kernel: DistanceKernel, typical: Array, threads: int) -> None:
+    ``kernel`` has a length scale of one.
+    """
+
+    def __init__(self, X: Matrix, y: Array, w: Array, kernel: Radial, typical: Array, threads: int) -> None:
         self._X, self._y, self._noise, self._kernel = X, y, w.mean() / w, kernel
         self._typical, self._threads = typical, threads
-        self._manhattan = isinstance(kernel, Laplacian)
+        self._manhattan = kernel.order == 1
 
     def __call__(self, point: Array) -> tuple[float, Array]:
         scales, noise, count = self._typical * np.exp(point[:-1]), np.exp(point[-1]) * self._noise, len(self._y)
         X = self._X / scales[0] if sparse.issparse(self._X) else self._X / scales
         with blas_threads(self._threads):
             distances = pairwise_distances(X, metric="manhattan" if self._manhattan else "euclidean")
-            values = dataclasses.replace(self._kernel, length_scale=1.0)(X, X)
-            slope = self._kernel._slope(values, distances)
+            values = self._kernel.tile(X, X).matrix()
+            slope = self._kernel.slope(values, distances)
             values[np.diag_indices(count)] += noise
             factor = shifted_cholesky(values, 0.0, self._threads)
             solved = cholesky_solve(factor, self._y)
@@ -102,25 +121,37 @@ class _Evidence:
 
 
 def _minimised(context: Context, evidence: _Evidence, starts: list[Array], name: str) -> Array:
-    saved = context.load(name)
-    if saved is not None and saved["done"]:
-        return saved["point"]
-    start = min(starts, key=lambda point: evidence(point)[0]) if saved is None else saved["point"]
+    """A resumed search replays its evaluations, so that it ends just where an unbroken one would."""
+    saved, size = resumed(context, name, _Search), len(starts[0])
+    if saved is not None and saved.done:
+        return saved.point
+    known = {row[:size].tobytes(): row for row in (saved.point if saved and saved.point.ndim == 2 else [])}
 
-    def record(point: Array) -> None:
-        context.record(name, {"point": point.copy(), "done": False})
-        context.progress.update(f"noise ratio {np.exp(point[-1]):.1e}")
+    def evaluated(point: Array) -> tuple[float, Array]:
+        if (key := point.tobytes()) not in known:
+            known[key] = np.hstack([point, *evidence(point)])
+            context.record(name, _Search(np.array(list(known.values())), False).to_state())
+            context.progress.update(f"noise ratio {np.exp(point[-1]):.1e}")
+        return known[key][size], known[key][size + 1 :].copy()
 
-    bounds = [(-7.0, 9.0)] * (len(start) - 1) + [(np.log(_LEAST_NOISE), 5.0)]
+    start = min(starts, key=lambda point: evaluated(point)[0])
+    bounds = [(-7.0, 9.0)] * (size - 1) + [(np.log(_LEAST_NOISE), 5.0)]
     options = {"maxiter": 60, "ftol": 1e-5, "gtol": 1e-4}
-    point = minimize(evidence, start, jac=True, method="L-BFGS-B", bounds=bounds, callback=record, options=options).x
-    context.record(name, {"point": point, "done": True})
+    point = minimize(evaluated, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options).x
+    context.record(name, _Search(point, True).to_state())
     return point
 
 
-def _scales(context: Context, sample: Block, kernel: Kernel, per_feature: bool, centre: bool) -> tuple[Array, Array]:
-    """Length scales for the sample's features, and each feature's spread in units of its scale."""
-    assert isinstance(kernel, DistanceKernel)
+def _without_far_rows(sample: Block) -> Block:
+    """A stray value thousands of times beyond the rest would set its feature's spread, and so the scale."""
+    if sparse.issparse(sample.X):
+        return sample
+    low, high = np.quantile(sample.X, [0.02, 0.98], axis=0, method="nearest")
+    reach = np.where(high > low, 1000 * (high - low), np.inf)
+    return sample.take(((low - reach <= sample.X) & (high + reach >= sample.X)).all(axis=1))
+
+
+def _scales(context: Context, sample: Block, kernel: Radial, per_feature: bool, centre: bool) -> Width:
     X, features, threads = sample.X, sample.X.shape[1], context.budget.threads
     if per_feature and features > MOST_FEATURES:
         raise InputError(
@@ -132,7 +163,7 @@ def _scales(context: Context, sample: Block, kernel: Kernel, per_feature: bool, 
         X = dense(X) - dense(X[:1])
         X -= X.mean(axis=0)
         spread = X.std(axis=0)
-    order = 1 if isinstance(kernel, Laplacian) else 2
+    order = kernel.order
     # Scales at which typical rows are one unit apart. Per feature, each starts from its own spread.
     typical = np.array([np.linalg.norm(spread, order) or 1.0])
     shape = np.where(spread > 0, spread, spread.max() or 1.0) * features ** (1 / order) if per_feature else typical
@@ -149,16 +180,16 @@ def _scales(context: Context, sample: Block, kernel: Kernel, per_feature: bool, 
             scales = scales * np.exp(
                 _minimised(context, evidence, [np.append(np.zeros(features), point[1])], "scales")[:-1]
             )
-    return scales, spread / scales
+    return Width(scales, spread / scales)
 
 
-def learned_width(context: Context, problem: Problem) -> State:
-    settings, block = problem.settings, weighted_sample(context, problem, SAMPLE_ROWS)
-    if settings.has_loss(Poisson):  # f models the logarithm
-        block = block.replace(y=np.log(block.y + 0.5 * np.minimum(problem.survey.y_mean, 1) + 1e-300))
-    if problem.scaler is not None:
-        block = block.replace(X=problem.scaler.apply(block.X))
+def learned_width(context: Context, problem: Problem) -> Width:
+    settings, block = problem.settings, _without_far_rows(weighted_sample(context, problem, SAMPLE_ROWS))
+    if link := settings.loss_traits.link:
+        block = block.replace(y=link(block.y, problem.survey.y_mean))
+    if problem.space.scaler is not None:
+        block = block.replace(X=problem.space.scaler.apply(block.X))
+    kernel = settings.replace(length_scale=1.0).bound_kernel(Space(problem.space.features))
+    assert isinstance(kernel, Radial)
     with context.progress.stage("length scales"):
-        kernel, each = settings.make_kernel(problem.features), settings.length_scale == "per_feature"
-        scales, relevance = _scales(context, block, kernel, each, settings.fit_intercept)
-    return {"scales": scales, "relevance": relevance}
+        return _scales(context, block, kernel, settings.length_scale == "per_feature", settings.fit_intercept)

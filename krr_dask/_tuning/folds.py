@@ -27,6 +27,24 @@ class Folds:
     identity: str = ""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Scheme:
+    """How rows will be held out, as far as is known before they are read."""
+
+    #: Is given a way to sample the rows, if it needs their keys.
+    make: Callable[[Callable[[], Block]], Folds]
+    count: int
+    #: About the share of the rows that a fold trains on, and whether the folds will have ``parts``.
+    share: float
+    divided: bool
+    #: Tells these folds from others in a checkpoint's name. None lets a solver that can leave one out instead.
+    identity: str | None
+
+
+def training_share(cv: Any, count: int) -> float:
+    return 1 - (1 / count if count > 1 else cv if isinstance(cv, float) else HOLD_OUT)
+
+
 def _weighted(block: Block, factor: Callable[[Block], Array]) -> Block:
     factors = factor(block)
     return block.replace(w=block.w * factors, y=np.where(factors[:, None] > 0, block.y, 0.0))

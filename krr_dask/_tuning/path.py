@@ -1,25 +1,25 @@
 """The path of one kernel width: which penalties to try, and their scores on the folds."""
 
 import logging
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from krr_dask._blocked.passes import sum_blocks
 from krr_dask._data.rows import Block
-from krr_dask._model.model import working_kernel
+from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context
+from krr_dask._runtime.passes import sum_blocks
+from krr_dask._runtime.stages import once
 from krr_dask._settings import Search, Settings
 from krr_dask._solvers.base import Solver
-from krr_dask._solvers.dense import DenseSolver
-from krr_dask._training.fit import newton_path
+from krr_dask._training.newton.path import newton_path
 from krr_dask._training.problem import Problem
-from krr_dask._tuning.evidence import noise_ratio, weighted_sample
+from krr_dask._tuning.evidence import GRID_ROWS, noise_ratio, weighted_sample
 from krr_dask._tuning.folds import Folds
 from krr_dask._tuning.scores import held_out_scores, metric_name
 from krr_dask._types import Array, State
 from krr_dask.errors import InputError
-from krr_dask.losses import Poisson
 
 _log = logging.getLogger("krr_dask")
 #: Default penalties, as multiples of the one that the sample suggests.
@@ -29,76 +29,93 @@ _NEWTON_GRID = np.logspace(-3, 1, 5)
 _LEVEL = 2e-3
 
 
+@dataclass(frozen=True)
+class _Grid(Record):
+    alphas: Array = stored("alphas")
+    #: How many of the smallest wait until the others show that they are wanted.
+    waiting: int = stored("waiting", 0)
+
+
+@dataclass(frozen=True)
+class _Scores(Record):
+    #: By penalty and target, after the fold if there are several.
+    scores: Array = stored("scores")
+    converged: Array = stored("converged")
+
+
+@dataclass(frozen=True)
+class Path(_Scores):
+    #: The penalties that were tried, and the whole grid.
+    alphas: Array = stored("alphas")
+    grid: Array = stored("grid")
+
+
 def penalty_count(settings: Settings, search: Search) -> int:
     return len(search.alphas or search.lams or (_RIDGE_GRID if settings.is_ridge else _NEWTON_GRID))
 
 
-def _grid(context: Context, problem: Problem, search: Search) -> State:
-    """The penalties, and how many of the smallest wait until the others show that they are wanted."""
+def _grid(context: Context, problem: Problem, search: Search) -> _Grid:
     if search.alphas or search.lams:
-        return {"alphas": np.array(search.alphas) if search.alphas else np.array(search.lams) * problem.survey.weight}
-    settings, block = problem.settings, weighted_sample(context, problem, 1000)
-    kernel = working_kernel(settings, problem.features, problem.scaler)
-    centre = noise_ratio(block, kernel, settings.fit_intercept, context.budget.threads)
+        return _Grid(np.array(search.alphas) if search.alphas else np.array(search.lams) * problem.survey.weight)
+    settings, block = problem.settings, weighted_sample(context, problem, GRID_ROWS)
+    centre = noise_ratio(block, problem.kernel, settings.fit_intercept, context.budget.threads)
     if settings.is_ridge:
-        return {"alphas": centre * _RIDGE_GRID, "waiting": 4 if problem.plan.solver == "cg" else 0}
+        return _Grid(centre * _RIDGE_GRID, 4 if problem.plan.iterates and not problem.plan.method.approximate else 0)
     # A loss acts like ridge with weights of half its curvature, taken here at a middling prediction.
     spread = float(problem.survey.y_deviation.mean()) or 1.0
     loss, middle = settings.make_loss(), np.median(block.y, axis=0) * (not settings.classifies)
-    if settings.has_loss(Poisson):
-        middle = np.log(np.maximum(block.y.mean(axis=0), 1e-3))
+    if link := settings.loss_traits.link:
+        middle = link(np.maximum(block.y.mean(axis=0), 1e-3), np.zeros(1))
     curvature = float(np.mean(loss.smoothed(2 * spread).curvature(middle, block.y))) or 1 / spread
-    return {"alphas": max(centre, 1e-3 * block.w.mean()) * curvature / 2 * _NEWTON_GRID, "waiting": 2}
+    return _Grid(max(centre, 1e-3 * block.w.mean()) * curvature / 2 * _NEWTON_GRID, 2)
 
 
 def _weight(block: Block) -> State:
     return {"weight": block.w.sum()}
 
 
-def _scores(context: Context, problem: Problem, solver: Solver, folds: Folds | None, alphas: Array) -> State:
+def _scores(context: Context, problem: Problem, solver: Solver, folds: Folds | None, alphas: Array) -> _Scores:
     if folds is None:
-        assert isinstance(solver, DenseSolver)
         scores = solver.leave_one_out(context, alphas)
-        return {"scores": scores[None], "converged": np.isfinite(scores)}
+        return _Scores(scores[None], np.isfinite(scores))
     grid = np.repeat(alphas[:, None], problem.rows.targets, axis=1)
 
-    def fold(inner: Context, number: int) -> State:
+    def fold(inner: Context, number: int) -> _Scores:
         _log.info("Fold %d of %d, with alpha from %.3g to %.3g.", number + 1, len(folds.train), grid.min(), grid.max())
         train = solver.rows.map(folds.train[number])
         if problem.survey.active < problem.rows.count and sum_blocks(inner, train, _weight)["weight"] == 0:
             raise InputError("A fold leaves no row with weight to train on. Use fewer folds, or shuffle the rows.")
         if problem.settings.is_ridge:  # the parts' summaries outlive a fold, so they go in the width's scope
-            solution = solver.solve_fold(context, number, folds.train[number], folds.parts, grid)
+            solution = solver.solve_fold(context, number, problem.ridge(train, grid), folds.parts)
         else:
-            solution = newton_path(inner, problem, solver, train, grid)
-        scores = held_out_scores(inner, solver, solver.rows.map(folds.test[number]), solution)
-        return {"scores": scores, "converged": solution.converged.reshape(grid.shape)}
+            solution = newton_path(inner, problem.settings, solver, train, grid)
+        scores = held_out_scores(inner, problem.settings, solver, solver.rows.map(folds.test[number]), solution)
+        return _Scores(scores, solution.converged.reshape(grid.shape))
 
-    results = [context.once(f"scores{number}", partial(fold, number=number)) for number in range(len(folds.train))]
-    return {
-        "scores": np.stack([result["scores"] for result in results]),
-        "converged": np.all([result["converged"] for result in results], axis=0),
-    }
+    results = [
+        once(context, f"scores{number}", _Scores, partial(fold, number=number)) for number in range(len(folds.train))
+    ]
+    return _Scores(np.stack([own.scores for own in results]), np.all([own.converged for own in results], axis=0))
 
 
-def _wants_smaller(found: State, settings: Settings, per_target: bool) -> bool:
-    scores = found["scores"].mean(axis=0)
+def _wants_smaller(found: _Scores, settings: Settings, per_target: bool) -> bool:
+    scores = found.scores.mean(axis=0)
     scores = scores if per_target else scores.mean(axis=1, keepdims=True)
     margin = _LEVEL if metric_name(settings) == "mse" else 0
-    return bool(found["converged"][0].all() and np.any(scores[0] <= (1 - margin) * scores[1:].min(axis=0)))
+    return bool(found.converged[0].all() and np.any(scores[0] <= (1 - margin) * scores[1:].min(axis=0)))
 
 
-def penalty_path(context: Context, problem: Problem, solver: Solver, search: Search, folds: Folds | None) -> State:
-    """The ``grid``, the ``alphas`` tried, their ``scores`` by fold, penalty and target, and which ``converged``.
+def penalty_path(context: Context, problem: Problem, solver: Solver, search: Search, folds: Folds | None) -> Path:
+    """The scores of one width.
 
     An iterative solver's cost rises steeply as the penalty falls, so the low end of a default grid is tried
     in two steps, and only while the score still improves.
     """
-    grid = context.once("grid", lambda inner: _grid(inner, problem, search))
-    alphas, low = grid["alphas"], grid.get("waiting", 0)
+    grid = once(context, "grid", _Grid, lambda inner: _grid(inner, problem, search))
+    alphas, low = grid.alphas, grid.waiting
     step, found = low // 2, _scores(context, problem, solver, folds, alphas[low:])
     while low and _wants_smaller(found, problem.settings, search.alpha_per_target):
         low -= step
         more = _scores(context.within(f"from{low}"), problem, solver, folds, alphas[low : low + step])
-        found = {name: np.concatenate([more[name], found[name]], axis=-2) for name in found}
-    return found | {"alphas": alphas[low:], "grid": alphas}
+        found = _Scores(np.hstack([more.scores, found.scores]), np.vstack([more.converged, found.converged]))
+    return Path(found.scores, found.converged, alphas[low:], alphas)

@@ -2,20 +2,21 @@
 
 import numpy as np
 
-from krr_dask._blocked.passes import sum_blocks
+from krr_dask import _costs as costs
 from krr_dask._data.rows import Block, Rows
 from krr_dask._model.model import class_codes
 from krr_dask._runtime.context import Context
+from krr_dask._runtime.passes import sum_blocks
 from krr_dask._settings import Settings
 from krr_dask._solvers.base import Solution, Solver
 from krr_dask._types import Array, State
 from krr_dask.errors import InputError
-from krr_dask.losses import Logistic, Loss
+from krr_dask.losses import Loss
 
 
 def metric_name(settings: Settings) -> str:
     if settings.classifies:
-        return "log_loss" if settings.has_loss(Logistic) else "error_rate"
+        return "log_loss" if settings.loss_traits.probabilities else "error_rate"
     return "mse" if settings.is_ridge else "loss"
 
 
@@ -31,12 +32,11 @@ def _block_scores(block: Block, loss: Loss, by_error: bool) -> State:
     return {"weight": block.w.sum(), "total": np.tensordot(block.w, values, 1)}
 
 
-def held_out_scores(context: Context, solver: Solver, rows: Rows, solution: Solution) -> Array:
+def held_out_scores(context: Context, settings: Settings, solver: Solver, rows: Rows, solution: Solution) -> Array:
     """The weighted mean score of each penalty and target on the rows that have weight."""
-    settings = solver.settings
     scored = solver.scored(context, rows, solver.image(solution.coefficients), solution.intercept)
     arguments = settings.make_loss(), metric_name(settings) == "error_rate"
-    totals = sum_blocks(context, scored, _block_scores, *arguments, row_seconds=1e-9 * solver.size)
+    totals = sum_blocks(context, scored, _block_scores, *arguments, row_seconds=costs.FUSED_ENTRY * solver.size)
     if totals["weight"] == 0:
         raise InputError("A fold holds out no row that has weight. Use fewer folds, or shuffle the rows.")
     return totals["total"] / totals["weight"]

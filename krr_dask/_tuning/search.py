@@ -3,53 +3,32 @@
 import dataclasses
 import logging
 import warnings
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from krr_dask._blocked.passes import sample
 from krr_dask._data.rows import Block
+from krr_dask._formats.facts import Tuning
 from krr_dask._formats.identity import search_identity
 from krr_dask._model.model import Model
-from krr_dask._plan.exact import CHOLESKY_PENALTIES
-from krr_dask._plan.sizes import Needs, Plan
 from krr_dask._runtime.context import Context
+from krr_dask._runtime.passes import sample
+from krr_dask._runtime.stages import once
 from krr_dask._settings import Search, Settings
 from krr_dask._solvers.base import Solver
-from krr_dask._training.fit import finish, solver_for
-from krr_dask._training.planning import make_plan, shape_of
-from krr_dask._training.problem import Data, prepared
-from krr_dask._tuning.evidence import SAMPLE_ROWS, learned_width
-from krr_dask._tuning.folds import Folds
-from krr_dask._tuning.path import penalty_count, penalty_path
+from krr_dask._solvers.method import Plan
+from krr_dask._training.fit import finish
+from krr_dask._training.problem import Data, Problem, prepared
+from krr_dask._tuning.evidence import Width, learned_width
+from krr_dask._tuning.folds import Folds, Scheme
+from krr_dask._tuning.path import Path, penalty_path
+from krr_dask._tuning.planning import plan_tuning
 from krr_dask._tuning.scores import metric_name
-from krr_dask._types import Array, State
+from krr_dask._types import Array
 from krr_dask.errors import InputError, TuningWarning
 
 _log = logging.getLogger("krr_dask")
-#: Makes the folds; it is given a sample of the rows if it needs their keys.
-FoldMaker = Callable[[Callable[[], Block]], Folds]
-
-
-def plan_tuning(context: Context, data: Data, settings: Settings, search: Search, folds: int) -> Plan:
-    """``folds`` is ignored for leave-one-out, which the dense solver does when no ``cv`` is given."""
-    kernel, shape = shape_of(data, settings, penalty_count(settings, search), folds, tuned=True)
-    if isinstance(settings.length_scale, str) or not (search.alphas or search.lams):
-        size = min(shape.rows, SAMPLE_ROWS)
-        needs = Needs(8 * 8 * size**2 + 4 * size * shape.row_bytes)
-        if not needs.fits(context.budget, 0):
-            raise needs.refusal(context.budget, 0, "Learning a width or a grid of penalties", "Give both")
-    plan = make_plan(context, kernel, settings, shape)
-    if plan.solver == "dense" and search.cv is None and settings.is_ridge:  # sized for its eigendecomposition
-        plan = make_plan(
-            context,
-            kernel,
-            settings,
-            dataclasses.replace(shape, penalties=max(shape.penalties, CHOLESKY_PENALTIES + 1)),
-        )
-    return plan
 
 
 def _warn(message: str) -> None:
@@ -66,102 +45,126 @@ def _report_edge(name: str, chosen: Any, grid: Any) -> None:
                 )
 
 
-def _best(paths: list[State], per_target: bool) -> tuple[int, Array]:
+def _best(paths: list[Path], per_target: bool) -> tuple[int, Array]:
     """The width and each target's penalty. NaN and unconverged scores never win; ties go to the larger penalty."""
     choices = []
     for path in paths:
-        usable = np.where(
-            path["converged"], np.nan_to_num(path["scores"].mean(axis=0), nan=np.inf, posinf=np.inf), np.inf
-        )
+        usable = np.where(path.converged, np.nan_to_num(path.scores.mean(axis=0), nan=np.inf, posinf=np.inf), np.inf)
         usable = usable if per_target else np.broadcast_to(usable.mean(axis=1, keepdims=True), usable.shape)
-        order = np.argsort(-path["alphas"], kind="stable")
+        order = np.argsort(-path.alphas, kind="stable")
         choices.append((usable.min(axis=0).mean(), order[usable[order].argmin(axis=0)]))
     width = int(np.argmin([score for score, _ in choices]))
     if not np.isfinite(choices[width][0]):
         raise InputError("The solver converged for none of the penalties. Add larger ones, or raise tol or max_iter.")
-    return width, paths[width]["alphas"][choices[width][1]]
+    return width, paths[width].alphas[choices[width][1]]
 
 
-def _table(paths: list[State], widths: list[dict[str, Any]], metric: str, weight: float) -> dict[str, list[Any]]:
+def _table(paths: list[Path], widths: list[dict[str, Any]], metric: str, weight: float) -> dict[str, list[Any]]:
     table: dict[str, list[Any]] = {}
     for path, width in zip(paths, widths, strict=True):
-        for position, alpha in enumerate(path["alphas"].tolist()):
-            scores = path["scores"][:, position]
+        for position, alpha in enumerate(path.alphas.tolist()):
+            scores = path.scores[:, position]
             row = {"alpha": alpha, "lam": alpha / weight, **width, metric: float(scores.mean())}
             row |= {
                 f"{metric}_std": float(scores.mean(axis=1).std()),
                 f"{metric}_per_target": scores.mean(axis=0).tolist(),
             }
-            for name, value in (row | {"converged": bool(path["converged"][position].all())}).items():
+            for name, value in (row | {"converged": bool(path.converged[position].all())}).items():
                 table.setdefault(name, []).append(value)
     return table
 
 
-def tune(
-    context: Context,
-    data: Data,
-    settings: Settings,
-    search: Search,
-    make_folds: FoldMaker,
-    identity: Any,
-    fold_count: int,
-) -> Model:
-    """``identity`` tells these folds from others in a checkpoint's name; None lets the dense solver leave one out."""
-    search, settings = search.resolved(settings)
-    plan = plan_tuning(context, data, settings, search, fold_count)
-    extra = [search_identity(search, frozenset({"cv"})), identity]
-    with prepared(context, data, settings, plan, extra) as (context, problem):
-        leave_one_out = identity is None and plan.solver == "dense" and settings.is_ridge and not settings.classifies
-        if problem.survey.active < 2:
-            raise InputError("Tuning needs at least two rows with weight; got n_samples=1.")
-        folds = (
-            None
-            if leave_one_out
-            else make_folds(lambda: sample(context, problem.rows.map(Block.without_features), 100_000, 0))
-        )
-        record: dict[str, Any] = {
-            "metric": metric_name(settings),
-            "cv": "leave-one-out" if folds is None else folds.description,
-        }
-        widths: list[dict[str, Any]] = [{"gamma": gamma} for gamma in search.gammas or []]
-        widths += [{"length_scale": scale} for scale in search.length_scales or []]
-        if isinstance(settings.length_scale, str):
-            learned = context.once("width", lambda inner: learned_width(inner, problem))
-            each = settings.length_scale == "per_feature"
-            widths = [{"length_scale": learned["scales"].tolist() if each else float(learned["scales"][0])}]
-            record |= {"relevance": learned["relevance"].tolist()} if each else {}
-        widths = widths or [{}]
-        candidates = [dataclasses.replace(problem, settings=settings.replace(**width)) for width in widths]
-        for candidate in candidates:
-            candidate.settings.make_kernel(problem.features)
-        solvers: dict[int, Solver] = {}
+def _keys_only(block: Block) -> Block:
+    return block.without_features().replace(y=block.y[:, :0])
 
-        def solver(number: int) -> Solver:
-            if number not in solvers:
-                solvers.clear()  # one at a time, within the plan
-                if len(widths) > 1:
-                    (context.scratch / "tiles").remove()
-                solvers[number] = solver_for(context, candidates[number])
-            return solvers[number]
 
-        def path(inner: Context, number: int) -> State:
-            with context.progress.stage("validation"):
-                return penalty_path(inner, candidates[number], solver(number), search, folds)
+def _draw_apart(problem: Problem, widths: int) -> bool:
+    return widths > 1 and problem.plan.method.draws_by_kernel(problem.settings)
 
-        paths = [context.once(f"width{number}", partial(path, number=number)) for number in range(len(widths))]
-        best, alphas = _best(paths, search.alpha_per_target)
-        if failed := sorted({alpha for path in paths for alpha in path["alphas"][~path["converged"].all(axis=1)]}):
-            _warn(
-                "Left out the penalties at which the system was singular or did not converge: "
-                f"{', '.join(f'{a:.3g}' for a in failed)}."
+
+class _Widths:
+    """The candidate widths as changes to the settings, with a solver for one of them at a time."""
+
+    def __init__(self, context: Context, problem: Problem, search: Search) -> None:
+        self._context, self._solvers, self.learned = context, dict[int, Solver](), dict[str, Any]()
+        self.values: list[dict[str, Any]] = [{"gamma": gamma} for gamma in search.gammas or []]
+        self.values += [{"length_scale": scale} for scale in search.length_scales or []]
+        if isinstance(scale := problem.settings.length_scale, str):
+            width = once(context, "width", Width, partial(learned_width, problem=problem))
+            self.values = [
+                {"length_scale": width.scales.tolist() if scale == "per_feature" else float(width.scales[0])}
+            ]
+            self.learned = {"relevance": width.relevance.tolist()} if scale == "per_feature" else {}
+        self.values = self.values or [{}]
+        self.problems = [dataclasses.replace(problem, settings=problem.settings.replace(**own)) for own in self.values]
+        for candidate in self.problems:  # refuse a bad one before any is tried
+            candidate.settings.bound_kernel(problem.space)
+
+    def solver(self, number: int) -> Solver:
+        if number not in self._solvers:
+            self._solvers.clear()
+            if len(self.values) > 1:
+                (self._context.scratch / "tiles").remove()
+            context = (
+                self._context.within(f"drawn{number}")
+                if _draw_apart(self.problems[number], len(self.values))
+                else self._context
             )
-        _report_edge("alpha", alphas, paths[best].get("grid", paths[best]["alphas"]))
-        for name in widths[best]:
-            _report_edge(name, widths[best][name], [width[name] for width in widths])
-        _log.info("Chose alpha %s.", ", ".join(f"{alpha:.3g}" for alpha in np.unique(alphas)))
-        chosen = candidates[best].settings.replace(
-            lam=None, alpha=alphas.tolist() if search.alpha_per_target else float(alphas[0])
+            self._solvers[number] = self.problems[number].solver(context)
+        return self._solvers[number]
+
+
+def _folds(context: Context, problem: Problem, scheme: Scheme) -> Folds | None:
+    """None for leave-one-out."""
+    if problem.survey.active < 2:
+        raise InputError("Tuning needs at least two rows with weight; got n_samples=1.")
+    if problem.plan.leaves_one_out and problem.plan.request.shape.work.leave_one_out:
+        return None
+    return scheme.make(lambda: sample(context, problem.rows.map(_keys_only), 100_000, 0))
+
+
+def _paths(context: Context, widths: _Widths, search: Search, folds: Folds | None) -> list[Path]:
+    def path(inner: Context, number: int) -> Path:
+        with context.progress.stage("validation"):
+            return penalty_path(inner, widths.problems[number], widths.solver(number), search, folds)
+
+    numbers = range(len(widths.values))
+    return [once(context, f"width{number}", Path, partial(path, number=number)) for number in numbers]
+
+
+def _report(paths: list[Path], widths: list[dict[str, Any]], best: int, alphas: Array) -> None:
+    if failed := sorted({alpha for path in paths for alpha in path.alphas[~path.converged.all(axis=1)]}):
+        _warn(
+            "Left out the penalties at which the system was singular or did not converge: "
+            f"{', '.join(f'{a:.3g}' for a in failed)}."
         )
-        model = finish(context, dataclasses.replace(problem, settings=chosen), solver(best), alphas)
-    record |= {"results": _table(paths, widths, record["metric"], problem.survey.weight), "width": widths[best]}
-    return dataclasses.replace(model, facts=model.facts | {"tuning": record})
+    _report_edge("alpha", alphas, paths[best].grid)
+    for name, value in widths[best].items():
+        _report_edge(name, value, [width[name] for width in widths])
+    _log.info("Chose alpha %s.", ", ".join(f"{alpha:.3g}" for alpha in np.unique(alphas)))
+
+
+def tune(
+    context: Context, data: Data, settings: Settings, search: Search, scheme: Scheme, plans: list[Plan] | None = None
+) -> Model:
+    search, settings = search.resolved(settings)
+    plans = plans or plan_tuning(context, data, settings, search, scheme)
+    extra = [search_identity(search, frozenset({"cv"})), scheme.identity]
+    with prepared(context, data, settings, plans, extra) as (context, problem):
+        if _draw_apart(problem, len(search.gammas or search.length_scales or [])):
+            context = context.within("apart")  # outside it, format 1 has work on the centres of another width
+        folds, widths = _folds(context, problem, scheme), _Widths(context, problem, search)
+        paths = _paths(context, widths, search, folds)
+        best, alphas = _best(paths, search.alpha_per_target)
+        _report(paths, widths.values, best, alphas)
+        alpha = alphas.tolist() if search.alpha_per_target else float(alphas[0])
+        chosen = dataclasses.replace(problem, settings=widths.problems[best].settings.replace(lam=None, alpha=alpha))
+        model = finish(context, chosen, widths.solver(best), alphas)
+    tuning = Tuning(
+        metric=metric_name(settings),
+        cv="leave-one-out" if folds is None else folds.description,
+        results=_table(paths, widths.values, metric_name(settings), problem.survey.weight),
+        width=widths.values[best],
+        **widths.learned,
+    )
+    return dataclasses.replace(model, facts=model.facts.model_copy(update={"tuning": tuning}))

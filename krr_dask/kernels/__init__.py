@@ -1,10 +1,12 @@
-"""Kernels: immutable values that do mathematics on two blocks of rows.
+"""Kernels: values that do mathematics on two blocks of rows.
 
-Subclass :class:`Kernel` for your own, and combine kernels with ``+`` and ``*``.
+Subclass :class:`Kernel` for your own, and combine kernels with ``+`` and ``*``. Each kernel here takes
+``columns=``, the names or positions of the features that it sees.
 """
 
 from krr_dask.kernels._base import Kernel, Product, Scaled, Sum
 from krr_dask.kernels._distance import RBF, Laplacian, Matern
+from krr_dask.kernels._periodic import Periodic
 from krr_dask.kernels._similarity import (
     AdditiveChi2,
     Chi2,
@@ -26,6 +28,7 @@ __all__ = [
     "Laplacian",
     "Linear",
     "Matern",
+    "Periodic",
     "Polynomial",
     "Product",
     "Scaled",

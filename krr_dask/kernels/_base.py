@@ -1,16 +1,21 @@
-"""The kernel protocol, and kernels made from other kernels."""
+"""Kernels as users write them, and kernels made from other kernels."""
 
+import copy
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
-from numbers import Real
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
+from numbers import Integral, Real
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from krr_dask._data.scaler import Scaler
-from krr_dask._tiles.base import FunctionTile, Tile, spans
-from krr_dask._types import Array, Matrix, Precision
+from krr_dask import _costs as costs
+from krr_dask._data.checks import nearest
+from krr_dask._types import Array, Matrix
 from krr_dask.errors import InputError
+from krr_dask.kernels._algebra import Added, Multiple, Multiplied, OnColumns
+from krr_dask.kernels._bound import Blockwise, BoundKernel, Space, Traits, standardized
 
 
 class Kernel(ABC):
@@ -26,7 +31,7 @@ class Kernel(ABC):
 
     def diagonal(self, X: Matrix) -> Array:
         """k(x, x) for each row."""
-        return np.concatenate([np.diag(self._checked(X[rows], X[rows])) for rows in spans(X.shape[0], 32)])
+        return Blockwise(Traits(0), self, self).diagonal(X)
 
     @property
     def positive_definite(self) -> bool:
@@ -43,60 +48,105 @@ class Kernel(ABC):
 
     __rmul__ = __mul__
 
-    def _checked(self, X: Matrix, Z: Matrix) -> Array:
-        values = np.array(self(X, Z), dtype=np.float64)
-        if values.shape != (X.shape[0], Z.shape[0]):
-            raise InputError(
-                f"The kernel {self!r} returned shape {values.shape} for blocks of {X.shape[0]} and {Z.shape[0]} "
-                "rows. It must return one value for each pair of rows."
-            )
-        if not np.isfinite(values).all():
-            raise InputError(f"The kernel {self!r} gave NaN or infinity. Scale the features, or change its parameters.")
-        return values
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The constructor's arguments; with ``deep``, also those of kernels among them, as ``left__length_scale``."""
+        found = {name: getattr(self, name) for name in inspect.signature(type(self)).parameters if hasattr(self, name)}
+        for name, value in list(found.items()):
+            if deep and isinstance(value, Kernel):
+                found |= {f"{name}__{key}": item for key, item in value.get_params().items()}
+        return found
 
-    def _tile(self, X: Matrix, Z: Matrix, precision: Precision = np.float64) -> Tile:
-        return FunctionTile(lambda rows: self._checked(X[rows], Z), X.shape[0], Z.shape[0], precision)
+    def set_params(self, **parameters: Any) -> Self:
+        """Change parameters in place, as scikit-learn does. Fitted models keep their own copy of the kernel."""
+        values = self.get_params(deep=False)
+        for key in sorted(parameters, key=lambda key: key.count("__")):
+            name, _, inner = key.partition("__")
+            if name not in values or (inner and not isinstance(values[name], Kernel)):
+                raise InputError(f"{self!r} has no parameter {key!r}. {nearest(key, self.get_params())}")
+            # A copy, since one kernel may stand in several places.
+            values[name] = copy.copy(values[name]).set_params(**{inner: parameters[key]}) if inner else parameters[key]
+        vars(self).update(vars(type(self)(**values)))
+        return self
 
-    def _entry_seconds(self, features: float) -> float:
-        """Rough time of one float64 entry on one core. Plans use only its ratio to other such constants."""
-        return (12 + 0.06 * features) * 1e-9
+    def __sklearn_clone__(self) -> Self:
+        return copy.deepcopy(self)
 
-    def _gains_from_float32(self) -> bool:
-        return False
-
-    def _feature_map(self) -> Callable[[Matrix], Matrix] | None:
-        """The map phi with k(x, z) = phi(x) . phi(z), if the kernel has an explicit one."""
-        return None
-
-    def _standardized(self, scaler: Scaler) -> "Kernel":
-        """This kernel on standardised features, taking rows in the user's units."""
-        return _Standardized(self, scaler)
+    def _bound(self, space: Space) -> BoundKernel:
+        traits = Traits(costs.BLOCK_ENTRY + costs.FEATURE * space.stored_width, self.positive_definite)
+        return standardized(Blockwise(traits, self, self, self.diagonal), space)
 
 
-@dataclass(frozen=True)
-class _Standardized(Kernel):
-    kernel: Kernel
-    scaler: Scaler
+@dataclass(frozen=True, repr=False)
+class Builtin(Kernel):
+    """A kernel of this package. It supplies ``_form``, from which its values and its fast paths all follow."""
+
+    #: The features that the kernel sees, by name or position; None for all.
+    columns: Sequence[str | int] | None = field(default=None, kw_only=True, repr=False)
+    #: Parameters added since format 1, which a description leaves out while they have these values.
+    _LATER: ClassVar[dict[str, Any]] = {"columns": None}
+
+    def __post_init__(self) -> None:
+        if self.columns is not None:
+            object.__setattr__(self, "columns", checked_columns(self.columns))
+
+    def __repr__(self) -> str:
+        shown = [own.name for own in fields(self) if own.repr] + ["columns"] * (self.columns is not None)
+        return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
+
+    @abstractmethod
+    def _form(self, space: Space) -> BoundKernel:
+        """The kernel on all the features of this space."""
+
+    def _on_columns(self, space: Space) -> BoundKernel:
+        if self.columns is None:
+            return self._form(space)
+        columns = positions(self.columns, space.features)
+        return OnColumns(self._form(space.subset(columns)), columns, space.features)
+
+    def _is_overridden(self) -> bool:
+        return type(self).__call__ is not Builtin.__call__
+
+    def _bound(self, space: Space) -> BoundKernel:
+        if self._is_overridden():
+            return super()._bound(space)
+        bound = self._on_columns(space)
+        bound.traits = replace(bound.traits, positive_definite=self.positive_definite)
+        return bound
 
     def __call__(self, X: Matrix, Z: Matrix) -> Array:
-        return self.kernel(self.scaler.apply(X), self.scaler.apply(Z))
+        if X.shape[1] != Z.shape[1]:
+            raise InputError(f"The two blocks have {X.shape[1]} and {Z.shape[1]} features; they must have the same.")
+        return self._on_columns(Space(X.shape[1])).tile(X, Z).matrix()
 
     def diagonal(self, X: Matrix) -> Array:
-        return self.kernel.diagonal(self.scaler.apply(X))
-
-    def _tile(self, X: Matrix, Z: Matrix, precision: Precision = np.float64) -> Tile:
-        return self.kernel._tile(self.scaler.apply(X), self.scaler.apply(Z), precision)
-
-    def _entry_seconds(self, features: float) -> float:
-        return self.kernel._entry_seconds(features)
-
-    def _feature_map(self) -> Callable[[Matrix], Matrix] | None:
-        inner = self.kernel._feature_map()
-        return None if inner is None else lambda X: inner(self.scaler.apply(X))
+        return super().diagonal(X) if self._is_overridden() else self._on_columns(Space(X.shape[1])).diagonal(X)
 
 
-@dataclass(frozen=True)
-class _Pair(Kernel):
+def checked_columns(given: Any) -> tuple[str | int, ...]:
+    columns = list(given) if np.iterable(given) and not isinstance(given, str) else [given]
+    usable = all(isinstance(own, str | Integral) and not isinstance(own, bool) for own in columns)
+    if not (columns and usable and len(set(columns)) == len(columns)):
+        raise InputError(f"columns must list distinct names or positions of features; got {given!r}.")
+    return tuple(str(own) if isinstance(own, str) else int(own) for own in columns)
+
+
+def positions(columns: Sequence[str | int], features: int) -> Array:
+    for column in columns:
+        if isinstance(column, str):
+            raise InputError(
+                f"The kernel names the column {column!r}, but X has no column names. Pass a data frame, or give "
+                "positions."
+            )
+        if not -features <= column < features:
+            raise InputError(f"The kernel asks for column {column}, but it is given {features}, counted from 0.")
+    found = np.array(columns, np.intp) % features
+    if len(np.unique(found)) < len(found):
+        raise InputError(f"The kernel's columns {list(columns)} hold one feature twice. Give each once.")
+    return found
+
+
+@dataclass(frozen=True, repr=False)
+class _Pair(Builtin):
     left: Kernel
     right: Kernel
 
@@ -104,41 +154,36 @@ class _Pair(Kernel):
     def positive_definite(self) -> bool:
         return self.left.positive_definite and self.right.positive_definite
 
-    def _entry_seconds(self, features: float) -> float:
-        return self.left._entry_seconds(features) + self.right._entry_seconds(features) + 3e-9
-
 
 class Sum(_Pair):
     """``left(x, z) + right(x, z)``; also written ``left + right``."""
 
-    def __call__(self, X: Matrix, Z: Matrix) -> Array:
-        return self.left(X, Z) + self.right(X, Z)
+    def _form(self, space: Space) -> BoundKernel:
+        return Added(self.left._bound(space), self.right._bound(space))
 
 
 class Product(_Pair):
     """``left(x, z) * right(x, z)``; also written ``left * right``."""
 
-    def __call__(self, X: Matrix, Z: Matrix) -> Array:
-        return self.left(X, Z) * self.right(X, Z)
+    def _form(self, space: Space) -> BoundKernel:
+        return Multiplied(self.left._bound(space), self.right._bound(space))
 
 
-@dataclass(frozen=True)
-class Scaled(Kernel):
-    """``factor * kernel(x, z)``; also written ``factor * kernel``."""
+@dataclass(frozen=True, repr=False)
+class Scaled(Builtin):
+    """``factor * kernel(x, z)``; also written ``factor * kernel``. With ``columns``, it restricts any kernel."""
 
     kernel: Kernel
-    factor: float
+    factor: float = 1.0
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if not 0 < self.factor < np.inf:
             raise InputError(f"A kernel can only be multiplied by a positive number, not by {self.factor}.")
-
-    def __call__(self, X: Matrix, Z: Matrix) -> Array:
-        return self.factor * self.kernel(X, Z)
 
     @property
     def positive_definite(self) -> bool:
         return self.kernel.positive_definite
 
-    def _entry_seconds(self, features: float) -> float:
-        return self.kernel._entry_seconds(features) + 2e-9
+    def _form(self, space: Space) -> BoundKernel:
+        return Multiple(self.kernel._bound(space), self.factor)

@@ -1,6 +1,5 @@
 """Kernels of the distance between two rows. They run on the compiled tiles."""
 
-import dataclasses
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -8,28 +7,68 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from krr_dask._data.scaler import Scaler
+from krr_dask import _costs as costs
 from krr_dask._tiles import loops
 from krr_dask._tiles.base import Tile
-from krr_dask._tiles.fused import distance_tile
+from krr_dask._tiles.distance import WIDE_FEATURES, distance_tile
 from krr_dask._types import Array, Matrix, Precision
 from krr_dask.errors import InputError
-from krr_dask.kernels._base import Kernel
+from krr_dask.kernels._base import Builtin
+from krr_dask.kernels._bound import BoundKernel, Space, Traits
 
 _LOG2_E = math.log2(math.e)
 
 
-@dataclass(frozen=True)
-class DistanceKernel(Kernel):
+def keep_positive(kernel: Builtin, name: str) -> None:
+    """Check a parameter that is one positive number or one for each feature, and store it as a float or a tuple."""
+    values = np.asarray(getattr(kernel, name), dtype=float)
+    if values.ndim > 1 or not np.all((values > 0) & np.isfinite(values)):
+        raise InputError(f"{name} must be a positive number, or one per feature; got {getattr(kernel, name)}.")
+    object.__setattr__(kernel, name, tuple(values.tolist()) if values.ndim else float(values))
+
+
+def per_feature(kernel: Builtin, name: str, features: int) -> Array:
+    values = np.asarray(getattr(kernel, name))
+    if values.ndim and len(values) != features:
+        raise InputError(f"{name} has {len(values)} values for {features} features. Give one, or one each.")
+    return np.broadcast_to(values, features)
+
+
+class Radial(BoundKernel):
+    """A profile of the distance between rows, each feature divided by its scale."""
+
+    def __init__(self, kernel: "DistanceKernel", space: Space) -> None:
+        self._kernel, self._scales = kernel, per_feature(kernel, "length_scale", space.features)
+        if space.scaler is not None:
+            self._scales = self._scales * space.scaler.scale
+        self._metric, self._profile, self._factor = kernel._loop()
+        #: Of the norm.
+        self.order = 1 if self._metric == loops.MANHATTAN else 2
+        seconds, stays_sparse = costs.FUSED_ENTRY + costs.FEATURE * space.features, False
+        if space.sparse_width is not None and (stays_sparse := space.features >= WIDE_FEATURES):
+            seconds = float(np.dot(costs.SPARSE_ENTRY[self.order], [1, space.sparse_width]))
+        self.traits = Traits(seconds, fast_in_float32=not stays_sparse, spectrum=self._spectrum, origin_free=True)
+
+    def _spectrum(self, count: int, random: np.random.Generator) -> Array:
+        return self._kernel._spectrum(count, len(self._scales), random) / self._scales
+
+    def slope(self, values: Array, distances: Array) -> Array:
+        """-dk/d(r^2) in the L2 norm, and -dk/dr in the L1 norm."""
+        return self._kernel._slope(values, distances)
+
+    def tile(self, X: Matrix, Z: Matrix, precision: Precision = np.float64) -> Tile:
+        return distance_tile(self._metric, self._profile, X, Z, self._factor / self._scales, precision)
+
+
+@dataclass(frozen=True, repr=False)
+class DistanceKernel(Builtin):
     """A profile of the distance r between rows, each feature divided by its length scale."""
 
     length_scale: float | Sequence[float] = 1.0
 
     def __post_init__(self) -> None:
-        scales = np.asarray(self.length_scale, dtype=float)
-        if scales.ndim > 1 or not np.all((scales > 0) & np.isfinite(scales)):
-            raise InputError(f"length_scale must be a positive number, or one per feature; got {self.length_scale}.")
-        object.__setattr__(self, "length_scale", tuple(scales.tolist()) if scales.ndim else float(scales))
+        super().__post_init__()
+        keep_positive(self, "length_scale")
 
     @abstractmethod
     def _loop(self) -> tuple[int, int, float]:
@@ -41,34 +80,10 @@ class DistanceKernel(Kernel):
 
     @abstractmethod
     def _slope(self, values: Array, distances: Array) -> Array:
-        """-dk/d(r^2) for the L2 kernels, and -dk/dr for the L1 kernel."""
+        """As ``Radial.slope``."""
 
-    def _scales(self, features: int) -> Array:
-        scales = np.asarray(self.length_scale)
-        if scales.ndim and len(scales) != features:
-            raise InputError(f"length_scale has {len(scales)} values for {features} features. Give one, or one each.")
-        return np.broadcast_to(scales, features)
-
-    def __call__(self, X: Matrix, Z: Matrix) -> Array:
-        return self._tile(X, Z).matrix()
-
-    def diagonal(self, X: Matrix) -> Array:
-        return np.ones(X.shape[0])
-
-    def _tile(self, X: Matrix, Z: Matrix, precision: Precision = np.float64) -> Tile:
-        metric, profile, factor = self._loop()
-        if X.shape[1] != Z.shape[1]:
-            raise InputError(f"The two blocks have {X.shape[1]} and {Z.shape[1]} features; they must have the same.")
-        return distance_tile(metric, profile, X, Z, factor / self._scales(X.shape[1]), precision)
-
-    def _entry_seconds(self, features: float) -> float:
-        return (1.2 + 0.06 * features) * 1e-9
-
-    def _gains_from_float32(self) -> bool:
-        return True
-
-    def _standardized(self, scaler: Scaler) -> Kernel:
-        return dataclasses.replace(self, length_scale=tuple(self._scales(len(scaler.scale)) * scaler.scale))
+    def _form(self, space: Space) -> BoundKernel:
+        return Radial(self, space)
 
 
 def _orthogonal_gaussian(count: int, features: int, random: np.random.Generator) -> Array:
@@ -106,7 +121,7 @@ class Laplacian(DistanceKernel):
         return values
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Matern(DistanceKernel):
     """``exp(-t)``, ``(1 + t) exp(-t)`` or ``(1 + t + t^2 / 3) exp(-t)`` for ``nu`` of 0.5, 1.5 or 2.5.
 

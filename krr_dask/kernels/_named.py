@@ -1,23 +1,32 @@
 """From scikit-learn's kernel arguments to a kernel object."""
 
 import math
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from krr_dask import _costs as costs
 from krr_dask._data.checks import nearest
 from krr_dask._data.rows import dense
 from krr_dask._types import Array, Matrix
-from krr_dask.errors import InputError
+from krr_dask.errors import InputError, SettingWarning
 from krr_dask.kernels import _similarity as similarity
 from krr_dask.kernels._base import Kernel
+from krr_dask.kernels._bound import Blockwise, BoundKernel, Space, Traits, standardized
 from krr_dask.kernels._distance import RBF, Laplacian, Matern
 
-DISTANCE_NAMES = ("rbf", "laplacian", "matern")
-GAMMA_NAMES = ("rbf", "laplacian", "poly", "polynomial", "sigmoid", "chi2")
-NAMES = ("linear", *GAMMA_NAMES, "matern", "cosine", "additive_chi2", "tanimoto", "precomputed")
+#: The arguments that shape a named kernel, with their defaults.
+ARGUMENTS: dict[str, Any] = {
+    "gamma": None,
+    "degree": 3,
+    "coef0": 1,
+    "kernel_params": None,
+    "length_scale": None,
+    "nu": 1.5,
+}
 
 
 @dataclass(frozen=True)
@@ -36,8 +45,8 @@ class RowFunction(Kernel):
     def diagonal(self, X: Matrix) -> Array:
         return np.array([self.function(x, x, **self.parameters) for x in X], dtype=float).ravel()
 
-    def _entry_seconds(self, features: float) -> float:
-        return 5e-6
+    def _bound(self, space: Space) -> BoundKernel:
+        return standardized(Blockwise(Traits(costs.ROW_FUNCTION_ENTRY), self, self, self.diagonal), space)
 
 
 @dataclass(frozen=True)
@@ -57,62 +66,114 @@ class Precomputed(Kernel):
     def __call__(self, X: Matrix, Z: Matrix) -> Array:
         return dense(X[:, dense(Z[:, -1:]).ravel().astype(np.intp)])
 
-    def _entry_seconds(self, features: float) -> float:
-        return 3e-9
+    def _bound(self, space: Space) -> BoundKernel:
+        return Blockwise(Traits(costs.GIVEN_ENTRY, precomputed=True), self, self)
+
+
+@dataclass(frozen=True)
+class Family:
+    """What is known of the ``kernel`` argument before the data is."""
+
+    #: The arguments that have an effect. Those that take a ``length_scale`` can also learn it.
+    takes: tuple[str, ...] = ()
+    #: The kernel, from the arguments with gamma's default filled in, and the number of features.
+    make: Callable[[Mapping[str, Any], int], Kernel] | None = None
+    default_gamma: float | None = None
+    precomputed: bool = False
+
+    def gamma(self, given: float | None, features: int) -> float | None:
+        if "gamma" not in self.takes:
+            return None
+        return self.default_gamma or 1 / features if given is None else given
+
+
+def _scale(arguments: Mapping[str, Any], default: Callable[[float], float]) -> Any:
+    """``default`` is a function of one over gamma."""
+    scale = arguments["length_scale"]
+    return default(1 / max(arguments["gamma"] or 0, 1e-150)) if scale is None else scale
+
+
+_POLYNOMIAL = Family(
+    ("gamma", "degree", "coef0"), lambda a, _: similarity.Polynomial(a["gamma"], a["degree"], a["coef0"])
+)
+FAMILIES = {
+    "linear": Family((), lambda *_: similarity.Linear()),
+    "rbf": Family(("gamma", "length_scale"), lambda a, _: RBF(_scale(a, lambda width: math.sqrt(width / 2)))),
+    "laplacian": Family(("gamma", "length_scale"), lambda a, _: Laplacian(_scale(a, float))),
+    "poly": _POLYNOMIAL,
+    "polynomial": _POLYNOMIAL,
+    "sigmoid": Family(("gamma", "coef0"), lambda a, _: similarity.Sigmoid(a["gamma"], a["coef0"])),
+    "chi2": Family(("gamma",), lambda a, _: similarity.Chi2(a["gamma"]), default_gamma=1.0),
+    "matern": Family(("length_scale", "nu"), lambda a, width: Matern(_scale(a, lambda _: math.sqrt(width)), a["nu"])),
+    "cosine": Family((), lambda *_: similarity.Cosine()),
+    "additive_chi2": Family((), lambda *_: similarity.AdditiveChi2()),
+    "tanimoto": Family((), lambda *_: similarity.Tanimoto()),
+    "precomputed": Family((), lambda *_: Precomputed(), precomputed=True),
+}
+
+
+def _from_scikit_learn(kernel: Any) -> bool:
+    return type(kernel).__module__.startswith("sklearn.gaussian_process")
+
+
+def family(kernel: Any) -> Family:
+    if isinstance(kernel, str):
+        return FAMILIES.get(kernel, Family())
+    return Family() if isinstance(kernel, Kernel | dict) or _from_scikit_learn(kernel) else Family(("kernel_params",))
+
+
+def names_taking(argument: str) -> tuple[str, ...]:
+    return tuple(name for name, own in FAMILIES.items() if argument in own.takes)
 
 
 def check_arguments(kernel: Any, gamma: Any, length_scale: Any, kernel_params: Any) -> None:
-    """Refuse arguments that contradict each other, or that would be ignored."""
+    """Refuse arguments that contradict each other."""
     if not isinstance(kernel, str):
-        if not callable(kernel):
+        if not (callable(kernel) or isinstance(kernel, dict)):
             raise InputError(f"kernel must be a name, a Kernel or a function of two rows; got {kernel!r}.")
-    elif kernel not in NAMES:
-        raise InputError(f"Unknown kernel {kernel!r}. {nearest(kernel, NAMES)}")
+    elif kernel == "periodic":
+        raise InputError("The periodic kernel needs its period: kernels.Periodic(24), or {name: periodic, period: 24}.")
+    elif kernel not in FAMILIES:
+        raise InputError(f"Unknown kernel {kernel!r}. {nearest(kernel, FAMILIES)}")
     if gamma is not None and length_scale is not None:
         raise InputError("gamma and length_scale both set the kernel's width. Give only one.")
-    if gamma is not None and (kernel == "matern" or isinstance(kernel, Kernel)):
+    if gamma is not None and (kernel == "matern" or isinstance(kernel, Kernel | dict)):
         raise InputError("The matern kernel and kernel objects take no gamma. Set the kernel's length_scale instead.")
-    if length_scale is not None and kernel not in DISTANCE_NAMES:
-        raise InputError(f"length_scale applies to the kernels {DISTANCE_NAMES}, not to {kernel!r}. Leave it out.")
-    if kernel_params and isinstance(kernel, str | Kernel):
+    if length_scale is not None and "length_scale" not in family(kernel).takes:
+        raise InputError(
+            f"length_scale applies to the kernels {names_taking('length_scale')}, not to {kernel!r}. Leave it out."
+        )
+    if kernel_params and isinstance(kernel, str | Kernel | dict):
         raise InputError("kernel_params go only to a kernel that is a function. Set gamma, degree or coef0 directly.")
 
 
-def make_kernel(
-    kernel: Any,
-    features: int,
-    *,
-    gamma: float | None = None,
-    degree: float = 3,
-    coef0: float = 1,
-    kernel_params: dict[str, Any] | None = None,
-    length_scale: Any = None,
-    nu: float = 1.5,
-) -> Kernel:
-    check_arguments(kernel, gamma, length_scale, kernel_params)
-    if not isinstance(kernel, str):
-        if type(kernel).__module__.startswith("sklearn.gaussian_process"):
+def warn_of_idle_arguments(kernel: Any, arguments: Mapping[str, Any]) -> None:
+    """Scikit-learn ignores these too, so they are no error."""
+    for name, value in arguments.items():
+        if name not in family(kernel).takes and value not in (ARGUMENTS[name], {}):
+            message = f"{name}={value!r} has no effect with the kernel {kernel!r}. Leave it out."
+            warnings.warn(message, SettingWarning, stacklevel=3)
+    if _from_scikit_learn(kernel):
+        parts = [kernel, *kernel.get_params().values()]
+        if noise := [part for part in parts if type(part).__name__ == "WhiteKernel"]:
+            warnings.warn(
+                f"{noise[0]!r} has no effect, since a model adds its noise through the penalty. Take it out of the "
+                "kernel, and add its level to alpha.",
+                SettingWarning,
+                stacklevel=3,
+            )
+
+
+def make_kernel(kernel: Any, features: int, **given: Any) -> Kernel:
+    """``given`` are among ``ARGUMENTS``."""
+    if unknown := given.keys() - ARGUMENTS.keys():
+        raise TypeError(f"Unknown kernel argument {unknown.pop()!r}; there are {', '.join(ARGUMENTS)}.")
+    arguments, own = ARGUMENTS | given, family(kernel)
+    check_arguments(kernel, arguments["gamma"], arguments["length_scale"], arguments["kernel_params"])
+    if own.make is None:
+        if _from_scikit_learn(kernel):
             return BlockFunction(kernel)
-        return kernel if isinstance(kernel, Kernel) else RowFunction(kernel, kernel_params or {})
-    if gamma is not None and not gamma >= 0:
-        raise InputError(f"gamma must be zero or more; got {gamma}.")
-    if gamma is None:
-        gamma = 1.0 if kernel == "chi2" else 1 / features
-    if kernel in DISTANCE_NAMES:
-        if length_scale is None:
-            width = 1 / max(gamma, 1e-150)
-            length_scale = {"rbf": math.sqrt(width / 2), "laplacian": width, "matern": math.sqrt(features)}[kernel]
-        made = Matern(length_scale, nu) if kernel == "matern" else (RBF if kernel == "rbf" else Laplacian)(length_scale)
-        made._scales(features)
-        return made
-    return {
-        "linear": similarity.Linear(),
-        "poly": similarity.Polynomial(gamma, degree, coef0),
-        "polynomial": similarity.Polynomial(gamma, degree, coef0),
-        "cosine": similarity.Cosine(),
-        "sigmoid": similarity.Sigmoid(gamma, coef0),
-        "chi2": similarity.Chi2(gamma),
-        "additive_chi2": similarity.AdditiveChi2(),
-        "tanimoto": similarity.Tanimoto(),
-        "precomputed": Precomputed(),
-    }[kernel]
+        return kernel if isinstance(kernel, Kernel) else RowFunction(kernel, arguments["kernel_params"] or {})
+    if not (arguments["gamma"] or 0) >= 0:
+        raise InputError(f"gamma must be zero or more; got {arguments['gamma']}.")
+    return own.make(arguments | {"gamma": own.gamma(arguments["gamma"], features)}, features)

@@ -1,7 +1,9 @@
 """Kernels of inner products and histograms, on BLAS and scikit-learn."""
 
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from scipy import sparse
@@ -9,35 +11,50 @@ from sklearn.metrics.pairwise import additive_chi2_kernel
 from sklearn.preprocessing import normalize
 from sklearn.utils.extmath import row_norms, safe_sparse_dot
 
+from krr_dask import _costs as costs
 from krr_dask._data.rows import dense
-from krr_dask._types import Array, Matrix
+from krr_dask._tiles.base import Tile
+from krr_dask._tiles.inner import FactoredTile
+from krr_dask._types import Array, Matrix, Precision
 from krr_dask.errors import InputError
-from krr_dask.kernels._base import Kernel
+from krr_dask.kernels._base import Builtin
+from krr_dask.kernels._bound import Blockwise, BoundKernel, Space, Traits, standardized
 
 
 def _inner(X: Matrix, Z: Matrix) -> Array:
     return safe_sparse_dot(X, Z.T, dense_output=True)
 
 
-@dataclass(frozen=True)
-class Linear(Kernel):
+def _unchanged(X: Matrix) -> Matrix:
+    return X
+
+
+class _Factored(BoundKernel):
+    """A product with it costs in proportion to the rows, and not to the entries."""
+
+    def __init__(self, space: Space) -> None:
+        seconds = costs.FEATURE * space.stored_width
+        self.traits = Traits(seconds, feature_map=_unchanged, given_as_map=True, linear=True, origin_free=True)
+
+    def tile(self, X: Matrix, Z: Matrix, precision: Precision = np.float64) -> Tile:
+        return FactoredTile(X, Z, precision)
+
+    def diagonal(self, X: Matrix) -> Array:
+        return row_norms(X, squared=True)
+
+
+class Linear(Builtin):
     """``x . z``."""
 
-    def __call__(self, X: Matrix, Z: Matrix) -> Array:
-        return _inner(X, Z)
-
-    def _feature_map(self) -> Callable[[Matrix], Matrix]:
-        return lambda X: X
+    def _form(self, space: Space) -> BoundKernel:
+        return standardized(_Factored(space), space)
 
 
-@dataclass(frozen=True)
-class FeatureMap(Kernel):
+@dataclass(frozen=True, repr=False)
+class FeatureMap(Builtin):
     """``function(x) . function(z)``, where ``function`` maps a block of rows to a block of features."""
 
     function: Callable[[Matrix], Matrix]
-
-    def __call__(self, X: Matrix, Z: Matrix) -> Array:
-        return _inner(self._features(X), self._features(Z))
 
     def _features(self, X: Matrix) -> Matrix:
         features = self.function(X)
@@ -47,27 +64,44 @@ class FeatureMap(Kernel):
             raise InputError("A feature map must return one row of finite numbers for each row that it is given.")
         return features
 
-    def _feature_map(self) -> Callable[[Matrix], Matrix]:
-        return self._features
+    def _values(self, X: Matrix, Z: Matrix) -> Array:
+        return _inner(self._features(X), self._features(Z))
+
+    def _form(self, space: Space) -> BoundKernel:
+        seconds = costs.BLOCK_ENTRY + costs.FEATURE * space.stored_width
+        traits = Traits(seconds, feature_map=self._features, given_as_map=True)
+        return standardized(Blockwise(traits, self._values, self), space)
 
 
-@dataclass(frozen=True)
-class Cosine(Kernel):
+class _Formula(Builtin):
+    """A kernel that is a NumPy formula on two blocks."""
+
+    _FEATURE_SECONDS: ClassVar[float] = costs.FEATURE
+
+    @abstractmethod
+    def _values(self, X: Matrix, Z: Matrix) -> Array: ...
+
+    def _form(self, space: Space) -> BoundKernel:
+        traits = Traits(costs.BLOCK_ENTRY + self._FEATURE_SECONDS * space.stored_width)
+        return standardized(Blockwise(traits, self._values, self), space)
+
+
+class Cosine(_Formula):
     """``x . z / (|x| |z|)``, and 0 for a row of zeros."""
 
-    def __call__(self, X: Matrix, Z: Matrix) -> Array:
+    def _values(self, X: Matrix, Z: Matrix) -> Array:
         return _inner(normalize(X), normalize(Z))
 
 
-@dataclass(frozen=True)
-class Polynomial(Kernel):
+@dataclass(frozen=True, repr=False)
+class Polynomial(_Formula):
     """``(gamma x . z + coef0) ** degree``."""
 
     gamma: float = 1.0
     degree: float = 3
     coef0: float = 1.0
 
-    def __call__(self, X: Matrix, Z: Matrix) -> Array:
+    def _values(self, X: Matrix, Z: Matrix) -> Array:
         base = self.gamma * _inner(X, Z) + self.coef0
         with np.errstate(invalid="ignore", over="ignore"):
             if self.degree not in (2, 3, 4):
@@ -80,14 +114,14 @@ class Polynomial(Kernel):
         return self.coef0 >= 0 and float(self.degree).is_integer()
 
 
-@dataclass(frozen=True)
-class Sigmoid(Kernel):
+@dataclass(frozen=True, repr=False)
+class Sigmoid(_Formula):
     """``tanh(gamma x . z + coef0)``. Not positive definite."""
 
     gamma: float = 1.0
     coef0: float = 1.0
 
-    def __call__(self, X: Matrix, Z: Matrix) -> Array:
+    def _values(self, X: Matrix, Z: Matrix) -> Array:
         return np.tanh(self.gamma * _inner(X, Z) + self.coef0)
 
     @property
@@ -95,21 +129,21 @@ class Sigmoid(Kernel):
         return False
 
 
-@dataclass(frozen=True)
-class Tanimoto(Kernel):
+class Tanimoto(_Formula):
     """``x . z / (|x|^2 + |z|^2 - x . z)``, and 1 between two rows of zeros."""
 
-    def __call__(self, X: Matrix, Z: Matrix) -> Array:
+    def _values(self, X: Matrix, Z: Matrix) -> Array:
         inner = _inner(X, Z)
         union = row_norms(X, squared=True)[:, None] + row_norms(Z, squared=True) - inner
         return np.divide(inner, union, out=np.ones(inner.shape), where=union > 0)
 
 
-@dataclass(frozen=True)
-class AdditiveChi2(Kernel):
+class AdditiveChi2(_Formula):
     """``-sum((x - z)^2 / (x + z))`` for features of zero or more. Not positive definite."""
 
-    def __call__(self, X: Matrix, Z: Matrix) -> Array:
+    _FEATURE_SECONDS = costs.CHI2_FEATURE
+
+    def _values(self, X: Matrix, Z: Matrix) -> Array:
         X, Z = np.array(dense(X)), np.array(dense(Z))
         if min(X.min(), Z.min()) < 0:
             raise InputError(
@@ -122,18 +156,13 @@ class AdditiveChi2(Kernel):
     def positive_definite(self) -> bool:
         return False
 
-    def _entry_seconds(self, features: float) -> float:
-        return (12 + 2 * features) * 1e-9
 
-
-@dataclass(frozen=True)
-class Chi2(Kernel):
+@dataclass(frozen=True, repr=False)
+class Chi2(_Formula):
     """``exp(-gamma sum((x - z)^2 / (x + z)))`` for features of zero or more."""
 
     gamma: float = 1.0
+    _FEATURE_SECONDS = costs.CHI2_FEATURE
 
-    def __call__(self, X: Matrix, Z: Matrix) -> Array:
-        return np.exp(self.gamma * AdditiveChi2()(X, Z))
-
-    def _entry_seconds(self, features: float) -> float:
-        return AdditiveChi2()._entry_seconds(features)
+    def _values(self, X: Matrix, Z: Matrix) -> Array:
+        return np.exp(self.gamma * AdditiveChi2()._values(X, Z))

@@ -12,10 +12,10 @@ from harness import case, timed
 
 def accounted(data, **settings):
     from krr_dask import KernelRidge
-    from krr_dask._blocked import operator
-    from krr_dask._runtime.runner import local_threads
-    from krr_dask._solvers import exact
-    from krr_dask._solvers.preconditioner import Preconditioner
+    from krr_dask._operators import triangle
+    from krr_dask._runtime.sharing import allowed_threads
+    from krr_dask._solvers.exact import dual
+    from krr_dask._solvers.preconditioners import low_rank
 
     X, y, *_ = load(data)
     warm_up()
@@ -34,14 +34,14 @@ def accounted(data, **settings):
 
         setattr(owner, name, clocked)
 
-    clock(exact, "collect", lambda _: "reading")
-    clock(Preconditioner, "__init__", lambda _: "making the preconditioner")
-    clock(Preconditioner, "__call__", lambda _: "applying it")
-    clock(operator.KernelOperator, "product", lambda _: "Dask and idle threads")
-    clock(operator, "_product_task", lambda arguments: f"{np.dtype(arguments[-1])} tiles")
+    clock(dual, "collect", lambda _: "reading")
+    clock(low_rank.LowRank, "build", lambda _: "making the preconditioner")
+    clock(low_rank._Woodbury, "__call__", lambda _: "applying it")
+    clock(triangle.Triangle, "product", lambda _: "Dask and idle threads")
+    clock(triangle, "_product_task", lambda arguments: f"{np.dtype(arguments[0].precision)} tiles")
     total, _ = timed(lambda: KernelRidge(**settings).fit(X, y))
     for name in ("float32 tiles", "float64 tiles"):
-        seconds[name] /= local_threads()
+        seconds[name] /= allowed_threads(1)
         seconds["Dask and idle threads"] -= seconds[name]
     return {"seconds": total, "stage_seconds": dict(seconds) | {"the rest": total - sum(seconds.values())}}
 

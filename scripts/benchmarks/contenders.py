@@ -72,8 +72,8 @@ def ours(data, estimator="KernelRidge", processes=0, repeats=1, **settings):
     figures = {
         "seconds": seconds,
         "solver": model.solver_,
-        "how": facts["tiles"] or facts["route"],
+        "how": facts.tiles or facts.route,
         "iterations": model.n_iter_,
     }
-    figures |= {"converged": model.converged_, "alpha": facts["alpha"][0], "rank": facts["preconditioner_rank"]}
+    figures |= {"converged": model.converged_, "alpha": facts.alpha[0], "rank": facts.preconditioner_rank}
     return figures | scored(model, X_test, y_test)

@@ -8,13 +8,18 @@ from harness import case, timed
 
 
 def our_product(rows, kernel="rbf", processes=0, features=8):
-    from krr_dask._blocked.operator import KernelOperator
+    from krr_dask._operators.direct import Direct
+    from krr_dask._operators.rows import RowStore
     from krr_dask._runtime.opening import open_context
+    from krr_dask.kernels._binding import bind
+    from krr_dask.kernels._bound import Space
     from krr_dask.kernels._named import make_kernel
 
     X = np.random.default_rng(0).normal(size=(rows, features))
     with workers(processes), open_context() as context:
-        operator = KernelOperator.in_memory(context.runner, make_kernel(kernel, features), X, 2500)
+        operator = Direct(
+            bind(make_kernel(kernel, features), Space(features)), RowStore.in_memory(context.runner, X, 2500)
+        )
         seconds, result = timed(lambda: operator.product(X[:, :1]), 3)
     return {"seconds": seconds, "checksum": float(np.linalg.norm(result))}
 
@@ -49,9 +54,11 @@ def keops_product(rows):
 
 def tile_rate():
     from krr_dask.kernels import RBF
+    from krr_dask.kernels._binding import bind
+    from krr_dask.kernels._bound import Space
 
     X, Z = np.random.default_rng(0).normal(size=(2, 4096, 128))
-    tile = timed(lambda: RBF(11.0)._tile(X, Z).products(Z[:, :1], X[:, :1]), 10)[0]
+    tile = timed(lambda: bind(RBF(11.0), Space(128)).tile(X, Z).products(Z[:, :1], X[:, :1]), 10)[0]
     square = np.ones((2048, 2048))
     return {
         "tile_gflops": 2 * 128 * 4096**2 / tile / 1e9,

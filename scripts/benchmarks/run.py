@@ -20,6 +20,8 @@ for module in (
     "faults",
     "hosts",
     "frames",
+    "composed",
+    "costs",
 ):
     importlib.import_module(module)
 

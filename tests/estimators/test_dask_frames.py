@@ -238,7 +238,7 @@ def test_a_model_of_a_shuffled_frame_is_saved_and_pickled_whole(frame, tmp_path)
 
 @pytest.mark.parametrize("form", ["frame", "array", "zarr"])
 def test_rows_that_change_between_passes_are_refused(tmp_path, monkeypatch, form):
-    from krr_dask._training import fit
+    from krr_dask._training.problem import Problem
 
     def write(table):
         dd.from_pandas(table, npartitions=4).to_parquet(tmp_path / "parts", write_index=False)
@@ -246,8 +246,8 @@ def test_rows_that_change_between_passes_are_refused(tmp_path, monkeypatch, form
 
     write(TABLE)
     X = {"frame": dd.read_parquet(tmp_path / "parts")[FEATURES], "array": da.from_zarr(tmp_path / "X")}
-    solver_for, changed = fit.solver_for, TABLE.assign(b=TABLE.b + 0.1 * (TABLE.index == 200))
-    monkeypatch.setattr(fit, "solver_for", lambda *arguments: write(changed) or solver_for(*arguments))
+    solver, changed = Problem.solver, TABLE.assign(b=TABLE.b + 0.1 * (TABLE.index == 200))
+    monkeypatch.setattr(Problem, "solver", lambda *arguments: write(changed) or solver(*arguments))
     with pytest.raises(InputError, match="changed between two readings"):
         KernelRidge().fit(X.get(form, zarr.open_array(tmp_path / "X")), TABLE.y.to_numpy())
 

@@ -1,6 +1,6 @@
 import pytest
 
-from krr_dask._jobs.config import load_jobs
+from krr_dask._jobs.config.job import load_jobs
 from krr_dask.errors import InputError
 
 JOB = "data:\n  train: d.csv\n  target: 2020\nmodel:\n  lam: 1e-6\n  gamma: 1\noutput: out\n"

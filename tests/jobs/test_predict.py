@@ -5,7 +5,7 @@ import pytest
 import zarr
 
 from krr_dask import KernelRidge, load_model
-from krr_dask._jobs import spool
+from krr_dask._jobs.predict import spool
 from krr_dask._model.predict import Predictor
 from krr_dask._tables import writers
 from tests.conftest import houses

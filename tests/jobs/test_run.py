@@ -10,7 +10,7 @@ from sklearn import metrics as reference
 from sklearn.model_selection import TimeSeriesSplit
 
 from krr_dask import load_model
-from krr_dask._jobs import ingest
+from krr_dask._jobs.ingest import staging
 from tests.conftest import houses
 from tests.reference import rbf, ridge
 
@@ -269,10 +269,10 @@ def test_the_report_is_self_contained_and_keeps_users_text_as_text(space):
 
 
 def test_a_batch_goes_on_after_a_failure_and_shares_parsed_data_and_tiles(space, monkeypatch):
-    from krr_dask._blocked.tile_store import TileStore
+    from krr_dask._operators.tile_store import TileStore
 
-    parses, tiles, parse, tile = [], [], ingest.parse, TileStore.tile
-    monkeypatch.setattr(ingest, "parse", lambda *arguments: parses.append(1) or parse(*arguments))
+    parses, tiles, parse, tile = [], [], staging.parse, TileStore.tile
+    monkeypatch.setattr(staging, "parse", lambda *arguments: parses.append(1) or parse(*arguments))
     monkeypatch.setattr(TileStore, "tile", lambda self, i, j, make: tile(self, i, j, lambda: tiles.append(1) or make()))
     sweep = space.job("sweep.yaml", model={"tiles": "zarr", "solver": "cg"}, sweep={"model.alpha": [0.1, 1, 10]})
     bad = space.job("bad.yaml", data={"target": "nothing"}, output="bad")

@@ -15,6 +15,8 @@ from sklearn.metrics.pairwise import pairwise_kernels
 
 from krr_dask import kernel_matrix, kernels
 from krr_dask.errors import InputError
+from krr_dask.kernels._binding import bind
+from krr_dask.kernels._bound import Space
 from tests import user_code
 from tests.reference import rbf
 
@@ -22,6 +24,13 @@ DISTANCE = [
     (kernels.RBF(1.7), lambda X, Z: rbf(X, Z, 0.5 / 1.7**2)),
     (kernels.Laplacian(4.0), lambda X, Z: np.exp(-cdist(X, Z, "cityblock") / 4)),
     *((kernels.Matern(2.0, nu), SklearnMatern(2.0, nu=nu)) for nu in (0.5, 1.5, 2.5)),
+]
+(A, a), (B, b), (C, c) = DISTANCE[:3]
+COMPOSED = [
+    (0.5 * A, lambda X, Z: 0.5 * a(X, Z)),
+    (0.3 * (A + B) * (C + 0.5 * A * B), lambda X, Z: 0.3 * (a(X, Z) + b(X, Z)) * (c(X, Z) + a(X, Z) * b(X, Z) / 2)),
+    (C + 0.01 * kernels.Linear() * A + 0.1 * kernels.Linear(), lambda X, Z: c(X, Z) + X @ Z.T * (a(X, Z) / 100 + 0.1)),
+    (kernels.Laplacian(4.0, columns=[0]) * A, lambda X, Z: b(X[:, :1], Z[:, :1]) * a(X, Z)),
 ]
 
 
@@ -39,9 +48,9 @@ def test_tanimoto_is_jaccard_similarity_on_bits():
     np.testing.assert_allclose(kernel_matrix(X, kernel="tanimoto").compute(), 1 - cdist(X, X, "jaccard"), atol=1e-15)
 
 
-@settings(max_examples=40, deadline=None, derandomize=True)
+@settings(max_examples=60, deadline=None, derandomize=True)
 @given(
-    st.sampled_from(DISTANCE),
+    st.sampled_from(DISTANCE + COMPOSED),
     st.integers(1, 700),
     st.integers(1, 700),
     st.sampled_from([1, 3, 8, 40, 70, 300]),
@@ -52,7 +61,8 @@ def test_every_tile_operation_matches_numpy_at_any_shape(pair, rows, columns, fe
     (kernel, reference), (dtype, error), random = pair, precision, np.random.default_rng(rows)
     X, Z = (random.normal(size=(count, features)) / np.sqrt(features) for count in (rows, columns))
     v, u, w = random.normal(size=(columns, width)), random.normal(size=(rows, width)), random.random(rows)
-    K, tile = reference(X, Z), kernel._tile(X, Z, dtype)
+    bound = bind(kernel, Space(features))
+    K, tile = reference(X, Z), bound.tile(X, Z, dtype)
 
     def close(actual, expected, terms):
         np.testing.assert_allclose(actual, expected, rtol=0, atol=error * terms)
@@ -60,7 +70,7 @@ def test_every_tile_operation_matches_numpy_at_any_shape(pair, rows, columns, fe
     close(tile.matrix(), K, 1)
     close(np.vstack(tile.products(v, u)), np.vstack([K @ v, K.T @ u]), 30)
     close(tile.normal_product(v, u, w), K.T @ (w[:, None] * (K @ v + u)), 30 * rows)
-    close(kernel._tile(X, X, dtype).symmetric_product(u), reference(X, X) @ u, 30)
+    close(bound.tile(X, X, dtype).symmetric_product(u), reference(X, X) @ u, 30)
 
 
 @pytest.mark.parametrize(("kernel", "reference"), DISTANCE)
@@ -126,15 +136,29 @@ def test_results_hold_on_a_generic_processor(tmp_path):
     code = """
 import numpy as np
 from krr_dask.kernels import Matern
+from krr_dask.kernels._binding import Space, bind
 from sklearn.gaussian_process.kernels import Matern as Reference
 X = np.random.default_rng(0).normal(size=(150, 5))
-print(np.abs(Matern(2.0)._tile(X, X).symmetric_product(X) - Reference(2.0)(X) @ X).max())
+print(np.abs(bind(Matern(2.0), Space(5)).tile(X, X).symmetric_product(X) - Reference(2.0)(X) @ X).max())
 """
     generic = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": str(tmp_path)}
     assert float(subprocess.check_output([sys.executable, "-c", code], env=os.environ | generic)) < 1e-12
 
 
-def test_a_no_data_value_at_the_edge_of_float32_is_just_far_away():
-    Z = np.random.default_rng(0).normal(size=(70, 3))
-    tile = kernels.RBF()._tile(np.array([[-3.4e38, 0, 0]]), Z, np.float32)
-    np.testing.assert_allclose(tile.matrix(), 0, atol=1e-15)
+@pytest.mark.parametrize(("kernel", "reference"), DISTANCE)
+@pytest.mark.parametrize("far", [99999999, -1e12, 3.4e38, 1e150])
+@pytest.mark.parametrize("features", [3, 300])
+def test_far_values_leave_every_other_entry_as_it_was(kernel, reference, far, features):
+    X = np.random.default_rng(0).normal(size=(70, features)) / np.sqrt(features)
+    bound, near = bind(kernel, Space(features)), X.copy()
+    for count in (1, 50):  # a stray one, and so many that the near rows are the strays
+        X[:count, 0] = far
+        expected = np.where(X[:, :1] == X[:, 0], 1, (X[:, :1] != far) & (X[:, 0] != far))
+        expected = expected * reference(*[np.where(far == X, 0, X)] * 2)
+        for form, precision, error in (
+            (np.array, np.float64, 1e-12),
+            (np.array, np.float32, 1e-5),
+            (sparse.csr_matrix, np.float64, 1e-12),
+        ):
+            np.testing.assert_allclose(bound.tile(form(X), form(X), precision).matrix(), expected, atol=error)
+            np.testing.assert_allclose(bound.tile(form(X[:count]), form(near), precision).matrix(), 0, atol=error)

@@ -13,12 +13,15 @@ import pytest
 from distributed import Client, LocalCluster
 
 from krr_dask import KernelClassifier, KernelRidge, KernelRidgeCV
-from krr_dask._blocked import passes
-from krr_dask._blocked.operator import KernelOperator
+from krr_dask._operators.direct import Direct
+from krr_dask._operators.rows import RowStore
+from krr_dask._runtime import passes
 from krr_dask._runtime.journal import Journal
 from krr_dask._runtime.opening import open_context
 from krr_dask.errors import ClusterError
 from krr_dask.kernels import RBF as GaussianKernel
+from krr_dask.kernels._binding import bind
+from krr_dask.kernels._bound import Space
 from tests.conftest import free_port, listening, wait_until
 from tests.reference import rbf, smooth_data
 
@@ -73,13 +76,15 @@ def test_the_vectors_sent_in_a_long_pass_grow_as_the_rows_do(monkeypatch):
 
         def counted(function, tasks):
             tasks = list(tasks)
-            sent[rows] += sum(len(vector) for task in tasks for vector in task[4].values())
+            sent[rows] += sum(len(vector) for task in tasks for vector in task[3].values())
             return stream(function, tasks)
 
         monkeypatch.setattr(context.runner, "stream", counted)
         for rows in sent:
             own = points[:rows]
-            found = KernelOperator.in_memory(context.runner, GaussianKernel(1.0), own, 125).product(own[:, :1])
+            found = Direct(bind(GaussianKernel(1.0), Space(6)), RowStore.in_memory(context.runner, own, 125)).product(
+                own[:, :1]
+            )
             np.testing.assert_allclose(found[:50], rbf(own[:50], own, 0.5) @ own[:, :1], atol=1e-11)
     assert 0 < sent[8000] < 5 * sent[2000]
 

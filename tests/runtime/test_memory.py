@@ -21,8 +21,8 @@ y = np.random.default_rng(0).normal(size=rows)
 model = KernelRidge(**{"kernel": "rbf", "fit_intercept": True, "tol": 1e-3} | settings)
 model.fit(X[:600], y[:600])  # loads the compiled loops
 
-plans, make_plan = [], fit.make_plan
-fit.make_plan = lambda *arguments: plans.append(make_plan(*arguments)) or plans[-1]
+plans, plan_fit = [], fit.plan_fit
+fit.plan_fit = lambda *arguments: plans.append(plan_fit(*arguments)) or plans[-1]
 
 def kilobytes(name):
     return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
@@ -30,7 +30,7 @@ def kilobytes(name):
 open("/proc/self/clear_refs", "w").write("5")  # resets the recorded peak
 before = kilobytes("VmRSS")
 model.fit(X, y)
-print(1024 * (kilobytes("VmHWM") - before), plans[0].memory)
+print(1024 * (kilobytes("VmHWM") - before), plans[0][0].cost.memory)
 """
 
 

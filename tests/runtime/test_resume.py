@@ -5,16 +5,21 @@ import random
 import signal
 import subprocess
 import time
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.linear_model import Ridge
 
-from krr_dask import KernelClassifier, KernelRidge, KernelRidgeCV
-from krr_dask._blocked import passes
+from krr_dask import KernelClassifier, KernelRegressor, KernelRidge, KernelRidgeCV
 from krr_dask._data.location import Location
-from krr_dask._jobs import lease, spool
+from krr_dask._jobs import lease
+from krr_dask._jobs.predict import spool
+from krr_dask._runtime import passes
 from krr_dask._runtime.journal import Journal
+from krr_dask._solvers.features import pivots
+from krr_dask._training import planning
 from krr_dask.errors import InputError, StorageError
 from tests.conftest import free_port, houses, listening, wait_until
 from tests.reference import smooth_data
@@ -40,7 +45,7 @@ class Recorder:
                     raise self.error
 
         monkeypatch.setattr(Journal, "record", recording)
-        monkeypatch.setattr(passes, "TASK_SECONDS", 0.002)
+        monkeypatch.setattr(passes, "task_count", lambda seconds, threads, most: 1000 * most)
 
     def stop_at(self, ending, count):
         self.names.clear()
@@ -68,17 +73,108 @@ def recorder(monkeypatch):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_each_stage_resumes_to_the_same_answer_with_less_work(tmp_path, recorder, model, stage, count):
+def test_each_stage_resumes_to_the_same_answer_and_repeats_nothing(tmp_path, recorder, model, stage, count):
     y = Y > 0 if isinstance(model, KernelClassifier) else Y
     expected = model.set_params(work_dir=tmp_path).fit(X, y)._model.coefficients
     whole = recorder.names.copy()
     recorder.stop_at(stage, count)
     with pytest.raises(KeyboardInterrupt):
         model.fit(X, y)
-    recorder.names.clear()
     np.testing.assert_allclose(model.fit(X, y)._model.coefficients, expected, atol=1e-7 * np.abs(expected).max())
-    assert len(recorder.names) < len(whole)
+    assert recorder.names == whole  # before and after the interruption: no step is taken twice
     assert not list(tmp_path.iterdir())
+
+
+NYSTROM = RBF | {"solver": "nystrom", "n_components": 40}
+WIDTHS = {"alphas": [0.01, 1], "gammas": [1e-4, 0.2, 5], "cv": 2, "solver": "nystrom", "random_state": 0}
+
+
+@pytest.mark.filterwarnings("ignore::krr_dask.errors.TuningWarning")
+@pytest.mark.parametrize(
+    ("model", "rows"),
+    [
+        (KernelRidge(0.1, solver="cg", tol=1e-9, fit_intercept=True, **RBF), 900),
+        (KernelRidge(0.1, route="cg", tol=1e-9, **NYSTROM), 2100),
+        (KernelRidge(0.1, **NYSTROM | {"solver": "random_features"}), 2100),
+        (KernelRidgeCV(centers="rpcholesky", n_components=60, **WIDTHS), 500),
+        (KernelRidgeCV(n_components=30, route="cg", tol=1e-9, **WIDTHS), 300),
+        (KernelRidgeCV(length_scale="per_feature", random_state=0), 80),
+        (KernelRegressor(loss="huber", tol=1e-12, **NYSTROM), 1100),
+        (KernelClassifier(loss="hinge", tol=1e-9, **RBF), 100),
+    ],
+    ids=["cg", "sketched", "fourier", "pivoted-widths", "widths", "scales", "huber", "hinge"],
+)
+def test_no_work_dir_and_no_interruption_changes_the_answer(tmp_path, recorder, model, rows):
+    def answer():
+        model.fit(X[:rows], Y[:rows] > 0 if isinstance(model, KernelClassifier) else Y[:rows])
+        return getattr(model, "decision_function", model.predict)(X[-50:])
+
+    expected = answer()
+    model.set_params(work_dir=tmp_path)
+    np.testing.assert_allclose(answer(), expected, atol=1e-7)
+    # One run is stopped after every checkpoint in turn, and others once each, at random.
+    for stops in (range(1, len(recorder.names) + 1), *zip(random.Random(0).sample(range(1, len(recorder.names)), 2))):
+        recorder.names.clear()
+        for stop in stops:
+            recorder.stop = lambda stop=stop: len(recorder.names) >= stop
+            with suppress(KeyboardInterrupt):
+                answer()
+        recorder.stop = lambda: False
+        np.testing.assert_allclose(answer(), expected, atol=1e-7)
+
+
+def test_a_fit_goes_on_by_the_route_that_it_began_on(tmp_path, recorder, monkeypatch):
+    model = KernelRidge(0.1, work_dir=tmp_path, **NYSTROM)
+    recorder.stop_at("summary", 2)
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(X, Y)
+    monkeypatch.setattr(planning, "choose", lambda request, choose=planning.choose: choose(request)[::-1])
+    facts = model.fit(X, Y)._model.facts
+    assert (facts.route, facts.resumed_from) == ("gram", 2)
+    assert model.fit(X, Y)._model.facts.route == "cg"
+
+
+@pytest.mark.parametrize("lost", [False, True])
+@pytest.mark.parametrize(
+    ("model", "stage"),
+    [
+        (KernelRidge(0.01, route="gram", tol=1e-12, **NYSTROM), "summary"),
+        (KernelRidge(1, route="gram", **NYSTROM), "summary"),
+        (KernelRidge(0.1, route="cg", tol=1e-10, **NYSTROM), "cg"),
+        (KernelRidgeCV([0.1, 1], cv=2, **NYSTROM), "summary"),
+    ],
+    ids=["whitened", "late", "sketched", "tuned"],
+)
+@pytest.mark.filterwarnings("ignore::krr_dask.errors.TuningWarning")
+def test_a_fit_resumes_where_rounding_orders_the_centres_otherwise(tmp_path, recorder, monkeypatch, model, stage, lost):
+    def answer():
+        return np.append(model.fit(X, Y).predict(X), getattr(model, "cv_results_", {}).get("mse", []))
+
+    def nudged(matrix, *arguments, whiten=pivots.pivoted_whitener):
+        matrix[-1, -1] *= 1 + 1e-13
+        return whiten(matrix, *arguments)
+
+    expected = answer()
+    model.set_params(work_dir=tmp_path)
+    recorder.stop_at(stage, 2)
+    with pytest.raises(KeyboardInterrupt):
+        answer()
+    if lost:
+        next(tmp_path.glob("*/checkpoints/order-*")).unlink()
+    monkeypatch.setattr(pivots, "pivoted_whitener", nudged)
+    np.testing.assert_allclose(answer(), expected, atol=1e-7)
+    assert model._model.facts.resumed_from > 0 or (lost and isinstance(model, KernelRidgeCV))
+    model.set_params(work_dir=None)
+
+
+def test_work_that_followed_from_a_lost_seed_is_not_used(tmp_path, recorder):
+    model = KernelRidge(0.1, kernel="rbf", solver="random_features", n_components=100, work_dir=tmp_path)
+    recorder.stop_at("summary", 2)
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(X, Y)
+    next(tmp_path.glob("*/checkpoints/seed@*")).write_bytes(b"")
+    features = np.sqrt(2 / 100) * model.fit(X, Y)._model.basis.tile(X).matrix()
+    np.testing.assert_allclose(model.predict(X), Ridge(0.1, fit_intercept=False).fit(features, Y).predict(features))
 
 
 def test_a_loss_with_kinks_resumes_in_mid_narrowing(tmp_path, recorder):
@@ -88,7 +184,7 @@ def test_a_loss_with_kinks_resumes_in_mid_narrowing(tmp_path, recorder):
     with pytest.raises(KeyboardInterrupt):
         model.fit(X[:1000], Y[:1000] > 0)
     np.testing.assert_allclose(model.fit(X[:1000], Y[:1000] > 0).decision_function(X), expected, atol=2e-5)
-    assert model._model.facts["resumed_from"] == 12
+    assert model._model.facts.resumed_from == 12
 
 
 def test_a_damaged_checkpoint_falls_back_and_other_data_starts_afresh(tmp_path, recorder):
@@ -96,12 +192,12 @@ def test_a_damaged_checkpoint_falls_back_and_other_data_starts_afresh(tmp_path, 
     recorder.stop_at("cg", 4)
     with pytest.raises(KeyboardInterrupt):
         model.fit(X, Y)
-    assert model.fit(X, np.append(Y[:-1], 0))._model.facts["resumed_from"] == 0
+    assert model.fit(X, np.append(Y[:-1], 0))._model.facts.resumed_from == 0
     newest = max(tmp_path.glob("*/checkpoints/final.cg@*"))
     content = bytearray(newest.read_bytes())
     content[1000] ^= 1
     newest.write_bytes(content)
-    assert model.fit(X, Y)._model.facts["resumed_from"] == 3
+    assert model.fit(X, Y)._model.facts.resumed_from == 3
     assert model.converged_
 
 
@@ -210,15 +306,14 @@ def test_input_work_and_output_on_object_storage(space, bucket, recorder, monkey
     assert (bucket / "parts").names() == ["predictions-000000.parquet"]
 
 
-def test_a_lease_from_another_host_holds_while_it_is_renewed(bucket, monkeypatch):
-    monkeypatch.setattr(lease, "RENEW_SECONDS", 0.2)
-    monkeypatch.setattr(lease, "EXPIRY_SECONDS", 3)
-    monkeypatch.setattr(lease, "_host", lambda: "elsewhere")
-    with lease.Lease(bucket / "out") as first:
-        monkeypatch.setattr(lease, "_host", lambda: "here")
-        with pytest.raises(InputError, match="on elsewhere"), lease.Lease(bucket / "out"):
+def test_a_lease_from_another_host_holds_while_it_is_renewed(bucket):
+    def held_on(host):
+        return lease.Lease(bucket / "out", host=host, renew_seconds=0.2, expiry_seconds=3)
+
+    with held_on("elsewhere") as first:
+        with pytest.raises(InputError, match="on elsewhere"), held_on("here"):
             pass
         first._stop.set()  # as if its host had died
         time.sleep(0.3)
-        with lease.Lease(bucket / "out"), pytest.raises(StorageError, match="taken over"):
+        with held_on("here"), pytest.raises(StorageError, match="taken over"):
             first.confirm()

@@ -4,11 +4,14 @@ from scipy import sparse
 from scipy.linalg import LinAlgWarning
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.kernel_ridge import KernelRidge as SklearnKernelRidge
-from sklearn.linear_model import Ridge
+from sklearn.linear_model import LinearRegression, Ridge
+from sklearn.metrics import euclidean_distances
 
-from krr_dask import KernelRidge
+from krr_dask import KernelRidge, KernelRidgeCV, kernels
 from krr_dask._linalg import factor
-from krr_dask._solvers import low_rank
+from krr_dask._operators import rows
+from krr_dask._solvers.preconditioners import factor as low_rank
+from krr_dask._training import problem
 from krr_dask.errors import InputError
 from tests import user_code
 from tests.reference import EXACT_MODELS, every_row_solvers, rbf, ridge, smooth_data
@@ -113,7 +116,7 @@ def test_standardising_is_weighted_and_spares_constants_and_sparsity(form, kerne
     np.testing.assert_allclose(model.predict(form(X)), expected, atol=1e-8)
 
 
-def test_rows_and_the_factor_spill_when_they_exceed_the_budget(tmp_path, monkeypatch):
+def test_the_factor_spills_when_it_exceeds_the_budget(tmp_path, monkeypatch):
     X, y = smooth_data(30_000, 8)
     X, y, reads, load = X[:9000], y[:9000], [], low_rank._Filed.load
     monkeypatch.setattr(low_rank._Filed, "load", lambda self: reads.append(self.file) or load(self))
@@ -124,10 +127,75 @@ def test_rows_and_the_factor_spill_when_they_exceed_the_budget(tmp_path, monkeyp
     assert np.abs(tight.predict(X[:500]) - KernelRidge(**arguments).fit(X, y).predict(X[:500])).max() < 2e-5
 
 
+def test_rows_spill_when_they_exceed_the_budget(tmp_path, monkeypatch):
+    (X, y), reads, load = smooth_data(1500, 4000), set(), rows._Spilled.load
+    monkeypatch.setattr(rows._Spilled, "load", lambda self: reads.add(self.file.name) or load(self))
+    model = KernelRidge(0.1, kernel="rbf", solver="cg", block_size=100, memory_limit="150MB", work_dir=tmp_path)
+    K = np.exp(-euclidean_distances(X, squared=True) / 4000)
+    np.testing.assert_allclose(model.fit(X, y).predict(X[:50]), K[:50] @ ridge(K, y, 0.1)[0], atol=2e-5)
+    assert len(reads) == 15
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("kernel", ["linear", kernels.Linear()], ids=repr)
 @pytest.mark.parametrize("solver", ["dense", "cg", "nystrom", "primal"])
-def test_the_linear_kernel_with_a_column_of_timestamps(solver):
+def test_the_linear_kernel_with_a_column_of_timestamps(solver, kernel):
     X, y = smooth_data(100)
     X[:, 0] += 1.7e9
-    model, expected = KernelRidge(fit_intercept=True, solver=solver, tol=1e-9).fit(X, y), Ridge().fit(X, y).predict(X)
+    model = KernelRidge(kernel=kernel, fit_intercept=True, solver=solver, tol=1e-9).fit(X, y)
+    expected = Ridge().fit(X, y).predict(X)
     np.testing.assert_allclose(model.predict(X), expected, atol=1e-5)
     np.testing.assert_allclose(X @ model.coef_ + model.intercept_, expected, atol=1e-5)
+
+
+def test_a_linear_term_in_a_sum_with_a_column_of_timestamps():
+    X, y = smooth_data(100)
+    K = rbf(X, X, 0.5) + 2 * X @ X.T
+    (c, b), X = ridge(K, y, 1, intercept=True), X + [1.7e9, 0, 0, 0]
+    model = KernelRidge(kernel=kernels.RBF() + 2 * kernels.Linear(), fit_intercept=True).fit(X, y)
+    np.testing.assert_allclose(model.predict(X), K @ c + b, atol=1e-5)
+
+
+@pytest.mark.parametrize("intercept", [False, True])
+def test_duplicate_sites_without_a_penalty_converge_to_their_means(intercept):
+    model = KernelRidge(0, kernel="rbf", gamma=1, fit_intercept=intercept)
+    with pytest.warns(LinAlgWarning):
+        model.fit([[0], [0], [1], [2]], [1, 3, 2, 4], [1, 3, 1, 1])
+    assert model.converged_
+    assert model.predict([[0], [1], [2]]) == pytest.approx([2.5, 2, 4])
+
+
+def test_a_kernel_of_low_rank_without_a_penalty_is_least_squares():
+    X, y = smooth_data(50)
+    with pytest.warns(LinAlgWarning):
+        model = KernelRidge(0, solver="dense", fit_intercept=True).fit(X + 2, y + 7)
+    assert model.converged_
+    np.testing.assert_allclose(model.predict(X), LinearRegression().fit(X + 2, y + 7).predict(X), atol=1e-9)
+
+
+def test_a_direct_solver_that_misses_tol_advises_only_what_can_help():
+    X, y = smooth_data(300, 1)
+    with pytest.warns(LinAlgWarning), pytest.warns(ConvergenceWarning, match=r"rounding.*Raise the penalty or tol\.$"):
+        assert not KernelRidge(0, kernel="rbf").fit(X, y).converged_
+
+
+def planned(model, rows, targets, monkeypatch):
+    monkeypatch.setattr(problem, "announce", lambda plan, _: {}[plan.method.name])
+    with pytest.raises(KeyError) as stopped:
+        model.fit(*smooth_data(rows, targets=targets))
+    return stopped.value.args[0]
+
+
+@pytest.mark.parametrize(
+    ("model", "targets", "solver"),
+    [
+        (KernelRidge(0, kernel="rbf"), 2, "dense"),
+        (KernelRidge([0, 0], kernel="rbf"), 2, "dense"),
+        (KernelRidge(lam=[1, 0], kernel="rbf"), 2, "dense"),
+        (KernelRidge([1, 2], kernel="rbf"), 2, "cg"),
+        (KernelRidgeCV(np.logspace(-2, 3, 11), gamma=1, cv=5), 1000, "dense"),
+        (KernelRidgeCV(np.logspace(-2, 3, 11), gamma=1, cv=5), 1, "cg"),
+    ],
+)
+def test_auto_factorises_without_a_penalty_and_for_many_targets(model, targets, solver, monkeypatch):
+    assert planned(model, 3200, targets, monkeypatch) == solver

@@ -5,7 +5,7 @@ from sklearn.kernel_approximation import Nystroem
 from sklearn.linear_model import LinearRegression, Ridge
 
 from krr_dask import KernelRidge, kernel_matrix, kernels
-from krr_dask._plan import choice
+from krr_dask._solvers import choice
 from krr_dask.errors import ApproximationWarning, InputError
 from tests import user_code
 from tests.reference import rbf, ridge, smooth_data

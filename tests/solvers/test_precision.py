@@ -10,23 +10,23 @@ from sklearn.kernel_approximation import Nystroem
 from sklearn.linear_model import Ridge
 
 from krr_dask import KernelRidge
-from krr_dask._blocked.operator import KernelOperator
-from krr_dask._plan import choice
-from krr_dask._solvers.low_rank import LowRankFactor
-from krr_dask._solvers.one_pass import GramSolver
+from krr_dask._operators.direct import Direct
+from krr_dask._solvers.features.one_pass import GramSolver
+from krr_dask._solvers.preconditioners.factor import LowRankFactor
+from krr_dask._solvers.preconditioners.low_rank import LowRank
 from tests.reference import rbf, smooth_data
 
 
 @pytest.fixture
 def used(monkeypatch):
     """The number of products in each precision, and the bytes in an entry of each panel."""
-    products, panels, product, extend = Counter(), [], KernelOperator.product, LowRankFactor.extend
+    products, panels, product, extend = Counter(), [], Direct._tiles, LowRankFactor.extend
 
-    def counted(operator, vectors, precision=np.float64):
-        products[precision] += 1
-        return product(operator, vectors, precision)
+    def counted(operator, accuracy):
+        products[(tiles := product(operator, accuracy)).precision] += 1
+        return tiles
 
-    monkeypatch.setattr(KernelOperator, "product", counted)
+    monkeypatch.setattr(Direct, "_tiles", counted)
     monkeypatch.setattr(LowRankFactor, "extend", lambda self, *a: panels.append(self.entry_bytes) or extend(self, *a))
     return products, panels
 
@@ -52,8 +52,8 @@ def test_a_smooth_kernel_at_a_tiny_penalty_soon_turns_to_float64(used):
 
 
 def test_a_factor_short_of_memory_is_halved(used, monkeypatch):
-    (X, y), (_, panels), plan_cg = smooth_data(3000, 8), used, choice.plan_cg
-    monkeypatch.setattr(choice, "plan_cg", lambda *a: replace(plan_cg(*a), factor_bytes=12e6, max_rank=1500))
+    (X, y), (_, panels), plan = smooth_data(3000, 8), used, LowRank.plan
+    monkeypatch.setattr(LowRank, "plan", lambda *a: replace(plan(*a), factor_bytes=12e6, max_rank=1500))
     model = KernelRidge(0.01, kernel="rbf", gamma=0.3, solver="cg").fit(X, y)
     assert (panels[0], panels[-1]) == (4, 2)
     assert residual(rbf(X, X, 0.3), model, y) < 1e-6

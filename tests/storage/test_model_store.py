@@ -147,7 +147,7 @@ def test_the_stored_keys_are_those_of_format_1_and_hold_every_fact(tmp_path):
     model.save(tmp_path / "m.zarr")
     stored = manifest.stored_manifest(Location.of(tmp_path / "m.zarr"))
     assert " ".join(stored) == "format written_by generation digests features settings classes facts interface checksum"
-    assert stored["facts"] == manifest.plain(model._model.facts)
+    assert stored["facts"] == model._model.facts.to_json()
     assert set(stored["interface"]) == {"estimator", "parameters", "flat", "feature_names"}
 
 

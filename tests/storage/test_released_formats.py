@@ -13,11 +13,11 @@ import pytest
 import krr_dask
 from krr_dask import KernelRidge, load_model
 from krr_dask._formats.identity import settings_identity
-from krr_dask._jobs import ingest
+from krr_dask._jobs.ingest import staging
 from krr_dask._runtime.context import digest
 from krr_dask._runtime.journal import Journal
 from krr_dask._settings import Settings
-from krr_dask._solvers.dense import DenseSolver
+from krr_dask._solvers.exact.dense import DenseSolver
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 ARCHIVES = sorted(FIXTURES.glob("formats-*.zip"))
@@ -53,7 +53,7 @@ def test_the_tile_store_is_reused(stored, space):
 
 
 def test_a_finished_job_is_skipped_and_an_interrupted_one_resumes(stored, space, monkeypatch):
-    monkeypatch.delattr(ingest, "parse")
+    monkeypatch.delattr(staging, "parse")
     monkeypatch.setattr(DenseSolver, "_solve", None)
     assert "Already finished" in space.command("run", space.folder / "finished.yaml")
     space.command("run", space.folder / "interrupted.yaml")
@@ -88,7 +88,7 @@ def test_an_interrupted_fit_resumes(tmp_path, monkeypatch, archive, label, expec
 @pytest.mark.parametrize(("archive", "label", "expected"), interrupted("jobs"))
 def test_an_interrupted_job_resumes(space, monkeypatch, archive, label, expected):
     shutil.unpack_archive(archive, space.folder)
-    monkeypatch.delattr(ingest, "parse")
+    monkeypatch.delattr(staging, "parse")
     assert "Resuming" in space.command("run", space.folder / f"{label}.yaml")
     assert json.loads((space.folder / label / "metrics.json").read_text())["resumed_from"] > 0
     with np.load(space.folder / "data.npz") as data:

@@ -115,7 +115,7 @@ def test_a_killed_fit_resumes_at_once(tmp_path, no_watching, request):
     assert subprocess.run([sys.executable, "-c", KILLED, tmp_path], cwd=request.config.rootpath).returncode == -9
     assert list(tmp_path.glob("*/.lease-*"))
     model = KernelRegressor(loss="huber", delta=0.1, work_dir=tmp_path).fit(X, Y)
-    assert model._model.facts["resumed_from"] == 1
+    assert model._model.facts.resumed_from == 1
     assert not list(tmp_path.iterdir())
 
 

@@ -5,8 +5,8 @@ import pytest
 import zarr
 
 from krr_dask import KernelRidge
-from krr_dask._blocked.tile_store import TileStore
 from krr_dask._data import location
+from krr_dask._operators.tile_store import TileStore
 from krr_dask.errors import BudgetError
 from tests.reference import rbf, ridge, smooth_data
 
@@ -71,4 +71,4 @@ def test_free_disk_is_checked_first(tmp_path, computed, monkeypatch):
 
 @pytest.mark.parametrize(("features", "tiles"), [(8, "recompute"), (784, "zarr")])
 def test_auto_stores_tiles_for_wide_data_only(features, tiles):
-    assert KernelRidge(kernel="rbf", solver="cg").fit(*smooth_data(200, features))._model.facts["tiles"] == tiles
+    assert KernelRidge(kernel="rbf", solver="cg").fit(*smooth_data(200, features))._model.facts.tiles == tiles

@@ -12,7 +12,7 @@ import zarr
 
 from krr_dask import load_model
 from krr_dask._data.location import Location
-from krr_dask._jobs import ingest
+from krr_dask._jobs.ingest import staging
 from krr_dask._tables.table import Dialect, Table
 from krr_dask.errors import DataWarning, InputError
 
@@ -51,7 +51,7 @@ def test_work_begun_in_alphabetical_order_is_finished_in_it(space, monkeypatch):
     frame = pd.DataFrame({"x": np.random.default_rng(0).normal(size=2400)}).eval("price = 3 * x")
     dd.from_pandas(frame, npartitions=12).to_parquet(space.folder / "parts", write_index=False)
     job = {"data": {"train": "parts", "test_fraction": None}, "model": {"alpha": 1, "solver": "dense"}}
-    calls, parse = [], ingest.parse
+    calls, parse = [], staging.parse
 
     def stopping(*arguments):
         calls.append(1)
@@ -59,7 +59,7 @@ def test_work_begun_in_alphabetical_order_is_finished_in_it(space, monkeypatch):
 
     with monkeypatch.context() as format_1:
         format_1.setattr("krr_dask._tables.listing.natural_sort_key", str)
-        format_1.setattr(ingest, "parse", stopping)
+        format_1.setattr(staging, "parse", stopping)
         space.run(**job, status=1)
     space.run(**job)
     assert space.metrics["resumed_from"]
@@ -129,7 +129,7 @@ def test_input_overwritten_during_parsing_is_an_error_and_leaves_no_mixed_rows(s
 
     path, x = space.folder / f"d.{form}", np.random.default_rng(0).random(4000)
     job = {"data": {"train": path.name, "test_fraction": None}, "model": LINEAR}
-    calls, parse = [], ingest.parse
+    calls, parse = [], staging.parse
 
     def overwriting(*arguments):
         calls.append(1)
@@ -138,8 +138,8 @@ def test_input_overwritten_during_parsing_is_an_error_and_leaves_no_mixed_rows(s
         return parse(*arguments)
 
     save(x)
-    monkeypatch.setattr(ingest, "block_rows", lambda *_: 500)
-    monkeypatch.setattr(ingest, "parse", overwriting)
+    monkeypatch.setattr(staging, "block_rows", lambda *_: 500)
+    monkeypatch.setattr(staging, "parse", overwriting)
     monkeypatch.setattr("krr_dask._jobs.batch._clear", lambda *_: None)
     assert f"{path} changed while it was being read" in space.run(**job, status=2)
     save(x)

@@ -9,7 +9,7 @@ import pytest
 import scipy.io
 
 from krr_dask._data.location import Location
-from krr_dask._jobs.config import load_jobs
+from krr_dask._jobs.config.job import load_jobs
 from krr_dask._tables import delimited
 from krr_dask._tables.table import Dialect, Table
 from krr_dask.errors import InputError

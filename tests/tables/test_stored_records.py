@@ -10,10 +10,10 @@ import pandas as pd
 import pytest
 
 from krr_dask._data.location import Location
-from krr_dask._jobs.ingest import _Checkpoint
-from krr_dask._jobs.schema import DataKeys
-from krr_dask._jobs.source import Source
-from krr_dask._jobs.tally import Tally
+from krr_dask._jobs.config.schema import DataKeys
+from krr_dask._jobs.ingest.source import Source
+from krr_dask._jobs.ingest.staging import _Checkpoint
+from krr_dask._jobs.ingest.tally import Tally
 from krr_dask._tables.coding import Coding
 
 

@@ -51,7 +51,7 @@ def test_only_encoded_columns_need_xarray_or_change_the_fingerprint(space, monke
     stored = table(space.folder / "a.zarr")
     assert stored.fingerprint([]) == stored.fingerprint(["x", "y"]) != stored.fingerprint(["packed"])
     monkeypatch.setitem(sys.modules, "xarray", None)
-    assert "krr-dask[xarray]" in space.run(data={"train": "a.zarr", "target": "y"}, status=2)
+    assert "pip install xarray" in space.run(data={"train": "a.zarr", "target": "y"}, status=2)
     space.run(data={"train": "a.zarr", "target": "y", "exclude": "packed"})
 
 

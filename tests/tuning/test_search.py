@@ -9,10 +9,12 @@ from sklearn.model_selection import GroupKFold, KFold, LeaveOneOut, ShuffleSplit
 
 from krr_dask import KernelRidge, KernelRidgeCV, kernels
 from krr_dask._linalg import factor
-from krr_dask._solvers import one_pass
+from krr_dask._solvers.features import one_pass
 from krr_dask._tuning import path
 from krr_dask._tuning.evidence import _Evidence
 from krr_dask.errors import TuningWarning
+from krr_dask.kernels._binding import bind
+from krr_dask.kernels._bound import Space
 from tests.reference import EXACT_MODELS, every_row_solvers, rbf, ridge, smooth_data
 
 pytestmark = pytest.mark.filterwarnings("ignore::krr_dask.errors.TuningWarning")
@@ -122,7 +124,7 @@ def test_a_grid_of_widths_and_a_penalty_for_each_target():
 )
 @pytest.mark.parametrize("scales", [1, 4])
 def test_the_likelihoods_gradient_matches_finite_differences(kernel, scales):
-    evidence = _Evidence(X, Y, W, kernel, np.ones(scales), 1)
+    evidence = _Evidence(X, Y, W, bind(kernel, Space(4)), np.ones(scales), 1)
     point = np.append(np.linspace(0.2, 1, scales), -2)
     np.testing.assert_allclose(evidence(point)[1], approx_fprime(point, lambda p: evidence(p)[0], 1e-6), atol=1e-5)
 

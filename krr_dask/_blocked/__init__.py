@@ -1,1 +1,0 @@
-"""Passes over blocks, the kernel matrix as an operator, and the Zarr tile store."""

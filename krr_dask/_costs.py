@@ -1,0 +1,71 @@
+"""Every cost that a plan or a solver weighs. Nothing else in the package holds a time, and no choice reads the clock.
+
+Times are seconds on one core, for float64, with the loops compiled and the data in the page cache. They lie between
+those of an AMD EPYC with AVX2 and a 2 GHz Xeon with AVX-512. ``scripts/benchmark unit_costs`` measures the main ones
+in isolation; the rest, and the counts, come from the stages of the jobs in ``scripts/benchmark plan_times``, which also
+checks the plans made from them. Another processor scales them all much alike, so their ratios still choose well.
+"""
+
+#: Operations in a second, in a large matrix product or a Cholesky factorisation.
+FLOPS = 35e9
+#: The time of float32 arithmetic over that of float64.
+FLOAT32_SHARE = 0.45
+
+#: One kernel entry on the fused loops, and what each feature adds to it, there or in BLAS.
+FUSED_ENTRY = 1.2e-9
+FEATURE = 0.06e-9
+#: One entry from a kernel that works on NumPy blocks, from a function of two rows, and from a matrix that is given.
+BLOCK_ENTRY = 12e-9
+ROW_FUNCTION_ENTRY = 5e-6
+GIVEN_ENTRY = 3e-9
+#: What each feature adds to a chi2 entry.
+CHI2_FEATURE = 2e-9
+#: One entry between wide sparse rows, and what each stored value adds: in the L2 norm, and in the L1 norm.
+SPARSE_ENTRY = {2: (6e-9, 0.4e-9), 1: (20e-9, 4e-9)}
+#: Reading one stored entry, checking it and multiplying by it.
+STORED_ENTRY = 4e-9
+#: Checksumming and writing one.
+WRITTEN_ENTRY = 8e-9
+#: What each right-hand side adds to an entry of a product.
+COLUMN = 0.15e-9
+#: Reading one byte of a block of rows, in a pass.
+ROW_BYTE = 2e-9
+#: Checking one byte and taking its moments; and a loss with its derivatives at one row.
+SURVEY_BYTE = 4e-9
+LOSS_ROW = 2e-7
+#: Copying, scaling or adding up one entry of a large matrix.
+MOVED_ENTRY = 1e-9
+#: Ranking one training row for a deviation.
+RANKED_ENTRY = 2e-8
+
+#: Reading one byte of the preconditioner's factor: in memory, halved in memory, and in a file.
+FACTOR_BYTE, HALVED_FACTOR_BYTE, FILED_FACTOR_BYTE = 0.08e-9, 0.2e-9, 1.2e-9
+#: What each entry of a panel costs beside its arithmetic, and each entry of a triangular solve with one vector.
+PANEL_ENTRY = 3e-9
+TRIANGLE_ENTRY = 1.2e-9
+#: What one step of CG costs however small it is.
+STEP = 2e-3
+#: Operations in an eigendecomposition, over the cube of its order, counted at the rate of ``FLOPS``.
+EIGEN = 10.0
+
+#: Parsing, staging and splitting one cell of a text file and of a typed one; and what any job takes, start-up aside.
+TEXT_CELL, TYPED_CELL = 150e-9, 60e-9
+JOB = 0.3
+#: Spooling, scoring and writing one test row.
+TEST_ROW = 3e-6
+
+#: Typical counts: CG steps for each digit of the residual, on the exact system and on features; ridge solves in a
+#: fit with a smooth loss, and with one that has kinks.
+STEPS_PER_DIGIT = 4.0
+FEATURE_STEPS_PER_DIGIT = 2.7
+SMOOTH_SOLVES, KINKED_SOLVES = 6, 20
+#: A path's steps over a single fit's, since its smallest penalty sets them; and the rounds of a default grid on CG.
+PATH_STEPS, GRID_ROUNDS = 3.0, 2.0
+#: An entry of the marginal likelihood and its gradient, and its evaluations for one scale and then for one each.
+LIKELIHOOD_ENTRY = 70e-9
+ONE_SCALE_EVALUATIONS, EACH_SCALE_EVALUATIONS = 18, 30
+
+
+def entry(seconds: float, columns: float = 1, float32: bool = False) -> float:
+    """A kernel entry of this cost, with its use in a product."""
+    return (seconds + COLUMN * columns) * (FLOAT32_SHARE if float32 else 1)

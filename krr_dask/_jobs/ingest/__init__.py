@@ -1,0 +1,1 @@
+"""From a job's input files to blocks of training and test rows."""

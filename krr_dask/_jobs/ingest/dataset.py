@@ -1,0 +1,172 @@
+"""Ingested blocks as training and test rows, coded by what the training rows alone hold."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from krr_dask._data.location import Location
+from krr_dask._data.rows import Block, Deferred, Rows
+from krr_dask._jobs.config.schema import DataKeys
+from krr_dask._jobs.ingest.split import Split, make_split
+from krr_dask._jobs.ingest.staging import Ingested
+from krr_dask._jobs.ingest.tally import Tally, tally_of
+from krr_dask._runtime.context import Context
+from krr_dask._tables.cells import note
+from krr_dask._tables.coding import Coding, Column
+from krr_dask._tables.packing import unpack_table
+from krr_dask._training.problem import Data
+from krr_dask._types import Array
+
+
+@dataclass(frozen=True)
+class _Side:
+    """The training or the test rows of ingested blocks."""
+
+    split: Split
+    test: bool
+    coding: Coding
+    #: From the blocks' codes to the coding's, for each text column and for class labels.
+    recode: list[Array]
+    reclass: Array | None
+
+    def read(self, file: Location, first: int, start: int, ids: bool = False) -> tuple[Block, Any]:
+        stored = file.read_arrays(["numbers", "codes", "y", "w", "key", *["ids"] * ids])
+        own = self.split.is_test(first, stored["key"]) == self.test
+        table = unpack_table(stored.pop("ids")).filter(own) if ids else None
+        part = stored if own.all() else {name: values[own] for name, values in stored.items()}
+        X = self.coding.encode(
+            part["numbers"], [recode[code] for recode, code in zip(self.recode, part["codes"].T, strict=True)]
+        )
+        y = part["y"] if self.reclass is None else self.reclass[part["y"].astype(np.intp)].astype(float)
+        return Block(start, X, y, part["w"], key=part["key"][:, 0] if part["key"].shape[1] else None), table
+
+
+@dataclass(frozen=True)
+class _Part(Deferred):
+    side: _Side
+    file: Location
+    first: int
+    start: int
+
+    def load(self) -> Block:
+        return self.side.read(self.file, self.first, self.start)[0]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    train: Data
+    test: Rows | None
+    coding: Coding
+    targets: list[str]
+    counts: dict[str, int]
+
+    def test_blocks(self, skip: int) -> Iterator[tuple[Block, Any]]:
+        """The test rows from ``skip`` on, with their identifiers."""
+        assert self.test is not None
+        for part, stop in zip(self.test.parts, self.test.offsets[1:], strict=True):
+            if stop > skip:
+                block, ids = part.side.read(part.file, part.first, part.start, ids=True)
+                yield block.take(slice(max(skip - part.start, 0), None)), ids[max(skip - part.start, 0) :]
+
+
+def _typed_labels(labels: list[str]) -> Array:
+    """Labels that are all numbers, or all true and false, get that type back."""
+    if set(labels) <= {"true", "false"}:
+        return np.array(labels) == "true"
+    for kind in (int, float):
+        try:
+            if all(str(kind(label)) == label or kind is float and label == f"{float(label):g}" for label in labels):
+                return np.array([kind(label) for label in labels])
+        except ValueError:
+            continue
+    return np.array(labels)
+
+
+def _recode(appearing: list[str], kept: list[str]) -> Array:
+    positions = {level: position for position, level in enumerate(kept)}
+    return np.array([positions.get(level, -1) for level in appearing], np.intp)
+
+
+def _rows(data: Ingested, side: _Side, sizes: Array) -> Rows | None:
+    firsts, starts = np.cumsum([0, *data.sizes]).tolist(), np.cumsum([0, *sizes]).tolist()
+    parts = [
+        _Part(side, data.file(number), firsts[number], starts[number]) for number in np.flatnonzero(sizes).tolist()
+    ]
+    if not parts:
+        return None
+    block = parts[0].load()
+    width = block.X.nnz / len(block) if sparse.issparse(block.X) else None
+    return Rows(parts, np.unique(starts), block.X.shape[1], block.y.shape[1], width)
+
+
+def _kept_levels(train: Ingested, tally: Tally) -> tuple[dict[str, list[str]], Array | None]:
+    """The levels that the training rows have, sorted, and the classes if there are any."""
+    kept = {
+        name: sorted(np.array(train.levels[name], object)[seen[: len(train.levels[name])] > 0])
+        for name, seen in zip(train.layout.texts, tally.levels[0], strict=True)
+    }
+    if not train.layout.classifies:
+        return kept, None
+    target = train.layout.texts[-1]
+    classes = _typed_labels(kept[target])
+    return kept | {target: [kept[target][i] for i in np.argsort(classes)]}, np.sort(classes)
+
+
+def _side(data: Ingested, split: Split, is_test: bool, coding: Coding, kept: dict[str, list[str]]) -> _Side:
+    recode = [_recode(data.levels[name], kept[name]) for name in data.layout.texts]
+    return _Side(split, is_test, coding, recode[: len(coding.texts)], recode[-1] if data.layout.classifies else None)
+
+
+def _report_gaps(inputs: list[Ingested]) -> dict[str, int]:
+    """Tell what parsing left out or filled in, and return the counts."""
+    dropped, filled = sum(data.counts.dropped for data in inputs), sum(data.counts.filled for data in inputs)
+    first = "".join(f" The first gap is at {data.counts.first}." for data in inputs if data.counts.first)
+    for message in (message for data in inputs for message in data.layout.notes):
+        note(message)
+    if dropped:
+        note(f"Dropped {dropped:,} rows with missing values.{first}")
+    if filled:
+        note(
+            f"Filled in {filled:,} rows: a missing number with the training mean, a missing text as a "
+            f"level of its own.{first}"
+        )
+    return {"dropped": dropped, "filled": filled}
+
+
+def _report_unseen(tested: Ingested, tally: Tally, kept: dict[str, list[str]]) -> None:
+    names = tested.layout.texts
+    for name, seen in zip(names, tally.levels[1], strict=True):
+        if unseen := int(seen[: len(tested.levels[name])][_recode(tested.levels[name], kept[name]) < 0].sum()):
+            is_class = tested.layout.classifies and name == names[-1]
+            note(
+                f"{unseen:,} test rows have a level not seen in training in column {name.strip()!r}. They "
+                f"count {'as wrongly classified' if is_class else 'as none of the known levels'}."
+            )
+
+
+def _target_names(targets: list[Column]) -> list[str]:
+    return [t.name.strip() if t.width == 1 else f"{t.name.strip()}{i}" for t in targets for i in range(t.width)]
+
+
+def make_dataset(context: Context, keys: DataKeys, seed: int, train: Ingested, test: Ingested | None) -> Dataset:
+    with_means = keys.missing == "mean"
+    with context.progress.stage("ingest"):
+        split = make_split(train, keys.split_by[0], keys.test_fraction, seed)
+        tally = tally_of(context, train, split, with_means)
+        tested, test_split, test_tally = train, split, tally
+        if test is not None:  # all of its rows are test rows
+            tested, test_split = test, Split("random", int(test.sizes.sum()), seed, -1)
+            test_tally = tally_of(context, test, test_split, False)
+    kept, classes = _kept_levels(train, tally)
+    columns = [replace(column, levels=kept.get(column.name, [])) for column in train.layout.columns]
+    coding = Coding(columns, keys.missing, tally.means if with_means else [], list(keys.na_values), train.conventions)
+    counts = _report_gaps([train] if test is None else [train, test])
+    _report_unseen(tested, test_tally, kept)
+    train_rows = _rows(train, _side(train, split, False, coding, kept), tally.sizes)
+    test_rows = _rows(tested, _side(tested, test_split, True, coding, kept), tested.sizes - test_tally.sizes)
+    assert train_rows is not None
+    targets = _target_names(train.layout.targets)
+    return Dataset(Data(train_rows, classes, coding.one_hot(), coding.features_of), test_rows, coding, targets, counts)

@@ -1,0 +1,125 @@
+"""A batch of a job's input as checked arrays."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from krr_dask._jobs.ingest.layout import Layout
+from krr_dask._jobs.ingest.source import Source
+from krr_dask._tables.coding import MOST_LEVELS, Gaps, level_codes, read_features
+from krr_dask._tables.file import Batch
+from krr_dask._tables.packing import copied_columns
+from krr_dask._types import Array, State
+from krr_dask.errors import InputError
+
+
+class TooManyLevelsError(InputError):
+    def __init__(self, message: str, column: str = "") -> None:
+        super().__init__(message)
+        self.column = column
+
+
+@dataclass
+class Counts:
+    rows: int = 0
+    dropped: int = 0
+    filled: int = 0
+    #: Where the first missing value is.
+    first: str | None = None
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Counts":
+        return cls(data["rows"], data["dropped"], data["filled"], data.get("first"))
+
+    def to_json(self) -> dict[str, Any]:
+        counts: dict[str, Any] = {"rows": self.rows, "dropped": self.dropped, "filled": self.filled}
+        return counts | ({"first": self.first} if self.first else {})
+
+
+def _codes(source: Source, batch: Batch, name: str, text: Any, levels: dict[str, list[str]]) -> Array:
+    """Levels are numbered as they appear; the training rows later decide which are kept."""
+    known = levels.setdefault(name, [])
+    seen = set(known)
+    known += [level for level in pc.unique(text.drop_null()).to_pylist() if level not in seen]
+    if len(known) > MOST_LEVELS:
+        fix = (
+            "Is the task regression?"
+            if name in source.targets
+            else "Group its rare levels, or list it under data.exclude."
+        )
+        raise TooManyLevelsError(
+            f"The column {name!r} has more than {MOST_LEVELS:,} levels by {batch.where(batch.count - 1)}, "
+            f"past the limit. {fix}",
+            name,
+        )
+    return level_codes(text, known)
+
+
+def _role_values(source: Source, batch: Batch, layout: Layout, levels: dict[str, list[str]]) -> dict[str, Array]:
+    """The targets, the weights and the split's key, each as a matrix with NaN where it is missing."""
+    kinds = {name: own.kind for name, own in zip(source.targets, layout.targets, strict=True) if own.kind != "text"}
+    kinds |= dict.fromkeys(source.weight, "number")
+    if layout.key_kind:
+        kinds |= dict.fromkeys(source.key, layout.key_kind)
+    values = dict(zip(kinds, source.reader.numbers(batch, kinds), strict=True))
+    for name in {*source.targets, *source.key} - set(kinds):
+        labels = source.reader.labels(batch, name, name in source.targets and layout.targets[0].literal)
+        if name in source.targets:
+            own = _codes(source, batch, layout.targets[0].name, labels, levels)
+        else:  # a group's hash, cut to the digits that a float holds
+            own = pd.util.hash_array(labels.fill_null("").to_numpy(zero_copy_only=False)) >> np.uint64(12)
+        values[name] = np.where(labels.is_null().to_numpy(zero_copy_only=False), np.nan, own.astype(float))[:, None]
+    return values
+
+
+def _weights(source: Source, batch: Batch, values: dict[str, Array]) -> Array:
+    w = values[source.weight[0]][:, 0] if source.weight else np.ones(batch.count)
+    if np.any(w < 0):
+        raise InputError(
+            f"{batch.where(int(np.argmax(w < 0)))} has a negative weight in column {source.weight[0]!r}. "
+            "Weights must be zero or more."
+        )
+    return w
+
+
+def _dropped(policy: str, features: Gaps, roles: Gaps) -> Array:
+    """A row with no target, weight or key is of no use under any policy."""
+    if policy == "error":
+        for gaps in (features, roles):
+            gaps.refuse("Fill it in, or set data.missing to drop or mean.")
+    return roles.rows | (features.rows & (policy == "drop"))
+
+
+def parse(source: Source, batch: Batch, layout: Layout, levels: dict[str, list[str]], counts: Counts) -> State:
+    """The batch's usable rows as arrays. ``levels`` and ``counts`` gather what is seen on the way."""
+    blank = source.reader.blank_rows(batch)
+    # A line with nothing in any column in use is often a footnote, so it is counted but never refused.
+    unused = batch.rows_among(batch.filled_elsewhere)
+    features, roles = Gaps(batch, blank | unused), Gaps(batch, blank | unused)
+    numbers, texts = read_features(source.reader, batch, layout.columns, features)
+    values = _role_values(source, batch, layout, levels)
+    for name, matrix in values.items():
+        roles.add_numbers(name.strip(), matrix)
+    w = _weights(source, batch, values)
+    dropped = _dropped(source.keys.missing, features, roles) | unused
+    keep, row_numbers = ~blank & ~dropped, counts.rows + np.cumsum(~blank) - 1
+    counts.first = (
+        counts.first or features.first or roles.first or (batch.where(int(unused.argmax())) if unused.any() else None)
+    )
+    counts.rows += int((~blank).sum())
+    counts.dropped += int(dropped.sum())
+    counts.filled += int((features.rows & keep).sum())
+    names = [column.name for column in layout.columns if column.kind == "text"]
+    codes = [_codes(source, batch, name, text.filter(keep), levels) for name, text in zip(names, texts, strict=True)]
+    return {
+        "numbers": numbers if keep.all() else numbers[keep],
+        "codes": np.column_stack([np.empty((int(keep.sum()), 0), np.int32), *codes]),
+        "y": np.hstack([values[name] for name in source.targets])[keep],
+        "w": w[keep],
+        "key": values[source.key[0]][keep] if source.key else np.empty((int(keep.sum()), 0)),
+        "ids": pa.table(copied_columns(batch, source.ids) or {"row": row_numbers}).filter(keep),
+    }

@@ -1,0 +1,263 @@
+"""A job's input: which column plays which role, and what kind each is."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+
+from scipy import sparse
+
+from krr_dask._data.location import Location
+from krr_dask._jobs.config.schema import DataKeys
+from krr_dask._jobs.ingest.layout import Layout
+from krr_dask._jobs.ingest.remarks import is_identifier, remarks
+from krr_dask._jobs.ingest.sample import Sample
+from krr_dask._tables.binary import MATRIX
+from krr_dask._tables.cells import CellReader
+from krr_dask._tables.coding import Column
+from krr_dask._tables.file import Batch, note
+from krr_dask._tables.names import is_unnamed
+from krr_dask._tables.table import Table
+from krr_dask._tables.zarr_file import ZarrFile
+from krr_dask.errors import InputError
+
+#: The key of targets that come from a file of their own; no real column can have it.
+_APART = " target"
+_FIRST_ROWS = 16384
+Position = tuple[int, int, int]
+
+
+class Source:
+    def __init__(
+        self,
+        keys: DataKeys,
+        table: Location,
+        targets: Location | None,
+        classifies: bool,
+        like: "Source | None" = None,
+        spare: float | None = None,
+    ) -> None:
+        """``like`` is the training source, whose columns a test file must have. ``spare`` is as for ``Table``."""
+        self.keys, self._classifies, self._is_test = keys, classifies, like is not None
+        named = [] if targets is not None else keys.target
+        self.table = Table(table, named or keys.features, keys.dialect, spare)
+        self._apart = None if targets is None else Table(targets, [], keys.dialect, spare)
+        header = self.table.header
+        if named and header.names == [MATRIX] and named != [MATRIX]:
+            raise InputError(
+                f"{table} is a bare matrix with no named columns. Give the targets as data.target: {{path: FILE}}."
+            )
+
+        def resolved(names: list[str | None], role: str) -> list[str]:
+            return [header.names[header.position(name, role)] for name in names if name is not None]
+
+        self.targets = resolved(named, "target column") or [_APART]
+        self.ids, self.weight = resolved(list(keys.id), "id column"), resolved([keys.weight], "weight column")
+        self.key = [] if like else resolved([keys.split_by[1]], "column to split by")
+        self._explicit: set[str] = {header.names[header.position(name)] for name in keys.features if header.has(name)}
+        if like is not None:
+            self.features: list[str] = like.features
+            self._categorical: set[str] = like._categorical
+        else:
+            self._categorical = set(header.matching(keys.categorical, "categorical column"))
+            self.features = self._chosen_features()
+        self._tables = [self.table]
+        if self._apart is not None:
+            self._tables.append(self._apart)
+            self._check_apart(self._apart)
+        self.reader = CellReader(keys.dialect, lenient=keys.missing != "error")
+
+    @property
+    def reads_text(self) -> bool:
+        return any(file.delimiter for table in self._tables for file in table.files)
+
+    def _check_apart(self, apart: Table) -> None:
+        if len(apart.header.names) != 1:
+            raise InputError(
+                f"{apart.location} must hold just the targets, but it has the columns {apart.header.names}."
+            )
+        if not self._is_test:  # the columns in use decide how many rows a Zarr group has
+            self.require()
+        counted = all(file.delimiter is None for file in self.table.files + apart.files)
+        if counted and self.table.row_count() != apart.row_count():
+            raise self._mismatch(f" ({self.table.row_count():,} and {apart.row_count():,})")
+
+    def _chosen_features(self) -> list[str]:
+        keys, header = self.keys, self.table.header
+        roles = {*self.targets, *self.ids, *self.weight, *(self.key if keys.split_by[0] == "group" else [])}
+        if leaked := self._explicit.intersection(self.targets):
+            raise InputError(f"{leaked.pop()!r} is both a target and a feature. Remove it from data.features.")
+        if keys.features:
+            features = header.matching(keys.features, "feature column")
+        elif isinstance(file := self.table.files[0], ZarrFile) and file.has_matrix():
+            features = header.matching([MATRIX], "array")
+            if others := [name for name in header.names if name not in {*features, *roles, *keys.exclude}]:
+                note(
+                    f"The features are {features[0]!r} alone. To use {others[0]!r} too, list both under data.features."
+                )
+        else:
+            features = [name for name in header.names if not is_unnamed(name)]
+        excluded = set(header.matching(keys.exclude, "column to exclude")) | (roles - self._explicit)
+        return [name for name in features if name not in excluded]
+
+    def _mismatch(self, counts: str = "") -> InputError:
+        assert self._apart is not None
+        return InputError(
+            f"{self.table.location} and {self._apart.location} have different numbers of rows{counts}. Give one "
+            "target for each row."
+        )
+
+    def order_is_free(self) -> bool:
+        """Whether the files' alphabetical order is not their natural one, and yet gives each row the same target."""
+        if all(table.files == table.alphabetical() for table in self._tables):
+            return False
+        if self._apart is None:
+            return True
+        own, other = ([(t.files.index(file), file.row_count()) for file in t.alphabetical()] for t in self._tables)
+        return own == other
+
+    def read_alphabetically(self) -> None:
+        for table in self._tables:
+            table.files = table.alphabetical()
+
+    def fingerprint(self) -> list[str]:
+        """Format 1 knows the bytes alone. Where more decides the rows or the columns, that counts too."""
+        ordered, names = not self.order_is_free(), [name for name in self._names(None) if self.table.header.has(name)]
+        digests = [table.fingerprint(names if table is self.table else None, ordered) for table in self._tables]
+        return digests if self._is_test else digests + self._beyond_format_1()
+
+    def _beyond_format_1(self) -> list[str]:
+        """What is read otherwise than in the work that format 1 stored under the same bytes. Mostly nothing."""
+        x_only = isinstance(self.table.files[0], ZarrFile) and self.table.header.has(MATRIX) and not self.keys.features
+        totals = [f"line {line}" for line in self.sample.first.totals]
+        return self._levels_beyond_first_batch() + totals + (self.features[1:] if x_only else [])
+
+    def _levels_beyond_first_batch(self) -> list[str]:
+        """The texts that the first batch alone would take for identifiers."""
+        sample = self.sample
+        return [
+            name
+            for name in self.features
+            if sample.of(name).count > sample.first.count
+            and name not in self._explicit | self._categorical
+            and (column := self._column(sample.first, name, self.reader.kind(sample.first, name)))
+            and is_identifier(self.reader, sample.first, column)
+            and not is_identifier(self.reader, sample.of(name), column)
+        ]
+
+    def _names(self, layout: Layout | None) -> list[str]:
+        features = self.features if layout is None else [column.name for column in layout.columns] + layout.empty
+        names = dict.fromkeys(features + self.targets + self.ids + self.weight + self.key)
+        return [name for name in names if name != _APART]
+
+    def require(self, layout: Layout | None = None) -> list[str]:
+        """The columns to read, once every file is known to have them."""
+        self.table.require(names := self._names(layout))
+        return names
+
+    def batches(
+        self, layout: Layout | None, position: Position = (0, 0, 0), rows: int = 65536
+    ) -> Iterator[tuple[Batch, Position]]:
+        """Each batch, with the position after it: the table's, and the number of rows done."""
+        done, waiting = position[2], None
+        apart = None if self._apart is None else (batch for batch, _ in self._apart.batches(self._apart.header.names))
+        unwanted = done
+        for batch, (file, within) in self.table.batches(self.require(layout), position[:2], rows):
+            start = 0
+            while start < batch.count:  # a batch is cut where the targets' own file cuts its batches
+                piece = batch.part(start, batch.count)
+                if apart is not None:
+                    while waiting is None or waiting.count <= unwanted:
+                        unwanted -= waiting.count if waiting else 0
+                        if (waiting := next(apart, None)) is None:
+                            raise self._mismatch()
+                    own = waiting.part(unwanted, unwanted + piece.count)
+                    piece, unwanted = piece.part(0, own.count), unwanted + own.count
+                    piece = replace(piece, columns=piece.columns | {_APART: next(iter(own.columns.values()))})
+                start, done = start + piece.count, done + piece.count
+                yield piece, (file, within - batch.count + start, done)
+        if apart is not None and (waiting.count if waiting else 0) + sum(rest.count for rest in apart) > unwanted:
+            raise self._mismatch()
+
+    @cached_property
+    def sample(self) -> Sample:
+        reader = replace(self.reader)  # whose warnings do not use up those of parsing
+        for batch, _ in self.batches(None, rows=_FIRST_ROWS):
+            if not reader.blank_rows(batch).all():
+                return Sample(self.table, batch, reader)
+        raise InputError(f"{self.table.location} has a header but no rows.")
+
+    def _column(self, batch: Batch, name: str, kind: str | None) -> Column | None:
+        if kind is None:
+            return None
+        if name in self._categorical or kind == "text":  # a typed file has nulls of its own
+            return Column(name, "text", literal=name in self._categorical or batch.delimiter is None)
+        return Column(name, kind, self.reader.numbers(batch, {name: kind})[0].shape[1] if kind == "vector" else 1)
+
+    def _feature(self, name: str, kind: str | None, *batches: Batch) -> Column | None:
+        words = kind == "number" and any(self.reader.has_words(batch, name) for batch in batches)
+        return self._column(batches[0], name, "text" if words else kind)
+
+    def misjudged(self, batch: Batch, layout: Layout) -> Column | None:
+        """A column that this batch shows to have values after all, or words among its digits."""
+        for name in layout.empty:
+            if column := self._feature(name, self.reader.kind(batch, name), batch):
+                return column
+        for column in [] if self._is_test else layout.columns:
+            if column.kind == "number" and self.reader.has_words(batch, column.name):
+                return self._column(batch, column.name, "text")
+        return None
+
+    def _feature_columns(self, late: dict[str, Column]) -> tuple[list[Column], list[str], list[str]]:
+        """The columns to use, the names of the empty ones, and what to tell the user."""
+        sample, named, columns, empty, notes = self.sample, self._explicit | self._categorical, [], [], []
+        for name in self.features:
+            column = late.get(name) or self._feature(name, sample.kind(name), sample.first, sample.of(name))
+            if column is None:
+                empty.append(name)
+                notes.append(f"Left out the column {name!r}, which is empty.")
+                continue
+            use, remark = remarks(self.reader, sample, column, name in named, name in self.table.files[0].index)
+            columns += [column] * use
+            notes += [remark] if remark else []
+        if not self.keys.features and any(map(is_unnamed, self.table.header.names)):
+            notes.append("Left out the columns that have no name, such as a saved index.")
+        if not columns:
+            advice = " ".join(["Check data.features and data.exclude.", *notes])
+            raise InputError(f"No feature is left in {self.table.location}. {advice}")
+        return columns, empty, notes
+
+    def _target_columns(self) -> list[Column]:
+        sample = self.sample
+        targets = [
+            self._column(sample.first, name, sample.kind(name)) or Column(name, "number") for name in self.targets
+        ]
+        if self._classifies:
+            if len(targets) > 1 or targets[0].width > 1:
+                raise InputError("Classification takes one target column of labels.")
+            return [replace(targets[0], kind="text")]
+        if text := [target.name.strip() for target in targets if target.kind == "text"]:
+            raise InputError(
+                f"The target {text[0]!r} holds text. To predict classes, set model.task to classification."
+            )
+        return targets
+
+    def _time_kind(self) -> str | None:
+        if self.keys.split_by[0] != "time":
+            return None
+        if (kind := self.sample.kind(self.key[0])) not in ("number", "date"):
+            raise InputError(f"A time split needs dates or numbers, but the column {self.key[0]!r} holds neither.")
+        return kind
+
+    def _row_bytes(self, columns: list[Column], targets: list[Column]) -> float:
+        batch = self.sample.first
+        widths = [
+            1.5 * own.nnz / batch.count if sparse.issparse(own := batch.columns[column.name]) else column.width
+            for column in columns
+        ]
+        return 8 * (sum(widths) + sum(target.width for target in targets) + 2)
+
+    def layout(self, late: list[Column]) -> Layout:
+        """``late`` are columns whose kind is known from rows beyond the sample."""
+        columns, empty, notes = self._feature_columns({column.name: column for column in late})
+        targets = self._target_columns()
+        return Layout(columns, targets, empty, self._time_kind(), notes, self._row_bytes(columns, targets))

@@ -1,0 +1,173 @@
+"""Predicting a file with a stored model, in memory that does not depend on its length."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from krr_dask._data.location import Location
+from krr_dask._data.sizes import size_text
+from krr_dask._formats.identity import TEXT_KEYS, counted
+from krr_dask._jobs.lease import Lease
+from krr_dask._jobs.predict.matching import match_columns, named_coding
+from krr_dask._jobs.predict.spool import Checkpoint, Item, Reading, Spool, check_copied, prediction_columns
+from krr_dask._model.predict import Predictor
+from krr_dask._runtime.budget import PROCESS_BYTES, Budget
+from krr_dask._runtime.context import Context, digest
+from krr_dask._runtime.opening import open_context
+from krr_dask._storage.manifest import Interface, Manifest
+from krr_dask._storage.model_reading import coefficient_bytes, open_model
+from krr_dask._tables.cells import CellReader
+from krr_dask._tables.packing import copied_columns
+from krr_dask._tables.table import Dialect, Table
+from krr_dask._tables.writers import fits_one_file, output_format, write_tables
+from krr_dask._types import Array
+from krr_dask.errors import BudgetError, InputError
+
+#: Batches in flight, the spool and the writer.
+_WORKING_BYTES = 120e6
+#: Coefficients up to this size are part of that.
+_SMALL_MODEL_BYTES = 16e6
+
+
+class _Prediction:
+    """One file and one model, checked against each other."""
+
+    def __init__(self, table: Table, predictor: Predictor, interface: Interface, keep: list[str]) -> None:
+        self._table, self._predictor = table, predictor
+        self.keep = table.header.matching(keep, "column to keep")
+        self._coding = match_columns(named_coding(interface), predictor.model.features, table, self.keep)
+        self.names = list(dict.fromkeys([column.name for column in self._coding.columns] + self.keep))
+        table.require(self.names)
+        outputs = len(predictor.model.intercept)
+        self._targets = interface.targets or [str(number) for number in range(outputs)]
+        self._margin = None if interface.interval is None else np.array(interface.interval.margin, float)
+        columns = self._columns(np.empty((0, outputs * (1 + (predictor.posterior is not None)))))
+        check_copied(self.keep, columns)
+        self._shape = table.row_count() or 1, len(columns) + len(self.keep)
+
+    def require_one_file(self, memory: float) -> None:
+        if not fits_one_file(*self._shape, memory):
+            raise BudgetError(
+                f"One Parquet file of about {self._shape[0]:,} rows and {self._shape[1]:,} columns cannot be written "
+                "within the memory limit. End the output with / for a folder of Parquet files, or raise the limit."
+            )
+
+    def _columns(self, values: Array) -> dict[str, Array]:
+        return prediction_columns(self._predictor, self._targets, values, self._margin)
+
+    def _items(self, done: Checkpoint) -> Iterator[Item]:
+        saved = done.reading or Reading()
+        table, counts = self._table, Counter(saved.counts)
+        reader = CellReader(table.dialect, self._coding.missing != "error", dict(saved.found), self._coding.conventions)
+        width = sum(column.width + len(column.levels) for column in self._coding.columns)
+        step = min(self._predictor.task_rows(), max(64, (1 << 20) // min(width, 4096)))
+        for batch, (file, read) in table.batches(self.names, saved.position):
+            blank = reader.blank_rows(batch)
+            if batch.delimiter and read == batch.count > step:  # a whole batch shows the conventions best
+                reader.numbers(batch, {c.name: c.kind for c in self._coding.columns if c.kind != "text"})
+            for start in range(0, batch.count, step):
+                piece, own = batch.part(start, start + step), blank[start : start + step]
+                X, usable = self._coding.apply(reader, piece, own, counts)
+                position = file, read - batch.count + start + piece.count
+                copied = pa.table(copied_columns(piece, self.keep) | {" usable": usable}).filter(~own)
+                yield X, copied, Reading(position=position, found=reader.found, counts=counts)
+
+    def spooled(self, context: Context) -> Spool:
+        """Predict the rows that are not predicted yet."""
+        spool = Spool(context)
+        spool.fill(self._predictor, self._items, self._shape[0])
+        self._table.require_unchanged()
+        if spool.done.rows == 0 or spool.done.reading is None:
+            raise InputError(f"{self._table.location} has a header but no rows.")
+        self._coding.report(Counter(spool.done.reading.counts))
+        return spool
+
+    def tables(self, spool: Spool) -> Iterator[Any]:
+        for values, table in spool:
+            usable = table[" usable"].to_numpy()
+            positions = pa.array(np.cumsum(usable) - 1, mask=~usable)
+            columns = {name: pa.array(own).take(positions) for name, own in self._columns(values).items()}
+            yield pa.table({name: table[name] for name in table.column_names[:-1]} | columns)
+
+
+def _spare_bytes(budget: Budget, model: Location) -> float:
+    """What the limit leaves beside the work itself and the model's coefficients."""
+    needed = _WORKING_BYTES + max(coefficient_bytes(model) - _SMALL_MODEL_BYTES, 0) * (2 if budget.workers else 1)
+    if budget.driver < needed:
+        raise BudgetError(
+            f"Predicting needs {size_text(needed + budget.reserved)} of memory, but the limit is "
+            f"{size_text(budget.limit)}. Raise it."
+        )
+    return budget.driver - needed
+
+
+def _open_model(
+    budget: Budget, spare: float, location: Location, trust: bool, with_std: bool
+) -> tuple[Predictor, Manifest]:
+    hold = min(spare / 4, budget.worker / 2) if budget.workers else spare / 2
+    model, manifest = open_model(location, trust, hold, with_std)
+    return Predictor.of(model, with_std, replace(budget, reserved=budget.limit - spare)), manifest
+
+
+def _open_table(
+    source: Location, output: Location, interface: Interface, keep: list[str], dialect: Dialect, memory: float
+) -> Table:
+    coding = named_coding(interface)
+    wanted = [column.name for column in coding.columns] if coding else keep
+    table = Table(source, wanted, replace(dialect, na_values=coding.na_values if coding else ()), memory)
+    if any(output.holds(file.location) for file in table.files):
+        raise InputError(f"The output {output} is the input. Choose another name.")
+    return table
+
+
+@contextmanager
+def _work_beside(output: Location, key: str) -> Iterator[tuple[Lease, Location]]:
+    """A hidden folder that stays only while there is something in it to resume."""
+    work = output.parent / f".{output.name}.work"
+    with Lease(work) as lease:
+        try:
+            yield lease, work / key
+        except InputError:  # mended input has another key, so nothing here could be used again
+            (work / key).remove()
+            raise
+        for name in work.names():
+            if re.fullmatch(r"[0-9a-f]{20}", name) or (name == "draft" and not work.is_link()):
+                (work / name).remove()
+    work.remove_if_empty()
+
+
+def predict_file(
+    model: Location,
+    source: Location,
+    output: Location,
+    *,
+    as_folder: bool,
+    keep: list[str],
+    with_std: bool,
+    trust: bool,
+    dialect: Dialect,
+    memory_limit: str | None,
+) -> int:
+    """Returns the number of rows. An interrupted run resumes from a hidden folder beside the output."""
+    kind = output_format(output, as_folder)
+    with open_context(memory_limit, PROCESS_BYTES) as base:
+        spare = _spare_bytes(base.budget, model)
+        predictor, manifest = _open_model(base.budget, spare, model, trust, with_std)
+        table = _open_table(source, output, manifest.interface, keep, dialect, base.budget.driver)
+        prediction = _Prediction(table, predictor, manifest.interface, keep)
+        memory = _WORKING_BYTES + spare / 2  # for the writer; the model has the other half
+        if kind == "parquet":
+            prediction.require_one_file(memory)
+        text_format = counted(asdict(dialect), asdict(Dialect()), TEXT_KEYS)
+        key = digest(manifest.generation, table.fingerprint(prediction.names), prediction.keep, with_std, text_format)
+        with _work_beside(output, key) as (lease, folder), base.checkpointed(folder, keep=True) as context:
+            spool = prediction.spooled(context)
+            lease.confirm()
+            write_tables(output, kind, prediction.tables(spool), folder / "draft", memory)
+    return spool.done.rows

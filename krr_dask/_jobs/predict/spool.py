@@ -1,0 +1,147 @@
+"""Predicting a stream of rows into checkpointed files, so that a long prediction resumes."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from krr_dask._data.arrays import BLOCK_BYTES
+from krr_dask._formats.facts import JsonRecord
+from krr_dask._model.model import probabilities
+from krr_dask._model.predict import Predictor
+from krr_dask._runtime.context import Context
+from krr_dask._tables.packing import pack_table, unpack_table
+from krr_dask._tiles.base import spans
+from krr_dask._types import Array, Matrix, State
+from krr_dask.errors import InputError, StorageError
+
+_FILE_ROWS = 1 << 17
+_FILE_SECONDS = 2.0
+
+
+class Reading(JsonRecord):
+    """How far a file has been read, and what was seen on the way. The fields are the stored keys."""
+
+    position: tuple[int, int] = (0, 0)
+    #: The conventions of the columns, such as their decimal marks.
+    found: dict[str, str] = {}
+    counts: dict[str, int] = {}
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    files: int = 0
+    rows: int = 0
+    reading: Reading | None = None
+
+    @classmethod
+    def from_state(cls, state: State) -> "Checkpoint":
+        reading = Reading.model_validate_json(state["reading"]) if "reading" in state else None
+        return cls(state["files"], state["rows"], reading)
+
+    def to_state(self) -> State:
+        reading = {} if self.reading is None else {"reading": self.reading.model_dump_json()}
+        return {"files": self.files, "rows": self.rows, **reading}
+
+
+#: Features, a table of what goes with each row, and how far the file has been read after these rows.
+Item = tuple[Matrix, Any, Reading | None]
+
+
+def _predict(predictor: Predictor, X: Matrix) -> Array:
+    return predictor(X)
+
+
+class Spool:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        state = context.load("predictions")
+        self.done = Checkpoint.from_state(state) if state else Checkpoint()
+        try:
+            deque(self, maxlen=0)
+        except StorageError:
+            self.done = Checkpoint()
+
+    def _file(self, number: int) -> Any:
+        return self._context.scratch / f"predictions/{number:08d}.npz"
+
+    def __iter__(self) -> Iterator[tuple[Array, Any]]:
+        for number in range(self.done.files):
+            stored = self._file(number).read_arrays()
+            yield stored["values"], unpack_table(stored["table"])
+
+    def _append(self, values: list[Array], tables: list[Any], reading: Reading | None) -> None:
+        joined = pa.concat_tables(tables, promote_options="permissive")
+        self._file(self.done.files).write_arrays({"values": np.concatenate(values), "table": pack_table(joined)})
+        self.done = Checkpoint(self.done.files + 1, self.done.rows + len(joined), reading)
+        self._context.record("predictions", self.done.to_state())
+
+    def fill(self, predictor: Predictor, items: Callable[[Checkpoint], Iterator[Item]], total: int) -> None:
+        """``items`` yields the rows that follow a checkpoint. Each item should be about one task's work."""
+        context, order = self._context, deque[tuple[Any, Reading | None]]()
+        shared = context.runner.share(predictor)
+
+        def tasks() -> Iterator[tuple]:
+            for X, table, reading in items(self.done):
+                order.append((table, reading))
+                yield shared, X
+
+        with context.progress.stage("prediction"):
+            context.progress.resumed(self.done.files * (self.done.rows < total), "block")
+            values, tables, size, due = list[Array](), list[Any](), 0, time.monotonic() + _FILE_SECONDS
+            for result in context.runner.stream(_predict, tasks()):
+                table, reading = order.popleft()
+                values.append(result)
+                tables.append(table)
+                size += result.nbytes + table.nbytes
+                if sum(map(len, tables)) >= _FILE_ROWS or size >= BLOCK_BYTES / 2 or time.monotonic() > due:
+                    self._append(values, tables, reading)
+                    context.progress.update(f"{self.done.rows:,} rows", min(self.done.rows / total, 1))
+                    values, tables, size, due = [], [], 0, time.monotonic() + _FILE_SECONDS
+            if tables:
+                self._append(values, tables, reading)
+
+
+def in_tasks(count: int, predictor: Predictor) -> Iterator[slice]:
+    return spans(count, predictor.task_rows())
+
+
+def prediction_columns(
+    predictor: Predictor, targets: list[str], values: Array, margin: Array | None
+) -> dict[str, Array]:
+    """The output's columns for values from the predictor. ``margin`` is half the width of the intervals."""
+    model = predictor.model
+    f, latent = np.split(values, [len(model.intercept)], axis=1)
+    if model.classes is not None:
+        columns = {"prediction": model.response(f)}
+        if model.has_probabilities:
+            columns |= {
+                f"probability_{label}": own
+                for label, own in zip(model.classes.tolist(), probabilities(f).T, strict=True)
+            }
+        return columns
+    groups = {"prediction": model.response(f)}
+    if predictor.posterior is not None:
+        groups["std"] = latent * np.sqrt(np.maximum(model.arrays["signal_variance"], 0))
+    if margin is not None:
+        lower = groups["prediction"] - margin
+        groups |= {
+            "lower": np.maximum(lower, model.settings.loss_traits.floor),
+            "upper": groups["prediction"] + margin,
+        }
+    return {
+        kind + f"_{name}" * (len(targets) > 1): group[:, i]
+        for kind, group in groups.items()
+        for i, name in enumerate(targets)
+    }
+
+
+def check_copied(names: list[str], columns: dict[str, Array]) -> None:
+    if clash := set(names).intersection(columns):
+        raise InputError(
+            f"Cannot copy the column {clash.pop()!r} to the predictions, which have one of that name. Rename it."
+        )

@@ -1,0 +1,47 @@
+"""Every entry computed as it is needed."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from krr_dask import _costs as costs
+from krr_dask._operators.base import ROUGH, OperatorPlan
+from krr_dask._operators.rows import select
+from krr_dask._operators.triangle import Handle, Tiles, Triangle
+from krr_dask._plan.shape import Request
+from krr_dask._tiles.base import Tile
+from krr_dask._types import Precision
+from krr_dask.kernels._bound import BoundKernel, Traits
+
+
+@dataclass(frozen=True)
+class _Computed:
+    kernel: BoundKernel
+    precision: Precision
+
+    def __call__(self, i: int, j: int, rows: Handle, columns: Handle) -> Tile:
+        X = select(*rows)
+        return self.kernel.tile(X, X if i == j else select(*columns), self.precision)
+
+
+def _in_float32(kernel: Traits, accuracy: float) -> bool:
+    return kernel.fast_in_float32 and accuracy >= ROUGH
+
+
+class Direct(Triangle):
+    name = "recompute"
+    _DIAGONAL_SHARE = 0.55
+
+    @classmethod
+    def plan(cls, request: Request, block_rows: int) -> OperatorPlan | None:
+        settings = request.settings
+        if settings.tiles not in ("auto", cls.name) or settings.tile_dir is not None:
+            return None
+        return OperatorPlan(cls, min(request.shape.rows, settings.block_size or block_rows))
+
+    @classmethod
+    def entry_seconds(cls, kernel: Traits, accuracy: float, columns: float) -> float:
+        return costs.entry(kernel.entry_seconds, columns, _in_float32(kernel, accuracy))
+
+    def _tiles(self, accuracy: float) -> Tiles:
+        return _Computed(self.kernel, np.float32 if _in_float32(self.kernel.traits, accuracy) else np.float64)

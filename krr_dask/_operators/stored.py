@@ -1,0 +1,84 @@
+"""Tiles computed once and kept in Zarr, for kernels that cost more to compute than to read."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from krr_dask import _costs as costs
+from krr_dask._data.location import Location
+from krr_dask._data.rows import loaded
+from krr_dask._formats.identity import kernel_identity
+from krr_dask._operators.base import OperatorPlan
+from krr_dask._operators.rows import RowStore
+from krr_dask._operators.tile_store import TileStore, stored_bytes
+from krr_dask._operators.triangle import Handle, Tiles, Triangle
+from krr_dask._plan.shape import Request
+from krr_dask._runtime.context import Context, digest
+from krr_dask._settings import Settings
+from krr_dask._tiles.base import Tile
+from krr_dask._types import Array
+from krr_dask.kernels._bound import BoundKernel, Traits
+
+#: Fixed, so that a lasting tile store serves fits with any budget.
+TILE_ROWS = 1024
+
+
+class _Read(Tile):
+    """The values last until this thread reads its next tile."""
+
+    def __init__(self, values: Array) -> None:
+        super().__init__(len(values), values.shape[1], np.float64)
+        self._values = values
+
+    def piece(self, rows: slice) -> Array:
+        return self._values[rows].copy()
+
+    def products(self, v: Array, u: Array) -> tuple[Array, Array]:
+        return self._values @ v, (u.T @ self._values).T
+
+
+@dataclass(frozen=True)
+class _FromStore:
+    """Blocks are read only if a tile has to be computed."""
+
+    kernel: BoundKernel
+    store: TileStore
+
+    def __call__(self, i: int, j: int, rows: Handle, columns: Handle) -> Tile:
+        values = self.store.tile(i, j, lambda: self.kernel.tile(loaded(rows[0]), loaded(columns[0])).matrix())
+        return _Read(values if rows[1] is None or columns[1] is None else values[np.ix_(rows[1], columns[1])])
+
+
+@dataclass(frozen=True)
+class Stored(Triangle):
+    name = "zarr"
+    _DIAGONAL_SHARE = 1.0
+    store: TileStore
+
+    @classmethod
+    def plan(cls, request: Request, block_rows: int) -> OperatorPlan | None:
+        shape, settings = request.shape, request.settings
+        side = min(shape.rows, settings.block_size or TILE_ROWS)
+        disk, asked = stored_bytes(shape.rows, side), settings.tiles == cls.name or settings.tile_dir is not None
+        if not asked and (settings.tiles != "auto" or disk >= 0.7 * request.free_disk):
+            return None
+        setup = shape.rows**2 / 2 * (shape.kernel.entry_seconds + costs.WRITTEN_ENTRY)
+        return OperatorPlan(cls, side, task_bytes=4 * 8 * side**2, disk=disk, setup_seconds=setup)
+
+    @classmethod
+    def entry_seconds(cls, kernel: Traits, accuracy: float, columns: float) -> float:
+        return costs.entry(costs.STORED_ENTRY, columns)
+
+    @classmethod
+    def open(cls, context: Context, settings: Settings, kernel: BoundKernel, rows: RowStore) -> Self:
+        lasting = context.shared_tiles if settings.tile_dir is None else Location.of(settings.tile_dir)
+        context.runner.require(lasting or context.scratch)
+        first = rows.block(0)
+        content = digest(rows.content, first.shape[1], kernel_identity(kernel, first))
+        return cls(
+            kernel, rows, TileStore.open(lasting or context.scratch / "tiles", content, rows.count, first.shape[0])
+        )
+
+    def _tiles(self, accuracy: float) -> Tiles:
+        return _FromStore(self.kernel, self.store)

@@ -1,0 +1,99 @@
+"""All that a plan knows of the problem."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from krr_dask._runtime.budget import Budget
+from krr_dask._settings import Settings
+from krr_dask.kernels._bound import Traits
+
+
+@dataclass(frozen=True, kw_only=True)
+class Work:
+    """The ridge problems that one solver will be given."""
+
+    #: Fits that hold rows out, the share of the rows that each trains on, and the penalties that it solves at once.
+    folds: int = 0
+    share: float = 1.0
+    penalties: int = 1
+    #: The penalties that each such fit tries in all.
+    fold_penalties: int = 1
+    #: Whether smaller ones follow while they score better.
+    open_ended: bool = False
+    #: Whether the folds' test parts divide the rows, so that one summary of each serves them all.
+    divided: bool = False
+    #: Whether leave-one-out replaces the folds, where the solver can do it.
+    leave_one_out: bool = False
+    #: Kernel widths, each with a solver and folds of its own.
+    widths: int = 1
+    #: Ridge problems in each of those fits, and in the final one: more than one for Newton's method.
+    fold_solves: float = 1
+    final_solves: float = 1
+
+    @property
+    def solves(self) -> float:
+        return self.folds * self.fold_solves + self.final_solves
+
+    @property
+    def repeated(self) -> bool:
+        return self.solves > 1
+
+    def seconds(self, prepare: float, solve: Callable[[float, int], float]) -> float:
+        """All of it, from the time to prepare a solver and to ``solve`` a share of the rows for some penalties."""
+        folds = self.folds * self.fold_solves * solve(self.share, self.penalties) if self.folds else 0
+        # The best width is seldom the last, so it is prepared again.
+        return self.widths * (prepare + folds) + (self.widths > 1) * prepare + self.final_solves * solve(1, 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shape:
+    rows: int
+    features: int
+    #: Columns of y, and how many of them one ridge problem solves.
+    outputs: int
+    targets: int
+    row_bytes: float
+    #: The most rows in one block of the input.
+    block_rows: int
+    in_memory: bool
+    kernel: Traits
+    #: Width of the kernel's explicit feature map, if it has one.
+    map_width: int | None
+    work: Work
+
+    @property
+    def columns(self) -> int:
+        return self.targets * self.work.penalties
+
+    @property
+    def label_bytes(self) -> float:
+        return 8.0 * self.rows * (self.outputs + 2)
+
+    @property
+    def data_bytes(self) -> float:
+        return self.rows * self.row_bytes + self.label_bytes
+
+    @property
+    def reading_bytes(self) -> float:
+        """One task's copies of a block, and what the allocator keeps of small ones after they are freed."""
+        block = self.block_rows * self.row_bytes
+        return 3 * block + min(4 * block, 32e6) + self.block_rows * 8 * (4 * max(self.columns, self.outputs) + 12)
+
+    def result_bytes(self, size: int) -> float:
+        """Coefficients of targets that are solved one at a time, which wait for the rest, and their joined copy."""
+        return 0 if self.targets == self.outputs else 3 * 8.0 * size * self.outputs * self.work.fold_penalties
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a solver, an operator or a preconditioner is asked to plan for."""
+
+    shape: Shape
+    settings: Settings
+    budget: Budget
+    free_disk: float
+
+    @property
+    def threads(self) -> int:
+        """That run tasks."""
+        return self.budget.workers * self.budget.worker_threads or self.budget.threads

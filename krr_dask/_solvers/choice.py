@@ -1,0 +1,111 @@
+"""The solvers, and which one ``auto`` takes. Whether to approximate depends on n and d alone, never on the budget."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from krr_dask._data.sizes import size_text
+from krr_dask._plan.memory import TooSmallError
+from krr_dask._plan.shape import Request
+from krr_dask._runtime.budget import Budget
+from krr_dask._solvers.exact.conjugate_plan import Conjugate
+from krr_dask._solvers.exact.dense import Dense
+from krr_dask._solvers.features.fourier import RandomFeatures
+from krr_dask._solvers.features.nystrom import Nystrom
+from krr_dask._solvers.features.primal import Primal
+from krr_dask._solvers.method import Method, Plan
+from krr_dask.errors import BudgetError, InputError
+
+_DENSE, _CG, _PRIMAL, _NYSTROM = Dense(), Conjugate(), Primal(), Nystrom()
+#: Every solver, by the value of the ``solver`` setting that asks for it.
+METHODS: dict[str, Method] = {own.name: own for own in (_DENSE, _CG, _PRIMAL, _NYSTROM, RandomFeatures())}
+DENSE_ROWS = 3000
+PRIMAL_FEATURES = 8192
+_EXACT_WORK = 4e12
+#: Where solvers are compared, so that every machine makes the same choice.
+_ANY_MACHINE = Budget(limit=1e13, threads=2)
+
+
+def exact_rows(features: float) -> int:
+    """The most rows that ``auto`` solves exactly."""
+    return int(math.sqrt(_EXACT_WORK / (features + 32)))
+
+
+def _factorising_is_quicker(request: Request) -> bool:
+    """One factorisation serves any number of targets, while each adds to every step of CG."""
+    if request.shape.targets < 8 or request.shape.rows > 50_000:
+        return False
+    anywhere = dataclasses.replace(request, budget=_ANY_MACHINE, free_disk=math.inf)
+    return _DENSE.plans(anywhere)[0].cost.seconds < _CG.plans(anywhere)[0].cost.seconds
+
+
+def _candidates(request: Request) -> list[tuple[Method, str]]:
+    """Solvers in order of preference, with the reason for each. All in one list give the same model."""
+    shape, settings = request.shape, request.settings
+    n, width, kernel = shape.rows, shape.map_width, shape.kernel
+    if settings.solver in METHODS:
+        return [(METHODS[settings.solver], "it was asked for")]
+    if not kernel.positive_definite:
+        return [(_DENSE, "the kernel is not positive definite")]
+    limit = exact_rows(min(shape.row_bytes / 8, shape.features))
+    exact = settings.solver == "exact" or n <= limit or kernel.precomputed
+    found: list[tuple[Method, str]] = []
+    if kernel.given_as_map and width is not None and width < n and width <= PRIMAL_FEATURES:
+        found.append((_PRIMAL, f"there are fewer features ({width:,}) than rows"))
+    elif not exact:
+        return [(_NYSTROM, f"{n:,} rows are past the {limit:,} that auto solves exactly at this width")]
+    elif n <= DENSE_ROWS:
+        found.append((_DENSE, f"{n:,} rows are few enough to factorise"))
+    elif settings.penalty is not None and np.min(settings.penalty) == 0:
+        found.append((_DENSE, "without a penalty the system may be singular"))
+    elif _factorising_is_quicker(request):
+        found.append((_DENSE, f"for {shape.targets:,} targets, factorising is quicker than iterating"))
+    if exact:
+        why = f"{n:,} rows are too many to factorise quickly, and few enough to solve exactly"
+        found.append((_CG, f"the {found[0][0].name} solver does not fit in memory" if found else why))
+    return found
+
+
+def _check_usable(method: Method, request: Request) -> None:
+    given = request.settings.kernel
+    name = given if isinstance(given, str) else type(given).__name__
+    if problem := method.unusable(request, name):
+        raise InputError(problem)
+    if not request.shape.kernel.positive_definite and not request.settings.is_ridge:
+        raise InputError(
+            f"The kernel {name!r} is not positive definite, so only the squared loss has a solution with it."
+        )
+
+
+def _fitting(request: Request) -> list[Plan]:
+    plans, refusals = list[Plan](), list[TooSmallError]()
+    for method, reason in _candidates(request):
+        _check_usable(method, request)
+        try:
+            plans += [dataclasses.replace(plan, reason=reason) for plan in method.plans(request)]
+        except TooSmallError as refusal:
+            refusals.append(refusal)
+    if not plans:
+        raise min(refusals, key=lambda refusal: refusal.needed)
+    return plans
+
+
+def choose(request: Request) -> list[Plan]:
+    """The plans that give the model asked for, the best first. With little memory they use fewer threads."""
+    while True:
+        try:
+            plans = _fitting(request)
+            break
+        except TooSmallError:
+            if request.budget.threads == 1:
+                raise
+        request = dataclasses.replace(
+            request, budget=dataclasses.replace(request.budget, threads=request.budget.threads // 2)
+        )
+    if plans[0].cost.disk > request.free_disk and request.settings.tile_dir is None:
+        raise BudgetError(
+            f"The {plans[0].method.name} solver needs {size_text(plans[0].cost.disk)} of scratch disk, but "
+            f"{size_text(request.free_disk)} is free. Use tiles='recompute', or put work_dir on a larger disk."
+        )
+    return plans

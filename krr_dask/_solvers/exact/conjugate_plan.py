@@ -1,0 +1,113 @@
+"""Planning the exact iterative solver: an operator, where the rows stay, and a preconditioner in what is left."""
+
+import math
+from dataclasses import dataclass
+
+from krr_dask import _costs as costs
+from krr_dask._model.model import ModelKind
+from krr_dask._operators import OPERATORS
+from krr_dask._operators.base import EXACT, ROUGH, OperatorPlan
+from krr_dask._plan.memory import Needs, TooSmallError
+from krr_dask._plan.shape import Request, Shape
+from krr_dask._runtime.context import Context
+from krr_dask._solvers.base import Solver
+from krr_dask._solvers.exact.conjugate import ConjugateSolver
+from krr_dask._solvers.exact.dual import EXACT_SETTINGS, ExactPlan, task_bytes
+from krr_dask._solvers.method import Cost, Method, Plan, Training
+from krr_dask._solvers.preconditioners import PRECONDITIONERS
+from krr_dask._solvers.preconditioners.base import Preconditioner, Room
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConjugatePlan(ExactPlan):
+    advice = "Raise the penalty, tol, max_iter or memory_limit"
+    iterates = True
+    preconditioner: Preconditioner
+
+    def prepare(self, context: Context, training: Training) -> Solver:
+        return ConjugateSolver(context, training, self, self.preconditioner)
+
+
+def _block_rows(shape: Shape, threads: int) -> int:
+    """Enough tiles to share out evenly, each large enough to hide its overhead and small enough for the cache."""
+    most = max(256, min(4096, int(16e6 / shape.row_bytes)))
+    most = min(most, max(64, int(math.sqrt(0.5 / shape.kernel.entry_seconds))))
+    count = max(math.ceil(shape.rows / most), min(2 * math.ceil(math.sqrt(2 * threads)), math.ceil(shape.rows / 512)))
+    return math.ceil(shape.rows / (count + count % 2 * (count > 1)))
+
+
+def _needs(request: Request, operator: OperatorPlan, kind: type[Preconditioner]) -> tuple[Needs, bool]:
+    """With the rows in memory if they take little of it, and whether they do."""
+    shape, budget, threads, n = request.shape, request.budget, request.threads, request.shape.rows
+    # CG holds two states of five vectors, and each task a part of the product.
+    driver = 8 * n * (16 * shape.columns + 3 * shape.outputs + 16) + shape.result_bytes(n)
+    driver += kind.LEAST_BYTES + shape.reading_bytes
+    result = 8 * 3 * shape.columns * min(n, 8 * operator.block_rows + n / math.sqrt(threads))
+    copies = 3 if budget.workers else 1
+    for resident in (True, False):
+        held = shape.data_bytes * resident
+        task = task_bytes(shape, operator, resident) + kind.TASK_ROW_BYTES * operator.block_rows
+        needs = Needs(driver + copies * held, task, held, result)
+        share = max(copies * held / max(budget.driver, 1), held / max(budget.worker, 1) if budget.workers else 0)
+        if needs.fits(budget, threads) and share <= 0.4:
+            return needs, resident
+    raise needs.refusal(budget, threads, f"The cg solver for {n:,} rows", "Use solver='nystrom'")
+
+
+def _seconds(request: Request, operator: OperatorPlan, preconditioner: Preconditioner) -> float:
+    shape, work = request.shape, request.shape.work
+
+    def solve(share: float, penalties: int) -> float:
+        # Of a path's columns, half are still open in an average step.
+        rows, columns = share * shape.rows, shape.targets * (1 + penalties) / 2
+        tol = request.settings.tol if work.final_solves == 1 else 0.03
+        steps = preconditioner.steps(tol) * (costs.PATH_STEPS if penalties > 1 else 1)
+        making, applying = preconditioner.seconds(rows, columns, steps)
+        rough, exact = (rows**2 / 2 * operator.kind.entry_seconds(shape.kernel, own, columns) for own in (ROUGH, EXACT))
+        vectors = rows * columns * 40 * costs.MOVED_ENTRY + costs.STEP
+        once = (making + steps * (rough + applying) + (2 + (share < 1)) * exact) / request.threads + steps * vectors
+        return once * (costs.GRID_ROUNDS if penalties > 1 and work.open_ended else 1)
+
+    return work.seconds(operator.setup_seconds / request.threads, solve)
+
+
+class Conjugate(Method):
+    name = "cg"
+    model_kind = ModelKind.LARGE_DUAL
+    takes = EXACT_SETTINGS
+
+    def _plan(self, request: Request, operator: OperatorPlan, kind: type[Preconditioner]) -> Plan | None:
+        shape, budget, threads = request.shape, request.budget, request.threads
+        needs, resident = _needs(request, operator, kind)
+        driver, worker = needs.on_driver(budget, threads), needs.on_worker(budget, threads)
+        room = Room(
+            driver=budget.driver - driver,
+            workers=budget.workers * (budget.worker - worker),
+            block_rows=operator.block_rows,
+            rows_on_driver=resident,
+            entry_seconds=operator.kind.entry_seconds(shape.kernel, ROUGH, 0),
+        )
+        if (preconditioner := kind.plan(request, room)) is None:
+            return None
+        cost = Cost(
+            memory=driver + preconditioner.driver_bytes + budget.reserved,
+            worker_memory=worker + preconditioner.worker_bytes,
+            disk=operator.disk + (not resident) * shape.data_bytes + preconditioner.disk,
+            passes=preconditioner.steps(request.settings.tol) * shape.work.solves,
+            seconds=_seconds(request, operator, preconditioner),
+        )
+        return ConjugatePlan(
+            method=self, request=request, cost=cost, operator=operator, resident=resident, preconditioner=preconditioner
+        )
+
+    def plans(self, request: Request) -> list[Plan]:
+        block_rows, plans, refusals = _block_rows(request.shape, request.threads), list[Plan | None](), []
+        for operator in filter(None, (kind.plan(request, block_rows) for kind in OPERATORS)):
+            for kind in PRECONDITIONERS:
+                try:
+                    plans.append(self._plan(request, operator, kind))
+                except TooSmallError as refusal:
+                    refusals.append(refusal)
+        if not any(plans):
+            raise min(refusals, key=lambda refusal: refusal.needed)
+        return [min(filter(None, plans), key=lambda plan: plan.cost.seconds)]

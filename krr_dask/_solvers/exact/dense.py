@@ -1,0 +1,183 @@
+"""The direct solver: the whole kernel matrix on the driver, factorised in place."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from krr_dask import _costs as costs
+from krr_dask._data.sizes import size_text
+from krr_dask._linalg.factor import (
+    CHOLESKY_PENALTIES,
+    EPSILON,
+    eigen,
+    inverse_eigenvalues,
+    solve_by_eigen,
+    solve_shifted,
+)
+from krr_dask._model.model import ModelKind
+from krr_dask._operators import OPERATORS
+from krr_dask._plan.memory import Needs
+from krr_dask._plan.shape import Request
+from krr_dask._runtime.context import Context
+from krr_dask._solvers.base import Ridge, Solver
+from krr_dask._solvers.exact.dual import EXACT_SETTINGS, Dual, DualAnswer, ExactPlan, ExactSolver, task_bytes
+from krr_dask._solvers.method import Cost, Method, Plan, Training
+from krr_dask._types import Array
+from krr_dask.errors import BudgetError
+
+
+class Dense(Method):
+    name = "dense"
+    model_kind = ModelKind.DUAL
+    takes = EXACT_SETTINGS
+
+    def unusable(self, request: Request, kernel: str) -> str | None:
+        return None
+
+    def plans(self, request: Request) -> list[Plan]:
+        shape, budget, threads = request.shape, request.budget, request.threads
+        n, work, block_rows = shape.rows, shape.work, int(np.clip(8e6 / shape.row_bytes, 64, 512))
+        operator = next(plan for kind in OPERATORS if (plan := kind.plan(request, block_rows)))
+        matrices = 1 + work.repeated + 3 * (work.penalties > CHOLESKY_PENALTIES or work.leave_one_out)
+        panels, rows = 5 * 8 * min(n, 2048) * min(n, 1024), shape.data_bytes * (2 if budget.workers else 1)
+        driver = 8 * n * (matrices * n + 8 * shape.columns) + panels + rows + shape.label_bytes + shape.result_bytes(n)
+        needs = Needs(driver, task_bytes(shape, operator, True), shape.data_bytes, 2 * 8 * operator.block_rows**2)
+        if not needs.fits(budget, threads):
+            raise needs.refusal(budget, threads, f"The dense solver for {n:,} rows", "Use solver='cg'")
+        cost = Cost(
+            memory=needs.on_driver(budget, threads) + budget.reserved,
+            worker_memory=needs.on_worker(budget, threads),
+            disk=operator.disk,
+            passes=1,
+            seconds=self._seconds(request),
+        )
+        return [DensePlan(method=self, request=request, cost=cost, operator=operator)]
+
+    def _seconds(self, request: Request) -> float:
+        shape, work = request.shape, request.shape.work
+
+        def solve(share: float, penalties: int) -> float:
+            n, alone = (1 if work.leave_one_out else share) * shape.rows, work.leave_one_out and share < 1
+            factorising = costs.EIGEN if alone or penalties > CHOLESKY_PENALTIES else penalties / 3
+            flops = n**2 * (n * factorising + 8 * shape.targets * penalties)
+            return flops / costs.FLOPS / request.budget.threads + n**2 * costs.MOVED_ENTRY * (4 + min(penalties, 8))
+
+        entry = shape.kernel.entry_seconds / 2 / request.threads + 4 * costs.MOVED_ENTRY
+        return work.seconds(shape.rows**2 * entry, solve)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DensePlan(ExactPlan):
+    leaves_one_out = True
+
+    def prepare(self, context: Context, training: Training) -> Solver:
+        return DenseSolver(context, training, self)
+
+
+def _least_squares(matrix: Array, dual: Dual, tol: float, threads: int) -> DualAnswer:
+    """The shortest solution of a singular or indefinite system. Destroys the matrix.
+
+    It has converged if no u does better. That is known only where the null space stands clear of the rest, as with
+    duplicate rows; otherwise rounding has cut off directions that the exact solution needs.
+    """
+    u, pulled = np.zeros(dual.right.shape), matrix @ dual.scale
+    if dual.total is not None:  # on the directions that keep to the intercept's constraint
+        u += np.outer(dual.scale, dual.total) / (dual.scale @ dual.scale)
+        unit = dual.scale / (dual.scale @ dual.scale)
+        side = pulled - unit * (dual.scale @ pulled) / 2
+        matrix -= np.outer(side, unit)
+        matrix -= np.outer(unit, side)
+    right = dual.right - np.outer(pulled, dual.absorbed(u)) - dual.shifts * u
+    values, vectors = eigen(matrix, threads)
+    if dual.total is not None:  # what centring took out leaves its rounding behind
+        values[np.abs(values) < 8 * EPSILON * abs(dual.absorbed(pulled[:, None])[0])] = 0
+    inverses = np.column_stack([inverse_eigenvalues(values, shift) for shift in dual.shifts])
+    change = dual.projected(vectors @ (inverses * (vectors.T @ dual.projected(right))))
+    remainder = right - matrix @ change - dual.shifts * change
+    if dual.total is not None:
+        remainder -= np.outer(unit, pulled @ change)
+    reachable = np.linalg.norm((inverses != 0) * (vectors.T @ dual.projected(remainder)), axis=0)
+    clear = np.abs(inverses).max(axis=0) * np.abs(values).max() < 1e13
+    norms = np.where(clear, reachable, dual.norms(remainder))
+    return DualAnswer(u + change, remainder, norms <= tol * dual.reference, least_squares=True)
+
+
+class DenseSolver(ExactSolver):
+    _matrix: Array | None = None
+
+    def __init__(self, context: Context, training: Training, plan: DensePlan) -> None:
+        super().__init__(context, training, plan)
+        self._repeated = plan.request.shape.work.repeated
+
+    def _whole(self) -> Array:
+        if self._matrix is None:
+            self._matrix = self.operator.matrix()
+        return self._matrix
+
+    def _weighted(self, context: Context, active: Array, scale: Array) -> Array:
+        with context.progress.stage("kernel matrix"):
+            if self._repeated:
+                matrix = self._whole().copy() if active.all() else self._whole()[np.ix_(active, active)]
+            else:
+                matrix = self.operator.restricted(active).matrix()
+            if np.any(scale != 1):
+                matrix *= scale
+                matrix *= scale[:, None]
+        return matrix
+
+    def image(self, coefficients: Array) -> Array:
+        return self._whole() @ coefficients
+
+    def _solve(self, context: Context, dual: Dual, problem: Ridge) -> DualAnswer:
+        matrix, right, shifts = self._weighted(context, dual.active, dual.scale), dual.right, dual.shifts
+        count, threads = len(shifts), context.budget.threads
+        distinct, position = np.unique(shifts, return_inverse=True)
+        if dual.total is not None:  # one extra column for each penalty eliminates the intercept
+            right = np.hstack([right, np.repeat(dual.scale[:, None], len(distinct), axis=1)])
+            shifts = np.concatenate([shifts, distinct])
+        with context.progress.stage("factorisation"):
+            by_eigen = len(distinct) > CHOLESKY_PENALTIES and self._repeated
+            solved = (solve_by_eigen if by_eigen else solve_shifted)(matrix, right, shifts, threads)
+            if solved is None:
+                if 4 * matrix.nbytes > context.budget.driver:
+                    raise BudgetError(
+                        "The kernel matrix plus the penalty is singular or indefinite, and a least-squares solution "
+                        f"needs {size_text(4 * matrix.nbytes + context.budget.reserved)} of memory. Raise alpha or "
+                        "memory_limit."
+                    )
+                return _least_squares(matrix, dual, problem.tol, threads)
+        u = solved[:, :count]
+        if dual.total is not None:
+            extra = solved[:, count + position]
+            mass = dual.scale @ extra
+            u = u - extra * np.divide(dual.scale @ u - dual.total, mass, out=np.zeros(count), where=mass != 0)
+        remainder = dual.right - matrix @ u - dual.shifts * u
+        return DualAnswer(u, remainder, dual.norms(remainder) <= problem.tol * dual.reference)
+
+    def leave_one_out(self, context: Context, alphas: Array) -> Array:
+        """From one decomposition.
+
+        With G the inverse of the system, bordered for the intercept, row i's error is ``u_i / (s_i G_ii)``.
+        A singular system scores NaN.
+        """
+        labels = self.rows.block(0)
+        active = labels.w > 0
+        scale, y = np.sqrt(labels.w[active]), labels.y[active]
+        if self._intercept:
+            y = y - y.mean(axis=0)
+        matrix = self._weighted(context, active, scale)
+        with context.progress.stage("factorisation"):
+            values, vectors = eigen(matrix, context.budget.threads)
+            projected = vectors.T @ (scale[:, None] * np.column_stack([y, np.ones(len(y))]))
+            squares = np.square(vectors, out=matrix)
+            errors = np.full((len(alphas), y.shape[1]), np.nan)
+            for row, alpha in enumerate(alphas):
+                inverse = inverse_eigenvalues(values, alpha)
+                if inverse.all():
+                    solved, diagonal = vectors @ (inverse[:, None] * projected), squares @ inverse
+                    u, extra = solved[:, :-1], solved[:, -1]
+                    if self._intercept:
+                        u = u - np.outer(extra, scale @ u) / (scale @ extra)
+                        diagonal -= extra**2 / (scale @ extra)
+                    errors[row] = ((u / diagonal[:, None]) ** 2).sum(axis=0) / labels.w.sum()
+        return errors

@@ -1,0 +1,159 @@
+"""What the dense and CG solvers share: the dual problem on the rows that have weight.
+
+With s = sqrt(w) and c = linear / alpha + s u, ridge is ``(s K s + alpha) u + s b = s (y - K linear / alpha)``,
+where the intercept b goes with the constraint ``sum(c) = 0``. Rows of zero weight drop out.
+"""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from krr_dask._data.rows import Block, Rows
+from krr_dask._model.basis import KernelBasis, MapBasis
+from krr_dask._operators.base import OperatorPlan
+from krr_dask._operators.rows import collect
+from krr_dask._plan.shape import Shape
+from krr_dask._runtime.context import Context
+from krr_dask._solvers.base import Exported, Ridge, Solution, Solver, per_column, relative
+from krr_dask._solvers.method import Plan, Training
+from krr_dask._types import Array
+
+EXACT_SETTINGS = ("tiles", "tile_dir", "block_size")
+
+
+def task_bytes(shape: Shape, operator: OperatorPlan, resident: bool) -> float:
+    """Two blocks, each selected and centred, and read if they are spilled; their vectors; and pieces of the tile."""
+    rows = operator.block_rows
+    blocks = rows * ((4 if resident else 5) * shape.row_bytes + 8 * 6 * shape.columns)
+    return max(shape.reading_bytes, blocks + 3 * 8 * min(rows**2, 1 << 20)) + operator.task_bytes
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExactPlan(Plan):
+    operator: OperatorPlan
+    #: Whether blocks of rows stay in memory between passes.
+    resident: bool = True
+
+    @property
+    def tiles(self) -> str:
+        return self.operator.kind.name
+
+    @property
+    def chose_to_store(self) -> bool:
+        settings = self.request.settings
+        return self.operator.disk > 0 and settings.tiles == "auto" and settings.tile_dir is None
+
+
+@dataclass(frozen=True)
+class Dual:
+    """``(s K s + shifts) u + s b = right``, with ``s . u = total`` if there is an intercept."""
+
+    active: Array
+    scale: Array
+    right: Array
+    shifts: Array
+    total: Array | None
+    start: Array | None
+    #: The norm that residuals are relative to.
+    reference: Array
+
+    def norms(self, remainder: Array) -> Array:
+        return np.linalg.norm(self.projected(remainder), axis=0)
+
+    def projected(self, vectors: Array) -> Array:
+        """Without the part that an intercept absorbs."""
+        return vectors if self.total is None else vectors - np.outer(self.scale, self.absorbed(vectors))
+
+    def absorbed(self, vectors: Array) -> Array:
+        return np.zeros(vectors.shape[1]) if self.total is None else self.scale @ vectors / (self.scale @ self.scale)
+
+
+@dataclass(frozen=True)
+class DualAnswer:
+    u: Array
+    #: ``right - (s K s + shifts) u``, freshly computed; its part along s is the intercept.
+    remainder: Array
+    converged: Array
+    steps: int = 1
+    history: Array | None = None
+    rank: int = 0
+    least_squares: bool = False
+
+
+class ExactSolver(Solver):
+    def __init__(self, context: Context, training: Training, plan: ExactPlan) -> None:
+        rows, spill = training.rows, None if plan.resident else context.scratch / "rows"
+        if spill is not None:
+            context.runner.require(context.scratch)
+        with context.progress.stage("reading"):
+            store, labels = collect(context, rows, plan.operator.block_rows, spill)
+        self.operator = plan.operator.kind.open(context, training.settings, training.kernel, store)
+        self._intercept, self._resident = training.settings.fit_intercept, plan.resident
+        self.rows = Rows([labels], np.array([0, rows.count]), 0, rows.targets, in_memory=True, labels_only=True)
+        self.size, self._source = rows.count, rows
+
+    @abstractmethod
+    def _solve(self, context: Context, dual: Dual, problem: Ridge) -> DualAnswer: ...
+
+    def solve(self, context: Context, problem: Ridge) -> Solution:
+        labels, alphas = problem.rows.block(0), problem.alphas
+        shifts, active, weight = alphas.ravel(), labels.w > 0, labels.w.sum()
+        scale, y = np.sqrt(labels.w[active]), per_column(labels.y[active], alphas)
+        fixed = np.zeros((self.size, len(shifts)))
+        if labels.linear is not None and labels.linear.any():
+            fixed = per_column(labels.linear, alphas) / shifts
+            y = y - self.next_image(fixed)[active]
+        centre = np.zeros(len(shifts))
+        if self._intercept:
+            centre = y[0] + scale**2 @ (y - y[0]) / weight  # exact for a constant target
+        right = scale[:, None] * (y - centre)
+        start = None if problem.start is None else (problem.start - fixed)[active] / scale[:, None]
+        total = -fixed.sum(axis=0) if self._intercept else None
+        dual = Dual(active, scale, right, shifts, total, start, np.linalg.norm(right, axis=0))
+
+        answer = self._solve(context, dual, problem)
+        fixed[active] += scale[:, None] * answer.u
+        norms = dual.norms(answer.remainder)
+        residual = relative(norms, dual.reference)
+        return Solution(
+            coefficients=fixed,
+            intercept=centre + dual.absorbed(answer.remainder),
+            residual=residual,
+            gap=norms**2 / max(weight, 1e-300),
+            converged=answer.converged,
+            signal=np.einsum("ij,ij->j", right, answer.u),
+            steps=max(answer.steps, 1),
+            history=residual.max(keepdims=True) if answer.history is None else answer.history,
+            rank=answer.rank,
+            least_squares=answer.least_squares,
+        )
+
+    def image(self, coefficients: Array) -> Array:
+        return self.operator.product(coefficients)
+
+    def scored(self, context: Context, rows: Rows, image: Array, intercept: Array, keep: bool = False) -> Rows:
+        return rows.map(partial(Block.replace, f=image + intercept))
+
+    def with_multipliers(self, rows: Rows, multipliers: Array) -> Rows:
+        return rows.map(partial(Block.replace, linear=multipliers))
+
+    def represent(self, context: Context, rows: Rows) -> Array:
+        linear = rows.block(0).linear
+        assert linear is not None
+        return linear
+
+    def export(self, context: Context, coefficients: Array, with_posterior: bool) -> Exported:
+        kernel, store, arrays = self.operator.kernel, self.operator.rows, {"weights": self.rows.block(0).w}
+        if kernel.traits.precomputed:
+            return Exported(MapBasis(), coefficients, arrays)
+        if kernel.traits.linear:
+            features, blocks = MapBasis(kernel).features, enumerate(store.slices)
+            arrays["linear"] = np.sum([features(store.block(i)).T @ coefficients[rows] for i, rows in blocks], axis=0)
+        # Spilled blocks go with the scratch folder, so a model too large to hold points at the caller's data.
+        centers = self._source
+        if self._resident and not centers.in_memory:
+            parts = [(block, None, None) for block in store.blocks]
+            centers = centers.replace(parts=parts, offsets=store.offsets, steps=(), in_memory=True)
+        return Exported(KernelBasis(kernel, centers), coefficients, arrays)

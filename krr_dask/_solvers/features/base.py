@@ -1,0 +1,149 @@
+"""What Nyström, random features and the primal share: ridge on m features, streamed over the rows.
+
+Coefficients are in whitened coordinates, where the penalty is the plain squared norm.
+"""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from krr_dask._data.rows import Block, Rows
+from krr_dask._linalg.factor import times_lower_transposed
+from krr_dask._model.basis import Basis, KernelBasis, MapBasis
+from krr_dask._model.posterior import MOST_COMPONENTS
+from krr_dask._runtime.context import Context
+from krr_dask._runtime.passes import persist, sum_blocks
+from krr_dask._solvers.base import Exported, Ridge, Solution, Solver
+from krr_dask._solvers.method import Training
+from krr_dask._types import Array, State
+
+
+@dataclass(frozen=True)
+class Whitening:
+    """From the basis functions to features whose inner product is the kernel: a triangle, or one number."""
+
+    amplitude: float = 1.0
+    lower: Array | None = None
+
+    def coefficients(self, whitened: Array) -> Array:
+        return self.amplitude * whitened if self.lower is None else (whitened.T @ self.lower).T
+
+    def products(self, raw: Array) -> Array:
+        return self.amplitude * raw if self.lower is None else self.lower @ raw
+
+    def rows(self, raw: Array) -> Array:
+        """In place."""
+        if self.lower is not None:
+            return times_lower_transposed(raw, self.lower)
+        if self.amplitude != 1:
+            raw *= self.amplitude
+        return raw
+
+
+@dataclass(frozen=True)
+class Features:
+    basis: Basis
+    whitening: Whitening
+    size: int
+    entry_seconds: float
+    fast_in_float32: bool = False
+    #: For Nyström: the basis of all the centres, and which of them are independent enough to be used.
+    full: KernelBasis | None = None
+    kept: Array | None = None
+    #: The mean squared kernel value between centres.
+    mean_square: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Passes:
+    """How a plan has the rows read."""
+
+    #: Whether they stay in memory between passes, and how many tasks with large results may be under way at once.
+    resident: bool
+    window: int
+    #: Whether the solver will be asked for more than one solve.
+    repeated: bool
+    #: On the cg route: the rows of the sketch that each of its passes makes, and those passes.
+    sketch_rows: int = 0
+    sketch_rounds: int = 1
+
+
+def _with_values(block: Block, basis: Basis, coefficients: Array, intercept: Array) -> Block:
+    """Rows without weight are left at the intercept, since nothing reads their values."""
+    f, needed = np.tile(intercept, (len(block), 1)), block.w > 0
+    if needed.any():
+        f[needed] += basis.product(block.X if needed.all() else block.X[needed], coefficients)
+    return block.replace(f=f)
+
+
+def _unexplained(block: Block) -> Block:
+    return block.replace(y=block.y - block.f)
+
+
+def _represented(block: Block, basis: Basis, size: int) -> State:
+    assert block.linear is not None
+    if len(block) == 0:
+        return {"sum": np.zeros((size, block.linear.shape[1]))}
+    return {"sum": basis.tile(block.X).products(np.empty((size, 0)), block.linear)[1]}
+
+
+class FeatureSolver(Solver):
+    #: ``Phi' W Phi`` from the last solve, for the posterior.
+    _gram: Array | None = None
+
+    def __init__(self, context: Context, training: Training, features: Features, passes: Passes) -> None:
+        with context.progress.stage("reading"):
+            self.rows = persist(context, training.rows) if passes.resident else training.rows
+        self.features, self.size, self.passes, self.keeps_scores = features, features.size, passes, passes.resident
+        self.intercept, self.offset = training.settings.fit_intercept, training.offset
+        self._row_seconds = features.size * features.entry_seconds
+
+    @abstractmethod
+    def _solve_rows(self, context: Context, problem: Ridge, pull: Array) -> Solution:
+        """Solve with ``-2 pull . coefficients`` added to the objective."""
+
+    def solve(self, context: Context, problem: Ridge) -> Solution:
+        if problem.start is None:
+            return self._solve_rows(context, problem, np.zeros((self.size, problem.rows.targets)))
+        # Solving for the change keeps the digits of a small one.
+        changes = problem.replace(rows=problem.rows.map(_unexplained), start=None)
+        change = self._solve_rows(context, changes, -problem.alphas * problem.start)
+        return change.replace(
+            coefficients=problem.start + change.coefficients,
+            intercept=problem.start_intercept + change.intercept,
+        )
+
+    def solve_last(self, context: Context, name: str, problem: Ridge) -> Solution:
+        """Not from a checkpoint of the answer, since the model also needs what is gathered on the way."""
+        return self.solve(context.within(name), problem)
+
+    def image(self, coefficients: Array) -> Array:
+        return coefficients
+
+    def scored(self, context: Context, rows: Rows, image: Array, intercept: Array, keep: bool = False) -> Rows:
+        coefficients = self.features.whitening.coefficients(image)
+        rows = rows.map(
+            partial(_with_values, basis=self.features.basis, coefficients=coefficients, intercept=intercept)
+        )
+        return persist(context, rows) if keep and self.passes.resident else rows
+
+    def represent(self, context: Context, rows: Rows) -> Array:
+        total = sum_blocks(context, rows, _represented, self.features.basis, self.size, row_seconds=self._row_seconds)
+        return self.features.whitening.products(total["sum"])
+
+    def export(self, context: Context, coefficients: Array, with_posterior: bool) -> Exported:
+        features, arrays = self.features, {}
+        coefficients = features.whitening.coefficients(coefficients)
+        if with_posterior and self._gram is not None and self.size <= MOST_COMPONENTS:
+            arrays = {"gram": self._gram, "amplitude": np.array([features.whitening.amplitude])}
+            if features.kept is not None and features.whitening.lower is not None:
+                arrays |= {"kept": features.kept, "whitener": features.whitening.lower}
+        if features.full is None:
+            return Exported(features.basis, coefficients, arrays)
+        spread = np.zeros((features.full.centers.count, coefficients.shape[1]))
+        spread[features.kept] = coefficients
+        if features.full.kernel.traits.linear:
+            arrays["linear"] = MapBasis(features.full.kernel).features(features.full.centers.block(0).X).T @ spread
+        return Exported(features.full, spread, arrays)

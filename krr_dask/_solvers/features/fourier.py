@@ -1,0 +1,43 @@
+"""Random Fourier features of a stationary kernel."""
+
+import numpy as np
+
+from krr_dask._model.basis import FourierBasis
+from krr_dask._plan.shape import Request
+from krr_dask._runtime.context import Context
+from krr_dask._solvers.features.base import Features, Whitening
+from krr_dask._solvers.features.planning import Approximation, Drawing, default_components
+from krr_dask._solvers.method import Training
+from krr_dask._tiles.distance import middle
+
+
+class RandomFeatures(Approximation):
+    name = "random_features"
+
+    def unusable(self, request: Request, kernel: str) -> str | None:
+        if request.shape.kernel.spectrum is None:
+            return (
+                f"The kernel {kernel!r} has no spectrum to draw random features from; rbf, laplacian, matern and "
+                "periodic kernels do, and their sums and products. Use solver='nystrom'."
+            )
+        return None
+
+    def drawing(self, request: Request) -> Drawing:
+        count = request.settings.n_components or default_components(request.shape.rows)
+        basis = 8 * count * request.shape.features
+        return Drawing(components=count, basis_bytes=basis, peak_bytes=3 * basis)
+
+    def features(self, context: Context, training: Training, count: int) -> Features:
+        """Cosine and sine of each frequency, so that k(x, x) is exact."""
+        traits, rows = training.kernel.traits, training.rows
+        assert traits.spectrum is not None
+        random, pairs, origin = np.random.default_rng(training.seed), (count + 1) // 2, np.zeros(rows.features)
+        frequencies, phases = traits.spectrum(pairs, random) / (2 * np.pi), random.random(pairs)
+        if rows.sparse_width is None:
+            # Angles are taken from among the data, so that features far from zero keep their digits. The phases are
+            # those at the first row, which is what checkpoints assume.
+            origin = middle(X := rows.block(0).X)
+            phases = (phases + frequencies @ (origin - X[0]) % 1) % 1
+        phases = np.repeat(phases, 2) + np.tile([0, 0.25], pairs)
+        basis = FourierBasis(origin, np.repeat(frequencies, 2, axis=0)[:count], phases[:count])
+        return Features(basis, Whitening(np.sqrt(2 * traits.variance / count)), count, traits.entry_seconds, True)

@@ -1,0 +1,117 @@
+"""The Nyström approximation: the kernel at m centres, whitened by their own kernel matrix."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from krr_dask import _costs as costs
+from krr_dask._data.rows import Block, as_float, dense
+from krr_dask._model.basis import KernelBasis, held
+from krr_dask._model.model import ModelKind
+from krr_dask._operators.rows import RowStore
+from krr_dask._plan.shape import Request
+from krr_dask._records import Record, stored
+from krr_dask._runtime.context import Context
+from krr_dask._runtime.passes import sample
+from krr_dask._runtime.stages import once
+from krr_dask._settings import Settings
+from krr_dask._solvers.features.base import Features, Whitening
+from krr_dask._solvers.features.pivots import whitener
+from krr_dask._solvers.features.planning import Approximation, Drawing, default_components
+from krr_dask._solvers.method import Training
+from krr_dask._solvers.preconditioners.factor import PANEL_COLUMNS, LowRankFactor
+from krr_dask._types import Matrix
+from krr_dask.errors import InputError
+from krr_dask.kernels._bound import BoundKernel
+
+
+@dataclass(frozen=True)
+class _Centers(Record):
+    points: Matrix = stored("X")
+
+
+def _pool_rows(rows: int, components: int) -> int:
+    """The sample from which randomly pivoted centres are drawn."""
+    return min(rows, max(4 * components, 10_000))
+
+
+def _pivoted(context: Context, pool: Matrix, kernel: BoundKernel, count: int, seed: int) -> Matrix:
+    """Randomly pivoted Cholesky picks rows that the earlier ones explain least, and none once all is explained."""
+    rows, random, chosen = (
+        RowStore.in_memory(context.runner.local, pool, 2048),
+        np.random.default_rng(seed),
+        list[int](),
+    )
+    factor = LowRankFactor(kernel, rows, np.ones(rows.count), np.float64)
+    # Narrow panels keep the choice adaptive when few centres are wanted.
+    width = min(PANEL_COLUMNS, max(1, count // 10))
+    while factor.rank < count and (recipe := factor.propose(min(width, count - factor.rank), random)):
+        factor.extend(recipe, None, resident=True)
+        chosen.extend(recipe.index)
+    return pool[chosen or [0]]
+
+
+def _without_targets(block: Block) -> Block:
+    return block.replace(y=block.y[:, :0])
+
+
+class Nystrom(Approximation):
+    name = "nystrom"
+    model_kind = ModelKind.CENTERS
+    takes = (*Approximation.takes, "centers")
+
+    def unusable(self, request: Request, kernel: str) -> str | None:
+        if request.shape.kernel.precomputed:
+            return "The nystrom solver needs features, not a precomputed kernel. Use solver='exact'."
+        return super().unusable(request, kernel)
+
+    def draws_by_kernel(self, settings: Settings) -> bool:
+        return isinstance(settings.centers, str) and settings.centers == "rpcholesky"
+
+    def drawing(self, request: Request) -> Drawing:
+        shape, settings = request.shape, request.settings
+        m = min(settings.n_components or default_components(shape.rows), shape.rows)
+        m = m if isinstance(settings.centers, str) else settings.centers.shape[0]
+        pool = _pool_rows(shape.rows, m) * self.draws_by_kernel(settings)
+        return Drawing(
+            components=m,
+            basis_bytes=m * shape.row_bytes,
+            whitener_bytes=8.0 * m * m,
+            peak_bytes=m * (2 * 8 * m + 3 * shape.row_bytes) + pool * (8 * (m + 1024) + 2 * shape.row_bytes),
+            seconds=m * m * (shape.kernel.entry_seconds + (2 * m + 2 * pool) / costs.FLOPS / request.budget.threads),
+        )
+
+    def _centers(self, context: Context, training: Training, count: int) -> Matrix:
+        rows, given = training.rows.map(_without_targets), training.settings.centers
+        if not isinstance(given, str):
+            if given.shape[1] != rows.features:
+                raise InputError(f"The centers have {given.shape[1]} features but X has {rows.features}.")
+            return as_float(dense(given) if rows.sparse_width is None else sparse.csr_matrix(given)).copy()
+        if not self.draws_by_kernel(training.settings):
+            return sample(context, rows, count, training.seed).X
+        pool = sample(context, rows, _pool_rows(rows.count, count), training.seed).X
+        return _pivoted(context, pool, training.kernel, count, training.seed)
+
+    def features(self, context: Context, training: Training, count: int) -> Features:
+        """A pivoted factor of the centres' kernel matrix whitens the features and drops duplicates, with no jitter."""
+        kernel = training.kernel
+        with context.progress.stage("centres"):
+            centers = once(
+                context, "centers", _Centers, lambda inner: _Centers(self._centers(inner, training, count))
+            ).points
+            kept, lower, mean_square = whitener(context, training, centers)
+        if len(kept) == 0:
+            raise InputError(
+                "The kernel is zero at every centre, so there is nothing to fit with. Check X and the kernel."
+            )
+        return Features(
+            basis=KernelBasis(kernel, held(centers[kept])),
+            whitening=Whitening(lower=lower),
+            size=len(kept),
+            entry_seconds=kernel.traits.entry_seconds,
+            fast_in_float32=kernel.traits.fast_in_float32,
+            full=KernelBasis(kernel, held(centers)),
+            kept=kept,
+            mean_square=mean_square,
+        )

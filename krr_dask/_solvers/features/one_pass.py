@@ -1,0 +1,263 @@
+"""Solvers that reduce the rows to one small summary, which then serves every penalty and fold."""
+
+import dataclasses
+import functools
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+
+from krr_dask import _costs as costs
+from krr_dask._data.rows import Block, Rows, Step
+from krr_dask._linalg.factor import CHOLESKY_PENALTIES, EPSILON, add_gram, mirror_upper, solve_by_eigen, solve_shifted
+from krr_dask._linalg.threads import blas_threads
+from krr_dask._runtime.context import Context
+from krr_dask._runtime.passes import reduce_blocks
+from krr_dask._solvers.base import Ridge, Solution, over_penalty, per_column, relative
+from krr_dask._solvers.features.base import Features, FeatureSolver, Whitening
+from krr_dask._tiles.base import spans
+from krr_dask._types import Array, State
+
+#: Rows that go into the Gram matrix or the QR factor at once.
+PIECE_ROWS = 1024
+
+
+def _weighted_pieces(
+    blocks: Iterable[Block], features: Features, offset: Array, linear: Array, step: int
+) -> Iterator[Array]:
+    """Pieces of ``sqrt(w) [1, Phi, y]``. On the way, ``[1, Phi]' linear`` is added to ``linear``."""
+    size = features.size
+    for block in map(Block.relevant, blocks):
+        if len(block) == 0:
+            continue
+        if block.linear is not None:
+            raw = features.basis.tile(block.X).products(np.empty((size, 0)), block.linear)[1]
+            linear += np.vstack([block.linear.sum(axis=0), features.whitening.products(raw)])
+            block = block.take(block.w > 0)
+        for rows in spans(len(block), step):
+            piece = np.empty((rows.stop - rows.start, 1 + size + block.y.shape[1]))
+            piece[:, 0], piece[:, 1 + size :] = 1, block.y[rows] - offset
+            piece[:, 1 : 1 + size] = features.whitening.rows(features.basis.tile(block.X[rows]).matrix())
+            if np.any(block.w[rows] != 1):
+                piece *= np.sqrt(block.w[rows, None])
+            yield piece
+
+
+def _gram_summary(blocks: Iterable[Block], features: Features, offset: Array, targets: int) -> State:
+    order = 1 + features.size + targets
+    gram, linear = np.zeros((order, order)), np.zeros((1 + features.size, targets))
+    for piece in _weighted_pieces(blocks, features, offset, linear, PIECE_ROWS):
+        add_gram(gram, piece)
+    return {"matrix": gram, "linear": linear}
+
+
+def _triangle(*parts: Array) -> Array:
+    return np.asarray(np.linalg.qr(np.vstack(parts), mode="r"))
+
+
+def _qr_summary(blocks: Iterable[Block], features: Features, offset: Array, targets: int) -> State:
+    order = 1 + features.size + targets
+    triangle, linear = np.zeros((0, order)), np.zeros((1 + features.size, targets))
+    for piece in _weighted_pieces(blocks, features, offset, linear, max(4 * PIECE_ROWS, 2 * order)):
+        triangle = _triangle(triangle, piece)
+    # Zero rows go last, where they cannot disturb the triangle.
+    return {"matrix": np.vstack([triangle, np.zeros((order - len(triangle), order))]), "linear": linear}
+
+
+class _OnePassSolver(FeatureSolver):
+    """A summary describes ``sqrt(w) [1, Phi, y]``; the leading column gives the intercept."""
+
+    _summarise: Any
+    _shared: Any = None
+    _parts: list[State] | None = None
+
+    @abstractmethod
+    def _merged(self, first: State, second: State) -> State:
+        """May reuse the second's arrays."""
+
+    @abstractmethod
+    def _solve(self, context: Context, summary: State, problem: Ridge) -> Solution: ...
+
+    def _summary(self, context: Context, rows: Rows, name: str, problem: Ridge, share: float = 1) -> State:
+        """Accurate enough for this problem. ``share`` is about how many of the rows have weight."""
+        if self._shared is None:
+            self._shared = context.runner.share(self.features)
+        return self._reduced(context, rows, self._shared, name, share)
+
+    def _reduced(self, context: Context, rows: Rows, features: Any, name: str, share: float) -> State:
+        with context.progress.stage("Gram pass"):
+            return reduce_blocks(
+                context,
+                rows,
+                self._summarise,
+                features,
+                self.offset,
+                rows.targets,
+                row_seconds=share * (self._row_seconds + 2 * self.size**2 / costs.FLOPS),
+                merge=self._merged,
+                checkpoint=name,
+                window=self.passes.window,
+            )
+
+    def _combined(self, parts: Sequence[State]) -> State:
+        copies = ({name: np.copy(value) for name, value in part.items()} for part in parts)
+        return functools.reduce(self._merged, copies)
+
+    def _solve_rows(self, context: Context, problem: Ridge, pull: Array) -> Solution:
+        if self._parts is not None and problem.rows is self.rows:
+            summary, self._parts = self._combined(self._parts), None
+        else:
+            summary = self._summary(context, problem.rows, "summary", problem)
+        with context.progress.stage("factorisation"):
+            linear = summary["linear"] + np.vstack([0 * pull[:1], pull])
+            return self._solve(context, summary | {"linear": linear}, problem)
+
+    def solve_fold(self, context: Context, number: int, problem: Ridge, parts: Sequence[Step] | None) -> Solution:
+        if parts is None:
+            return super().solve_fold(context, number, problem, parts)
+        if self._parts is None:
+            self._parts = [
+                self._summary(context, self.rows.map(part), f"part{i}", problem, 1 / len(parts))
+                for i, part in enumerate(parts)
+            ]
+        with context.progress.stage("factorisation"):
+            return self._solve(context, self._combined(self._parts[:number] + self._parts[number + 1 :]), problem)
+
+    def _solution(
+        self,
+        beta: Array,
+        intercept: Array,
+        norms: Array,
+        right: Array,
+        objective: Array,
+        weight: float,
+        problem: Ridge,
+        singular: bool,
+    ) -> Solution:
+        shifts = problem.alphas.ravel()
+        residual = relative(norms, np.linalg.norm(right, axis=0))
+        return Solution(
+            coefficients=beta,
+            intercept=intercept + np.resize(self.offset, len(shifts)),
+            residual=residual,
+            gap=relative(norms**2, shifts * weight),
+            converged=residual <= problem.tol,
+            signal=over_penalty(objective, shifts),
+            steps=1,
+            history=residual.max(keepdims=True),
+            least_squares=singular,
+        )
+
+
+class GramSolver(_OnePassSolver):
+    """The normal equations of whitened features, whose condition is no worse than the exact system's."""
+
+    _summarise = staticmethod(_gram_summary)
+    _whitens_rows = False
+
+    def _summary(self, context: Context, rows: Rows, name: str, problem: Ridge, share: float = 1) -> State:
+        """Whitening the sum in place of each row halves the work, if the rounding that it magnifies is harmless.
+
+        That rounding is guessed from the centres and then checked on the sum. Newton's method corrects a rough step.
+        """
+        lower = self.features.whitening.lower
+        if lower is not None and not self._whitens_rows and share * rows.count > 4 * self.size:
+            allowed = share * problem.alphas.min() * (10 * min(problem.tol, 1e-5) if problem.gap is None else 1e-4)
+            gain = EPSILON * float(np.vdot(lower, lower))
+            if gain * share * rows.count * self.features.mean_square < allowed and context.load(name) is None:
+                summary = context.once(
+                    f"{name}-late", functools.partial(self._whitened_sum, rows=rows, share=share, gain=gain)
+                )
+                if summary["rounding"] < allowed:
+                    return summary
+                del summary
+                self._whitens_rows = True
+        return super()._summary(context, rows, name, problem, share)
+
+    def _whitened_sum(self, context: Context, rows: Rows, share: float, gain: float) -> State:
+        """With ``rounding``, about the norm of the matrix's error."""
+        whitening, inner = self.features.whitening, slice(1, 1 + self.size)
+        plain = context.runner.share(dataclasses.replace(self.features, whitening=Whitening(), full=None, kept=None))
+        raw = self._reduced(context, rows, plain, "summary", share)
+        # Copies, since the sums may be waiting in a checkpoint.
+        matrix, linear = raw.pop("matrix").copy(), raw["linear"].copy()
+        mirror_upper(matrix)
+        typical = np.sqrt(np.einsum("ij,ij", matrix[inner, inner], matrix[inner, inner])) / self.size
+        with blas_threads(context.budget.threads):
+            whitening.rows(matrix[:, inner])
+            whitening.rows(matrix.T[:, inner])
+        linear[1:] = whitening.products(linear[1:])
+        return {"matrix": matrix, "linear": linear, "rounding": float(gain * typical)}
+
+    def _merged(self, first: State, second: State) -> State:
+        sums = {name: np.add(second[name], first[name], out=second[name]) for name in ("matrix", "linear")}
+        return sums | {"rounding": first.get("rounding", 0.0) + second.get("rounding", 0.0)}
+
+    def _solve(self, context: Context, summary: State, problem: Ridge) -> Solution:
+        alphas = problem.alphas
+        matrix, linear, inner, shifts = summary["matrix"], summary["linear"], slice(1, 1 + self.size), alphas.ravel()
+        self._gram = None
+        gram, weight, sums = np.array(matrix[inner, inner]), matrix[0, 0], matrix[0, inner].copy()
+        mirror_upper(gram)
+        right, total = matrix[inner, inner.stop :] + linear[1:], matrix[0, inner.stop :] + linear[0]
+        mean, centre = (sums / weight, total / weight) if self.intercept else (0 * sums, 0 * total)
+        for rows in spans(self.size, 256):
+            gram[rows] -= np.outer(sums[rows], mean)
+        right = per_column(right - np.outer(mean, total), alphas)
+        few = len(np.unique(shifts)) <= CHOLESKY_PENALTIES or not self.passes.repeated
+        beta = solve_shifted(gram, right, shifts, context.budget.threads) if few else None
+        singular = few and beta is None
+        if beta is None:
+            beta = solve_by_eigen(gram, right, shifts, context.budget.threads)
+        norms = np.linalg.norm(right - gram @ beta - shifts * beta, axis=0)
+        norms += summary.get("rounding", 0.0) * np.linalg.norm(beta, axis=0)
+        for rows in spans(self.size, 256):
+            gram[rows] += np.outer(sums[rows], mean)
+        self._gram = gram
+        objective = per_column(matrix.diagonal()[inner.stop :] - total * centre, alphas) - np.einsum(
+            "ij,ij->j", right, beta
+        )
+        return self._solution(
+            beta, per_column(centre, alphas) - mean @ beta, norms, right, objective, weight, problem, singular
+        )
+
+
+class QRSolver(_OnePassSolver):
+    """Streamed QR, which does not square the condition number of raw features."""
+
+    _summarise = staticmethod(_qr_summary)
+
+    def _merged(self, first: State, second: State) -> State:
+        return {"matrix": _triangle(first["matrix"], second["matrix"]), "linear": first["linear"] + second["linear"]}
+
+    def _solve(self, context: Context, summary: State, problem: Ridge) -> Solution:
+        alphas = problem.alphas
+        matrix, linear, size, shifts = summary["matrix"], summary["linear"], self.size, alphas.ravel()
+        weight, raw = matrix[0, 0] ** 2, matrix[:, 1 : 1 + size]
+        self._gram = raw.T @ raw
+        mean, centre, first = np.zeros(size), np.zeros(alphas.shape[1]), 0
+        if self.intercept:  # without its first row, the triangle is that of the centred columns
+            mean, centre, first = raw[0] / matrix[0, 0], matrix[0, 1 + size :] / matrix[0, 0] + linear[0] / weight, 1
+        design, y = raw[first:], per_column(matrix[first:, 1 + size :], alphas)
+        pull = per_column(linear[1:] - np.outer(mean, linear[0]), alphas)
+        beta, singular, lengths = np.empty((size, len(shifts))), False, np.linalg.norm(raw, axis=0)
+        for shift in np.unique(shifts):
+            own = shifts == shift
+            penalty = np.sqrt(shift) * np.eye(size, size + own.sum())
+            triangle = _triangle(np.hstack([design, y[:, own]]), penalty)[:size]
+            r, z = triangle[:, :size], triangle[:, size:]
+            if shift > 0 or np.all(np.abs(r.diagonal()) > 1000 * EPSILON * lengths):
+                beta[:, own] = scipy.linalg.solve_triangular(
+                    r, z + scipy.linalg.solve_triangular(r, pull[:, own], trans="T")
+                )
+            else:
+                cutoff = 1000 * EPSILON * lengths.max() / max(np.abs(r).max(), 1e-300)
+                beta[:, own], singular = scipy.linalg.lstsq(r, z, cond=cutoff)[0] if cutoff < 1 else 0, True
+        errors = y - design @ beta
+        norms, right = np.linalg.norm(design.T @ errors + pull - shifts * beta, axis=0), design.T @ y + pull
+        objective = (errors**2).sum(axis=0) + shifts * (beta**2).sum(axis=0)
+        return self._solution(
+            beta, per_column(centre, alphas) - mean @ beta, norms, right, objective, weight, problem, singular
+        )

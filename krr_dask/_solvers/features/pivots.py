@@ -1,0 +1,98 @@
+"""The order in which Nyström's centres are whitened, kept the same through a resumed fit.
+
+Rounding breaks the ties between pivots, so another processor or release would choose another order, and every
+checkpoint of a sum or a solution is in the coordinates of one.
+"""
+
+import logging
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from krr_dask._data.rows import Block
+from krr_dask._linalg.factor import EPSILON, ordered_whitener, pivoted_whitener
+from krr_dask._model.basis import KernelBasis, held
+from krr_dask._records import Record, stored
+from krr_dask._runtime.context import Context, digest
+from krr_dask._runtime.passes import sum_blocks
+from krr_dask._runtime.stages import resumed
+from krr_dask._solvers.method import Training
+from krr_dask._types import Array, Matrix, State
+
+_log = logging.getLogger("krr_dask")
+#: Checkpoints in whitened coordinates. Newton's iterate is too, but it is only a start, which the gap then judges.
+_WHITENED = re.compile(r"(?!.*\.newton$)(.*\.)?((final|fold\d+|part\d+(-late)?)(\..*)?|scores\d+\..*)")
+#: A ridge fit's first sums, from which the order can be told; and whether they are whitened.
+_TELLING = {"final.summary": True, "final.summary-late.summary": False, "final.sums": False}
+
+
+@dataclass(frozen=True)
+class _Order(Record):
+    kept: Array = stored("kept")
+
+
+def _matrix(training: Training, centers: Matrix) -> Array:
+    matrix = np.empty((centers.shape[0],) * 2)
+    for part, piece in training.kernel.tile(centers, centers).pieces():
+        matrix[part] = piece
+    return matrix
+
+
+def _sums(block: Block, basis: KernelBasis, offset: float) -> State:
+    labels = block.w * (1 + block.y[:, 0] - offset)
+    return {"sums": basis.tile(block.X).products(np.empty((basis.centers.count, 0)), labels[:, None])[1][:, 0]}
+
+
+def _matched(matrix: Array, sums: Array, wanted: Array, whitened: bool) -> Array | None:
+    """The order in which the centres' ``sums``, whitened or not, come out as ``wanted``."""
+    left, factor, kept = matrix.diagonal().copy(), np.zeros((len(wanted) * whitened, len(matrix))), list[int]()
+    allowed = 1e-6 * np.abs(wanted).max()
+    for step, value in enumerate(wanted):
+        tied = np.flatnonzero(left > (max(left.max() - 1e-11 * matrix[0, 0], 0) if whitened else 0))
+        misses = np.abs(sums[tied] / (np.sqrt(left[tied]) if whitened else 1) - value)
+        if len(tied) == 0 or misses.min() > allowed:
+            return None
+        kept.append(pivot := tied[misses.argmin()])
+        if whitened:
+            column = factor[step] = (matrix[pivot] - factor[:step, pivot] @ factor[:step]) / np.sqrt(left[pivot])
+            sums, left = sums - column * sums[pivot] / column[pivot], left - column**2
+        left[pivot] = 0
+    return np.array(kept)
+
+
+def _recovered(context: Context, training: Training, centers: Matrix) -> Array | None:
+    """Format 1 began without a record of the order."""
+    for name, whitened in _TELLING.items():
+        if (state := context.load(name)) is not None:
+            rows, done = training.rows, state["blocks_done"]
+            if "matrix" in state:
+                size = len(state["linear"]) - 1
+                wanted = state["matrix"][0, 1 : 1 + size] + state["matrix"][1 : 1 + size, 1 + size]
+            else:
+                wanted = state["products"][:, :2].sum(axis=1)
+            rows = rows.replace(parts=rows.parts[:done], offsets=rows.offsets[: done + 1])
+            sums = sum_blocks(context, rows, _sums, KernelBasis(training.kernel, held(centers)), training.offset[0])
+            return _matched(_matrix(training, centers), sums["sums"], wanted, whitened)
+    return None
+
+
+def whitener(context: Context, training: Training, centers: Matrix) -> tuple[Array, Array, float]:
+    """The centres that are independent, the triangle that whitens them, and the mean squared kernel value."""
+    width, threads = [training.settings.gamma, training.settings.length_scale], context.budget.threads
+    name = f"order-{digest(width)}"
+    saved = resumed(context, name, _Order)
+    earlier = _recovered(context, training, centers) if saved is None else saved.kept
+    matrix = _matrix(training, centers)
+    mean_square = float(np.vdot(matrix, matrix) / matrix.size)
+    kept, lower = pivoted_whitener(matrix, max(len(matrix), 100) * EPSILON * matrix.diagonal().max(), threads)
+    del matrix
+    agrees = earlier is not None and np.array_equal(kept, earlier)
+    if earlier is not None and not agrees:
+        same = ordered_whitener(_matrix(training, centers[earlier]), threads)
+        kept, lower, agrees = (kept, lower, False) if same is None else (earlier, same, True)
+    if not agrees and context.journal.forget(_WHITENED.fullmatch):
+        _log.info("Some unfinished work was for another order of the centres, and is done again.")
+    if saved is None or not agrees:
+        context.record(name, _Order(kept).to_state())
+    return kept, lower, mean_square

@@ -1,0 +1,185 @@
+"""Planning ridge on m features, by one pass over the rows or by CG."""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+from krr_dask import _costs as costs
+from krr_dask._linalg.factor import CHOLESKY_PENALTIES
+from krr_dask._model.model import ModelKind
+from krr_dask._plan.memory import Needs, TooSmallError
+from krr_dask._plan.shape import Request
+from krr_dask._runtime.context import Context
+from krr_dask._solvers.base import Solver
+from krr_dask._solvers.features.base import Features, FeatureSolver, Passes
+from krr_dask._solvers.features.one_pass import PIECE_ROWS, GramSolver
+from krr_dask._solvers.features.sketched import SketchedSolver
+from krr_dask._solvers.method import Cost, Method, Plan, Training
+
+
+def default_components(rows: int) -> int:
+    return int(min(4000, max(500, 100 * round(4 * math.sqrt(rows) / 100))))
+
+
+def sketch_size(components: int) -> int:
+    """More rows in the sketch mean fewer steps, but its Gram matrix costs rows times m squared."""
+    return max(min(8000, max(4096, 8 * components)), components * (4 if components <= 6000 else 2))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drawing:
+    """What drawing a method's features takes."""
+
+    components: int
+    #: The basis, the matrix that whitens it, and the driver's peak while they are made.
+    basis_bytes: float = 0
+    whitener_bytes: float = 0
+    peak_bytes: float = 0
+    seconds: float = 0
+
+
+class FeatureMethod(Method):
+    model_kind = ModelKind.FEATURES
+
+    @abstractmethod
+    def features(self, context: Context, training: Training, count: int) -> Features: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeaturePlan(Plan):
+    method: FeatureMethod
+    components: int
+    solver: type[FeatureSolver]
+    passes: Passes
+
+    def prepare(self, context: Context, training: Training) -> Solver:
+        return self.solver(context, training, self.method.features(context, training, self.components), self.passes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SketchedPlan(FeaturePlan):
+    advice = "Raise the penalty, tol or max_iter, or use route='gram'"
+    iterates = True
+
+
+def with_rows(request: Request, needs: Needs, window: int, passes: float, seconds: float) -> tuple[Cost, bool]:
+    """Keep the rows in memory between passes, if there are several and the rows take little of what is left."""
+    shape, budget, repeated = request.shape, request.budget, request.shape.work.repeated
+    held = shape.data_bytes + 48 * shape.rows * repeated
+    driver, worker = needs.on_driver(budget, window), needs.on_worker(budget, window)
+    if budget.workers:
+        held *= 1 + 2 * repeated
+        resident = held <= 0.5 * budget.workers * (budget.worker - worker)
+        if shape.in_memory:  # the scheduler, which may live in the driver, keeps what it was sent
+            resident = resident and 2 * shape.data_bytes <= budget.driver - driver
+            driver += 2 * shape.data_bytes * resident
+        worker += resident * held / budget.workers
+    else:
+        resident = held <= 0.5 * (budget.driver - driver) and (passes != 1 or shape.in_memory)
+        driver += resident * held
+    return Cost(memory=driver + budget.reserved, worker_memory=worker, passes=passes, seconds=seconds), resident
+
+
+def one_pass(
+    request: Request, m: int, needs: Needs, row_seconds: float, prepare: float, refusal: tuple[str, str]
+) -> tuple[Cost, Passes]:
+    """For a solver that sums the rows into one summary. ``refusal`` says what is planned, and the fix."""
+    shape, budget, work = request.shape, request.budget, request.shape.work
+    if not (window := next((tasks for tasks in range(request.threads, 0, -1) if needs.fits(budget, tasks)), 0)):
+        raise needs.refusal(budget, 1, *refusal)
+    summing = shape.rows * (row_seconds + costs.ROW_BYTE * shape.row_bytes) / window
+    scoring = shape.rows * m * costs.entry(shape.kernel.entry_seconds, shape.columns) / request.threads
+
+    def solve(share: float, penalties: int) -> float:
+        factorising = costs.EIGEN if penalties > CHOLESKY_PENALTIES else penalties / 3
+        seconds = m**2 * (m * factorising / costs.FLOPS / budget.threads + 20 * costs.MOVED_ENTRY)
+        # A Newton step scores the rows that it fits, and a fold those that it does not.
+        scored = share if work.final_solves > 1 else 1 - share
+        return seconds + scored * scoring + share * summing * (not work.divided)
+
+    passes = 1 if work.divided else work.solves
+    cost, resident = with_rows(request, needs, window, passes, work.seconds(prepare + summing * work.divided, solve))
+    return cost, Passes(resident=resident, window=window, repeated=work.repeated)
+
+
+class Approximation(FeatureMethod):
+    approximate = True
+    takes: ClassVar[tuple[str, ...]] = ("n_components", "route")
+
+    @abstractmethod
+    def drawing(self, request: Request) -> Drawing: ...
+
+    def _refusal(self, m: int) -> tuple[str, str]:
+        return f"The {self.name} solver with {m:,} components", "Use a smaller n_components"
+
+    def _gram(self, request: Request, drawing: Drawing) -> Plan:
+        shape, work, m = request.shape, request.shape.work, drawing.components
+        square, folds = 8.0 * (m + shape.targets + 1) ** 2, work.folds * (work.final_solves == 1)
+        matrices = 3 + folds + (folds > 0) + 3 * (work.penalties > CHOLESKY_PENALTIES)
+        driver = matrices * square + drawing.whitener_bytes + 8 * 8 * m * shape.columns + shape.result_bytes(m)
+        task = 8 * (m + shape.targets) * (2 * min(PIECE_ROWS, shape.block_rows) + 512)
+        needs = Needs(
+            max(driver, drawing.peak_bytes) + drawing.basis_bytes,
+            shape.reading_bytes + task + 2 * drawing.basis_bytes,
+            drawing.whitener_bytes,
+            square,
+        )
+        # Nearly dependent centres or a tight tol double the operations, but they slow the cg route too.
+        row = m * (shape.kernel.entry_seconds + 2 * costs.MOVED_ENTRY) + 1.15 * (m + shape.targets) ** 2 / costs.FLOPS
+        cost, passes = one_pass(request, m, needs, row, drawing.seconds, self._refusal(m))
+        return FeaturePlan(
+            method=self, request=request, cost=cost, route="gram", components=m, solver=GramSolver, passes=passes
+        )
+
+    def _sketched(self, request: Request, drawing: Drawing) -> Plan:
+        shape, budget, threads, m = request.shape, request.budget, request.threads, drawing.components
+        size = min(sketch_size(m), max(8000, shape.rows))
+        driver = 8.0 * m * (m * (2 if shape.columns == 1 else 4) + 16 * shape.columns + 1024) + shape.result_bytes(m)
+        driver += drawing.whitener_bytes + drawing.basis_bytes
+        task = shape.reading_bytes + 3 * 8 * max(1 << 20, 128 * m) + 2 * drawing.basis_bytes
+        # The sketch is built in rounds, each a pass that takes a share of the rows, until a round's part fits.
+        for rounds in (1, 2, 4, 8, 16, 32):
+            part = 8.0 * math.ceil(size / rounds) * m
+            if (needs := Needs(max(driver + 2 * part, drawing.peak_bytes), task, 0, part)).fits(budget, threads):
+                break
+        else:
+            raise needs.refusal(budget, threads, *self._refusal(m))
+        steps = costs.FEATURE_STEPS_PER_DIGIT * -math.log10(
+            request.settings.tol if shape.work.final_solves == 1 else 0.01
+        )
+        squares = (size * (2 if drawing.whitener_bytes else 1) + m) * m * m / costs.FLOPS / budget.threads
+
+        def solve(share: float, penalties: int) -> float:
+            # Columns of large penalties finish early.
+            entry, columns = shape.kernel.entry_seconds, shape.targets * (1 + 0.6 * (penalties - 1))
+            entries = 3.5 * costs.entry(entry, columns) + 2 * costs.MOVED_ENTRY
+            entries += steps * costs.entry(entry, columns, shape.kernel.fast_in_float32)
+            reading = (steps + 3 + rounds) * costs.ROW_BYTE * shape.row_bytes * (not shape.in_memory)
+            return share * shape.rows * (m * entries + reading) / threads + squares
+
+        seconds = shape.work.seconds(drawing.seconds, solve)
+        cost, resident = with_rows(request, needs, threads, (steps + 3 + rounds) * shape.work.solves, seconds)
+        passes = Passes(
+            resident=resident,
+            window=threads,
+            repeated=shape.work.repeated,
+            sketch_rows=math.ceil(size / rounds),
+            sketch_rounds=rounds,
+        )
+        return _SketchedPlan(
+            method=self, request=request, cost=cost, route="cg", components=m, solver=SketchedSolver, passes=passes
+        )
+
+    def plans(self, request: Request) -> list[Plan]:
+        drawing, plans, refusals = self.drawing(request), [], []
+        for route, make in (("gram", self._gram), ("cg", self._sketched)):
+            if request.settings.route in ("auto", route):
+                try:
+                    plans.append(make(request, drawing))
+                except TooSmallError as refusal:
+                    refusals.append(refusal)
+        if not plans:
+            raise min(refusals, key=lambda refusal: refusal.needed)
+        # One pass cannot fail to converge and gives the exact posterior, so CG has to win clearly.
+        return sorted(plans, key=lambda plan: 1.5 * plan.cost.seconds + 0.5 if plan.iterates else plan.cost.seconds)

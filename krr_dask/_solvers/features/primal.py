@@ -1,0 +1,39 @@
+"""Ridge on a kernel's explicit features, by streamed QR."""
+
+from krr_dask import _costs as costs
+from krr_dask._model.basis import MapBasis
+from krr_dask._plan.memory import Needs
+from krr_dask._plan.shape import Request
+from krr_dask._runtime.context import Context
+from krr_dask._solvers.features.base import Features, Whitening
+from krr_dask._solvers.features.one_pass import PIECE_ROWS, QRSolver
+from krr_dask._solvers.features.planning import FeatureMethod, FeaturePlan, one_pass
+from krr_dask._solvers.method import Plan, Training
+
+
+class Primal(FeatureMethod):
+    name = "primal"
+    centres_features = True
+
+    def unusable(self, request: Request, kernel: str) -> str | None:
+        if request.shape.map_width is None:
+            return f"The primal solver needs the linear kernel or a FeatureMap, not {kernel!r}. Use solver='exact'."
+        return None
+
+    def features(self, context: Context, training: Training, count: int) -> Features:
+        return Features(MapBasis(training.kernel), Whitening(), count, 2 * costs.MOVED_ENTRY)
+
+    def plans(self, request: Request) -> list[Plan]:
+        shape, m = request.shape, request.shape.map_width or 0
+        order, folds = m + shape.targets + 1, shape.work.folds * (shape.work.final_solves == 1)
+        square, rows = 8.0 * order**2, min(shape.block_rows, max(4 * PIECE_ROWS, 2 * order))
+        driver = (8 + folds) * square + 8 * 4 * order * shape.columns + shape.result_bytes(m)
+        needs = Needs(driver, shape.reading_bytes + 4 * square + 4 * 8 * rows * order, 0, square)
+        refusal = f"The primal solver with {m:,} components", "Use fewer features or solver='cg'"
+        row = 4 * order**2 / costs.FLOPS + 8 * order * costs.MOVED_ENTRY
+        cost, passes = one_pass(request, m, needs, row, 0, refusal)
+        return [
+            FeaturePlan(
+                method=self, request=request, cost=cost, route="qr", components=m, solver=QRSolver, passes=passes
+            )
+        ]

@@ -1,0 +1,76 @@
+"""What the exact iterative solver asks of a preconditioner."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
+
+from krr_dask._operators.rows import RowStore
+from krr_dask._plan.shape import Request
+from krr_dask._runtime.context import Context
+from krr_dask._types import Array
+from krr_dask.kernels._bound import BoundKernel
+
+
+@dataclass(frozen=True, kw_only=True)
+class Room:
+    """What the solver's own plan leaves."""
+
+    #: Spare bytes on the driver, and on all the workers together.
+    driver: float
+    workers: float
+    block_rows: int
+    rows_on_driver: bool
+    #: The time of one step's product on one core, over half of n squared.
+    entry_seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """The system ``s K s + shifts``, and what CG has to do with it."""
+
+    kernel: BoundKernel
+    rows: RowStore
+    scale: Array
+    shifts: Array
+    #: About the largest eigenvalue, the factor by which the residual must fall, and one product's time on one core.
+    top: float
+    reduction: float
+    pass_seconds: float
+
+
+class Inverse(Protocol):
+    """About the system's inverse, up to a factor for each column."""
+
+    rank: int
+
+    def __call__(self, vectors: Array, columns: Array) -> Array: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preconditioner(ABC):
+    """As planned: what it takes, and how to build it."""
+
+    #: The least that the solver must set aside for it: on the driver, and in a task for each row of its block.
+    LEAST_BYTES: ClassVar[float]
+    TASK_ROW_BYTES: ClassVar[float]
+
+    driver_bytes: float
+    worker_bytes: float
+    disk: float
+
+    @classmethod
+    @abstractmethod
+    def plan(cls, request: Request, room: Room) -> "Preconditioner | None":
+        """None if it does not apply."""
+
+    @abstractmethod
+    def seconds(self, rows: float, columns: float, steps: float) -> tuple[float, float]:
+        """On one core: to build it for so many rows and steps, and to apply it to so many columns."""
+
+    @abstractmethod
+    def steps(self, tol: float) -> float:
+        """About how many CG will take."""
+
+    @abstractmethod
+    def build(self, context: Context, target: Target) -> Inverse:
+        """Files go in ``context.scratch / f"{context.scope}factor"``, which the solver removes."""

@@ -1,0 +1,107 @@
+"""The preconditioner's cost model: its rank, its precision and its shifts. The clock plays no part."""
+
+import math
+
+import numpy as np
+
+from krr_dask import _costs as costs
+from krr_dask._linalg.factor import CHOLESKY_SHIFTS
+from krr_dask._operators.rows import RowStore
+from krr_dask._runtime.context import Context
+from krr_dask._solvers.preconditioners.base import Target
+from krr_dask._solvers.preconditioners.factor import LowRankFactor
+from krr_dask._types import Array, Precision
+
+_LIKELY_STEPS = 70
+
+
+def usual_rank(rows: float, most: int) -> float:
+    """About where the factor stops repaying its cost."""
+    return min(most, 2000 + 4 * math.sqrt(rows))
+
+
+def _expected_steps(drop: float, alpha: float, reduction: float) -> float:
+    """CG's classical bound. The trace that a pivot removes tracks the largest eigenvalue still left."""
+    return 0.42 * math.log(2 / reduction) * math.sqrt(1 + drop / max(alpha, 1e-300))
+
+
+class Growth:
+    def __init__(self, context: Context, target: Target, max_rank: int, factor_bytes: float) -> None:
+        shifts, top = target.shifts, target.top
+        self._target, self._max_rank, self._factor_bytes = target, max_rank, factor_bytes
+        self._alpha, self._top, self._reduction = float(shifts.min()), top, target.reduction
+        self._step_seconds, self._steps, self._misses = target.pass_seconds + costs.STEP, math.inf, 0
+        #: After the last panel: the rank, the mean diagonal entry left, and what each new column took off the trace.
+        self._rank, self._left, self._drop = 0, 0.0, 0.0
+        distinct, threads = len(np.unique(shifts)), context.runner.threads
+        # Of a path's columns, half are still open in an average step.
+        self._columns = len(shifts) if distinct == 1 else len(shifts) / 2
+        # All other threads wait while the driver decomposes the Gram matrix, and while it applies the result.
+        self._waiting = threads / context.budget.threads
+        self._decomposing = (2 + min(distinct, CHOLESKY_SHIFTS)) * self._waiting
+        self._solving = threads * costs.TRIANGLE_ENTRY * min(distinct, 2)
+        # The Woodbury identity cancels down to the shift, so the factor's precision sets the least one.
+        self._first: Precision = np.float32 if self._alpha > 2e-7 * top else np.float64
+        self._least_shift = 8 * float(np.finfo(self._first).eps) * top
+
+    def start(self, rows: RowStore) -> LowRankFactor:
+        factor = LowRankFactor(self._target.kernel, rows, self._target.scale, self._first)
+        self._left = factor.remaining.mean()
+        return factor
+
+    def goes_on(self, factor: LowRankFactor, resident: bool) -> bool:
+        """Call it after each panel. Sets the precision of the next, and says whether that would repay its cost."""
+        rank, before = self._rank, self._left
+        self._rank, self._left = factor.rank, factor.remaining.mean()
+        self._drop = max(before - self._left, 0) * len(factor.remaining) / (factor.rank - rank)
+        finally_left = 0.0
+        if rank and self._left > 0:  # the decay so far as a power of the rank, with a margin because it steepens
+            power = 1.5 * math.log(self._max_rank / factor.rank, factor.rank / rank)
+            finally_left = self._left * (self._left / before) ** power
+        self._coarsen(factor, factor.rank - rank, finally_left)
+        return self._pays(factor, factor.rank - rank, resident)
+
+    def _coarsen(self, factor: LowRankFactor, added: int, finally_left: float) -> None:
+        """Fewer digits will do once their errors stay below what the last panel will leave."""
+        rows = len(factor.remaining)
+        least = 1e-6 * math.sqrt(self._top * min(self._drop, self._left * rows / added))
+        if factor.precision is np.float64 and least < self._alpha + 3 * finally_left:
+            self._least_shift = max(least, self._least_shift)
+            factor.narrow()
+        crowded = 4 * rows * usual_rank(rows, self._max_rank) > self._factor_bytes
+        # Halving leaves errors of about 1e-4 of what a panel explains, in every later panel's entries.
+        if crowded and factor.precision is np.float32 and not factor.halved and self._left < 200 * finally_left:
+            factor.halve()
+
+    def _pays(self, factor: LowRankFactor, added: int, resident: bool) -> bool:
+        rows = len(factor.remaining)
+        byte = (
+            costs.FILED_FACTOR_BYTE
+            if not resident
+            else costs.HALVED_FACTOR_BYTE
+            if factor.halved
+            else costs.FACTOR_BYTE
+        )
+        entry = 2 * (factor.entry_bytes * byte + (self._columns - 1) / costs.FLOPS)
+        applying = added * (rows * entry + factor.rank * self._solving)
+        self._step_seconds += applying
+        making = rows * max(factor.row_bytes / 2, 2 * factor.rank) + self._decomposing * factor.rank**2
+        cost = added * (making / costs.FLOPS + rows * costs.PANEL_ENTRY)
+        earlier, self._steps = self._steps, _expected_steps(self._drop, self._alpha, self._reduction)
+        # At a tiny penalty the bound is far too gloomy, but the share that a panel takes off it is still right.
+        saving = min(self._steps, _LIKELY_STEPS) * ((earlier / self._steps - 1) * self._step_seconds - applying)
+        self._misses = self._misses + 1 if saving < cost else 0
+        return self._misses < (2 if self._steps > _LIKELY_STEPS else 1)
+
+    def shifts(self, penalties: Array) -> Array:
+        """The preconditioner's shifts. A few stand in for many, if that costs less than an eigendecomposition."""
+        shifts = np.maximum(penalties + self._left, self._least_shift)
+        if len(np.unique(shifts)) <= CHOLESKY_SHIFTS or self._rank == 0:
+            return shifts
+        # Shifts below the largest eigenvalue that the factor leaves are all as good as each other.
+        logs = np.log(shifts + min(self._drop / 2, 10 * self._left))
+        anchors = logs.min() + np.ptp(logs) * np.arange(CHOLESKY_SHIFTS) / (CHOLESKY_SHIFTS - 0.5)
+        nearest = anchors[np.abs(logs[:, None] - anchors).argmin(axis=1)]
+        steps = _expected_steps(math.exp(np.abs(logs - nearest).max()), 1, self._reduction)
+        added = (3 + max(0, steps - self._steps)) * self._step_seconds
+        return np.exp(nearest) if added < costs.EIGEN * self._rank**3 / costs.FLOPS * self._waiting else shifts

@@ -1,0 +1,129 @@
+"""A low-rank factor as the preconditioner, grown within its plan and resumably."""
+
+import hashlib
+import itertools
+import logging
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from krr_dask import _costs as costs
+from krr_dask._linalg.factor import ShiftedInverse
+from krr_dask._plan.shape import Request
+from krr_dask._runtime.context import Context
+from krr_dask._runtime.stages import resumed
+from krr_dask._solvers.preconditioners.base import Inverse, Preconditioner, Room, Target
+from krr_dask._solvers.preconditioners.factor import PANEL_COLUMNS, LowRankFactor, Recipe
+from krr_dask._solvers.preconditioners.growth import Growth, usual_rank
+from krr_dask._types import Array
+
+_log = logging.getLogger("krr_dask")
+_LEAST_RANK = 64
+#: A build that may last this long keeps its panels in files too, so that a resumed fit need not redo them.
+_LONG_SECONDS = 40.0
+
+
+class _Woodbury:
+    """``(F F' + shift)^-1``."""
+
+    def __init__(self, factor: LowRankFactor, shifts: Array, threads: int) -> None:
+        self._factor, self._core, self.rank = factor, ShiftedInverse(factor.take_gram(), shifts, threads), factor.rank
+
+    def __call__(self, vectors: Array, columns: Array) -> Array:
+        if self.rank == 0:
+            return vectors.copy()
+        vectors = vectors / np.maximum(np.abs(vectors).max(axis=0), 1e-300)
+        return vectors - self._factor.product(self._core(self._factor.transposed_product(vectors), columns))
+
+
+@dataclass(frozen=True, kw_only=True)
+class LowRank(Preconditioner):
+    LEAST_BYTES = 5 * 8 * _LEAST_RANK**2
+    TASK_ROW_BYTES = 4 * 8 * PANEL_COLUMNS
+
+    max_rank: int
+    #: Memory for the factor, past which it spills, and whether the driver holds it.
+    factor_bytes: float
+    on_driver: bool
+    block_rows: int
+    entry_seconds: float
+
+    @classmethod
+    def plan(cls, request: Request, room: Room) -> "LowRank":
+        shape, workers = request.shape, request.budget.workers
+        n, spare = shape.rows, 0.9 * room.driver
+        # The Gram matrix, the recipes of the panels, and one factor or an eigendecomposition.
+        square_bytes = 8 * (3 if shape.columns == 1 else 5)
+        # Past this rank the factor costs more than a hundred passes, and fewer steps cannot repay that.
+        useful = max(
+            1024, math.sqrt(100 * n * max(room.entry_seconds, costs.entry(costs.FUSED_ENTRY, 3)) * costs.FLOPS / 4)
+        )
+        # With much memory the rank is far below this cap, so the rest is better spent on keeping the factor.
+        squares = min(0.4 * spare, max(0.15 * spare, 1e9))
+        rank = int(min(n, useful, max(_LEAST_RANK, math.sqrt(squares / (square_bytes + shape.row_bytes / 64)))))
+        core = square_bytes * rank**2 + rank * shape.row_bytes
+        spare = max(0.0, spare - core)
+        on_driver = not workers or (room.rows_on_driver and n <= 50_000 and spare >= 4 * n * min(rank, 3000))
+        factor = min(spare if on_driver else 0.8 * room.workers, 8.0 * n * rank)
+        return cls(
+            driver_bytes=core + factor * on_driver,
+            worker_bytes=0 if on_driver else factor / workers,
+            disk=max(0, 4 * n * usual_rank(n, rank) - factor),
+            max_rank=rank,
+            factor_bytes=factor,
+            on_driver=on_driver,
+            block_rows=room.block_rows,
+            entry_seconds=shape.kernel.entry_seconds,
+        )
+
+    def seconds(self, rows: float, columns: float, steps: float) -> tuple[float, float]:
+        effort = min(math.sqrt(steps / self.steps(1e-6)), 1.4)  # more steps repay a higher rank
+        rank = min(effort * min(usual_rank(rows, self.max_rank), 0.3 * rows), self.max_rank)
+        filed = max(0, 1 - self.factor_bytes / (2 * rows * rank))
+        byte = costs.FACTOR_BYTE + filed * costs.FILED_FACTOR_BYTE / 2
+        making = rows * rank * (rank / costs.FLOPS + self.entry_seconds + costs.PANEL_ENTRY) + 2 * rank**3 / costs.FLOPS
+        return making, 2 * rows * rank * (4 * byte + (columns - 1) / costs.FLOPS)
+
+    def steps(self, tol: float) -> float:
+        return costs.STEPS_PER_DIGIT * -math.log10(tol)
+
+    def build(self, context: Context, target: Target) -> Inverse:
+        growth = Growth(context, target, self.max_rank, self.factor_bytes)
+        factor = growth.start(target.rows.on_driver() if self.on_driver else target.rows)
+        self._grow(context, factor, growth)
+        _log.debug("Preconditioner of rank %d, with %d bytes a row.", factor.rank, factor.row_bytes)
+        return _Woodbury(factor, growth.shifts(target.shifts), context.budget.threads)
+
+    def _grow(self, context: Context, factor: LowRankFactor, growth: Growth) -> None:
+        """Add panels while they pay, within the plan. Recipes from a checkpoint are replayed as far as they fit."""
+        rows, size = len(factor.remaining), np.dtype(factor.precision).itemsize
+        runner = context.runner.local if self.on_driver else context.runner
+        folder, seconds = context.scratch / f"{context.scope}factor", size / 4 * rows * self.max_rank**2 / costs.FLOPS
+        long = context.journal.lasting and seconds / runner.threads > _LONG_SECONDS
+        # Names each panel by all that led to it, so that a recipe or file from another history is never used.
+        chain = hashlib.sha256(f"{self.block_rows} {size}".encode())
+
+        def has_disk(columns: int) -> bool:
+            return context.budget.disk(folder) > 3 * factor.entry_bytes * rows * columns and runner.sees(
+                context.scratch
+            )
+
+        for number in itertools.count():
+            width = min(PANEL_COLUMNS, self.max_rank - factor.rank)
+            resident = rows * (factor.row_bytes + width * factor.entry_bytes) <= self.factor_bytes
+            if width <= 0 or not (resident or has_disk(width)):  # a smaller rank is slower, but still right
+                return
+            recipe = resumed(context, f"panel{number}", Recipe)
+            if not (
+                recipe and recipe.chain == chain.hexdigest() and len(recipe.index) <= width and factor.takes(recipe)
+            ):
+                if (recipe := factor.propose(width, np.random.default_rng(number))) is None:
+                    return
+                context.record(f"panel{number}", recipe.replace(chain=chain.hexdigest()).to_state())
+            chain.update(recipe.mixer.tobytes() + recipe.index.tobytes() + b"halved" * factor.halved)
+            filed = not resident or (long and has_disk(self.max_rank))
+            factor.extend(recipe, folder / chain.hexdigest()[:16] if filed else None, resident)
+            context.progress.update(f"rank {factor.rank:,}" + ", spilling to disk" * (not resident))
+            if not growth.goes_on(factor, resident):
+                return

@@ -1,0 +1,92 @@
+"""The fastest tile that keeps its digits, for a distance kernel or for Fourier features."""
+
+import numpy as np
+from scipy import sparse
+
+from krr_dask._data.rows import dense
+from krr_dask._tiles import loops
+from krr_dask._tiles.base import Tile
+from krr_dask._tiles.fused import Term, pack_into
+from krr_dask._tiles.inner import InnerProductTile, SparseDistanceTile, SparseManhattanTile
+from krr_dask._types import Array, Matrix, Precision
+
+#: From this many features BLAS forms the inner products faster than the fused loop.
+WIDE_FEATURES = 256
+#: |x|^2 + |z|^2 - 2 x.z loses as many digits as the scaled norms have; past this, take differences.
+_EXPANDED_NORM = 512.0
+#: Centring and scaling round each point in proportion to its norm; past this, subtract the raw features in float64.
+_CENTRED_NORM = 1e7
+#: Angles past this many turns have too few digits left in float32.
+_FLOAT32_TURNS = 1e3
+
+
+def middle(points: Matrix) -> Array:
+    """A point among the rows that no far value can move: each feature's median over a few of them."""
+    if points.shape[0] == 0:
+        return np.zeros(points.shape[1])
+    few = dense(points[:: max(1, points.shape[0] // 16)])
+    return np.sort(few, axis=0)[len(few) // 2]
+
+
+def _tamed(points: Array, norms: Array) -> None:
+    """Far rows stay far from all else, but their products cannot overflow."""
+    most = 1e12 if points.dtype == np.float32 else 1e100
+    if norms.max(initial=0) > most**2:
+        np.clip(points, -most, most, out=points)
+        np.minimum(norms, 1e4 * most**2, out=norms)
+
+
+def _centred(points: Array, origin: Array, scale: Array, precision: Precision) -> tuple[Array, Array]:
+    rows, norms = np.empty(points.shape, precision), np.empty(len(points), precision)
+    pack_into(rows.reshape(-1), norms, points, origin, scale, 1)
+    _tamed(rows, norms)
+    return rows, norms
+
+
+def distance_tile(metric: int, profile: int, x: Matrix, z: Matrix, scale: Array, precision: Precision) -> Tile:
+    """The tile ``profile(metric(scale * (x - z)))``.
+
+    Only z's norms decide how: if they are small, a row of x with a large one is far from every z, where the
+    entry is zero to all digits.
+    """
+    features, origin = x.shape[1], middle(z)
+    if features >= WIDE_FEATURES and (sparse.issparse(x) or sparse.issparse(z)):
+        x, z = sparse.csr_matrix(x), sparse.csr_matrix(z)
+        if metric == loops.MANHATTAN:
+            return SparseManhattanTile(x, z, scale)
+        return SparseDistanceTile(profile, x, z, origin, scale)
+    x, z = dense(x), dense(z)
+    # The square root in Matern 1/2 turns a rounding error of 1e-16 near zero into 1e-8.
+    expands = metric == loops.SQUARED and profile != loops.MATERN_1
+    if expands and features >= WIDE_FEATURES:
+        zs, z_norms = _centred(z, origin, scale, precision)
+        if z_norms.max(initial=0) <= _EXPANDED_NORM:
+            xs, x_norms = _centred(x, origin, scale, precision)
+            xs *= -2
+            return InnerProductTile(profile, xs, x_norms, zs, z_norms)
+    term = Term.packed(x, z, (origin, origin), scale, precision)
+    if (reach := term.z_offset.max(initial=0)) > _CENTRED_NORM:
+        term = Term.packed(x, z, (0 * origin, 0 * origin), np.ones(features), np.float64)
+        term.x_offset[:features] = scale
+        return term.tile(loops.RAW_SQUARED if metric == loops.SQUARED else loops.RAW_MANHATTAN, profile, precision)
+    _tamed(term.x, term.x_offset)
+    if expands and reach <= _EXPANDED_NORM:
+        metric = loops.INNER
+        term.x[:] *= -2
+    return term.tile(metric, profile, precision)
+
+
+def cosine_tile(x: Matrix, origin: Array, frequencies: Array, phases: Array, precision: Precision) -> Tile:
+    """The tile ``cos(2 pi ((x - origin) frequencies' + phases))``."""
+    rows, features = x.shape
+    if sparse.issparse(x):
+        return InnerProductTile(loops.COSINE, x, np.zeros(rows), frequencies, phases - frequencies @ origin)
+    x = x - origin
+    typical = np.abs(frequencies[:: max(1, len(frequencies) // 8)]).mean(axis=0)
+    working = precision if (np.abs(x) @ typical).max(initial=0) < _FLOAT32_TURNS else np.float64
+    if features >= WIDE_FEATURES:
+        xs, zs = x.astype(working, copy=False), frequencies.astype(working, copy=False)
+        return InnerProductTile(loops.COSINE, xs, np.zeros(rows, working), zs, phases.astype(working))
+    term = Term.packed(x, frequencies, (np.zeros(features), np.zeros(features)), np.ones(features), working)
+    term.x_offset[:], term.z_offset[: len(phases)] = 0, phases
+    return term.tile(loops.INNER, loops.COSINE, precision)

@@ -1,0 +1,1 @@
+"""Any convex loss as a series of weighted ridge problems."""

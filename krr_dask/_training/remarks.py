@@ -1,0 +1,72 @@
+"""What a user is told of a fit: its solver, settings without effect, and an answer that falls short."""
+
+import logging
+import warnings
+
+import numpy as np
+from scipy.linalg import LinAlgWarning
+from sklearn.exceptions import ConvergenceWarning
+
+from krr_dask._loss_traits import LOSSES
+from krr_dask._settings import Settings
+from krr_dask._solvers.base import Solution
+from krr_dask._solvers.choice import METHODS
+from krr_dask._solvers.method import Plan
+from krr_dask.errors import ApproximationWarning, SettingWarning
+from krr_dask.kernels._named import ARGUMENTS, warn_of_idle_arguments
+
+_log = logging.getLogger("krr_dask")
+
+
+def _is_set(settings: Settings, name: str) -> bool:
+    value = getattr(settings, name)
+    return not (np.isscalar(value) or value is None) or value != Settings.model_fields[name].default
+
+
+def _warn_of_idle_settings(settings: Settings, plan: Plan) -> None:
+    warn_of_idle_arguments(settings.kernel, {name: getattr(settings, name) for name in ARGUMENTS})
+    solver, idle = f"the {plan.method.name} solver, which was chosen because {plan.reason}", dict[str, str]()
+    for name in dict.fromkeys(name for method in METHODS.values() for name in method.takes):
+        if name not in plan.method.takes:
+            takers = " or ".join(repr(method.name) for method in METHODS.values() if name in method.takes)
+            idle[name] = f"{solver}. Set solver to {takers}, or leave it out"
+    if settings.is_ridge and not plan.iterates:
+        idle["max_iter"] = f"{solver}, and does not iterate here. Leave it out"
+    for loss, traits in LOSSES.items():
+        if traits.parameter and traits.parameter != settings.loss_traits.parameter:
+            idle[traits.parameter] = f"the loss {settings.loss!r}. Set loss to {loss!r}, or leave it out"
+    for name, why in idle.items():
+        if _is_set(settings, name):
+            warnings.warn(f"{name} has no effect with {why}.", SettingWarning, stacklevel=2)
+
+
+def announce(plan: Plan, settings: Settings) -> None:
+    size = f" with {plan.components:,} components" if plan.method.approximate else ""
+    _log.info("Solver: %s%s, because %s.", plan.method.name, size, plan.reason)
+    if plan.method.approximate and settings.solver not in METHODS:
+        warnings.warn(
+            f"The model is a Nyström approximation{size}, because {plan.reason}. Set solver='exact' for the exact "
+            "answer, or solver='nystrom' to accept this one.",
+            ApproximationWarning,
+            stacklevel=2,
+        )
+    _warn_of_idle_settings(settings, plan)
+
+
+def report(solution: Solution, plan: Plan, settings: Settings) -> None:
+    if solution.least_squares:
+        message = (
+            "The system is singular or indefinite, so it was solved by least squares. A larger penalty avoids that."
+        )
+        warnings.warn(message, LinAlgWarning, stacklevel=2)
+    if not solution.converged.all():
+        measure, advice = (
+            ("residual", plan.advice) if settings.is_ridge else ("gap", "Raise the penalty, tol or max_iter")
+        )
+        stage = f"after {solution.steps} iterations" if plan.iterates or not settings.is_ridge else "through rounding"
+        warnings.warn(
+            f"The {plan.method.name} solver did not converge: {stage} the relative {measure} is "
+            f"{solution.residual.max():.1e}, above tol={settings.tol:g}. {advice}.",
+            ConvergenceWarning,
+            stacklevel=2,
+        )

@@ -1,0 +1,44 @@
+"""What tuning adds to a plan."""
+
+from krr_dask import _costs as costs
+from krr_dask._plan.memory import Needs
+from krr_dask._plan.shape import Work
+from krr_dask._runtime.context import Context
+from krr_dask._settings import Search, Settings
+from krr_dask._solvers.method import Plan
+from krr_dask._training.planning import plan_fit
+from krr_dask._training.problem import Data
+from krr_dask._tuning.evidence import GRID_ROWS, SAMPLE_ROWS
+from krr_dask._tuning.folds import Scheme
+from krr_dask._tuning.path import penalty_count
+
+
+def _sample_seconds(plan: Plan, settings: Settings, search: Search) -> float:
+    """Learning the width, and the middle of each width's grid."""
+    shape, threads, seconds = plan.request.shape, plan.request.budget.threads, 0.0
+    if isinstance(settings.length_scale, str):
+        n, each = min(shape.rows, SAMPLE_ROWS), settings.length_scale == "per_feature"
+        evaluation = n**2 * (n / costs.FLOPS / threads + costs.LIKELIHOOD_ENTRY + 3 * shape.kernel.entry_seconds)
+        seconds += evaluation * (costs.ONE_SCALE_EVALUATIONS + each * costs.EACH_SCALE_EVALUATIONS)
+    if not (search.alphas or search.lams):
+        seconds += shape.work.widths * costs.EIGEN * min(shape.rows, GRID_ROWS) ** 3 / costs.FLOPS
+    return seconds
+
+
+def plan_tuning(context: Context, data: Data, settings: Settings, search: Search, scheme: Scheme) -> list[Plan]:
+    if isinstance(settings.length_scale, str) or not (search.alphas or search.lams):
+        size = min(data.rows.count, SAMPLE_ROWS)
+        needs = Needs(8 * size * (8 * size + 4 * data.outputs) + 4 * size * data.rows.row_bytes)
+        if not needs.fits(context.budget, 0):
+            raise needs.refusal(context.budget, 0, "Learning a width or a grid of penalties", "Give both")
+    work = Work(
+        folds=scheme.count,
+        share=scheme.share,
+        penalties=penalty_count(settings, search),
+        fold_penalties=penalty_count(settings, search),
+        open_ended=not (search.alphas or search.lams),
+        divided=scheme.divided,
+        leave_one_out=scheme.identity is None and not settings.classifies,
+        widths=len(search.gammas or search.length_scales or [None]),
+    )
+    return [plan.longer_by(_sample_seconds(plan, settings, search)) for plan in plan_fit(context, data, settings, work)]

@@ -1,0 +1,127 @@
+"""A kernel as the solvers use it: bound to the data's width and scaling, and described by its traits."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from krr_dask._data.scaler import Scaler
+from krr_dask._tiles.base import FunctionTile, Tile, spans
+from krr_dask._types import Array, Matrix, Precision
+from krr_dask.errors import InputError
+
+#: Draws ``(count, features)`` angular frequencies from a stationary kernel's Fourier transform.
+Spectrum = Callable[[int, np.random.Generator], Array]
+
+
+@dataclass(frozen=True)
+class Space:
+    """The rows that a kernel will be given. They arrive in the user's units, whatever the scaler."""
+
+    features: int
+    scaler: Scaler | None = None
+    #: Mean number of stored values in a sparse row; None for dense ones.
+    sparse_width: float | None = None
+
+    def subset(self, columns: Array) -> "Space":
+        scaler = self.scaler and Scaler(self.scaler.mean[columns], self.scaler.scale[columns])
+        return Space(len(columns), scaler, self.sparse_width and min(self.sparse_width, len(columns)))
+
+    @property
+    def stored_width(self) -> float:
+        return self.features if self.sparse_width is None else self.sparse_width
+
+
+@dataclass(frozen=True)
+class Traits:
+    """All that the rest of the package may know of a kernel."""
+
+    #: The time of one entry, in the units of ``_costs``.
+    entry_seconds: float
+    positive_definite: bool = True
+    #: Whether entries in float32 take about half the time.
+    fast_in_float32: bool = False
+    #: Of a stationary kernel: its spectrum, and k(x, x).
+    spectrum: Spectrum | None = None
+    variance: float = 1.0
+    #: The map phi with k(x, z) = phi(x) . phi(z), and whether the kernel was given as that map, or only has one.
+    feature_map: Callable[[Matrix], Matrix] | None = None
+    given_as_map: bool = False
+    #: Whether phi is the features themselves.
+    linear: bool = False
+    #: Whether moving the origin changes a model only in its intercept.
+    origin_free: bool = False
+    #: Whether rows are rows of the kernel matrix, each followed by its own number.
+    precomputed: bool = False
+
+
+class BoundKernel(ABC):
+    traits: Traits
+    #: Set by ``bind``: gives JSON data that changes with the kernel's parameters and scaling.
+    stored_name: Callable[[], object]
+
+    @abstractmethod
+    def tile(self, X: Matrix, Z: Matrix, precision: Precision = np.float64) -> Tile:
+        """The kernel matrix between two blocks."""
+
+    def diagonal(self, X: Matrix) -> Array:
+        """k(x, x) for each row."""
+        if self.traits.spectrum is not None:
+            return np.full(X.shape[0], self.traits.variance)
+        return np.concatenate([np.diag(self.tile(X[rows], X[rows]).matrix()) for rows in spans(X.shape[0], 32)])
+
+
+@dataclass
+class Blockwise(BoundKernel):
+    """A function of two blocks, whose results are checked."""
+
+    traits: Traits
+    function: Callable[[Matrix, Matrix], Array]
+    #: What an error calls the kernel.
+    label: object
+    own_diagonal: Callable[[Matrix], Array] | None = None
+
+    def _checked(self, X: Matrix, Z: Matrix) -> Array:
+        values = np.array(self.function(X, Z), dtype=np.float64)
+        if values.shape != (X.shape[0], Z.shape[0]):
+            raise InputError(
+                f"The kernel {self.label!r} returned shape {values.shape} for blocks of {X.shape[0]} and {Z.shape[0]} "
+                "rows. It must return one value for each pair of rows."
+            )
+        if not np.isfinite(values).all():
+            raise InputError(
+                f"The kernel {self.label!r} gave NaN or infinity. Scale the features, or change its parameters."
+            )
+        return values
+
+    def tile(self, X: Matrix, Z: Matrix, precision: Precision = np.float64) -> Tile:
+        return FunctionTile(lambda rows: self._checked(X[rows], Z), X.shape[0], Z.shape[0], precision)
+
+    def diagonal(self, X: Matrix) -> Array:
+        return super().diagonal(X) if self.own_diagonal is None else self.own_diagonal(X)
+
+
+class Transformed(BoundKernel):
+    """A kernel of ``transform(x)``. Only the maker knows the ``spectrum`` of the result, if it has one."""
+
+    def __init__(
+        self, inner: BoundKernel, transform: Callable[[Matrix], Matrix], spectrum: Spectrum | None = None
+    ) -> None:
+        self._inner, self._transform, own = inner, transform, inner.traits
+        self.traits = replace(own, spectrum=spectrum, feature_map=own.feature_map and self._features)
+
+    def _features(self, X: Matrix) -> Matrix:
+        assert self._inner.traits.feature_map is not None
+        return self._inner.traits.feature_map(self._transform(X))
+
+    def tile(self, X: Matrix, Z: Matrix, precision: Precision = np.float64) -> Tile:
+        return self._inner.tile(self._transform(X), self._transform(Z), precision)
+
+    def diagonal(self, X: Matrix) -> Array:
+        return self._inner.diagonal(self._transform(X))
+
+
+def standardized(kernel: BoundKernel, space: Space) -> BoundKernel:
+    """For a kernel that cannot fold the scaling into its own parameters."""
+    return kernel if space.scaler is None else Transformed(kernel, space.scaler.apply)

@@ -1,0 +1,110 @@
+"""A job's nested kernel, and columns given by name, as kernel objects that go by position."""
+
+import copy
+import functools
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import Any
+
+from krr_dask._data.checks import nearest
+from krr_dask.errors import InputError
+from krr_dask.kernels._base import Builtin, Kernel, Product, Scaled, Sum, checked_columns, positions
+from krr_dask.kernels._named import FAMILIES, family, make_kernel
+from krr_dask.kernels._periodic import Periodic
+
+#: The features that a named column became.
+Finder = Callable[[str], Sequence[int]]
+_JOINS = {"sum": Sum, "product": Product}
+_NAMES = (*(name for name, own in FAMILIES.items() if not own.precomputed), "periodic")
+
+
+def finder(names: Sequence[str] | None) -> Finder | None:
+    """For features that are one column each."""
+
+    def find(column: str) -> list[int]:
+        assert names is not None
+        if column not in (known := list(map(str, names))):
+            raise InputError(f"The kernel names the column {column!r}, which X lacks. {nearest(column, known)}")
+        return [known.index(column)]
+
+    return None if names is None else find
+
+
+def _located(columns: Any, seen: Sequence[int], find: Finder | None) -> list[int]:
+    """Positions among the ``seen`` features, which are all that an enclosing kernel lets through."""
+    found: list[str | int] = []
+    for column in checked_columns(columns):
+        features = find(column) if find and isinstance(column, str) else None
+        if features and not set(features) <= set(seen):
+            raise InputError(f"A kernel names the column {column!r}, which the kernel around it leaves out.")
+        found += [column] if features is None else [seen.index(feature) for feature in features]
+    return positions(found, len(seen)).tolist()
+
+
+def _check_keys(spec: dict[str, Any]) -> str:
+    """The kernel's name, or how it joins others."""
+    kinds = [key for key in ("name", *_JOINS) if key in spec]
+    if len(kinds) != 1:
+        raise InputError(f"A kernel needs exactly one of name, sum and product; got the keys {list(spec)}.")
+    if kinds == ["name"] and spec["name"] not in _NAMES:
+        raise InputError(f"Unknown kernel {spec['name']!r}. {nearest(str(spec['name']), _NAMES)}")
+    kind = spec.get("name", kinds[0])
+    takes = ("period", "length_scale") if kind == "periodic" else family(kind).takes
+    for key, value in spec.items():
+        if key not in (allowed := (*kinds, "columns", "weight", *takes)):
+            raise InputError(f"The kernel {kind} takes no {key}. {nearest(str(key), allowed)}")
+        numbers = value if isinstance(value, list) and key in ("period", "length_scale") else [value]
+        if key in ("weight", *takes) and not all(isinstance(number, Real) for number in numbers):
+            raise InputError(f"The {key} of the kernel {kind} must be a number; got {value!r}.")
+    if kind in _JOINS and not (isinstance(spec[kind], list) and spec[kind]):
+        raise InputError(f"A kernel's {kind} must be a list of kernels; got {spec[kind]!r}.")
+    if kind == "periodic" and "period" not in spec:
+        raise InputError("The periodic kernel needs its period, in the column's own units.")
+    return str(kind)
+
+
+def _parts(spec: dict[str, Any], kind: str) -> list[Any]:
+    return [part if isinstance(part, dict | Kernel) else {"name": part} for part in spec[kind]]
+
+
+def terms(spec: Any) -> list[Any]:
+    """The names and objects that a kernel is composed of. Checks all that does not depend on the data."""
+    if not isinstance(spec, dict):
+        return [spec]
+    kind = _check_keys(spec)
+    if kind in _JOINS:
+        return [term for part in _parts(spec, kind) for term in terms(part)]
+    _built(spec | {"columns": None}, [0], None)
+    return [kind]
+
+
+def _built(spec: dict[str, Any], seen: Sequence[int], find: Finder | None) -> Kernel:
+    kind, columns = _check_keys(spec), spec.get("columns")
+    own = None if columns is None else _located(columns, seen, find)
+    seen = seen if own is None else [seen[position] for position in own]
+    arguments = {key: value for key, value in spec.items() if key not in ("name", "columns", "weight")}
+    if kind in _JOINS:
+        kernel = functools.reduce(_JOINS[kind], (_resolved(part, seen, find) for part in _parts(spec, kind)))
+    else:
+        kernel = Periodic(**arguments) if kind == "periodic" else make_kernel(kind, len(seen), **arguments)
+    if "weight" in spec or (own is not None and kind in _JOINS):
+        return Scaled(kernel, spec.get("weight", 1.0), columns=own)
+    return kernel.set_params(columns=own) if own is not None else kernel
+
+
+def _resolved(kernel: Any, seen: Sequence[int], find: Finder | None) -> Kernel:
+    if isinstance(kernel, dict):
+        return _built(kernel, seen, find)
+    kernel = copy.copy(kernel)
+    if isinstance(kernel, Builtin):
+        if kernel.columns is not None:
+            own = _located(kernel.columns, seen, find)
+            vars(kernel)["columns"], seen = tuple(own), [seen[position] for position in own]
+        parts = {name: part for name, part in vars(kernel).items() if isinstance(part, Kernel)}
+        vars(kernel).update({name: _resolved(part, seen, find) for name, part in parts.items()})
+    return kernel
+
+
+def by_position(kernel: Any, features: int, find: Finder | None) -> Any:
+    """The ``kernel`` argument with no names left in it, as a copy that a later ``set_params`` cannot change."""
+    return _resolved(kernel, range(features), find) if isinstance(kernel, dict | Kernel) else kernel
