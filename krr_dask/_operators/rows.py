@@ -17,6 +17,9 @@ from krr_dask._runtime.runner import Runner
 from krr_dask._tiles.base import spans
 from krr_dask._types import Array, Matrix
 
+#: The most blocks in one task of a pass that is linear in the rows.
+_SHARD_BLOCKS = 16
+
 
 @dataclass(frozen=True)
 class _Spilled(Deferred):
@@ -80,6 +83,12 @@ class RowStore:
     @property
     def occupied(self) -> list[int]:
         return np.flatnonzero(np.diff(self.offsets)).tolist()
+
+    def shards(self) -> list[list[int]]:
+        """The occupied blocks in runs, one for each task. A cluster's tasks cost the driver time, so it gets few."""
+        numbers, threads = self.occupied, self.tasks.threads
+        count = threads * max(2, -(-len(numbers) // (threads * _SHARD_BLOCKS))) if self.tasks.remote else len(numbers)
+        return [run.tolist() for run in np.array_split(np.array(numbers), min(count, len(numbers)))]
 
     def restricted(self, mask: Array) -> "RowStore":
         """The rows where ``mask`` is true. Call it on the whole store."""

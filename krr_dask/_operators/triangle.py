@@ -1,5 +1,6 @@
 """Operators that work through the lower triangle of tiles, sharing it out among tasks."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Protocol
@@ -11,8 +12,9 @@ from krr_dask._runtime.passes import task_count
 from krr_dask._tiles.base import Tile, spans
 from krr_dask._types import Array, Matrix
 
-#: A product in T tasks moves about n√T entries of its vectors, so on a cluster T must not grow with the work.
-_CLUSTER_TASKS_PER_THREAD = 4
+#: A product in T tasks moves about n√T entries of its vectors, so on a cluster T grows with the work only once a lost
+#: task would cost more than these seconds.
+_CLUSTER_TASKS_PER_THREAD, _CLUSTER_TASK_SECONDS = 4, 15.0
 #: A block as a task reaches it, and the rows of it that take part.
 Handle = tuple[Any, Array | None]
 
@@ -63,7 +65,8 @@ class Triangle(Operator):
     def _groups(self, seconds: float) -> Iterator[Array]:
         pairs, sizes, runner = np.array(self._pairs()), np.diff(self.rows.offsets), self.rows.tasks
         work = sizes[pairs].prod(axis=1) * np.where(pairs[:, 0] == pairs[:, 1], self._DIAGONAL_SHARE, 1)
-        most = min(len(pairs), _CLUSTER_TASKS_PER_THREAD * runner.threads) if runner.remote else len(pairs)
+        each = max(_CLUSTER_TASKS_PER_THREAD, math.ceil(seconds / runner.threads / _CLUSTER_TASK_SECONDS))
+        most = min(len(pairs), each * runner.threads) if runner.remote else len(pairs)
         owner = ((np.cumsum(work) - work / 2) * task_count(seconds, runner.threads, most) / work.sum()).astype(int)
         return iter(np.split(pairs, np.flatnonzero(np.diff(owner)) + 1))
 

@@ -10,6 +10,7 @@ import uuid
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,7 @@ from krr_dask._data.rows import Block
 from krr_dask._linalg.threads import serial_blas
 from krr_dask._runtime.runner import Runner
 from krr_dask._runtime.watch import Watch
+from krr_dask._tiles.base import spans
 from krr_dask._version import __version__
 from krr_dask.errors import ClusterError
 
@@ -32,6 +34,9 @@ _BACKLOG_PER_THREAD = 4
 #: The part of a worker's memory that the backlog's results may take; the plan leaves it free.
 _BACKLOG_SHARE = 0.05
 _ATTEMPTS = 4
+_MESSAGE_BYTES = 8e6
+#: Results that one task merges.
+_FAN_IN = 8
 _LOST = (distributed.KilledWorker, CancelledError)
 
 
@@ -72,10 +77,11 @@ class _Task:
     versions: tuple[tuple[str, str], ...]
     probes: tuple[Location, ...]
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *packed: list[Any]) -> Any:
+        """One list of arguments. Another release may pass them otherwise, and must get as far as the check."""
         _check_worker(self.versions, self.probes)
         with serial_blas():
-            return self.function(*arguments)
+            return self.function(*packed[0])
 
 
 @dataclass
@@ -89,6 +95,16 @@ class _Submitted:
 
 def _identity(value: Any) -> Any:
     return value
+
+
+def _merged(merge: Callable[[Any, Any], Any], parts: list[Any]) -> Any:
+    return functools.reduce(merge, parts)
+
+
+def _batches(tasks: list[tuple]) -> Iterable[list[tuple]]:
+    """A message is copied whole on its way, so tasks that carry much data go a few at a time."""
+    step = max(1, int(_MESSAGE_BYTES // max(map(sizeof, tasks), default=1)))
+    return (tasks[part] for part in spans(len(tasks), step))
 
 
 def _nothing(*_: Any) -> None:
@@ -162,26 +178,34 @@ class ClusterRunner(Runner):
             return self._client.get(value.graph, value.key, sync=False)
         return type(value)(map(self._resolved, value)) if type(value) in (list, tuple) else value
 
-    def _submit(self, function: Callable[..., Any], arguments: tuple) -> _Submitted:
+    def _send(self, task: _Task, tasks: list[tuple]) -> list[Any]:
+        """Tasks that go together cost the scheduler a fraction of what they would one by one."""
+        keys = [f"krr{task.function.__name__}-{uuid.uuid4().hex}" for _ in tasks]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
+            return self._client.map(task, [self._resolved(list(own)) for own in tasks], key=keys)
+
+    def _submit(self, function: Callable[..., Any], tasks: list[tuple]) -> list[_Submitted]:
         task = _Task(function, _versions(), tuple(self._probes.values()))
 
-        def send() -> Any:
-            key = f"krr{function.__name__}-{uuid.uuid4().hex}"
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Sending large graph")
-                return self._client.submit(task, *self._resolved(arguments), key=key, retries=0)
+        def again(arguments: tuple) -> Any:
+            return self._send(task, [arguments])[0]
 
-        return _Submitted(send(), send)
+        futures = [future for batch in _batches(tasks) for future in self._send(task, batch)]
+        return [_Submitted(future, functools.partial(again, own)) for future, own in zip(futures, tasks, strict=True)]
 
     async def _fetch(self, future: Any) -> Any:
         """A coroutine, so that the transfer too can be given a time limit."""
         return await self._client.gather(future, asynchronous=True)
 
     def _finish(self, submitted: _Submitted, fetch: bool) -> Any:
+        if time.monotonic() - self._watch.surveyed_at > 5 * _POLL_SECONDS:
+            self._watch.survey()  # later passes are cut for the workers that have joined or left
         healthy_at, attempt = time.monotonic(), 1
         while True:
             try:
-                if submitted.future.exception(timeout=_POLL_SECONDS) is None and not fetch:
+                done = submitted.future.status == "finished" or submitted.future.exception(_POLL_SECONDS) is None
+                if done and not fetch:
                     return submitted.future
                 return self._client.sync(self._fetch, submitted.future, callback_timeout=max(self._wait, 60))
             except _LOST as error:
@@ -200,17 +224,29 @@ class ClusterRunner(Runner):
                 self._watch.give_up_after(healthy_at, "A task has waited for a working worker")
 
     def _result(self, future: Any) -> Any:
-        if time.monotonic() - self._watch.surveyed_at > 5 * _POLL_SECONDS:
-            self._watch.survey()  # later passes are cut for the workers that have joined or left
         result = self._finish(future, fetch=True)
         self._result_bytes = max(sizeof(result), 1)
         return result
 
+    def map(self, function: Callable[..., Any], tasks: Iterable[tuple]) -> list[Any]:
+        submitted = self._submit(function, list(tasks))
+        futures = [self._finish(own, fetch=False) for own in submitted]
+        with suppress(TimeoutError, *_LOST):  # one by one, each is tried again or explained
+            return self._client.sync(self._fetch, futures, callback_timeout=max(self._wait, 60))
+        return [self._result(own) for own in submitted]
+
+    def reduce(self, function: Callable[..., Any], tasks: Iterable[tuple], merge: Callable[[Any, Any], Any]) -> Any:
+        level = self._submit(function, list(tasks))
+        while len(level) > 1:
+            futures = [submitted.future for submitted in level]
+            level = self._submit(_merged, [(merge, futures[part]) for part in spans(len(futures), _FAN_IN)])
+        return self._result(level[0])
+
     def hold(self, function: Callable[..., Any], tasks: Iterable[tuple]) -> list[Any]:
-        return [self._finish(submitted, fetch=False) for submitted in [self._submit(function, task) for task in tasks]]
+        return [self._finish(submitted, fetch=False) for submitted in self._submit(function, list(tasks))]
 
     def share(self, value: Any) -> Any:
-        return self._submit(_identity, (value,)).future
+        return self._submit(_identity, [(value,)])[0].future
 
     def sees(self, location: Location) -> bool:
         if location not in self._probes:

@@ -1,6 +1,7 @@
 """Running tasks on threads in this process. ``cluster`` has the same interface over a client."""
 
 import contextvars
+import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -37,9 +38,9 @@ class Runner:
         """The runner for work too small to be worth a round trip."""
         return self
 
-    def _submit(self, function: Callable[..., Any], arguments: tuple) -> Any:
+    def _submit(self, function: Callable[..., Any], tasks: list[tuple]) -> list[Any]:
         # The caller's context holds NumPy's error state and the current Dask client.
-        return self._pool.submit(contextvars.copy_context().run, function, *arguments)
+        return [self._pool.submit(contextvars.copy_context().run, function, *task) for task in tasks]
 
     def _result(self, future: Any) -> Any:
         return future.result()
@@ -54,7 +55,7 @@ class Runner:
         try:
             while True:
                 room = self._window(window) - len(pending)
-                pending.extend(self._submit(function, task) for task in itertools.islice(tasks, max(room, 0)))
+                pending.extend(self._submit(function, list(itertools.islice(tasks, max(room, 0)))))
                 if not pending:
                     return
                 yield self._result(pending.popleft())
@@ -64,6 +65,10 @@ class Runner:
 
     def map(self, function: Callable[..., Any], tasks: Iterable[tuple]) -> list[Any]:
         return list(self.stream(function, tasks, window=1 << 30))
+
+    def reduce(self, function: Callable[..., Any], tasks: Iterable[tuple], merge: Callable[[Any, Any], Any]) -> Any:
+        """The results merged in order, so that only their total reaches the driver. ``merge`` changes neither part."""
+        return functools.reduce(merge, self.stream(function, tasks))
 
     def hold(self, function: Callable[..., Any], tasks: Iterable[tuple]) -> list[Any]:
         """Like ``map``, but the results stay where they were made. Pass what it returns to later tasks."""

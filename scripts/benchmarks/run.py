@@ -22,6 +22,7 @@ for module in (
     "frames",
     "composed",
     "costs",
+    "driver",
 ):
     importlib.import_module(module)
 

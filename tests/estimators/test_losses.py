@@ -72,6 +72,7 @@ def peer_objective(loss):
 
 
 @pytest.mark.parametrize("loss", FORMULAS)
+@pytest.mark.heavy
 def test_every_solver_reaches_the_peers_objective(loss):
     expected = peer_objective(loss)
     for name, solver in every_row_solvers(X).items():
@@ -96,6 +97,7 @@ def test_logistic_on_explicit_features_equals_logistic_regression(solver):
     np.testing.assert_allclose(model.predict_proba(X), peer.predict_proba(features), atol=1e-6)
 
 
+@pytest.mark.heavy
 def test_the_hinge_on_thousands_of_rows_reaches_svc_in_tens_of_steps():
     X, y = smooth_data(3200, noise=0.5)
     signs, peer = np.sign(y), SVC(C=10, gamma=0.5, tol=1e-6).fit(X, y > 0)
@@ -149,6 +151,7 @@ REGRESSION = ["huber", "quantile", "epsilon_insensitive", "poisson"]
 
 @pytest.mark.parametrize("loss", REGRESSION)
 @pytest.mark.parametrize("unit", [1e4, 1e-4])
+@pytest.mark.heavy
 def test_targets_in_any_unit_reach_the_peers_objective(loss, unit):
     same_problem = {
         "huber": {"alpha": ALPHA, "delta": 0.2 * unit},

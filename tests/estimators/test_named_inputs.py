@@ -68,7 +68,8 @@ def test_polars():
     np.testing.assert_allclose(
         pipeline.set_output(transform="polars").fit(table, pl.Series(Y)).predict(table), expected
     )
-    assert pipeline[-1].feature_names_in_.tolist() == NAMES
+    assert pipeline[-1].feature_names_in_.tolist() == pipeline[0].get_feature_names_out().tolist()
+    assert rbf().fit(table, Y).feature_names_in_.tolist() == NAMES
     labels = pl.Series(np.where(Y > 0, "up", "down"), dtype=pl.Categorical)
     assert KernelClassifier().fit(table, labels).classes_.tolist() == ["down", "up"]
     with pytest.raises(ValueError, match="same order"):

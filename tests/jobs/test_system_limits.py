@@ -74,6 +74,7 @@ def peak(*arguments):
 
 
 @pytest.mark.parametrize(("outputs", "classifies"), [(500, False), (900, True)])
+@pytest.mark.heavy
 def test_predicting_many_outputs_keeps_to_the_limit(tmp_path, outputs, classifies):
     random = np.random.default_rng(0)
     X = random.normal(size=(30_000_000 // outputs, 3))
@@ -99,6 +100,7 @@ def test_a_parquet_file_whose_index_alone_would_pass_the_limit_is_refused_at_onc
     assert "folder of Parquet files" in space.command("predict", *arguments, status=2)
 
 
+@pytest.mark.heavy
 def test_testing_many_targets_keeps_a_job_to_its_limit(space):
     random = np.random.default_rng(0)
     for name, rows in (("train", 100), ("test", 25_000)):

@@ -18,6 +18,8 @@ from krr_dask._operators.rows import RowStore
 from krr_dask._runtime import passes
 from krr_dask._runtime.journal import Journal
 from krr_dask._runtime.opening import open_context
+from krr_dask._runtime.runner import Runner
+from krr_dask._solvers.preconditioners.factor import LowRankFactor
 from krr_dask.errors import ClusterError
 from krr_dask.kernels import RBF as GaussianKernel
 from krr_dask.kernels._binding import bind
@@ -87,6 +89,42 @@ def test_the_vectors_sent_in_a_long_pass_grow_as_the_rows_do(monkeypatch):
             )
             np.testing.assert_allclose(found[:50], rbf(own[:50], own, 0.5) @ own[:, :1], atol=1e-11)
     assert 0 < sent[8000] < 5 * sent[2000]
+
+
+def test_a_factor_on_workers_is_the_threads_factor_and_sends_the_driver_one_sum_a_panel(monkeypatch):
+    def grown(runner):
+        store = RowStore.in_memory(runner, X, 100).restricted(kept)
+        factor = LowRankFactor(bind(GaussianKernel(2.0), Space(6)), store, scale, np.float64)
+        for seed in range(2):
+            factor.extend(factor.propose(40, np.random.default_rng(seed)), None, True)
+        return factor
+
+    kept, fetched = np.arange(3000) // 150 % 4 > 0, []
+    scale = 1 + np.arange(kept.sum()) % 3
+    with (
+        LocalCluster(n_workers=3, threads_per_worker=1, processes=False, protocol="tcp://", **LOOPBACK) as cluster,
+        Client(cluster),
+        open_context() as context,
+    ):
+        fetch = context.runner._fetch
+        monkeypatch.setattr(
+            context.runner, "_fetch", lambda own: fetched.append(np.size(own)) or fetch(own)
+        )
+        factor = grown(context.runner)
+        assert fetched == [6, 1, 6, 1]  # the diagonal, a sum, the pivots' rows, a sum
+        F = factor.product(np.eye(80))
+        np.testing.assert_allclose(F, grown(context.runner.local).product(np.eye(80)), atol=1e-9)
+        np.testing.assert_allclose(factor.transposed_product(F), F.T @ F, atol=1e-8)
+    np.testing.assert_allclose(factor.take_gram(), F.T @ F, atol=1e-8)
+    np.testing.assert_allclose(factor.remaining, scale**2 - (F**2).sum(axis=1), atol=1e-8)
+
+
+@pytest.mark.parametrize(("seconds", "tasks"), [(100, 8), (3000, 200)])
+def test_a_clusters_tasks_stay_short_however_long_the_pass(seconds, tasks):
+    runner = Runner(2)
+    runner.remote = True
+    operator = Direct(bind(GaussianKernel(1.0), Space(6)), RowStore.in_memory(runner, X, 50))
+    assert len(list(operator._groups(seconds))) == tasks
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,7 @@ print(1024 * (kilobytes("VmHWM") - before), plans[0][0].cost.memory)
     ],
     ids=["dense", "cg", "cg-spilled-rows", "nystrom-gram", "nystrom-cg", "random_features", "primal"],
 )
+@pytest.mark.heavy
 def test_the_peak_is_within_the_plan(tmp_path, rows, features, settings, limit):
     problem = json.dumps([rows, features, settings | {"memory_limit": limit}])
     peak, planned = map(

@@ -19,6 +19,7 @@ from krr_dask._jobs.predict import spool
 from krr_dask._runtime import passes
 from krr_dask._runtime.journal import Journal
 from krr_dask._solvers.features import pivots
+from krr_dask._solvers.preconditioners import low_rank, panels
 from krr_dask._training import planning
 from krr_dask.errors import InputError, StorageError
 from tests.conftest import free_port, houses, listening, wait_until
@@ -104,6 +105,7 @@ WIDTHS = {"alphas": [0.01, 1], "gammas": [1e-4, 0.2, 5], "cv": 2, "solver": "nys
     ],
     ids=["cg", "sketched", "fourier", "pivoted-widths", "widths", "scales", "huber", "hinge"],
 )
+@pytest.mark.heavy
 def test_no_work_dir_and_no_interruption_changes_the_answer(tmp_path, recorder, model, rows):
     def answer():
         model.fit(X[:rows], Y[:rows] > 0 if isinstance(model, KernelClassifier) else Y[:rows])
@@ -121,6 +123,21 @@ def test_no_work_dir_and_no_interruption_changes_the_answer(tmp_path, recorder, 
                 answer()
         recorder.stop = lambda: False
         np.testing.assert_allclose(answer(), expected, atol=1e-7)
+
+
+def test_a_long_preconditioner_is_read_back_and_only_a_damaged_part_is_made_again(tmp_path, recorder, monkeypatch):
+    monkeypatch.setattr(low_rank, "_LONG_SECONDS", 0)
+    model = KernelRidge(0.01, solver="cg", work_dir=tmp_path, **RBF)
+    expected, steps = model.fit(X, Y).dual_coef_, model.n_iter_
+    recorder.stop_at("cg", 2)
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(X, Y)
+    next(tmp_path.glob("*/final.factor/*/block-0.npz")).write_bytes(b"")
+    made, computed = [], panels.Extension._computed
+    monkeypatch.setattr(panels.Extension, "_computed", lambda *arguments: made.append(1) or computed(*arguments))
+    monkeypatch.setattr(panels, "last_sums", None)
+    np.testing.assert_allclose(model.fit(X, Y).dual_coef_, expected, atol=1e-7)
+    assert (len(made), model.n_iter_) == (1, steps)
 
 
 def test_a_fit_goes_on_by_the_route_that_it_began_on(tmp_path, recorder, monkeypatch):
@@ -202,6 +219,7 @@ def test_a_damaged_checkpoint_falls_back_and_other_data_starts_afresh(tmp_path, 
 
 
 @pytest.mark.parametrize("stage", ["train", "predictions"])
+@pytest.mark.heavy
 def test_a_full_disk_in_ingest_or_prediction_leaves_a_resumable_job(space, recorder, monkeypatch, stage):
     monkeypatch.setattr(spool, "_FILE_ROWS", 1000)
     houses(150_000).to_csv(space.folder / "houses.csv", index=False)
@@ -230,11 +248,12 @@ def test_the_predict_command_resumes(space, recorder, monkeypatch):
     np.testing.assert_allclose(pd.read_csv(space.folder / "p.csv"), pd.read_csv(space.folder / "whole.csv"), rtol=1e-10)
 
 
+@pytest.mark.heavy
 def test_real_kills_signals_and_a_rival_run(space, spawn):
     features, y = smooth_data(13_000, 8)
     pd.DataFrame(features).rename(columns=str).assign(price=y).to_parquet(space.folder / "big.parquet")
     job = {"data": {"train": "big.parquet"}, "model": {"gamma": 0.3, "memory_limit": "520MB"}}
-    space.run(output="whole", **job)
+    space.run("--set", "model.memory_limit=4GB", output="whole", **job)
     file, moments = space.job(**job), random.Random(0)
 
     def checkpoints():
@@ -252,7 +271,7 @@ def test_real_kills_signals_and_a_rival_run(space, spawn):
         assert process.returncode == (-number if number == signal.SIGKILL else 128 + number)
         assert "Traceback" not in errors
         assert not (space.out / "model.zarr").exists()
-    space.command("run", file)
+    space.command("run", file, "--set", "model.memory_limit=4GB")
     assert space.metrics["resumed_from"] >= 3
     assert (
         np.abs(

@@ -10,7 +10,7 @@ from sklearn.metrics import euclidean_distances
 from krr_dask import KernelRidge, KernelRidgeCV, kernels
 from krr_dask._linalg import factor
 from krr_dask._operators import rows
-from krr_dask._solvers.preconditioners import factor as low_rank
+from krr_dask._solvers.preconditioners import panels
 from krr_dask._training import problem
 from krr_dask.errors import InputError
 from tests import user_code
@@ -116,10 +116,11 @@ def test_standardising_is_weighted_and_spares_constants_and_sparsity(form, kerne
     np.testing.assert_allclose(model.predict(form(X)), expected, atol=1e-8)
 
 
+@pytest.mark.heavy
 def test_the_factor_spills_when_it_exceeds_the_budget(tmp_path, monkeypatch):
     X, y = smooth_data(30_000, 8)
-    X, y, reads, load = X[:9000], y[:9000], [], low_rank._Filed.load
-    monkeypatch.setattr(low_rank._Filed, "load", lambda self: reads.append(self.file) or load(self))
+    X, y, reads, load = X[:9000], y[:9000], [], panels._Filed.load
+    monkeypatch.setattr(panels._Filed, "load", lambda self: reads.append(self.file) or load(self))
     arguments = {"alpha": 0.01, "kernel": "rbf", "gamma": 0.1, "solver": "cg", "block_size": 1000}
     tight = KernelRidge(memory_limit="90MB", work_dir=tmp_path, **arguments).fit(X, y)
     assert reads

@@ -6,18 +6,16 @@ Later panels only have to resolve what the first ones leave, so they may be floa
 be stored *halved*, as the upper 16 bits of each float32. F is whatever is stored, so that costs no accuracy.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from contextlib import suppress
 
 import numpy as np
 
 from krr_dask._data.location import Location
-from krr_dask._data.rows import Deferred, loaded
 from krr_dask._linalg.factor import mirror_upper, pivoted_whitener
-from krr_dask._operators.rows import RowStore, select
-from krr_dask._records import Record, stored
-from krr_dask._tiles.base import spans
-from krr_dask._types import Array, Matrix, Precision
+from krr_dask._operators.rows import RowStore
+from krr_dask._solvers.preconditioners import panels
+from krr_dask._solvers.preconditioners.panels import Extension, Panels, Recipe, Sums
+from krr_dask._types import Array, Precision
 from krr_dask.errors import StorageError
 from krr_dask.kernels._bound import BoundKernel
 
@@ -26,120 +24,16 @@ PANEL_COLUMNS = 384
 _NOISE = {np.float32: 1e-5, np.float64: 1e-13}
 
 
-@dataclass(frozen=True)
-class Recipe(Record):
-    """A panel is ``(s k(rows, pivots) - F known') mixer'``."""
-
-    index: Array = stored("index")
-    known: Array = stored("known")
-    mixer: Array = stored("mixer")
-    halved: bool = stored("halved", False)
-    #: A digest of the recipes before it.
-    chain: str = stored("chain", "")
-
-
-def _widened(panel: Array) -> Array:
-    return np.left_shift(panel, 16, dtype=np.uint32).view(np.float32) if panel.dtype == np.uint16 else panel
-
-
-@dataclass(frozen=True)
-class _Halved(Deferred):
-    bits: Array
-
-    def load(self) -> Array:
-        return _widened(self.bits)
-
-    def __sizeof__(self) -> int:  # for Dask's account of a worker's memory
-        return self.bits.nbytes
-
-
-@dataclass(frozen=True)
-class _Filed(Deferred):
-    file: Location
-
-    def load(self) -> Array:
-        return _widened(self.file.read_arrays()["panel"])
-
-
-def _diagonal(kernel: BoundKernel, block: Any, keep: Array | None) -> Array:
-    return kernel.diagonal(select(block, keep))
-
-
-def _new_panel(
-    kernel: BoundKernel,
-    block: Any,
-    keep: Array | None,
-    scale: Array,
-    panels: list[Any],
-    pivots: Matrix,
-    recipe: Recipe,
-    file: Location | None,
-    resident: bool,
-) -> Array | Deferred:
-    panel = None
-    if file is not None and file.exists():
-        try:
-            panel = file.read_arrays()["panel"]
-        except StorageError:
-            panel = None
-    if panel is None:
-        known, mixer = recipe.known, recipe.mixer
-        rest = kernel.tile(pivots, select(block, keep), known.dtype.type).matrix()
-        if np.any(scale != 1):
-            rest *= scale
-        at, update = 0, np.empty_like(rest)
-        for earlier in map(loaded, panels):
-            if earlier.dtype != rest.dtype:
-                rest, update = rest.astype(earlier.dtype), np.empty(rest.shape, earlier.dtype)
-            own = known[:, at : at + earlier.shape[1]].astype(earlier.dtype, copy=False)
-            rest -= np.matmul(own, earlier.T, out=update)
-            at += earlier.shape[1]
-        for part in spans(len(mixer), 128):  # the mixer is lower triangular
-            np.matmul(mixer[part, : part.stop], rest[: part.stop], out=update[part])
-        # Column by column in memory, where products with a vector run twice as fast.
-        panel = update.astype(mixer.dtype, copy=False).T
-        if recipe.halved:
-            panel = ((panel.view(np.uint32) + 0x8000) >> 16).astype(np.uint16)
-        if file is not None:
-            file.write_arrays({"panel": panel})
-    if file is not None and not resident:
-        return _Filed(file)
-    return _Halved(panel) if panel.dtype == np.uint16 else panel
-
-
-def _panel_products(panels: list[Any]) -> tuple[Array, Array]:
-    last = loaded(panels[-1])
-    return np.einsum("ij,ij->i", last, last), np.vstack(
-        [*(loaded(panel).T @ last for panel in panels[:-1]), last.T @ last]
-    )
-
-
-def _rows_of(panels: list[Any], rows: Array) -> Array:
-    return np.hstack([_widened(p.bits[rows]) if isinstance(p, _Halved) else loaded(p)[rows] for p in panels])
-
-
-def _transposed_product(panels: list[Any], vectors: Array) -> Array:
-    return np.hstack([vectors.T.astype(panel.dtype, copy=False) @ panel for panel in map(loaded, panels)]).T
-
-
-def _product(panels: list[Any], vectors: Array) -> Array:
-    out, at = 0, 0
-    for panel in map(loaded, panels):
-        out = out + vectors[at : at + panel.shape[1]].T.astype(panel.dtype, copy=False) @ panel.T
-        at += panel.shape[1]
-    return np.asarray(out).T
-
-
 class LowRankFactor:
     def __init__(self, kernel: BoundKernel, rows: RowStore, scale: Array, precision: Precision) -> None:
         self._kernel, self._rows, self._scale, self._first = kernel, rows, scale, precision
         #: Of the next panel.
         self.precision, self.halved = precision, False
-        self._numbers, self._slices = rows.occupied, rows.slices
-        self._panels: dict[int, list[Any]] = {number: [] for number in self._numbers}
+        self._shards, self._slices = rows.shards(), rows.slices
+        self._panels: list[Panels] = [[] for _ in self._shards]
         self._gram_columns: list[Array] = []
-        tasks = ((self._kernel, rows.shared[i], rows.keep[i]) for i in self._numbers)
-        self._diagonal = scale**2 * np.concatenate(rows.tasks.map(_diagonal, tasks))
+        tasks = ((kernel, rows.handles(shard)) for shard in self._shards)
+        self._diagonal = scale**2 * np.concatenate(rows.tasks.map(panels.diagonal, tasks))
         #: The diagonal of what the factor leaves unexplained.
         self.remaining = self._diagonal.copy()
         self._noise = _NOISE[precision] * self._diagonal
@@ -161,9 +55,9 @@ class LowRankFactor:
         if self.rank == 0:
             return np.empty((len(index), 0), self._first)
         offsets = self._rows.offsets
-        owners = np.searchsorted(offsets, index, side="right") - 1
-        tasks = ((self._panels[i], index[owners == i] - offsets[i]) for i in np.unique(owners).tolist())
-        return np.vstack(self._rows.tasks.map(_rows_of, tasks))
+        by_block = np.split(index, np.searchsorted(index, offsets[1:-1]))
+        tasks = zip(self._panels, ([by_block[i] - offsets[i] for i in shard] for shard in self._shards), strict=True)
+        return np.vstack(self._rows.tasks.map(panels.rows_of, (task for task in tasks if any(map(len, task[1])))))
 
     def propose(self, width: int, random: np.random.Generator) -> Recipe | None:
         """The recipe of the next panel, or None when nothing is left to explain.
@@ -193,24 +87,32 @@ class LowRankFactor:
         """Whether a recipe is in the precision of the next panel."""
         return bool(recipe.mixer.dtype == self.precision and recipe.halved == self.halved)
 
+    def _scales(self, shard: list[int]) -> list[Array | None]:
+        scales = (self._scale[self._slices[i]] for i in shard)
+        return [scale.astype(self._first) if np.any(scale != 1) else None for scale in scales]
+
+    def _last_sums(self, folder: Location | None) -> Sums:
+        """They are half of a panel's work, so they are kept with its files."""
+        if file := folder and folder / "sums.npz":
+            with suppress(StorageError):
+                saved = file.read_arrays()
+                return saved["explained"], saved["gram"]
+        explained, gram = self._rows.tasks.reduce(panels.last_sums, zip(self._panels), panels.joined)
+        if file:
+            file.write_arrays({"explained": explained, "gram": gram})
+        return explained, gram
+
     def extend(self, recipe: Recipe, folder: Location | None, resident: bool) -> None:
-        """Add a panel. With a folder it is also written there, and read from there if it already exists."""
+        """Add a panel, as ``Extension`` describes."""
         rows, runner, order = self._rows, self._rows.tasks, np.argsort(recipe.index)
         pivots = rows.take(recipe.index[order])[np.argsort(order)]
-        shared = runner.share(pivots), runner.share(recipe)
-        tasks = (
-            (self._kernel, rows.shared[i], rows.keep[i], self._scale[self._slices[i]].astype(self._first))
-            + (self._panels[i], *shared, folder and folder / f"block-{i}.npz", resident)
-            for i in self._numbers
-        )
-        for number, panel in zip(self._numbers, runner.hold(_new_panel, tasks), strict=True):
-            self._panels[number] = [*self._panels[number], panel]
+        extension = runner.share(Extension(self._kernel, pivots, recipe, folder, resident))
+        shards = list(zip(self._shards, self._panels, strict=True))
+        made = runner.hold(panels.new_panel, ((extension, rows.handles(i), self._scales(i), own) for i, own in shards))
+        self._panels = [[*own, panel] for own, panel in zip(self._panels, made, strict=True)]
         self.rank, self.row_bytes = self.rank + len(order), self.row_bytes + len(order) * self.entry_bytes
-        gram = np.zeros((self.rank, len(order)))
-        results = runner.stream(_panel_products, ((self._panels[i],) for i in self._numbers))
-        for number, (explained, products) in zip(self._numbers, results, strict=True):
-            self.remaining[self._slices[number]] -= explained
-            gram += products
+        explained, gram = self._last_sums(folder)
+        self.remaining -= explained
         self.remaining[recipe.index] = 0
         np.maximum(self.remaining, 0, out=self.remaining)
         self._gram_columns.append(gram)
@@ -226,9 +128,9 @@ class LowRankFactor:
 
     def transposed_product(self, vectors: Array) -> Array:
         vectors = vectors.astype(self._first)
-        tasks = ((self._panels[i], vectors[self._slices[i]]) for i in self._numbers)
-        return sum(self._rows.tasks.stream(_transposed_product, tasks, 1024), np.zeros((self.rank, vectors.shape[1])))
+        tasks = zip(self._panels, ([vectors[self._slices[i]] for i in shard] for shard in self._shards), strict=True)
+        return sum(self._rows.tasks.map(panels.transposed_product, tasks), np.zeros((1, 1)))
 
     def product(self, vectors: Array) -> Array:
         vectors = np.ascontiguousarray(vectors, self._first)
-        return np.vstack(self._rows.tasks.map(_product, ((self._panels[i], vectors) for i in self._numbers)))
+        return np.vstack(self._rows.tasks.map(panels.product, ((own, vectors) for own in self._panels)))

@@ -14,14 +14,15 @@ from krr_dask._plan.shape import Request
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.stages import resumed
 from krr_dask._solvers.preconditioners.base import Inverse, Preconditioner, Room, Target
-from krr_dask._solvers.preconditioners.factor import PANEL_COLUMNS, LowRankFactor, Recipe
+from krr_dask._solvers.preconditioners.factor import PANEL_COLUMNS, LowRankFactor
 from krr_dask._solvers.preconditioners.growth import Growth, usual_rank
+from krr_dask._solvers.preconditioners.panels import Recipe
 from krr_dask._types import Array
 
 _log = logging.getLogger("krr_dask")
 _LEAST_RANK = 64
-#: A build that may last this long keeps its panels in files too, so that a resumed fit need not redo them.
-_LONG_SECONDS = 40.0
+#: A build that may last this long keeps its panels in files too, for a resumed fit or a lost worker's heir.
+_LONG_SECONDS = 8.0
 
 
 class _Woodbury:
@@ -99,8 +100,8 @@ class LowRank(Preconditioner):
         """Add panels while they pay, within the plan. Recipes from a checkpoint are replayed as far as they fit."""
         rows, size = len(factor.remaining), np.dtype(factor.precision).itemsize
         runner = context.runner.local if self.on_driver else context.runner
-        folder, seconds = context.scratch / f"{context.scope}factor", size / 4 * rows * self.max_rank**2 / costs.FLOPS
-        long = context.journal.lasting and seconds / runner.threads > _LONG_SECONDS
+        folder, usual = context.scratch / f"{context.scope}factor", int(usual_rank(rows, self.max_rank))
+        long = context.journal.lasting and size / 4 * rows * usual**2 / costs.FLOPS / runner.threads > _LONG_SECONDS
         # Names each panel by all that led to it, so that a recipe or file from another history is never used.
         chain = hashlib.sha256(f"{self.block_rows} {size}".encode())
 
@@ -122,7 +123,7 @@ class LowRank(Preconditioner):
                     return
                 context.record(f"panel{number}", recipe.replace(chain=chain.hexdigest()).to_state())
             chain.update(recipe.mixer.tobytes() + recipe.index.tobytes() + b"halved" * factor.halved)
-            filed = not resident or (long and has_disk(self.max_rank))
+            filed = not resident or (long and has_disk(max(usual - factor.rank, width)))
             factor.extend(recipe, folder / chain.hexdigest()[:16] if filed else None, resident)
             context.progress.update(f"rank {factor.rank:,}" + ", spilling to disk" * (not resident))
             if not growth.goes_on(factor, resident):
