@@ -1,5 +1,6 @@
 """What all the estimators do alike: fit through the one training path, predict, save."""
 
+import copy
 import os
 from typing import Any, Self
 
@@ -22,9 +23,11 @@ from krr_dask._runtime.context import Context
 from krr_dask._runtime.opening import open_context
 from krr_dask._runtime.progress import shown
 from krr_dask._settings import Settings
+from krr_dask._specs import describe
 from krr_dask._training.fit import fit
 from krr_dask._training.problem import Data
 from krr_dask._types import Array
+from krr_dask.kernels._base import Builtin
 from krr_dask.kernels._composed import finder
 from krr_dask.kernels._named import family
 
@@ -86,13 +89,16 @@ class KernelEstimator(BaseEstimator):
                 given = self._aligned(context, X, given)
                 classes, y = self._targets(given["y"])
                 rows = rows_from_arrays(given["X"], y, inputs.weights(given["sample_weight"]))
-                data = Data(rows, classes, find=finder(getattr(self, "feature_names_in_", None)))
+                data = Data(rows, classes, find=finder(getattr(self, "feature_names_in_", names.get("features"))))
                 with large_blocks_explained(data.rows):
                     model = self._train(context, data, self._by_class(settings, data), parameters, given)
         except BaseException:  # a failed fit leaves the earlier one whole
             self.__dict__ = before
             raise
-        interface = {"flat": len(y.shape) == 1 or classes is not None} | ({"names": names} if names else {})
+        interface: dict[str, Any] = {"flat": len(y.shape) == 1 or classes is not None}
+        interface |= {"names": names} if names else {}
+        if isinstance(self.kernel, Builtin | dict) and self.kernel != model.settings.kernel:
+            interface["kernel"] = copy.deepcopy(self.kernel)  # the model's own goes by position
         return self._adopt(model, interface, given["X"])
 
     def _by_class(self, settings: Settings, data: Data) -> Settings:
@@ -214,9 +220,10 @@ class KernelEstimator(BaseEstimator):
         if "dims" in (given := interface.pop("names", {})):  # so that a DataArray's columns still go by name
             names = given.get("features")
         kind = next(cls.__name__ for cls in type(self).__mro__ if cls.__module__.startswith("krr_dask."))
+        by_name = {"kernel": describe(interface.pop("kernel"))} if "kernel" in interface else {}
         interface |= {
             "estimator": kind,
-            "parameters": self._stored_parameters(),
+            "parameters": self._stored_parameters() | by_name,
             "feature_names": names,
         }
         save_model(Location.of(path, storage_options), self._model, interface)

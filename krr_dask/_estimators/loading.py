@@ -8,6 +8,7 @@ import numpy as np
 from krr_dask._data.location import Location
 from krr_dask._estimators.convex import KernelClassifier, KernelRegressor
 from krr_dask._estimators.ridge import KernelRidge, KernelRidgeCV
+from krr_dask._specs import build
 from krr_dask._storage.manifest import newer
 from krr_dask._storage.model_reading import open_model
 
@@ -37,7 +38,8 @@ def load_model(
     if unknown := sorted(interface.parameters.keys() - set(kind._get_param_names())):
         raise newer(location, manifest.written_by, f"the parameter {unknown[0]!r}")
     parameters = {name: value for name, value in model.settings if name in kind._get_param_names()}
-    estimator = kind(**parameters | interface.parameters)._adopt(model, interface.to_json())
+    by_name = {"kernel": build(interface.parameters["kernel"], trust)} if "kernel" in interface.parameters else {}
+    estimator = kind(**parameters | interface.parameters | by_name)._adopt(model, interface.to_json() | by_name)
     if interface.feature_names is not None:
         estimator.feature_names_in_ = np.array(interface.feature_names, dtype=object)
         estimator.n_features_in_ = len(estimator.feature_names_in_)

@@ -69,7 +69,7 @@ def _candidates(request: Request) -> list[tuple[Method, str]]:
 
 def _check_usable(method: Method, request: Request) -> None:
     given = request.settings.kernel
-    name = given if isinstance(given, str) else type(given).__name__
+    name = given if isinstance(given, str) else "composed" if isinstance(given, dict) else type(given).__name__
     if problem := method.unusable(request, name):
         raise InputError(problem)
     if not request.shape.kernel.positive_definite and not request.settings.is_ridge:

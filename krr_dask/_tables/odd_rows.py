@@ -102,5 +102,7 @@ def is_summary(row: Row, above: Sequence[Row], complete: bool) -> bool:
     if _SUMMARY.fullmatch(label):  # unless it is a level like any other
         once = not any(map(_SUMMARY.fullmatch, _column(above, first)))
         return once and (gap or any(sums) or label.lower().startswith(("average", "mean")))
+    if len(row) > 2 and sum(bool(cell.strip()) for cell in row) == 1:  # a sum under one column alone
+        return gap and complete and len(above) >= 5 and all(sums)
     # In sparse counts, a few cells equal their columns' sums by chance.
     return len(above) >= 5 and (gap or complete) and sum(sums) > max(1, len(sums) / 2)

@@ -28,6 +28,9 @@ from krr_dask._types import Array
 from krr_dask.kernels._bound import BoundKernel, Space
 from krr_dask.kernels._composed import Finder, by_position
 
+#: A mean of this many deviations leaves an inner product half of its digits.
+_FAR = 1e4
+
 
 @dataclass(frozen=True)
 class Data:
@@ -116,10 +119,27 @@ def _surveyed(
         return facts, facts.scaler(is_sparse, data.unscaled)
     if moves and len(facts.x_mean) == 0:  # from a checkpoint that has no moments
         facts = survey(context, *arguments, True, hashed, "moments")
+    origin = _far_origin(facts, traits.linear) if moves else np.zeros(0)
+    return facts, Scaler(origin, np.ones(rows.features)) if origin.any() else None
+
+
+def _far_origin(facts: Survey, linear: bool) -> Array:
+    """The means of the features that lie far from zero. One that a stray value has pulled away is no origin."""
+    size, spread = np.abs(facts.x_mean), facts.x_deviation
+    least = spread[spread > 0].min(initial=np.inf)
+    if linear:  # format 1 moves every feature or none
+        mean = np.where((size < spread) & (size > _FAR * least), 0, facts.x_mean)
+        return mean * (np.abs(mean).max() > 100 * spread.min())
     # Moving changes the latent deviation, so a composed kernel is left alone until half of its digits are at stake.
-    spread = facts.x_deviation if traits.linear else 100 * facts.x_deviation[facts.x_deviation > 0]
-    far = moves and np.abs(facts.x_mean).max() > 100 * spread.min(initial=np.inf)
-    return facts, Scaler(facts.x_mean, np.ones(rows.features)) if far else None
+    return facts.x_mean * (size > _FAR * np.where(spread > 0, spread, least))
+
+
+def _origin_of_format_1(settings: Settings, facts: Survey, scaler: Scaler | None) -> bool:
+    """Whether its checkpoints have this origin: it left kernel objects at zero, and followed stray values."""
+    if not isinstance(settings.kernel, str) or len(facts.x_mean) == 0:
+        return scaler is None
+    followed = np.abs(facts.x_mean).max() > 100 * facts.x_deviation.min()
+    return np.array_equal(scaler.mean, facts.x_mean) if scaler else not followed
 
 
 def _seed(context: Context, settings: Settings) -> int:
@@ -166,8 +186,8 @@ def prepared(
                 return Location.of(settings.work_dir) / f"fit-{digest(*content, plan.method.name, plan.route, extra)}"
 
             context = stack.enter_context(context.checkpointed(folder(plan := begun(plans, folder))))
-        if scaler is not None and not (settings.standardize or isinstance(settings.kernel, str)):
-            context = context.within("moved")  # format 1 has checkpoints of kernel objects at the origin
+        if not (settings.standardize or _origin_of_format_1(settings, facts, scaler)):
+            context = context.within("moved")
         announce(plan, settings)
         space, seed = Space(data.rows.features, scaler, rows.sparse_width), _seed(context, settings)
         yield (

@@ -12,6 +12,7 @@ import numpy as np
 
 from krr_dask import _costs as costs
 from krr_dask._data.checks import nearest
+from krr_dask._data.rows import as_float
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import InputError
 from krr_dask.kernels._algebra import Added, Multiple, Multiplied, OnColumns
@@ -85,12 +86,18 @@ class Builtin(Kernel):
     #: Parameters added since format 1, which a description leaves out while they have these values.
     _LATER: ClassVar[dict[str, Any]] = {"columns": None}
 
+    @property
+    def _selection(self) -> Sequence[str | int] | None:
+        """``columns``, unless a user's subclass declares a field of that name for its own use."""
+        declares = (kind for kind in type(self).__mro__ if "columns" in inspect.get_annotations(kind))
+        return self.columns if next(declares) is Builtin else None
+
     def __post_init__(self) -> None:
-        if self.columns is not None:
+        if self._selection is not None:
             object.__setattr__(self, "columns", checked_columns(self.columns))
 
     def __repr__(self) -> str:
-        shown = [own.name for own in fields(self) if own.repr] + ["columns"] * (self.columns is not None)
+        shown = [own.name for own in fields(self) if own.repr] + ["columns"] * (self._selection is not None)
         return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
     @abstractmethod
@@ -98,9 +105,9 @@ class Builtin(Kernel):
         """The kernel on all the features of this space."""
 
     def _on_columns(self, space: Space) -> BoundKernel:
-        if self.columns is None:
+        if self._selection is None:
             return self._form(space)
-        columns = positions(self.columns, space.features)
+        columns = positions(self._selection, space.features)
         return OnColumns(self._form(space.subset(columns)), columns, space.features)
 
     def _is_overridden(self) -> bool:
@@ -116,7 +123,7 @@ class Builtin(Kernel):
     def __call__(self, X: Matrix, Z: Matrix) -> Array:
         if X.shape[1] != Z.shape[1]:
             raise InputError(f"The two blocks have {X.shape[1]} and {Z.shape[1]} features; they must have the same.")
-        return self._on_columns(Space(X.shape[1])).tile(X, Z).matrix()
+        return self._on_columns(Space(X.shape[1])).tile(as_float(X), as_float(Z)).matrix()
 
     def diagonal(self, X: Matrix) -> Array:
         return super().diagonal(X) if self._is_overridden() else self._on_columns(Space(X.shape[1])).diagonal(X)
@@ -125,7 +132,7 @@ class Builtin(Kernel):
 def checked_columns(given: Any) -> tuple[str | int, ...]:
     columns = list(given) if np.iterable(given) and not isinstance(given, str) else [given]
     usable = all(isinstance(own, str | Integral) and not isinstance(own, bool) for own in columns)
-    if not (columns and usable and len(set(columns)) == len(columns)):
+    if isinstance(given, set | frozenset) or not (columns and usable and len(set(columns)) == len(columns)):
         raise InputError(f"columns must list distinct names or positions of features; got {given!r}.")
     return tuple(str(own) if isinstance(own, str) else int(own) for own in columns)
 
@@ -178,6 +185,8 @@ class Scaled(Builtin):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not isinstance(self.kernel, Kernel):
+            raise InputError(f"Scaled takes a krr_dask.kernels.Kernel; got {self.kernel!r}. Wrap it in a subclass.")
         if not 0 < self.factor < np.inf:
             raise InputError(f"A kernel can only be multiplied by a positive number, not by {self.factor}.")
 

@@ -6,9 +6,12 @@ from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
 
+import numpy as np
+
 from krr_dask._data.checks import nearest
 from krr_dask.errors import InputError
 from krr_dask.kernels._base import Builtin, Kernel, Product, Scaled, Sum, checked_columns, positions
+from krr_dask.kernels._distance import Labelled
 from krr_dask.kernels._named import FAMILIES, family, make_kernel
 from krr_dask.kernels._periodic import Periodic
 
@@ -97,9 +100,12 @@ def _resolved(kernel: Any, seen: Sequence[int], find: Finder | None) -> Kernel:
         return _built(kernel, seen, find)
     kernel = copy.copy(kernel)
     if isinstance(kernel, Builtin):
-        if kernel.columns is not None:
+        if kernel._selection is not None:
             own = _located(kernel.columns, seen, find)
             vars(kernel)["columns"], seen = tuple(own), [seen[position] for position in own]
+        for name, values in list(vars(kernel).items()):
+            if isinstance(values, Labelled) and find and len(values) == len(seen):
+                vars(kernel)[name] = tuple(np.array(values)[np.argsort(_located(values.names, seen, find))].tolist())
         parts = {name: part for name, part in vars(kernel).items() if isinstance(part, Kernel)}
         vars(kernel).update({name: _resolved(part, seen, find) for name, part in parts.items()})
     return kernel

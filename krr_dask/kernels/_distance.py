@@ -4,10 +4,12 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from krr_dask import _costs as costs
+from krr_dask._data.named import labels
 from krr_dask._tiles import loops
 from krr_dask._tiles.base import Tile
 from krr_dask._tiles.distance import WIDE_FEATURES, distance_tile
@@ -19,12 +21,23 @@ from krr_dask.kernels._bound import BoundKernel, Space, Traits
 _LOG2_E = math.log2(math.e)
 
 
+class Labelled(tuple[float, ...]):
+    """A value for each feature, which is matched by name if X has names."""
+
+    names: tuple[str, ...]
+
+
 def keep_positive(kernel: Builtin, name: str) -> None:
     """Check a parameter that is one positive number or one for each feature, and store it as a float or a tuple."""
-    values = np.asarray(getattr(kernel, name), dtype=float)
+    values = np.asarray(given := getattr(kernel, name), dtype=float)
     if values.ndim > 1 or not np.all((values > 0) & np.isfinite(values)):
-        raise InputError(f"{name} must be a positive number, or one per feature; got {getattr(kernel, name)}.")
-    object.__setattr__(kernel, name, tuple(values.tolist()) if values.ndim else float(values))
+        raise InputError(f"{name} must be a positive number, or one per feature; got {given}.")
+    kept: Any = tuple(values.tolist()) if values.ndim else float(values)
+    names = given.names if isinstance(given, Labelled) else labels(given, 0)
+    if values.ndim and names is not None and all(isinstance(own, str) for own in names):
+        kept = Labelled(kept)
+        kept.names = tuple(names)
+    object.__setattr__(kernel, name, kept)
 
 
 def per_feature(kernel: Builtin, name: str, features: int) -> Array:

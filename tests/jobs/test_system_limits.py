@@ -48,7 +48,7 @@ def test_a_limit_on_file_size_names_the_path_and_the_fix_and_the_rerun_goes_on(s
     predict = "predict", space.out / "model.zarr", space.folder / "new.csv", "-o", space.folder / "p.csv"
     job, before = space.job(output="second"), resource.getrlimit(resource.RLIMIT_FSIZE)
     for size, command, path in (
-        (0, ("run", job), "second"),
+        (40, ("run", job), "second"),
         (60_000, predict, "p.csv"),
     ):
         script = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({size}, {before[1]}))\n"

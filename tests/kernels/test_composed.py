@@ -1,10 +1,12 @@
 """Kernels on some columns, periodic ones, their sums and products, and their parameters."""
 
 import json
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 from scipy import sparse
 from sklearn.base import clone
 from sklearn.gaussian_process.kernels import ExpSineSquared
@@ -165,3 +167,32 @@ def test_a_model_that_version_0_1_fitted_past_an_override_predicts_as_it_did(tmp
     file.write_text(json.dumps(group).replace("krr_dask.kernels:RBF", "tests.user_code:Sharpened"))
     with pytest.warns(SettingWarning, match="Fit it again"):
         np.testing.assert_allclose(load_model(tmp_path / "m.zarr", trust=True).predict(X), model.predict(X))
+
+
+def test_names_count_in_a_kernels_scales_in_xarray_and_after_loading(tmp_path):
+    scales = pd.Series({"c": 9, "a": 0.5, "d": 1, "b": 2})
+    expected = KernelRidge(kernel=RBF([0.5, 2, 9, 1]) + Linear(columns=[0])).fit(X, Y).predict(X)
+    model = KernelRidge(kernel=RBF(scales) + Linear(columns=["a"]))
+    grid = xr.DataArray(X, {"feature": list("abcd")}, ("row", "feature"))
+    for data in (grid, FRAME):
+        np.testing.assert_allclose(model.fit(data, Y).predict(data), expected)
+    with pytest.raises(InputError, match="'d', which X lacks"):
+        KernelRidge(kernel=RBF(scales)).fit(FRAME.rename(columns={"d": "e"}), Y)
+    first = KernelRidge(kernel=RBF(columns=["a"])).fit(FRAME, Y)
+    first.save(tmp_path / "first")
+    load_model(tmp_path / "first").save(tmp_path / "again")
+    backwards = FRAME[list("dcba")]
+    again = clone(load_model(tmp_path / "again")).fit(backwards, Y)
+    np.testing.assert_allclose(again.predict(backwards), first.predict(FRAME))
+
+
+def test_a_subclass_may_have_a_columns_field_of_its_own():
+    @dataclass(frozen=True)
+    class Sliced(kernels.Polynomial):
+        columns: tuple = (1, 3)
+
+        def __call__(self, X, Z):
+            return super().__call__(X[:, self.columns], Z[:, self.columns])
+
+    K = (X[:, [1, 3]] @ X[:, [1, 3]].T + 1) ** 3
+    np.testing.assert_allclose(KernelRidge(kernel=Sliced()).fit(X, Y).predict(X), K @ ridge(K, Y, 1)[0], atol=1e-9)

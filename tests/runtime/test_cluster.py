@@ -107,9 +107,7 @@ def test_a_factor_on_workers_is_the_threads_factor_and_sends_the_driver_one_sum_
         open_context() as context,
     ):
         fetch = context.runner._fetch
-        monkeypatch.setattr(
-            context.runner, "_fetch", lambda own: fetched.append(np.size(own)) or fetch(own)
-        )
+        monkeypatch.setattr(context.runner, "_fetch", lambda own: fetched.append(np.size(own)) or fetch(own))
         factor = grown(context.runner)
         assert fetched == [6, 1, 6, 1]  # the diagonal, a sum, the pivots' rows, a sum
         F = factor.product(np.eye(80))

@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 from scipy import sparse
@@ -155,6 +157,37 @@ def test_a_linear_term_in_a_sum_with_a_column_of_timestamps():
     (c, b), X = ridge(K, y, 1, intercept=True), X + [1.7e9, 0, 0, 0]
     model = KernelRidge(kernel=kernels.RBF() + 2 * kernels.Linear(), fit_intercept=True).fit(X, y)
     np.testing.assert_allclose(model.predict(X), K @ c + b, atol=1e-5)
+
+
+@pytest.mark.parametrize("far", [99999999, 1e10])
+@pytest.mark.parametrize("solver", ["dense", "nystrom"])
+@pytest.mark.parametrize("kernel", ["linear", kernels.RBF(1e-3) + kernels.Linear()], ids=["alone", "summed"])
+def test_a_linear_term_with_one_far_value_is_right_or_says_so(kernel, solver, far):
+    X, y = smooth_data(100)
+    X[0, 1] = far
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        found = KernelRidge(0.1, kernel=kernel, solver=solver, fit_intercept=True).fit(X, y).predict(X[1:])
+    features = X if kernel == "linear" else np.hstack([X, np.eye(100)])  # so narrow a kernel is the identity
+    expected = Ridge(0.1, solver="svd").fit(features, y).predict(features[1:])
+    assert np.abs(found - expected).max() < 1e-4 or (far > 1e9 and caught)
+
+
+def test_an_ordinary_offset_leaves_a_composed_kernel_where_it_is_and_a_huge_one_is_reported():
+    X, y = smooth_data(100)
+    model = KernelRidge(kernel=2 * kernels.Linear(), fit_intercept=True).fit(X + [0, 0, 0, 2015], y)
+    assert model.intercept_ == pytest.approx(Ridge(0.5).fit(X + [0, 0, 0, 2015], y).intercept_, rel=1e-5)
+    kernel = kernels.Linear(columns=[3]) + kernels.Polynomial(columns=[0])
+    with pytest.warns(LinAlgWarning, match="rounding may hide"):
+        KernelRidge(kernel=kernel, solver="nystrom").fit(X + [0, 0, 0, 1.7e9], y)
+
+
+@pytest.mark.filterwarnings("ignore::scipy.linalg.LinAlgWarning")
+def test_rounding_from_a_far_row_is_not_taken_for_a_null_space():
+    X, y = smooth_data(100)
+    X[0, 1] = 1e12
+    with pytest.warns(ConvergenceWarning):
+        assert not KernelRidge(0, solver="dense").fit(X, y).converged_
 
 
 @pytest.mark.parametrize("intercept", [False, True])

@@ -58,6 +58,13 @@ def test_totals_are_left_out_with_a_warning(space, lines, block, monkeypatch):
     assert any("line 32, which sums up" in note for note in space.metrics["notes"])
 
 
+def test_an_unlabelled_sum_under_the_target_alone_is_left_out(space):
+    table = houses(30)
+    (space.folder / "houses.csv").write_text(table.to_csv(index=False) + f",,,,,{table.price.sum():.1f}\n")
+    space.run(data={"missing": "mean", "test_fraction": None})
+    assert space.metrics["n_train"] == 30
+
+
 @pytest.mark.parametrize("lines", [["Total,2020-01-01,50,2,900"], ["north,,900,40,90000"]])
 def test_a_last_row_that_only_resembles_a_total_is_kept(space, lines):
     (space.folder / "houses.csv").write_text(with_foot(*lines))

@@ -80,7 +80,7 @@ def _least_squares(matrix: Array, dual: Dual, tol: float, threads: int) -> DualA
     It has converged if no u does better. That is known only where the null space stands clear of the rest, as with
     duplicate rows; otherwise rounding has cut off directions that the exact solution needs.
     """
-    u, pulled = np.zeros(dual.right.shape), matrix @ dual.scale
+    u, pulled, typical = np.zeros(dual.right.shape), matrix @ dual.scale, np.median(np.abs(matrix.diagonal()))
     if dual.total is not None:  # on the directions that keep to the intercept's constraint
         u += np.outer(dual.scale, dual.total) / (dual.scale @ dual.scale)
         unit = dual.scale / (dual.scale @ dual.scale)
@@ -98,6 +98,7 @@ def _least_squares(matrix: Array, dual: Dual, tol: float, threads: int) -> DualA
         remainder -= np.outer(unit, pulled @ change)
     reachable = np.linalg.norm((inverses != 0) * (vectors.T @ dual.projected(remainder)), axis=0)
     clear = np.abs(inverses).max(axis=0) * np.abs(values).max() < 1e13
+    clear &= (dual.shifts == 0) & (np.abs(values).max() <= 1e7 * typical)  # else a far row's rounding hides the rest
     norms = np.where(clear, reachable, dual.norms(remainder))
     return DualAnswer(u + change, remainder, norms <= tol * dual.reference, least_squares=True)
 

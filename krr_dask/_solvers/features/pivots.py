@@ -6,9 +6,11 @@ checkpoint of a sum or a solution is in the coordinates of one.
 
 import logging
 import re
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.linalg import LinAlgWarning
 
 from krr_dask._data.rows import Block
 from krr_dask._linalg.factor import EPSILON, ordered_whitener, pivoted_whitener
@@ -17,6 +19,7 @@ from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context, digest
 from krr_dask._runtime.passes import sum_blocks
 from krr_dask._runtime.stages import resumed
+from krr_dask._settings import Settings
 from krr_dask._solvers.method import Training
 from krr_dask._types import Array, Matrix, State
 
@@ -25,6 +28,8 @@ _log = logging.getLogger("krr_dask")
 _WHITENED = re.compile(r"(?!.*\.newton$)(.*\.)?((final|fold\d+|part\d+(-late)?)(\..*)?|scores\d+\..*)")
 #: A ridge fit's first sums, from which the order can be told; and whether they are whitened.
 _TELLING = {"final.summary": True, "final.summary-late.summary": False, "final.sums": False}
+#: A centre is far if its k(z, z) is this many times the median.
+_FAR_CENTRE = 1e4
 
 
 @dataclass(frozen=True)
@@ -77,6 +82,27 @@ def _recovered(context: Context, training: Training, centers: Matrix) -> Array |
     return None
 
 
+def _independent(matrix: Array, settings: Settings, threads: int) -> tuple[Array, Array]:
+    """A far centre is scaled down first, or its rounding would pass for all that the others add."""
+    diagonal = matrix.diagonal().copy()
+    ceiling = _FAR_CENTRE * np.median(diagonal[diagonal > 0]) if diagonal.max() > 0 else np.inf
+    scale = np.sqrt(np.divide(ceiling, diagonal, out=np.ones(len(matrix)), where=diagonal > ceiling))
+    if np.any(scale < 1):
+        matrix *= scale
+        matrix *= scale[:, None]
+    rounding = max(len(matrix), 100) * EPSILON * matrix.diagonal().max()
+    kept, lower = pivoted_whitener(matrix, rounding, threads)
+    lower *= scale[kept]
+    if len(kept) < len(matrix) and rounding > 1e-3 * max(np.min(settings.alpha or 1), 1e-3):
+        warnings.warn(
+            f"The kernel's values are so large ({np.median(diagonal):.1e}) that rounding may hide what some centres "
+            "add, and the model may fall short. Centre and scale the features, or set standardize.",
+            LinAlgWarning,
+            stacklevel=2,
+        )
+    return kept, lower
+
+
 def whitener(context: Context, training: Training, centers: Matrix) -> tuple[Array, Array, float]:
     """The centres that are independent, the triangle that whitens them, and the mean squared kernel value."""
     width, threads = [training.settings.gamma, training.settings.length_scale], context.budget.threads
@@ -85,7 +111,7 @@ def whitener(context: Context, training: Training, centers: Matrix) -> tuple[Arr
     earlier = _recovered(context, training, centers) if saved is None else saved.kept
     matrix = _matrix(training, centers)
     mean_square = float(np.vdot(matrix, matrix) / matrix.size)
-    kept, lower = pivoted_whitener(matrix, max(len(matrix), 100) * EPSILON * matrix.diagonal().max(), threads)
+    kept, lower = _independent(matrix, training.settings, threads)
     del matrix
     agrees = earlier is not None and np.array_equal(kept, earlier)
     if earlier is not None and not agrees:
