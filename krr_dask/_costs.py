@@ -59,6 +59,9 @@ TEST_ROW = 3e-6
 STEPS_PER_DIGIT = 4.0
 FEATURE_STEPS_PER_DIGIT = 2.7
 SMOOTH_SOLVES, KINKED_SOLVES = 6, 20
+#: Steps for each digit on the tiled route. They rise, up to eightfold, as the fourth root of the factor by which the
+#: penalty falls short of this share of the rows for each centre.
+TILED_STEPS_PER_DIGIT, TILED_EASY_PENALTY = 4.0, 0.05
 #: A path's steps over a single fit's, since its smallest penalty sets them; and the rounds of a default grid on CG.
 PATH_STEPS, GRID_ROUNDS = 3.0, 2.0
 #: An entry of the marginal likelihood and its gradient, and its evaluations for one scale and then for one each.

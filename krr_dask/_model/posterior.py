@@ -131,7 +131,10 @@ def posterior_bytes(model: Model) -> float:
             "A standard deviation needs k(x, x) from a positive definite kernel, and not a precomputed one."
         )
     if not model.kind.is_dual and "gram" not in model.arrays:
-        raise InputError(f"A model with more than {MOST_COMPONENTS:,} components keeps no posterior. Fit with fewer.")
+        raise InputError(
+            f"A model with more than {MOST_COMPONENTS:,} components keeps no posterior, nor does one from the tiled "
+            "route. Fit with fewer, and with route='gram' or 'cg'."
+        )
     order = NEIGHBOURS if model.kind is ModelKind.LARGE_DUAL else len(model.coefficients)
     return 8.0 * order**2 * (1 + len(np.unique(model.alpha)))
 

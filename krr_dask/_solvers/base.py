@@ -76,6 +76,8 @@ class Solver(ABC):
     size: int
     #: Whether the rows that ``scored`` is asked to keep stay in memory.
     keeps_scores = True
+    #: Set if its plan found the data unsuited, and took this route in place of its own.
+    route: str | None = None
 
     @abstractmethod
     def solve(self, context: Context, problem: Ridge) -> Solution: ...

@@ -16,11 +16,13 @@ from krr_dask._types import Array
 from krr_dask.errors import InputError
 
 
-def _facts(context: Context, problem: Problem, solution: Solution, alphas: Array, size: int) -> Facts:
+def _facts(
+    context: Context, problem: Problem, solution: Solution, alphas: Array, size: int, route: str | None
+) -> Facts:
     plan = problem.plan
     return Facts(
         solver=plan.method.name,
-        route=plan.route,
+        route=route or plan.route,
         tiles=plan.tiles,
         reason=plan.reason,
         approximate=plan.method.approximate,
@@ -57,7 +59,7 @@ def finish(context: Context, problem: Problem, solver: Solver, alphas: Array) ->
         coefficients=exported.coefficients,
         intercept=solution.intercept,
         alpha=alphas,
-        facts=_facts(context, problem, solution, alphas, len(exported.coefficients)),
+        facts=_facts(context, problem, solution, alphas, len(exported.coefficients), solver.route),
         arrays=exported.arrays | {"signal_variance": solution.signal / problem.survey.active},
         classes=problem.classes,
     )

@@ -178,8 +178,9 @@ def test_an_ordinary_offset_leaves_a_composed_kernel_where_it_is_and_a_huge_one_
     model = KernelRidge(kernel=2 * kernels.Linear(), fit_intercept=True).fit(X + [0, 0, 0, 2015], y)
     assert model.intercept_ == pytest.approx(Ridge(0.5).fit(X + [0, 0, 0, 2015], y).intercept_, rel=1e-5)
     kernel = kernels.Linear(columns=[3]) + kernels.Polynomial(columns=[0])
-    with pytest.warns(LinAlgWarning, match="rounding may hide"):
-        KernelRidge(kernel=kernel, solver="nystrom").fit(X + [0, 0, 0, 1.7e9], y)
+    for route in ("gram", "tiled"):
+        with pytest.warns(LinAlgWarning, match="rounding may hide"):
+            KernelRidge(kernel=kernel, solver="nystrom", route=route, tol=0.5).fit(X + [0, 0, 0, 1.7e9], y)
 
 
 @pytest.mark.filterwarnings("ignore::scipy.linalg.LinAlgWarning")

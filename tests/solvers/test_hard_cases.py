@@ -95,7 +95,7 @@ def test_an_unreachable_tolerance_ends_with_the_true_residual(solver):
 
 
 def test_too_many_centres_are_refused_with_the_size_needed():
-    model = KernelRidge(kernel="rbf", solver="nystrom", n_components=100_000, memory_limit="1GB")
+    model = KernelRidge(kernel="rbf", solver="nystrom", n_components=100_000, route="cg", memory_limit="1GB")
     with pytest.raises(BudgetError, match=r"100,000 components needs \d+ GB"):
         model.fit(np.zeros((100_000, 1)), np.zeros(100_000))
 

@@ -19,6 +19,8 @@ from krr_dask._solvers.base import Exported, Ridge, Solution, Solver
 from krr_dask._solvers.method import Training
 from krr_dask._types import Array, State
 
+ZERO_KERNEL = "The kernel is zero at every centre, so there is nothing to fit with. Check X and the kernel."
+
 
 @dataclass(frozen=True)
 class Whitening:
@@ -26,6 +28,13 @@ class Whitening:
 
     amplitude: float = 1.0
     lower: Array | None = None
+    #: What was added to the diagonal of the centres' kernel matrix before it was factorised.
+    shift: float = 0.0
+
+    @property
+    def gain(self) -> float:
+        """About how much an error in the basis functions is magnified."""
+        return 1.0 if self.lower is None else float(self.lower.diagonal().max(initial=1))
 
     def coefficients(self, whitened: Array) -> Array:
         return self.amplitude * whitened if self.lower is None else (whitened.T @ self.lower).T

@@ -20,6 +20,8 @@ class RandomFeatures(Approximation):
                 f"The kernel {kernel!r} has no spectrum to draw random features from; rbf, laplacian, matern and "
                 "periodic kernels do, and their sums and products. Use solver='nystrom'."
             )
+        if request.settings.route == "tiled":
+            return "route='tiled' needs centres, which random features lack. Use route='auto' or solver='nystrom'."
         return None
 
     def drawing(self, request: Request) -> Drawing:

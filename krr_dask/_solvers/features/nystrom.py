@@ -1,6 +1,7 @@
 """The Nyström approximation: the kernel at m centres, whitened by their own kernel matrix."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse
@@ -9,21 +10,26 @@ from krr_dask import _costs as costs
 from krr_dask._data.rows import Block, as_float, dense
 from krr_dask._model.basis import KernelBasis, held
 from krr_dask._model.model import ModelKind
+from krr_dask._model.posterior import MOST_COMPONENTS
 from krr_dask._operators.rows import RowStore
+from krr_dask._plan.memory import TooSmallError
 from krr_dask._plan.shape import Request
 from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import sample
 from krr_dask._runtime.stages import once
 from krr_dask._settings import Settings
-from krr_dask._solvers.features.base import Features, Whitening
+from krr_dask._solvers.features.base import ZERO_KERNEL, Features, Whitening
 from krr_dask._solvers.features.pivots import whitener
-from krr_dask._solvers.features.planning import Approximation, Drawing, default_components
-from krr_dask._solvers.method import Training
+from krr_dask._solvers.features.planning import Approximation, Drawing, best_first, default_components
+from krr_dask._solvers.features.tiled_plan import hardness, tiled_plan
+from krr_dask._solvers.method import Plan, Training
 from krr_dask._solvers.preconditioners.factor import PANEL_COLUMNS, LowRankFactor
 from krr_dask._types import Matrix
 from krr_dask.errors import InputError
 from krr_dask.kernels._bound import BoundKernel
+
+_SAFE_HARDNESS = 3
 
 
 @dataclass(frozen=True)
@@ -64,6 +70,8 @@ class Nystrom(Approximation):
     def unusable(self, request: Request, kernel: str) -> str | None:
         if request.shape.kernel.precomputed:
             return "The nystrom solver needs features, not a precomputed kernel. Use solver='exact'."
+        if request.settings.route == "tiled" and not request.settings.is_ridge:
+            return f"route='tiled' fits only the squared loss, not {request.settings.loss!r}. Use route='auto'."
         return super().unusable(request, kernel)
 
     def draws_by_kernel(self, settings: Settings) -> bool:
@@ -74,13 +82,47 @@ class Nystrom(Approximation):
         m = min(settings.n_components or default_components(shape.rows), shape.rows)
         m = m if isinstance(settings.centers, str) else settings.centers.shape[0]
         pool = _pool_rows(shape.rows, m) * self.draws_by_kernel(settings)
+        choosing = 3 * m * shape.row_bytes + pool * (8 * (m + 1024) + 2 * shape.row_bytes)
         return Drawing(
             components=m,
             basis_bytes=m * shape.row_bytes,
             whitener_bytes=8.0 * m * m,
-            peak_bytes=m * (2 * 8 * m + 3 * shape.row_bytes) + pool * (8 * (m + 1024) + 2 * shape.row_bytes),
+            peak_bytes=2 * 8 * m * m + choosing,
+            choosing_bytes=choosing,
+            choosing_seconds=2 * pool * m * m / costs.FLOPS / request.budget.threads,
             seconds=m * m * (shape.kernel.entry_seconds + (2 * m + 2 * pool) / costs.FLOPS / request.budget.threads),
         )
+
+    def _tiled(self, request: Request, fallback: Plan | None = None) -> Plan:
+        return tiled_plan(self, request, self.drawing(request), self._drawn, fallback)
+
+    def _on_one_thread(self, request: Request) -> list[Plan]:
+        with suppress(TooSmallError):
+            return super().plans(replace(request, budget=replace(request.budget, threads=1)))
+        return []
+
+    def plans(self, request: Request) -> list[Plan]:
+        """The tiled route keeps no posterior, so it is chosen for speed only where the others would keep none."""
+        if request.settings.route == "tiled":
+            return [self._tiled(request)]
+        if request.settings.route != "auto" or not request.settings.is_ridge:
+            return super().plans(request)
+        many = (m := self.drawing(request).components) > MOST_COMPONENTS
+        try:
+            plans = super().plans(request)
+        except TooSmallError as refusal:
+            if (plans := self._on_one_thread(request)) and not many:
+                raise
+            try:
+                # The others stay on the list for a fit that began on one of them.
+                return [self._tiled(request), *plans]
+            except TooSmallError as other:
+                raise min(refusal, other, key=lambda own: own.needed) from None
+        # It takes more steps than the cg route, and at a small penalty too many to be sure of.
+        if many and hardness(request, m) <= _SAFE_HARDNESS and request.settings.max_iter is None:
+            with suppress(TooSmallError):
+                plans.append(self._tiled(request, fallback=plans[0]))
+        return best_first(plans)
 
     def _centers(self, context: Context, training: Training, count: int) -> Matrix:
         rows, given = training.rows.map(_without_targets), training.settings.centers
@@ -93,18 +135,17 @@ class Nystrom(Approximation):
         pool = sample(context, rows, _pool_rows(rows.count, count), training.seed).X
         return _pivoted(context, pool, training.kernel, count, training.seed)
 
+    def _drawn(self, context: Context, training: Training, count: int) -> Matrix:
+        return once(context, "centers", _Centers, lambda inner: _Centers(self._centers(inner, training, count))).points
+
     def features(self, context: Context, training: Training, count: int) -> Features:
         """A pivoted factor of the centres' kernel matrix whitens the features and drops duplicates, with no jitter."""
         kernel = training.kernel
         with context.progress.stage("centres"):
-            centers = once(
-                context, "centers", _Centers, lambda inner: _Centers(self._centers(inner, training, count))
-            ).points
+            centers = self._drawn(context, training, count)
             kept, lower, mean_square = whitener(context, training, centers)
         if len(kept) == 0:
-            raise InputError(
-                "The kernel is zero at every centre, so there is nothing to fit with. Check X and the kernel."
-            )
+            raise InputError(ZERO_KERNEL)
         return Features(
             basis=KernelBasis(kernel, held(centers[kept])),
             whitening=Whitening(lower=lower),

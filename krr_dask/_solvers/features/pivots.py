@@ -82,6 +82,17 @@ def _recovered(context: Context, training: Training, centers: Matrix) -> Array |
     return None
 
 
+def warn_if_coarse(rounding: float, largest: float, settings: Settings) -> None:
+    """Directions of the centres' kernel matrix below ``rounding`` are lost, which matters near the penalty."""
+    if rounding > 1e-3 * max(np.min(settings.alpha or 1), 1e-3):
+        warnings.warn(
+            f"The kernel's values are so large ({largest:.1e}) that rounding may hide what some centres add, and the "
+            "model may fall short. Centre and scale the features, or set standardize.",
+            LinAlgWarning,
+            stacklevel=2,
+        )
+
+
 def _independent(matrix: Array, settings: Settings, threads: int) -> tuple[Array, Array]:
     """A far centre is scaled down first, or its rounding would pass for all that the others add."""
     diagonal = matrix.diagonal().copy()
@@ -93,14 +104,14 @@ def _independent(matrix: Array, settings: Settings, threads: int) -> tuple[Array
     rounding = max(len(matrix), 100) * EPSILON * matrix.diagonal().max()
     kept, lower = pivoted_whitener(matrix, rounding, threads)
     lower *= scale[kept]
-    if len(kept) < len(matrix) and rounding > 1e-3 * max(np.min(settings.alpha or 1), 1e-3):
-        warnings.warn(
-            f"The kernel's values are so large ({np.median(diagonal):.1e}) that rounding may hide what some centres "
-            "add, and the model may fall short. Centre and scale the features, or set standardize.",
-            LinAlgWarning,
-            stacklevel=2,
-        )
+    if len(kept) < len(matrix):
+        warn_if_coarse(rounding, diagonal.max(), settings)
     return kept, lower
+
+
+def forget_whitened(context: Context) -> bool:
+    """Drop the checkpoints that are in the coordinates of another factor. Returns whether there were any."""
+    return context.journal.forget(_WHITENED.fullmatch)
 
 
 def whitener(context: Context, training: Training, centers: Matrix) -> tuple[Array, Array, float]:
@@ -117,7 +128,7 @@ def whitener(context: Context, training: Training, centers: Matrix) -> tuple[Arr
     if earlier is not None and not agrees:
         same = ordered_whitener(_matrix(training, centers[earlier]), threads)
         kept, lower, agrees = (kept, lower, False) if same is None else (earlier, same, True)
-    if not agrees and context.journal.forget(_WHITENED.fullmatch):
+    if not agrees and forget_whitened(context):
         _log.info("Some unfinished work was for another order of the centres, and is done again.")
     if saved is None or not agrees:
         context.record(name, _Order(kept).to_state())

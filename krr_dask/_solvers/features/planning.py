@@ -37,6 +37,9 @@ class Drawing:
     whitener_bytes: float = 0
     peak_bytes: float = 0
     seconds: float = 0
+    #: The part of that peak and time that goes to choosing the basis, before any whitening.
+    choosing_bytes: float = 0
+    choosing_seconds: float = 0
 
 
 class FeatureMethod(Method):
@@ -101,6 +104,11 @@ def one_pass(
     passes = 1 if work.divided else work.solves
     cost, resident = with_rows(request, needs, window, passes, work.seconds(prepare + summing * work.divided, solve))
     return cost, Passes(resident=resident, window=window, repeated=work.repeated)
+
+
+def best_first(plans: list[Plan]) -> list[Plan]:
+    """One pass cannot fail to converge and gives the exact posterior, so CG has to win clearly."""
+    return sorted(plans, key=lambda plan: 1.5 * plan.cost.seconds + 0.5 if plan.iterates else plan.cost.seconds)
 
 
 class Approximation(FeatureMethod):
@@ -181,5 +189,4 @@ class Approximation(FeatureMethod):
                     refusals.append(refusal)
         if not plans:
             raise min(refusals, key=lambda refusal: refusal.needed)
-        # One pass cannot fail to converge and gives the exact posterior, so CG has to win clearly.
-        return sorted(plans, key=lambda plan: 1.5 * plan.cost.seconds + 0.5 if plan.iterates else plan.cost.seconds)
+        return best_first(plans)

@@ -1,0 +1,154 @@
+"""CG on the features' normal equations. A step costs n m kernel entries, where the Gram matrix costs n m^2."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+
+import numpy as np
+
+from krr_dask import _costs as costs
+from krr_dask._data.rows import Block
+from krr_dask._linalg import cg
+from krr_dask._model.basis import Basis
+from krr_dask._runtime.context import Context
+from krr_dask._runtime.passes import sum_blocks
+from krr_dask._runtime.stages import resumed
+from krr_dask._solvers.base import Ridge, Solution, iterate, over_penalty, per_column, relative
+from krr_dask._solvers.features.base import FeatureSolver
+from krr_dask._types import Array, Precision, State
+
+#: Applies a preconditioner to the residuals of the given columns.
+Inverse = Callable[[Array, Array], Array]
+#: The squared norm of whitened coefficients counts the whitening's shift, and the penalty must not. True residuals
+#: leave all of it out. Steps keep this share, or they would run away along dependent centres.
+_STEERING_SHARE = 0.3
+
+
+def _labels(block: Block, offset: Array) -> Array:
+    """``w``, ``w y`` and any linear term, whose products with the features make the right-hand sides."""
+    return np.column_stack(
+        [block.w, block.w[:, None] * (block.y - offset), *([] if block.linear is None else [block.linear])]
+    )
+
+
+def _first_pass(block: Block, basis: Basis, size: int, offset: Array) -> State:
+    block = block.relevant()
+    labels = _labels(block, offset)
+    products = (
+        basis.tile(block.X).products(np.empty((size, 0)), labels)[1]
+        if len(block)
+        else np.zeros((size, labels.shape[1]))
+    )
+    return {"products": products, "totals": labels.sum(axis=0), "squares": block.w @ (block.y - offset) ** 2}
+
+
+def _normal(
+    block: Block,
+    basis: Basis,
+    coefficients: Array,
+    intercept: Array,
+    targets: Array | None,
+    offset: Array,
+    precision: Precision,
+) -> State:
+    """``Phi' w (Phi c + b - (y - offset)[:, targets])``; without ``targets``, y is left out."""
+    block = block.take(block.w > 0) if not block.w.all() else block
+    if len(block) == 0:
+        return {"sum": np.zeros(coefficients.shape)}
+    shift = np.broadcast_to(intercept, (len(block), len(intercept)))
+    if targets is not None:
+        shift = shift - (block.y - offset)[:, targets]
+    return {"sum": basis.tile(block.X, precision).normal_product(coefficients, shift, block.w)}
+
+
+class System:
+    """The normal equations of centred features. Means are subtracted row by row, so float32 cancels nothing."""
+
+    inverse: Inverse
+
+    def __init__(self, context: Context, solver: "IterativeSolver", problem: Ridge, sums: State, pull: Array) -> None:
+        self._context, self._solver, self._rows = context, solver, problem.rows
+        self.shifts, count, self.weight = problem.alphas.ravel(), problem.rows.targets, sums["totals"][0]
+        products = solver.features.whitening.products(sums["products"])
+        totals = sums["totals"][1:].reshape(-1, count).sum(axis=0)
+        fraction = 1 / self.weight if solver.intercept else 0.0
+        pull = pull + products[:, 1 + count :] if products.shape[1] > 1 + count else pull
+        self.mean, self._pull = products[:, 0] * fraction, per_column(pull, problem.alphas)
+        self.raw_mean = sums["products"][:, 0] / self.weight if solver.intercept else np.zeros(solver.size)
+        self.centre = per_column(totals * fraction, problem.alphas)
+        self.right = per_column(products[:, 1 : 1 + count] + pull - np.outer(self.mean, totals), problem.alphas)
+        self.squares = per_column(sums["squares"] - totals**2 * fraction, problem.alphas)
+
+    def _pass(self, vectors: Array, columns: Array, intercept: Array, targets: Array | None, fast: bool) -> Array:
+        features = self._solver.features
+        coefficients = features.whitening.coefficients(vectors)
+        arguments = (
+            features.basis,
+            coefficients,
+            intercept - self.mean @ vectors,
+            targets,
+            self._solver.offset,
+            np.float32 if fast else np.float64,
+        )
+        seconds = features.size * costs.entry(features.entry_seconds, len(intercept), fast)
+        raw = sum_blocks(self._context, self._rows, _normal, *arguments, row_seconds=seconds)["sum"]
+        if shift := features.whitening.shift * (1 - _STEERING_SHARE if targets is None else 1):
+            raw -= shift * self.shifts[columns] * coefficients
+        return features.whitening.products(raw)
+
+    def apply(self, vectors: Array, columns: Array, fast: bool) -> Array:
+        return self._pass(vectors, columns, np.zeros(len(columns)), None, fast) + self.shifts[columns] * vectors
+
+    def residual(self, solution: Array, columns: Array) -> Array:
+        """Targets are subtracted row by row, before the whitening can magnify what would cancel."""
+        errors = self._pass(solution, columns, self.centre[columns], columns % self._rows.targets, False)
+        return self._pull[:, columns] - errors - self.shifts[columns] * solution
+
+    def precondition(self, residuals: Array, columns: Array) -> Array:
+        return self.inverse(residuals, columns)
+
+
+class IterativeSolver(FeatureSolver):
+    @abstractmethod
+    def _preconditioner(self, context: Context, problem: Ridge, system: System, precision: Precision) -> Inverse: ...
+
+    def _finish(self, problem: Ridge, system: System) -> None:
+        """Keep what the posterior needs."""
+
+    def _precision(self, weight: float, alpha: float) -> Precision:
+        """Float32 serves if its errors, magnified by the whitening and summed over the rows, stay below the penalty."""
+        gain = self.features.whitening.gain
+        fine = (
+            self.features.fast_in_float32 and (3e-7 * gain) ** 2 * weight < 0.1 * alpha and 1e-7 * weight < 30 * alpha
+        )
+        return np.float32 if fine else np.float64
+
+    def _solve_rows(self, context: Context, problem: Ridge, pull: Array) -> Solution:
+        self._gram = None
+        with context.progress.stage("preconditioner"):
+            arguments = self.features.basis, self.size, self.offset
+            sums = sum_blocks(
+                context, problem.rows, _first_pass, *arguments, row_seconds=self._row_seconds, checkpoint="sums"
+            )
+            system = System(context, self, problem, sums, pull)
+            shifts = system.shifts
+            precision = self._precision(system.weight, shifts.min())
+            system.inverse = self._preconditioner(context, problem, system, precision)
+        reference = np.linalg.norm(system.right, axis=0)
+        if (state := resumed(context, "cg", cg.CGState)) is None:
+            goal = problem.tol * reference
+            if problem.gap is not None:  # every CG step lowers the objective, so a loose solve is safe
+                goal = np.clip(np.sqrt(problem.gap * shifts), 1e-4 * reference, 0.1 * reference)
+            state = cg.start(np.zeros(system.right.shape), system.right, goal, precision is np.float32)
+        state = iterate(context, system, state, problem.max_steps, problem.tol)
+        del system.inverse  # its room goes to the posterior
+        self._finish(problem, system)
+        return Solution(
+            coefficients=state.best,
+            intercept=system.centre - system.mean @ state.best + np.resize(self.offset, len(shifts)),
+            residual=relative(state.best_norm, reference),
+            gap=relative(state.best_norm**2, shifts * system.weight),
+            converged=state.best_norm <= state.goal,
+            signal=over_penalty(system.squares - np.einsum("ij,ij->j", system.right, state.best), shifts),
+            steps=max(state.steps, 1),
+            history=state.history * problem.tol,
+        )

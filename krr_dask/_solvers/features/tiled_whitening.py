@@ -1,0 +1,138 @@
+"""Whitening by a tiled factor of the centres' kernel matrix.
+
+Pivoting would move rows between tiles. In its place the diagonal is raised by a few rounding errors, which changes only
+the coordinates: the solver takes that shift out of the penalty again.
+"""
+
+import hashlib
+import logging
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from scipy import sparse
+
+from krr_dask._data.shuffle import permuted
+from krr_dask._linalg.factor import EPSILON
+from krr_dask._linalg.tiled_cholesky import flushed
+from krr_dask._linalg.triangle import Triangle
+from krr_dask._model.basis import KernelBasis, held
+from krr_dask._runtime.context import Context, digest
+from krr_dask._solvers.features.base import ZERO_KERNEL, Features, Whitening
+from krr_dask._solvers.features.pivots import forget_whitened, warn_if_coarse
+from krr_dask._solvers.features.shelf import Shelf, Tiling
+from krr_dask._solvers.method import Training
+from krr_dask._types import Array, Matrix
+from krr_dask.errors import InputError
+from krr_dask.kernels._bound import BoundKernel
+
+_log = logging.getLogger("krr_dask")
+#: The shifts that are tried, in units of the pivot below which the other routes drop a centre.
+_SHIFTS = (4, 40, 400)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TiledWhitening(Whitening):
+    shelf: Shelf
+    factor: Triangle
+    #: k(z, z) at each centre, and the part of it that the centres before leave unexplained.
+    variances: Array
+    pivots: Array
+    #: The bytes of tiles that the driver may hold beside these.
+    room: float
+
+    @property
+    def gain(self) -> float:
+        return max(1.0, float(self.pivots.min()) ** -0.5)
+
+    def coefficients(self, whitened: Array) -> Array:
+        return self.factor.solve(self.shelf.nearby, whitened, transposed=True)
+
+    def products(self, raw: Array) -> Array:
+        return self.factor.solve(self.shelf.nearby, raw)
+
+    def dependent(self) -> bool:
+        """Whether the kernel matrix seems to have an eigenvalue below the shift, by a few inverse iterations."""
+        vector = np.random.default_rng(0).normal(size=(self.factor.order, 1))
+        for _ in range(3):
+            vector = self.shift * self.coefficients(self.products(vector / np.linalg.norm(vector)))
+        return bool(np.linalg.norm(vector) > 0.5)
+
+    def rows(self, raw: Array) -> Array:
+        raw[:] = self.products(raw.T).T
+        return raw
+
+
+@dataclass(frozen=True)
+class _ShiftedKernel:
+    kernel: BoundKernel
+    centers: Matrix
+    side: int
+    shift: float
+
+    def __call__(self, i: int, j: int) -> Array:
+        X, Z = (self.centers[k * self.side : (k + 1) * self.side] for k in (i, j))
+        values = np.ascontiguousarray(self.kernel.tile(X, Z).matrix())
+        if i == j:
+            values.flat[:: len(values) + 1] += self.shift
+        return flushed(values, self.shift)
+
+
+def _name(context: Context, training: Training, centers: Matrix, side: int) -> str:
+    """Tiles can reach the disk before the checkpoint of the centres does, so they are known by the centres' values."""
+    hasher = hashlib.sha256()
+    for part in (centers.data, centers.indices, centers.indptr) if sparse.issparse(centers) else (centers,):
+        hasher.update(np.ascontiguousarray(part).data)
+    settings = training.settings
+    return "kernel-" + digest(hasher.hexdigest(), settings.gamma, settings.length_scale, side)
+
+
+def _whitening(context: Context, training: Training, centers: Matrix, tiling: Tiling) -> TiledWhitening:
+    count, variances = centers.shape[0], training.kernel.diagonal(centers)
+    if not variances.max() > 0:
+        raise InputError(ZERO_KERNEL)
+    shelf, name = Shelf.of(context, count, tiling.side), _name(context, training, centers, tiling.side)
+    shelf.remove_unless(lambda found: found.startswith(name))
+    begun = [units for units in _SHIFTS if (shelf.folder / f"{name}x{units}").names()]
+    for units in _SHIFTS[_SHIFTS.index(max(begun, default=_SHIFTS[0])) :]:
+        shift = units * max(count, 100) * EPSILON * float(variances.max())
+        factor = shelf.triangle(f"{name}x{units}", np.float64, tiling.room)
+        source = _ShiftedKernel(training.kernel, centers, tiling.side, shift)
+        try:
+            shelf.fill(context, factor, source, before=partial(forget_whitened, context))
+        except np.linalg.LinAlgError:
+            _log.info("Rounding in the centres' kernel matrix exceeds %.1e, so it is factorised again.", shift)
+            factor.folder.remove()
+            continue
+        warn_if_coarse(shift, variances.max(), training.settings)
+        pivots, room = factor.diagonal() ** 2, tiling.room - factor.held_bytes
+        return TiledWhitening(shift=shift, shelf=shelf, factor=factor, variances=variances, pivots=pivots, room=room)
+    raise InputError(
+        f"The centres' kernel matrix has an eigenvalue below {-shift:.1e}, which the tiled route cannot take for "
+        "rounding. Check that the kernel is positive definite and works in float64, or use route='gram' or 'cg'."
+    )
+
+
+def _distinct(centers: Matrix) -> Array:
+    """The first of each set of equal centres."""
+    first: dict[bytes, int] = {}
+    for number, row in enumerate(centers):
+        content = row.indices.tobytes() + row.data.tobytes() if sparse.issparse(row) else row.tobytes()
+        first.setdefault(hashlib.sha256(content).digest(), number)
+    return np.array(list(first.values()))
+
+
+def tiled_features(context: Context, training: Training, centers: Matrix, tiling: Tiling) -> Features:
+    kernel, count = training.kernel, len(distinct := _distinct(centers))
+    # In a random order, the last pivots are a sample of what the centres miss at a new row.
+    order = distinct[permuted(np.arange(count), count, 0)]
+    shuffled = centers[order]
+    return Features(
+        basis=KernelBasis(kernel, held(shuffled)),
+        whitening=_whitening(context, training, shuffled, tiling),
+        size=count,
+        entry_seconds=kernel.traits.entry_seconds,
+        fast_in_float32=kernel.traits.fast_in_float32,
+        full=KernelBasis(kernel, held(centers)),
+        kept=order,
+    )
