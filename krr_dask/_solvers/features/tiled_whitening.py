@@ -29,6 +29,8 @@ from krr_dask.kernels._bound import BoundKernel
 _log = logging.getLogger("krr_dask")
 #: The shifts that are tried, in units of the pivot below which the other routes drop a centre.
 _SHIFTS = (4, 40, 400)
+#: Set so that products leave float32 about where its errors begin to cost steps.
+_GAIN_OVER_MEAN = 7
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +45,8 @@ class TiledWhitening(Whitening):
 
     @property
     def gain(self) -> float:
-        return max(1.0, float(self.pivots.min()) ** -0.5)
+        """From all the pivots, since among so many centres a few close pairs do no harm."""
+        return max(1.0, _GAIN_OVER_MEAN * float(np.mean(1 / self.pivots)) ** 0.5)
 
     def coefficients(self, whitened: Array) -> Array:
         return self.factor.solve(self.shelf.nearby, whitened, transposed=True)
