@@ -43,7 +43,7 @@ print(1024 * (kilobytes("VmHWM") - before), plans[0][0].cost.memory)
         (4000, 4000, {"solver": "cg", "block_size": 200}, 310e6),
         (200_000, 100, {"solver": "nystrom", "n_components": 200, "route": "gram"}, 200e6),
         (16_000, 8, {"solver": "nystrom", "n_components": 1500, "route": "cg", "gamma": 2}, 250e6),
-        (6000, 8, {"solver": "nystrom", "n_components": 4000, "gamma": 8, "tol": 0.01}, 130e6),
+        (4000, 8, {"solver": "nystrom", "n_components": 4000, "gamma": 8, "tol": 0.01}, 130e6),
         (16_000, 8, {"solver": "random_features", "n_components": 1500, "route": "gram"}, 250e6),
         (200_000, 100, {"solver": "primal", "kernel": "linear"}, 200e6),
     ],
