@@ -23,6 +23,7 @@ for module in (
     "composed",
     "costs",
     "driver",
+    "centres",
 ):
     importlib.import_module(module)
 
