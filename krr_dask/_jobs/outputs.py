@@ -1,6 +1,7 @@
 """What a job finds in its output folder: room, its own finished work, or something that it must not replace."""
 
 import logging
+from collections.abc import Callable
 
 import pyarrow.parquet as pq
 
@@ -45,7 +46,7 @@ def _verify_files(output: Location, summary: Summary) -> None:
             _log.warning("%s", _damaged(output, f"It has lost {name}, though its model and scores are whole."))
 
 
-def _finished(output: Location, identity: dict[str, str]) -> Summary | None:
+def _finished(output: Location, identify: Callable[[], dict[str, str]]) -> Summary | None:
     model = output / "model.zarr"
     if not (model / "zarr.json").exists():  # no model yet, or its first write was cut short
         if not (taken := [name for name in _FILES if (output / name).exists()]):
@@ -55,7 +56,7 @@ def _finished(output: Location, identity: dict[str, str]) -> Summary | None:
         raise InputError(
             f"{output} holds {', '.join(taken)} but no model. Choose another output, or replace them with --force."
         )
-    manifest = read_manifest(model)
+    manifest, identity = read_manifest(model), identify()
     if (stored := manifest.interface.job or {}) != identity:
         changed = " and ".join(part for part in identity if stored.get(part) != identity[part])
         raise InputError(
@@ -75,9 +76,12 @@ def _finished(output: Location, identity: dict[str, str]) -> Summary | None:
     return summary
 
 
-def finished(output: Location, identity: dict[str, str]) -> Summary | None:
-    """The metrics of this very job if it has finished. Raises if its outputs are damaged, or are another's."""
+def finished(output: Location, identify: Callable[[], dict[str, str]]) -> Summary | None:
+    """The metrics of this very job if it has finished. Raises if its outputs are damaged, or are another's.
+
+    A job's identity takes a pass over its input, so it is asked for only if there is a model to compare with.
+    """
     try:
-        return _finished(output, identity)
+        return _finished(output, identify)
     except StorageError as error:
         raise _damaged(output, str(error).partition(" Restore ")[0]) from error

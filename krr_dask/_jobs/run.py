@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import time
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -14,8 +15,9 @@ from krr_dask._jobs import planning
 from krr_dask._jobs.config.idle import warn_of_idle_keys
 from krr_dask._jobs.config.job import Job
 from krr_dask._jobs.ingest.dataset import Dataset, make_dataset
+from krr_dask._jobs.ingest.readers import Readers, beside_readers
+from krr_dask._jobs.ingest.reading import ingest
 from krr_dask._jobs.ingest.source import Source
-from krr_dask._jobs.ingest.staging import ingest
 from krr_dask._jobs.lease import Lease
 from krr_dask._jobs.outputs import finished, require_room
 from krr_dask._jobs.report.evaluate import Evaluation
@@ -44,6 +46,8 @@ _log = logging.getLogger("krr_dask")
 _PATHS = frozenset({"train", "test", "test_target"})
 #: Below this size, reading all the data is quicker than planning twice.
 _LARGE_BYTES = 20e6
+#: What a task needs to hash a file, most of it a remote store's buffer.
+_DIGEST_BYTES = 60e6
 
 
 def reading_key(job: Job) -> str:
@@ -53,38 +57,59 @@ def reading_key(job: Job) -> str:
 
 @dataclass(frozen=True)
 class Inputs:
+    job: Job
     train: Source
     test: Source | None
-    #: A digest of the files' bytes and of how they are parsed.
-    content: str
+    #: Remembers digests through a batch.
+    known: dict[str, str]
+
+    @property
+    def sources(self) -> list[Source]:
+        return [source for source in (self.train, self.test) if source]
 
     @property
     def files(self) -> list[Location]:
-        return [file.location for source in (self.train, self.test) if source for file in source.table.files]
+        return [file.location for source in self.sources for file in source.table.files]
+
+    @cached_property
+    def is_large(self) -> bool:
+        return self.train.table.stored_bytes() > _LARGE_BYTES
+
+    def _fingerprints(self) -> list[list[str] | None]:
+        if not self.is_large:
+            return [source.fingerprint() if source else None for source in (self.train, self.test)]
+        with open_context(self.job.settings.memory_limit, PROCESS_BYTES) as context:
+            tables = [table for source in self.sources for table in source.tables]
+            readers = Readers(context, tables, _DIGEST_BYTES, "fingerprints")
+            return [source.fingerprint(readers.stream) if source else None for source in (self.train, self.test)]
+
+    def content(self) -> str:
+        """A digest of the files' bytes and of how they are parsed. The first call takes it, on any active cluster."""
+        job, versions = self.job, [list(table.versions.values()) for own in self.sources for table in own.tables]
+        if (key := digest(reading_key(job), versions)) not in self.known:
+            keys = counted_keys(job.keys.data, DATA_KEYS, _PATHS | {"test_fraction"})
+            keys["target"] = None if isinstance(keys["target"], dict) else keys["target"]
+            self.known[key] = digest(FORMAT, keys, job.settings.classifies, self._fingerprints())
+        return self.known[key]
 
 
 def open_inputs(job: Job, known: dict[str, str]) -> Inputs:
-    """``known`` remembers digests through a batch."""
-    train, test = planning.open_sources(job)
+    inputs = Inputs(job, *planning.open_sources(job), known)
     describe_settings(job.settings)
-    warn_of_idle_keys(job, any(source.reads_text for source in (train, test) if source))
-    if train.table.stored_bytes() > _LARGE_BYTES:  # refuse a hopeless budget at once
+    warn_of_idle_keys(job, any(source.reads_text for source in inputs.sources))
+    if inputs.is_large:  # refuse a hopeless budget at once
         with open_context(job.settings.memory_limit, PROCESS_BYTES) as context:
-            planning.plan_job(planning.expected_budget(context, job), job, planning.outline(job, train), train)
-    versions = [list(source.table.versions.values()) for source in (train, test) if source]
-    if (key := digest(reading_key(job), versions)) not in known:
-        keys = counted_keys(job.keys.data, DATA_KEYS, _PATHS | {"test_fraction"})
-        keys["target"] = None if isinstance(keys["target"], dict) else keys["target"]
-        known[key] = digest(
-            FORMAT, keys, job.settings.classifies, [source and source.fingerprint() for source in (train, test)]
-        )
-    return Inputs(train, test, known[key])
+            outline = planning.outline(job, inputs.train)
+            planning.plan_job(planning.expected_budget(context, job), job, outline, inputs.train)
+    else:
+        inputs.content()
+    return inputs
 
 
 def _identity(job: Job, inputs: Inputs) -> dict[str, str]:
     search, keys = job.search and search_identity(job.search), job.keys
     return {
-        "data": inputs.content,
+        "data": inputs.content(),
         "settings": digest(settings_identity(job.settings), search, keys.seed, keys.data.test_fraction, keys.interval),
     }
 
@@ -94,18 +119,18 @@ def earlier_result(job: Job, inputs: Inputs, force: bool) -> Summary | None:
     data = job.keys.data
     targets = data.test_target, data.target["path"] if isinstance(data.target, dict) else None
     require_room(job.output, inputs.files + [job.location(path) for path in targets if path])
-    return None if force else finished(job.output, _identity(job, inputs))
+    return None if force else finished(job.output, lambda: _identity(job, inputs))
 
 
-def _read(base: Context, job: Job, inputs: Inputs, shared: Location) -> tuple[Dataset, list[int]]:
-    """The rows, and the sizes of the blocks in which the training file was parsed."""
-    with base.checkpointed(shared / f"data-{inputs.content}", keep=True) as context:
+def _read(base: Context, job: Job, inputs: Inputs, shared: Location) -> tuple[Dataset, list[int], float]:
+    """The rows, the sizes of the blocks in which the training file was parsed, and what a thread needs to read them."""
+    with base.checkpointed(shared / f"data-{inputs.content()}", keep=True) as context:
         train = ingest(context, inputs.train, context.scratch / "train")
         test = ingest(context, inputs.test, context.scratch / "test", train) if inputs.test else None
         dataset = make_dataset(context, job.keys.data, job.keys.seed, train, test)
     rows, tested = dataset.train.rows, f", testing on {dataset.test.count:,}" if dataset.test else ""
     _log.info("Training on %s rows of %s features%s.", f"{rows.count:,}", f"{rows.features:,}", tested)
-    return dataset, train.sizes.tolist()
+    return dataset, train.sizes.tolist(), max(data.reader_bytes for data in (train, test) if data)
 
 
 def _train(context: Context, job: Job, data: Data, plan: Plan) -> Model:
@@ -229,10 +254,11 @@ def run_job(job: Job, inputs: Inputs, lease: Lease, shared: Location, shares_til
     with open_context(job.settings.memory_limit, PROCESS_BYTES) as base:
         base.runner.require(shared)
         base.runner.require(job.work)
-        dataset, sizes = _read(base, job, inputs, shared)
+        dataset, sizes, reader_bytes = _read(base, job, inputs, shared)
+        base = dataclasses.replace(base, budget=beside_readers(base.budget, reader_bytes))
         plans = planning.plan_job(base, job, dataset.train, inputs.train)
         plan, folder = _plan_and_folder(job, identity, dataset.train, plans, sizes)
-        base = dataclasses.replace(base, shared_tiles=shared / f"tiles-{inputs.content}" if shares_tiles else None)
+        base = dataclasses.replace(base, shared_tiles=shared / f"tiles-{inputs.content()}" if shares_tiles else None)
         with base.checkpointed(folder, keep=True) as context:
             result = _fit_and_test(context, job, dataset, plan, identity)
             _write_model_and_predictions(context, job.output, result, lease)

@@ -3,7 +3,7 @@
 import itertools
 import math
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -48,6 +48,10 @@ def _legible(values: Any) -> Any:
         return pa.array([value and value.hex() for value in values.to_pylist()], pa.string())
 
 
+def _reader_bytes(sizes: Iterable[int]) -> int:
+    return sum(2 * min(size, _PAGE_BYTES) + _READER_BYTES for size in sizes)
+
+
 class TypedFile(TableFile):
     kind: str
     _count: int
@@ -89,8 +93,22 @@ class ParquetFile(TypedFile):
             parquet = pq.ParquetFile(file)
             self._names, self._count = parquet.schema_arrow.names, parquet.metadata.num_rows
             index = (parquet.schema_arrow.pandas_metadata or {}).get("index_columns", [])
+            self._group_rows = [parquet.metadata.row_group(at).num_rows for at in range(parquet.num_row_groups)]
         self.header = Header(self._names, location)
         self.index = [name for name, own in zip(self.header.names, self._names, strict=True) if own in index]
+
+    def entry_rows(self, names: Sequence[str]) -> Sequence[int]:
+        return np.cumsum([0, *self._group_rows])[:-1].tolist()
+
+    def held_bytes(self, names: Sequence[str]) -> float:
+        if not self._group_rows:
+            return 0
+        wanted = {self._names[self.header.position(name)] for name in names}
+        with self._open() as file:
+            group = pq.read_metadata(file).row_group(int(np.argmax(self._group_rows)))
+        chunks = (group.column(at) for at in range(group.num_columns))
+        own = (chunk for chunk in chunks if wanted & {chunk.path_in_schema, chunk.path_in_schema.partition(".")[0]})
+        return _reader_bytes(chunk.total_uncompressed_size for chunk in own)
 
     def batches(self, names: Sequence[str], skip: int, rows: int) -> Iterator[Batch]:
         stored = {name: self._names[self.header.position(name)] for name in names}
@@ -116,7 +134,7 @@ class ParquetFile(TypedFile):
         values = sum(chunk.num_values for chunk in chunks)
         step = int(np.clip(BLOCK_BYTES * group.num_rows // max(8 * values, 1), 16, rows))
         sizes = [chunk.total_uncompressed_size for chunk in chunks if chunk.path_in_schema in wanted]
-        turns = math.ceil(sum(2 * min(size, _PAGE_BYTES) + _READER_BYTES for size in sizes) / self._room)
+        turns = math.ceil(_reader_bytes(sizes) / self._room)
 
         def read(names: list[str]) -> Iterator[tuple[int, dict]]:
             for table in parquet.iter_batches(step, [number], names, use_threads=False):
@@ -159,6 +177,9 @@ class NpyFile(TypedFile):
             raise InputError(f"{location} holds Python objects or a single value. Save an array of numbers.")
         self._count, self.header = self._shape[0], Header(self._dtype.names or [MATRIX], location)
 
+    def entry_rows(self, names: Sequence[str]) -> Sequence[int]:
+        return range(self._count)
+
     def batches(self, names: Sequence[str], skip: int, rows: int) -> Iterator[Batch]:
         width, size = int(np.prod(self._shape[1:])), self._dtype.itemsize
         step = int(np.clip(BLOCK_BYTES // max(8 * width, 1), 16, rows))
@@ -194,7 +215,11 @@ class SparseFile(TypedFile):
                 raise unread_format(location, f"a .npz of dense arrays ({', '.join(archive.files[:5])})")
             self._count, self._width = archive["shape"].tolist()
             self._by_row = archive["format"].item() in (b"csr", "csr")
+            self._bytes = sum(member.file_size for member in archive.zip.infolist())
         self.header = Header([MATRIX], location)
+
+    def held_bytes(self, names: Sequence[str]) -> float:
+        return 0 if self._by_row else 3 * self._bytes
 
     def batches(self, names: Sequence[str], skip: int, rows: int) -> Iterator[Batch]:
         with self._open() as file:

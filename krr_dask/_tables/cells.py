@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -61,6 +61,13 @@ def _among(text: Any, spellings: Any) -> Any:
     return pc.is_in(pc.utf8_lower(text), pa.array(list(spellings), pa.string()))
 
 
+class Known(NamedTuple):
+    """The conventions found so far in one file, and in all files."""
+
+    found: dict[str, str]
+    conventions: dict[str, str]
+
+
 @dataclass
 class CellReader:
     """Reads one table. What it learns of a file's conventions, it keeps to for the rest of that file."""
@@ -71,14 +78,30 @@ class CellReader:
     #: The conventions found in this file, and those of earlier files or of training, which settle a tie.
     found: dict[str, str] = field(default_factory=dict)
     fallback: dict[str, str] = field(default_factory=dict)
+    #: In a task, the warnings wait here for the driver.
+    held: list[str] | None = None
     _warnings: int = 0
 
     @property
     def conventions(self) -> dict[str, str]:
         return {key: value for key, value in (self.fallback | self.found).items() if key != "file"}
 
+    def known_at(self, batch: Batch | None = None) -> Known:
+        """What decides how this batch is read, or else more of the same file."""
+        same = batch is None or self.found.get("file", batch.place) == batch.place
+        return Known({key: value for key, value in self.found.items() if same and key != "file"}, self.conventions)
+
+    def knowing(self, known: Known) -> "CellReader":
+        """A reader for a task, which goes on from where another knew this."""
+        return CellReader(self.dialect, self.lenient, dict(known.found), dict(known.conventions), held=[])
+
+    def warn(self, message: str) -> None:
+        self._warnings += 1
+        if self._warnings <= _MOST_WARNINGS:
+            (note if self.held is None else self.held.append)(message)
+
     def _enter(self, batch: Batch) -> None:
-        if self.found.get("file") != batch.place:
+        if self.found.setdefault("file", batch.place) != batch.place:
             self.fallback, self.found = self.conventions, {"file": batch.place}
 
     def _unreadable(self, batch: Batch, count: int, problem: str, fix: str) -> None:
@@ -90,9 +113,7 @@ class CellReader:
                 else " With data.missing set to drop or mean, it counts as missing."
             )
             raise InputError(f"{problem}. {fix}.{hint}")
-        self._warnings += 1
-        if self._warnings <= _MOST_WARNINGS:
-            note(f"{problem}. It counts as missing{f', like {count - 1:,} more nearby' if count > 1 else ''}.")
+        self.warn(f"{problem}. It counts as missing{f', like {count - 1:,} more nearby' if count > 1 else ''}.")
 
     def _text(self, values: Any, missing: Sequence[str] = MISSING + MISSING_NUMBER) -> Any:
         """Trimmed text with missing cells as null."""
@@ -110,7 +131,7 @@ class CellReader:
             row = int(damaged.argmax())
             problem = f"{batch.where(row)} {batch.faults[batch.first + row]}"
             self._unreadable(batch, int(damaged.sum()), problem, "Remove that line, or mend its separators and quotes")
-        for message in batch.totals.values():
+        for message in batch.totals.values() if self.held is None else ():
             note(message)
         blank = ~damaged & ~batch.rows_among(batch.filled_elsewhere) & (batch.delimiter is not None)
         for name, values in batch.columns.items():

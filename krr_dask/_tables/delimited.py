@@ -1,5 +1,6 @@
 """Delimited text. The caller names columns that it wants, and the header is the first row that holds them."""
 
+import copy
 import csv
 import io
 import itertools
@@ -16,11 +17,12 @@ import pyarrow.csv
 from fsspec.utils import infer_compression
 
 from krr_dask._data.location import Location
-from krr_dask._tables.file import Batch, TableFile
+from krr_dask._tables.file import Batch, Extent, TableFile
 from krr_dask._tables.formats import suffix_of
 from krr_dask._tables.names import Header, plain_name
 from krr_dask._tables.numbers import mask
 from krr_dask._tables.odd_rows import is_data, is_summary, lies_among_data, may_be_summary
+from krr_dask._tables.text_ranges import TextRange, is_plain, whole_rows
 from krr_dask.errors import InputError
 
 _DELIMITERS = (",", ";", "\t", "|")
@@ -68,6 +70,7 @@ class DelimitedFile(TableFile):
     def __init__(self, location: Location, wanted: Sequence[str], delimiter: str | None, encoding: str) -> None:
         super().__init__(location)
         self._encoding = encoding
+        self._extent: Extent | None = None
         self._require_one_member()
         with self._open() as file:
             head = io.TextIOWrapper(file, encoding, newline="").read(_HEAD_CHARACTERS).removeprefix("\ufeff")
@@ -131,11 +134,36 @@ class DelimitedFile(TableFile):
         lines = max(sample.count(b"\n"), sample.count(b"\r"))
         return max(1, round(lines * max(1, self.location.fs.size(self.location.url) / packed)) - self._header_line)
 
-    def _blocks(self, file: Any) -> Iterator[bytes]:
-        """UTF-8 in pieces that end between rows, where the count of quotes is even."""
+    @property
+    def compressed(self) -> bool:
+        return infer_compression(self.location.url) is not None
+
+    def may_have_ranges(self) -> bool:
+        """In a file of one column, what an empty line means depends on the lines after it."""
+        return not self.compressed and len(self.header.names) > 1 and is_plain(self._encoding, self.delimiter or ",")
+
+    def range_near(self, start: int, stop: int) -> TextRange | None:
+        with self._open() as file:
+            return whole_rows(file, start, stop, self._header_line, self.delimiter or ",")
+
+    def cut(self, extent: Extent) -> TableFile:
+        part = copy.copy(self)
+        part._extent = extent
+        return part
+
+    def _text(self, file: Any) -> tuple[io.TextIOWrapper, bool]:
+        """The rows to read, and whether they end the file."""
+        if self._extent and self._extent.text_bytes:
+            start, stop = self._extent.text_bytes
+            file.seek(start)
+            return io.TextIOWrapper(io.BytesIO(file.read(stop - start)), self._encoding), not file.read(1)
         text = io.TextIOWrapper(file, self._encoding, newline=None)
         for _ in range(self._header_line):
             text.readline()
+        return text, True
+
+    def _blocks(self, text: io.TextIOWrapper) -> Iterator[bytes]:
+        """UTF-8 in pieces that end between rows, where the count of quotes is even."""
         while block := text.read(_BLOCK_BYTES) + text.readline(_BLOCK_BYTES):
             pieces, odd, extra = [block], block.count('"') % 2, 0
             # A lone inch mark never closes, and no real cell is this long.
@@ -157,7 +185,7 @@ class DelimitedFile(TableFile):
         above, totals = above + [row for _, row in rows[:-_FOOT_ROWS]], {}
         for line, row in rows[-_FOOT_ROWS:]:
             text = lines[line - 1].strip()
-            if text.count('"') % 2 == 0 and is_summary(row, above, complete=not before):
+            if text.count('"') % 2 == 0 and is_summary(row, above, complete=first == self._header_line + 1):
                 totals[first + line - 1] = (
                     f"Left out {self.location}, line {first + line - 1:,}, which sums up the rows above: {text[:80]!r}."
                 )
@@ -228,12 +256,13 @@ class DelimitedFile(TableFile):
         )
 
     def batches(self, names: Sequence[str], skip: int, rows: int) -> Iterator[Batch]:
-        done, before = 0, b""
+        done, before, top = 0, b"", self._header_line + 1 + (self._extent.start if self._extent else 0)
         with self._open() as file:
-            for block, after in itertools.pairwise(itertools.chain(self._blocks(file), [None])):
+            text, has_foot = self._text(file)
+            for block, after in itertools.pairwise(itertools.chain(self._blocks(text), [None])):
                 assert block is not None
-                first, totals = self._header_line + 1 + done, dict[int, str]()
-                if after is None:
+                first, totals = top + done, dict[int, str]()
+                if after is None and has_foot:
                     block, totals = self._without_totals(before, block, first)
                 batch, before = self._parsed(block, names, first), block
                 batch = replace(batch, totals=totals, filled_elsewhere=self._filled_elsewhere(block, batch))

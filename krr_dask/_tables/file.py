@@ -1,5 +1,6 @@
 """What every kind of input file offers."""
 
+import copy
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -60,6 +61,15 @@ class Batch:
         return replace(self, columns=columns, count=min(stop, self.count) - start, first=self.first + start)
 
 
+@dataclass(frozen=True)
+class Extent:
+    """Rows ``start`` to ``stop`` of a file, counted from 0. In text, they lie in these bytes."""
+
+    start: int
+    stop: int
+    text_bytes: tuple[int, int] | None = None
+
+
 class TableFile(ABC):
     header: Header
     #: Whether every cell arrives as text, and the separator if so.
@@ -90,6 +100,43 @@ class TableFile(ABC):
     def decodes(self, names: Sequence[str]) -> bool:
         """Whether any of these columns means something other than its stored values."""
         return False
+
+    @property
+    def stored(self) -> "TableFile":
+        """The file without what its path adds."""
+        return self
+
+    def entry_rows(self, names: Sequence[str]) -> Sequence[int]:
+        """The rows at which reading can start without decoding earlier ones. Empty if only the first is known."""
+        return ()
+
+    def held_bytes(self, names: Sequence[str]) -> float:
+        """The most that a reader of these columns keeps beside its batch."""
+        return 0
+
+    def witness(self) -> Location:
+        """One plain file, by whose version another machine can tell that it sees the same input."""
+        return self.location
+
+    def cut(self, extent: Extent) -> "TableFile":
+        """Some of the rows, which keep their numbers in messages."""
+        return _RowRange(self, extent)
+
+
+class _RowRange(TableFile):
+    def __init__(self, file: TableFile, extent: Extent) -> None:
+        super().__init__(file.witness())
+        self._file, self._extent, self.header = file, extent, file.header
+
+    def batches(self, names: Sequence[str], skip: int, rows: int) -> Iterator[Batch]:
+        left = self.row_count() - skip
+        for batch in self._file.batches(names, self._extent.start + skip, rows) if left else ():
+            yield batch.part(0, left)
+            if (left := left - batch.count) <= 0:
+                return
+
+    def row_count(self) -> int:
+        return self._extent.stop - self._extent.start
 
 
 class PartitionedFile(TableFile):
@@ -129,3 +176,21 @@ class PartitionedFile(TableFile):
 
     def contents(self) -> list[Location]:
         return self._file.contents()
+
+    @property
+    def stored(self) -> TableFile:
+        return self._file
+
+    def entry_rows(self, names: Sequence[str]) -> Sequence[int]:
+        return self._file.entry_rows(self._stored(names))
+
+    def held_bytes(self, names: Sequence[str]) -> float:
+        return self._file.held_bytes(self._stored(names))
+
+    def witness(self) -> Location:
+        return self._file.witness()
+
+    def cut(self, extent: Extent) -> TableFile:
+        part = copy.copy(self)
+        part._file, part.location = self._file.cut(extent), self.witness()
+        return part

@@ -58,8 +58,12 @@ def suffix_of(location: Location) -> str:
     return (name.rpartition(".")[0] if infer_compression(name) else name).rpartition(".")[2]
 
 
+def zarr_marker(location: Location) -> Location | None:
+    return next((location / name for name in ("zarr.json", ".zgroup", ".zarray") if (location / name).exists()), None)
+
+
 def is_zarr(location: Location) -> bool:
-    return any((location / marker).exists() for marker in ("zarr.json", ".zgroup", ".zarray"))
+    return zarr_marker(location) is not None
 
 
 def unread_format(location: Location, name: str) -> InputError:

@@ -1,9 +1,12 @@
 """A file, a glob or a folder of files, read as one table."""
 
+import copy
 import hashlib
+import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import psutil
 
@@ -11,7 +14,7 @@ from krr_dask._data.location import Location
 from krr_dask._tables import formats
 from krr_dask._tables.binary import NpyFile, ParquetFile, SparseFile
 from krr_dask._tables.delimited import DelimitedFile
-from krr_dask._tables.file import Batch, PartitionedFile, TableFile
+from krr_dask._tables.file import Batch, Extent, PartitionedFile, TableFile
 from krr_dask._tables.listing import files_below, input_files
 from krr_dask._tables.zarr_file import ZarrFile
 from krr_dask.errors import InputError
@@ -19,6 +22,10 @@ from krr_dask.errors import InputError
 _TYPED: dict[str, Callable[[Location, float], TableFile]] = {"parquet": ParquetFile, "npy": NpyFile, "npz": SparseFile}
 #: The fields by which remote stores tell one version of a file from the next.
 _VERSION_FIELDS = ("size", "ETag", "etag", "generation", "LastModified", "last_modified", "mtime", "created")
+#: Files share a task once there are twice this many.
+_DIGEST_TASKS = 256
+#: Gives a function's result for each tuple of arguments, in order.
+Stream = Callable[[Callable[..., Any], Sequence[tuple]], Iterator[Any]]
 
 
 class ChangedError(InputError):
@@ -68,6 +75,15 @@ def _version(location: Location) -> str:
         return "gone"
 
 
+def _file_digests(witness: "Table", contents: list[Location]) -> list[str]:
+    digests = []
+    for content in contents:
+        with content.fs.open(content.url, "rb") as handle:
+            digests.append(hashlib.file_digest(handle, "sha256").hexdigest())
+    witness.require_unchanged()
+    return digests
+
+
 class Table:
     """Files are read in the natural order of their names, and their columns are matched by name."""
 
@@ -85,6 +101,21 @@ class Table:
             if folders := self._partitions(file):
                 self.files[number] = PartitionedFile(file, folders)
         self.header = self.files[0].header
+        self._witnessed = dict(self.versions)
+
+    def narrowed(self, pieces: Sequence[tuple[int, Extent | None]]) -> "Table":
+        """These files, or extents of them, as a table that is small enough to send with a task."""
+        part = copy.copy(self)
+        part.files = [self.files[at] if extent is None else self.files[at].cut(extent) for at, extent in pieces]
+        for file in part.files:
+            if file.location not in self._witnessed:
+                self._witnessed[file.location] = _version(file.location)
+        part.versions = part._witnessed = {file.location: self._witnessed[file.location] for file in part.files}
+        return part
+
+    def witness(self, numbers: Iterable[int]) -> "Table":
+        """A table of no rows, whose ``require_unchanged`` passes only where these files are seen as they were."""
+        return self.narrowed([(number, Extent(0, 0)) for number in numbers])
 
     def _partitions(self, file: TableFile) -> list[str]:
         """The ``name=value`` folders that the table's own path does not spell out."""
@@ -111,20 +142,27 @@ class Table:
     def stored_bytes(self) -> int:
         return sum(file.location.fs.du(file.location.url) for file in self.files)
 
-    def fingerprint(self, names: Sequence[str] | None = None, ordered: bool = True) -> str:
+    def fingerprint(
+        self, names: Sequence[str] | None = None, ordered: bool = True, stream: Stream = itertools.starmap
+    ) -> str:
         """A digest of every byte, so that a change is seen whatever the files' dates say.
 
         ``names`` are the columns in use. Unless ``ordered``, it does not matter in which order the files are read.
         """
-        hasher = hashlib.sha256()
-        for file in self.files if ordered else self.alphabetical():
+        files = self.files if ordered else self.alphabetical()
+        numbers = {file.location: number for number, file in enumerate(self.files)}
+        contents = [file.contents() for file in files]
+        flat = [(numbers[file.location], one) for file, own in zip(files, contents, strict=True) for one in own]
+        step = max(1, len(flat) // _DIGEST_TASKS)
+        groups = (flat[at : at + step] for at in range(0, len(flat), step))
+        tasks = [(self.witness({at for at, _ in group}), [one for _, one in group]) for group in groups]
+        hasher, digests = hashlib.sha256(), itertools.chain.from_iterable(stream(_file_digests, tasks))
+        for file, own in zip(files, contents, strict=True):
             if file.decodes(file.header.names if names is None else names):
                 hasher.update(b"decoded")
             partitions = self._partitions(file)
-            for content in file.contents():
-                with content.fs.open(content.url, "rb") as handle:
-                    own = hashlib.file_digest(handle, "sha256").hexdigest()
-                hasher.update(f"{content.url.removeprefix(file.location.url)} {partitions} {own}".encode())
+            for content in own:
+                hasher.update(f"{content.url.removeprefix(file.location.url)} {partitions} {next(digests)}".encode())
         return hasher.hexdigest()
 
     def batches(

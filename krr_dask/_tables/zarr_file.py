@@ -12,6 +12,7 @@ from krr_dask._data.sizes import size_text
 from krr_dask._data.zarr_input import decoded, dimensions, encoding, warn_of_absent_chunks
 from krr_dask._tables.binary import MATRIX, TypedFile, as_column
 from krr_dask._tables.file import Batch
+from krr_dask._tables.formats import zarr_marker
 from krr_dask._tables.listing import files_below
 from krr_dask._tables.names import Header
 from krr_dask._types import Array
@@ -45,9 +46,21 @@ class ZarrFile(TypedFile):
         self._arrays, self.header = list(arrays.values()), Header(list(arrays), location)
         self._count = arrays.get(MATRIX, self._arrays[0]).shape[0]
         self._checked: set[str] = set()
+        self._marker = zarr_marker(location) or location
 
     def contents(self) -> list[Location]:
         return [self.location / name for name in sorted(files_below(self.location))]
+
+    def witness(self) -> Location:
+        return self._marker
+
+    def entry_rows(self, names: Sequence[str]) -> Sequence[int]:
+        return range(0, self._count, max((array.chunks[0] for array in self._named(names).values()), default=1))
+
+    def held_bytes(self, names: Sequence[str]) -> float:
+        """A row of chunks, while it is decoded and as it waits."""
+        arrays = self._named(names).values()
+        return sum(2 * array.chunks[0] * _row_bytes(array) + _decoding_bytes(array) for array in arrays)
 
     def _named(self, names: Sequence[str]) -> dict[str, Any]:
         return {name: self._arrays[self.header.position(name)] for name in names}

@@ -1,22 +1,20 @@
 """Ingested blocks as training and test rows, coded by what the training rows alone hold."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from krr_dask._data.location import Location
 from krr_dask._data.rows import Block, Deferred, Rows
 from krr_dask._jobs.config.schema import DataKeys
+from krr_dask._jobs.ingest.blocks import ParsedBlock
+from krr_dask._jobs.ingest.ingested import Ingested
 from krr_dask._jobs.ingest.split import Split, make_split
-from krr_dask._jobs.ingest.staging import Ingested
 from krr_dask._jobs.ingest.tally import Tally, tally_of
 from krr_dask._runtime.context import Context
 from krr_dask._tables.cells import note
 from krr_dask._tables.coding import Coding, Column
-from krr_dask._tables.packing import unpack_table
 from krr_dask._training.problem import Data
 from krr_dask._types import Array
 
@@ -32,10 +30,10 @@ class _Side:
     recode: list[Array]
     reclass: Array | None
 
-    def read(self, file: Location, first: int, start: int, ids: bool = False) -> tuple[Block, Any]:
-        stored = file.read_arrays(["numbers", "codes", "y", "w", "key", *["ids"] * ids])
+    def read(self, parsed: ParsedBlock, first: int, start: int, ids: bool = False) -> tuple[Block, Any]:
+        stored = parsed.read(["numbers", "codes", "y", "w", "key", *["ids"] * ids])
         own = self.split.is_test(first, stored["key"]) == self.test
-        table = unpack_table(stored.pop("ids")).filter(own) if ids else None
+        table = stored.pop("ids").filter(own) if ids else None
         part = stored if own.all() else {name: values[own] for name, values in stored.items()}
         X = self.coding.encode(
             part["numbers"], [recode[code] for recode, code in zip(self.recode, part["codes"].T, strict=True)]
@@ -45,14 +43,17 @@ class _Side:
 
 
 @dataclass(frozen=True)
-class _Part(Deferred):
+class Part(Deferred):
     side: _Side
-    file: Location
+    parsed: ParsedBlock
     first: int
     start: int
 
     def load(self) -> Block:
-        return self.side.read(self.file, self.first, self.start)[0]
+        return self.side.read(self.parsed, self.first, self.start)[0]
+
+    def with_ids(self) -> tuple[Block, Any]:
+        return self.side.read(self.parsed, self.first, self.start, ids=True)
 
 
 @dataclass(frozen=True)
@@ -62,14 +63,6 @@ class Dataset:
     coding: Coding
     targets: list[str]
     counts: dict[str, int]
-
-    def test_blocks(self, skip: int) -> Iterator[tuple[Block, Any]]:
-        """The test rows from ``skip`` on, with their identifiers."""
-        assert self.test is not None
-        for part, stop in zip(self.test.parts, self.test.offsets[1:], strict=True):
-            if stop > skip:
-                block, ids = part.side.read(part.file, part.first, part.start, ids=True)
-                yield block.take(slice(max(skip - part.start, 0), None)), ids[max(skip - part.start, 0) :]
 
 
 def _typed_labels(labels: list[str]) -> Array:
@@ -93,7 +86,7 @@ def _recode(appearing: list[str], kept: list[str]) -> Array:
 def _rows(data: Ingested, side: _Side, sizes: Array) -> Rows | None:
     firsts, starts = np.cumsum([0, *data.sizes]).tolist(), np.cumsum([0, *sizes]).tolist()
     parts = [
-        _Part(side, data.file(number), firsts[number], starts[number]) for number in np.flatnonzero(sizes).tolist()
+        Part(side, data.blocks[number], firsts[number], starts[number]) for number in np.flatnonzero(sizes).tolist()
     ]
     if not parts:
         return None
@@ -154,7 +147,7 @@ def _target_names(targets: list[Column]) -> list[str]:
 def make_dataset(context: Context, keys: DataKeys, seed: int, train: Ingested, test: Ingested | None) -> Dataset:
     with_means = keys.missing == "mean"
     with context.progress.stage("ingest"):
-        split = make_split(train, keys.split_by[0], keys.test_fraction, seed)
+        split = make_split(context, train, keys.split_by[0], keys.test_fraction, seed)
         tally = tally_of(context, train, split, with_means)
         tested, test_split, test_tally = train, split, tally
         if test is not None:  # all of its rows are test rows

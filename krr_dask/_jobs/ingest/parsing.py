@@ -35,16 +35,20 @@ class Counts:
     def from_json(cls, data: dict[str, Any]) -> "Counts":
         return cls(data["rows"], data["dropped"], data["filled"], data.get("first"))
 
+    def __add__(self, later: "Counts") -> "Counts":
+        sums = self.rows + later.rows, self.dropped + later.dropped, self.filled + later.filled
+        return Counts(*sums, self.first or later.first)
+
     def to_json(self) -> dict[str, Any]:
         counts: dict[str, Any] = {"rows": self.rows, "dropped": self.dropped, "filled": self.filled}
         return counts | ({"first": self.first} if self.first else {})
 
 
-def _codes(source: Source, batch: Batch, name: str, text: Any, levels: dict[str, list[str]]) -> Array:
+def add_levels(source: Source, levels: dict[str, list[str]], name: str, found: list[str], where: str) -> None:
     """Levels are numbered as they appear; the training rows later decide which are kept."""
     known = levels.setdefault(name, [])
     seen = set(known)
-    known += [level for level in pc.unique(text.drop_null()).to_pylist() if level not in seen]
+    known += [level for level in found if level not in seen]
     if len(known) > MOST_LEVELS:
         fix = (
             "Is the task regression?"
@@ -52,11 +56,14 @@ def _codes(source: Source, batch: Batch, name: str, text: Any, levels: dict[str,
             else "Group its rare levels, or list it under data.exclude."
         )
         raise TooManyLevelsError(
-            f"The column {name!r} has more than {MOST_LEVELS:,} levels by {batch.where(batch.count - 1)}, "
-            f"past the limit. {fix}",
+            f"The column {name!r} has more than {MOST_LEVELS:,} levels by {where}, past the limit. {fix}",
             name,
         )
-    return level_codes(text, known)
+
+
+def _codes(source: Source, batch: Batch, name: str, text: Any, levels: dict[str, list[str]]) -> Array:
+    add_levels(source, levels, name, pc.unique(text.drop_null()).to_pylist(), batch.where(batch.count - 1))
+    return level_codes(text, levels[name])
 
 
 def _role_values(source: Source, batch: Batch, layout: Layout, levels: dict[str, list[str]]) -> dict[str, Array]:

@@ -1,8 +1,10 @@
 """A job's input: which column plays which role, and what kind each is."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import starmap
 
 from scipy import sparse
 
@@ -12,11 +14,11 @@ from krr_dask._jobs.ingest.layout import Layout
 from krr_dask._jobs.ingest.remarks import is_identifier, remarks
 from krr_dask._jobs.ingest.sample import Sample
 from krr_dask._tables.binary import MATRIX
-from krr_dask._tables.cells import CellReader
+from krr_dask._tables.cells import CellReader, Known
 from krr_dask._tables.coding import Column
 from krr_dask._tables.file import Batch, note
 from krr_dask._tables.names import is_unnamed
-from krr_dask._tables.table import Table
+from krr_dask._tables.table import Stream, Table
 from krr_dask._tables.zarr_file import ZarrFile
 from krr_dask.errors import InputError
 
@@ -60,15 +62,36 @@ class Source:
         else:
             self._categorical = set(header.matching(keys.categorical, "categorical column"))
             self.features = self._chosen_features()
-        self._tables = [self.table]
         if self._apart is not None:
-            self._tables.append(self._apart)
             self._check_apart(self._apart)
         self.reader = CellReader(keys.dialect, lenient=keys.missing != "error")
 
     @property
+    def tables(self) -> list[Table]:
+        """The table, and then that of the targets if they have their own."""
+        return [self.table] if self._apart is None else [self.table, self._apart]
+
+    def narrowed(self, table: Table, apart: Table | None = None) -> "Source":
+        """The same roles on a part of the rows."""
+        part = copy.copy(self)
+        part.table, part._apart = table, apart
+        for cached in ("sample", "_first_layout"):
+            vars(part).pop(cached, None)
+        return part
+
+    def knowing(self, known: Known) -> "Source":
+        """A copy with a reader of its own, for one task."""
+        part = copy.copy(self)
+        part.reader = self.reader.knowing(known)
+        return part
+
+    def require_unchanged(self) -> None:
+        for table in self.tables:
+            table.require_unchanged()
+
+    @property
     def reads_text(self) -> bool:
-        return any(file.delimiter for table in self._tables for file in table.files)
+        return any(file.delimiter for table in self.tables for file in table.files)
 
     def _check_apart(self, apart: Table) -> None:
         if len(apart.header.names) != 1:
@@ -108,21 +131,21 @@ class Source:
 
     def order_is_free(self) -> bool:
         """Whether the files' alphabetical order is not their natural one, and yet gives each row the same target."""
-        if all(table.files == table.alphabetical() for table in self._tables):
+        if all(table.files == table.alphabetical() for table in self.tables):
             return False
         if self._apart is None:
             return True
-        own, other = ([(t.files.index(file), file.row_count()) for file in t.alphabetical()] for t in self._tables)
+        own, other = ([(t.files.index(file), file.row_count()) for file in t.alphabetical()] for t in self.tables)
         return own == other
 
     def read_alphabetically(self) -> None:
-        for table in self._tables:
+        for table in self.tables:
             table.files = table.alphabetical()
 
-    def fingerprint(self) -> list[str]:
+    def fingerprint(self, stream: Stream = starmap) -> list[str]:
         """Format 1 knows the bytes alone. Where more decides the rows or the columns, that counts too."""
         ordered, names = not self.order_is_free(), [name for name in self._names(None) if self.table.header.has(name)]
-        digests = [table.fingerprint(names if table is self.table else None, ordered) for table in self._tables]
+        digests = [table.fingerprint(names if table is self.table else None, ordered, stream) for table in self.tables]
         return digests if self._is_test else digests + self._beyond_format_1()
 
     def _beyond_format_1(self) -> list[str]:
@@ -258,6 +281,13 @@ class Source:
 
     def layout(self, late: list[Column]) -> Layout:
         """``late`` are columns whose kind is known from rows beyond the sample."""
+        return self._layout(late) if late else replace(self._first_layout, notes=list(self._first_layout.notes))
+
+    @cached_property
+    def _first_layout(self) -> Layout:
+        return self._layout([])
+
+    def _layout(self, late: list[Column]) -> Layout:
         columns, empty, notes = self._feature_columns({column.name: column for column in late})
         targets = self._target_columns()
         return Layout(columns, targets, empty, self._time_kind(), notes, self._row_bytes(columns, targets))

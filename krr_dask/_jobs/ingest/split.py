@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from krr_dask._data.shuffle import mix, permuted
-from krr_dask._jobs.ingest.staging import Ingested
+from krr_dask._jobs.ingest.ingested import Ingested, Placed
+from krr_dask._runtime.context import Context
 from krr_dask._types import Array
 from krr_dask.errors import InputError
 
@@ -31,7 +32,15 @@ class Split:
         return np.zeros(len(keys), bool) if self.threshold == np.inf else self.ranks(first, keys) > self.threshold
 
 
-def make_split(data: Ingested, kind: str, fraction: float | None, seed: int) -> Split:
+def _sampled_ranks(blocks: list[Placed], split: Split) -> Array:
+    sampled = []
+    for block, first, size in blocks:
+        ranks = split.ranks(first, block.read(["key"])["key"])
+        sampled.append(ranks[permuted(np.arange(first, first + size), split.rows, 0) < _SAMPLE_ROWS])
+    return np.concatenate(sampled)
+
+
+def make_split(context: Context, data: Ingested, kind: str, fraction: float | None, seed: int) -> Split:
     rows = int(data.sizes.sum())
     split = Split(kind, rows, seed)
     if not fraction:
@@ -40,11 +49,7 @@ def make_split(data: Ingested, kind: str, fraction: float | None, seed: int) -> 
         if rows < 2:
             raise InputError("One row cannot be split into training and test rows. Remove data.test_fraction.")
         return Split(kind, rows, seed, rows - 1 - int(np.clip(round(fraction * rows), 1, rows - 1)))
-    sampled, first = [], 0
-    for number, size in enumerate(data.sizes.tolist()):
-        keys = data.file(number).read_arrays(["key"])["key"]
-        sampled.append(split.ranks(first, keys)[permuted(np.arange(first, first + size), rows, 0) < _SAMPLE_ROWS])
-        first += size
+    sampled = list(data.in_groups(context, _sampled_ranks, split))
     ranks, counts = np.unique(np.concatenate(sampled), return_counts=True)
     if len(ranks) < 2:
         raise InputError(

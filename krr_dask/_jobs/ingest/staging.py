@@ -1,52 +1,25 @@
-"""Parsing a job's input once, into checksummed blocks in its work folder that every later pass reads."""
+"""Parsing an input from first row to last on the driver, into checksummed blocks in the job's work folder."""
 
 import json
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
-import pyarrow as pa
 
-from krr_dask._data.arrays import BLOCK_BYTES
 from krr_dask._data.location import Location
-from krr_dask._data.rows import stack
+from krr_dask._jobs.ingest.blocks import StagedBlock, block_rows, joined, require_room, write_block
+from krr_dask._jobs.ingest.ingested import Ingested, outset
 from krr_dask._jobs.ingest.layout import Layout
 from krr_dask._jobs.ingest.parsing import Counts, parse
 from krr_dask._jobs.ingest.source import Position, Source
 from krr_dask._runtime.context import Context
-from krr_dask._tables.coding import DENSE_LEVELS, Column
-from krr_dask._tables.packing import pack_table
+from krr_dask._tables.coding import Column
 from krr_dask._tables.table import ChangedError
-from krr_dask._types import Array, State
-from krr_dask.errors import InputError, StorageError
-
-_MOST_ROWS = 65536
-
-
-@dataclass(frozen=True)
-class Ingested:
-    folder: Location
-    sizes: Array
-    layout: Layout
-    #: The levels of each text column in order of appearance, which is what the blocks' codes count in.
-    levels: dict[str, list[str]]
-    counts: Counts
-    conventions: dict[str, str]
-
-    def file(self, number: int) -> Location:
-        return _file(self.folder, number)
+from krr_dask._types import State
+from krr_dask.errors import StorageError
 
 
 def _file(folder: Location, number: int) -> Location:
     return folder / f"block-{number:08d}.npz"
-
-
-def block_rows(layout: Layout, levels: dict[str, list[str]]) -> int:
-    """Small enough for a task's memory once the texts are one-hot coded."""
-    return int(
-        np.clip(
-            BLOCK_BYTES // (layout.row_bytes + 8 * min(DENSE_LEVELS, sum(map(len, levels.values())))), 16, _MOST_ROWS
-        )
-    )
 
 
 def _intact(folder: Location, count: int) -> bool:
@@ -107,12 +80,10 @@ class _Checkpoint:
 def _write_blocks(folder: Location, parts: list[State], state: _Checkpoint) -> None:
     if not (count := sum(len(part["w"]) for part in parts)):
         return
-    joined = {name: stack([part[name] for part in parts]) for name in parts[0] if name != "ids"}
-    ids = pa.concat_tables([part["ids"] for part in parts], promote_options="permissive")
+    whole = joined(parts)
     for rows in np.array_split(np.arange(count), max(1, round(count / state.next_block_rows(count)))):
         own = slice(rows[0], rows[-1] + 1)
-        block = {name: values[own] for name, values in joined.items()} | {"ids": pack_table(ids[own])}
-        _file(folder, len(state.sizes)).write_arrays(block)
+        write_block(_file(folder, len(state.sizes)), {name: values[own] for name, values in whole.items()})
         state.sizes.append(len(rows))
 
 
@@ -120,8 +91,7 @@ def _stage(context: Context, source: Source, folder: Location, state: _Checkpoin
     """Parse the rest of the rows into blocks. Stops at a column that proves to be misjudged, and returns it."""
     layout, reader, total, waiting = state.layout, source.reader, source.table.row_count(), list[State]()
     reader.found, reader.fallback = state.found, reader.fallback | state.conventions
-    needed = layout.row_bytes * (total - state.position[2])
-    folder.require_space(needed, "Staging the parsed rows needs", "Free some, or set model.work_dir to a larger disk.")
+    require_room(folder, layout.row_bytes * (total - state.position[2]))
 
     def save() -> None:
         _write_blocks(folder, waiting, state)
@@ -144,11 +114,9 @@ def _stage(context: Context, source: Source, folder: Location, state: _Checkpoin
 
 
 def _fresh(source: Source, like: Ingested | None, late: list[Column]) -> _Checkpoint:
-    if like is None:
-        return _Checkpoint(source.layout(late))
-    source.reader.fallback = like.conventions
-    layout = replace(like.layout, empty=[], key_kind=None, notes=[])
-    return _Checkpoint(layout, {name: list(levels) for name, levels in like.levels.items()})
+    if like is not None:
+        source.reader.fallback = like.conventions
+    return _Checkpoint(*outset(source, like, late))
 
 
 def _resumed(context: Context, folder: Location) -> _Checkpoint | None:
@@ -160,33 +128,17 @@ def _resumed(context: Context, folder: Location) -> _Checkpoint | None:
     return state
 
 
-def _folder_for_order(context: Context, source: Source, folder: Location) -> Location:
-    """Blocks in the plain folder follow the files' alphabetical order, so work begun there is finished in it."""
-    if not source.order_is_free():
-        return folder
-    if context.load(folder.name) is None:
-        return folder.parent / f"{folder.name}-natural"
-    source.read_alphabetically()
-    return folder
-
-
-def _no_rows(source: Source, dropped: int) -> InputError:
-    why = f"all {dropped:,} have missing values. Exclude the emptiest columns, or set data.missing to mean"
-    return InputError(f"No rows are left in {source.table.location}: {why if dropped else 'it has only a header'}.")
-
-
-def ingest(context: Context, source: Source, folder: Location, like: Ingested | None = None) -> Ingested:
-    """Resumes where an earlier run stopped. ``like`` is the training data, whose coding a test file shares."""
-    with context.progress.stage("ingest"):
-        folder, late = _folder_for_order(context, source, folder), list[Column]()
-        state = _resumed(context, folder) or _fresh(source, like, late)
-        try:
-            while not state.done and (misjudged := _stage(context, source, folder, state)):
-                late += [*state.layout.columns, misjudged]
-                state = _fresh(source, like, late)
-        except ChangedError:  # the blocks so far may mix two versions
-            context.record(folder.name, {})
-            raise
-    if not state.sizes:
-        raise _no_rows(source, state.counts.dropped)
-    return Ingested(folder, np.array(state.sizes), state.layout, state.levels, state.counts, state.conventions)
+def stage_in_turn(context: Context, source: Source, folder: Location, like: Ingested | None) -> Ingested:
+    late = list[Column]()
+    state = _resumed(context, folder) or _fresh(source, like, late)
+    try:
+        while not state.done and (misjudged := _stage(context, source, folder, state)):
+            late += [*state.layout.columns, misjudged]
+            state = _fresh(source, like, late)
+    except ChangedError:  # the blocks so far may mix two versions
+        context.record(folder.name, {})
+        raise
+    blocks = [StagedBlock(_file(folder, number)) for number in range(len(state.sizes))]
+    return Ingested(
+        folder.name, blocks, np.array(state.sizes), state.layout, state.levels, state.counts, state.conventions
+    )

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
+from krr_dask._jobs.ingest.ingested import Ingested, Placed
 from krr_dask._jobs.ingest.split import Split
-from krr_dask._jobs.ingest.staging import Ingested
 from krr_dask._runtime.context import Context
 from krr_dask._types import Array, Matrix, State
 
@@ -32,12 +32,15 @@ class Tally:
     def means(self) -> list[float]:
         return (self.sums / np.maximum(self.present, 1)).tolist()
 
+    def __add__(self, later: "Tally") -> "Tally":
+        sizes = np.append(self.sizes, later.sizes)
+        return Tally(sizes, self.levels + later.levels, self.sums + later.sums, self.present + later.present)
+
     def with_block(self, test: Array, codes: Array, numbers: Matrix | None) -> "Tally":
         most = self.levels.shape[2]
         seen = [[np.bincount(code[test == side], minlength=most) for code in codes.T] for side in (False, True)]
         sums, present = (0.0, 0) if numbers is None else _sums(numbers[~test])
-        levels = self.levels + np.reshape(seen, self.levels.shape)
-        return Tally(np.append(self.sizes, np.sum(~test)), levels, self.sums + sums, self.present + present)
+        return self + Tally(np.array([np.sum(~test)]), np.reshape(seen, self.levels.shape), sums, present)
 
 
 def _sums(numbers: Matrix) -> tuple[Array, Array]:
@@ -49,17 +52,23 @@ def _sums(numbers: Matrix) -> tuple[Array, Array]:
     return np.nansum(numbers, axis=0), rows - np.isnan(numbers).sum(axis=0)
 
 
-def tally_of(context: Context, data: Ingested, split: Split, with_means: bool) -> Tally:
-    name = f"{data.folder.name}-tally-{split.kind}-{split.seed}-{split.threshold}"
-    texts, classifies, firsts = data.layout.texts, data.layout.classifies, np.cumsum([0, *data.sizes])
-    if saved := context.load(name):
-        tally = Tally.from_state(saved)
-    else:
-        most = max((len(data.levels[text]) for text in texts), default=0)
-        tally = Tally(np.zeros(0, np.int64), np.zeros((2, len(texts), most), np.int64))
-    for number in range(len(tally.sizes), len(data.sizes)):
-        part = data.file(number).read_arrays(["key", "codes", *["y"] * classifies, *["numbers"] * with_means])
+def _tally(blocks: list[Placed], split: Split, shape: tuple[int, ...], classifies: bool, with_means: bool) -> Tally:
+    tally = Tally(np.zeros(0, np.int64), np.zeros(shape, np.int64))
+    for block, first, size in blocks:
+        part = dict.fromkeys(("key", "codes"), np.empty((size, 0)))
+        if shape[1] or with_means or split.kind != "random":
+            part = block.read(["key", "codes", *["y"] * classifies, *["numbers"] * with_means])
         codes = np.hstack([part["codes"], part["y"].astype(np.int32)]) if classifies else part["codes"]
-        tally = tally.with_block(split.is_test(int(firsts[number]), part["key"]), codes, part.get("numbers"))
-        context.record(name, tally.to_state())
+        tally = tally.with_block(split.is_test(first, part["key"]), codes, part.get("numbers"))
+    return tally
+
+
+def tally_of(context: Context, data: Ingested, split: Split, with_means: bool) -> Tally:
+    name, texts = f"{data.name}-tally-{split.kind}-{split.seed}-{split.threshold}", data.layout.texts
+    shape = 2, len(texts), max((len(data.levels[text]) for text in texts), default=0)
+    saved = context.load(name)
+    tally = Tally.from_state(saved) if saved else Tally(np.zeros(0, np.int64), np.zeros(shape, np.int64))
+    arguments = split, shape, data.layout.classifies, with_means
+    for part in data.in_groups(context, _tally, *arguments, first=len(tally.sizes)):
+        context.record(name, (tally := tally + part).to_state())
     return tally

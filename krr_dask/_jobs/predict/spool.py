@@ -15,7 +15,6 @@ from krr_dask._model.model import probabilities
 from krr_dask._model.predict import Predictor
 from krr_dask._runtime.context import Context
 from krr_dask._tables.packing import pack_table, unpack_table
-from krr_dask._tiles.base import spans
 from krr_dask._types import Array, Matrix, State
 from krr_dask.errors import InputError, StorageError
 
@@ -50,6 +49,8 @@ class Checkpoint:
 
 #: Features, a table of what goes with each row, and how far the file has been read after these rows.
 Item = tuple[Matrix, Any, Reading | None]
+#: The same, with the predictor's values in place of the features.
+Predicted = tuple[Array, Any, Reading | None]
 
 
 def _predict(predictor: Predictor, X: Matrix) -> Array:
@@ -90,11 +91,15 @@ class Spool:
                 order.append((table, reading))
                 yield shared, X
 
+        self.extend(((values, *order.popleft()) for values in context.runner.stream(_predict, tasks())), total)
+
+    def extend(self, results: Iterator[Predicted], total: int) -> None:
+        """Keep the predictions of the rows that follow ``done``."""
+        context = self._context
         with context.progress.stage("prediction"):
             context.progress.resumed(self.done.files * (self.done.rows < total), "block")
             values, tables, size, due = list[Array](), list[Any](), 0, time.monotonic() + _FILE_SECONDS
-            for result in context.runner.stream(_predict, tasks()):
-                table, reading = order.popleft()
+            for result, table, reading in results:
                 values.append(result)
                 tables.append(table)
                 size += result.nbytes + table.nbytes
@@ -104,10 +109,6 @@ class Spool:
                     values, tables, size, due = [], [], 0, time.monotonic() + _FILE_SECONDS
             if tables:
                 self._append(values, tables, reading)
-
-
-def in_tasks(count: int, predictor: Predictor) -> Iterator[slice]:
-    return spans(count, predictor.task_rows())
 
 
 def prediction_columns(

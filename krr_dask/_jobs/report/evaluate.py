@@ -6,20 +6,58 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from krr_dask._jobs.ingest.dataset import Dataset
-from krr_dask._jobs.predict.spool import Checkpoint, Item, Spool, in_tasks, prediction_columns
+from krr_dask._data.rows import Rows
+from krr_dask._jobs.ingest.dataset import Dataset, Part
+from krr_dask._jobs.predict.spool import Predicted, Spool, prediction_columns
 from krr_dask._jobs.report import metrics
 from krr_dask._model.model import Model
 from krr_dask._model.predict import Predictor
 from krr_dask._runtime.context import Context
 from krr_dask._tables.cells import note
 
+#: A few test rows in each block still take a reading of all of it.
+_MOST_BLOCKS = 16
+#: Blocks, each with the first and the end of the rows to take from it.
+Share = list[tuple[Part, int, int]]
+
+
+def _shares(rows: Rows, skip: int, most: int) -> Iterator[Share]:
+    """The rows from ``skip`` on, at most ``most`` for each task."""
+    share: Share = []
+    size = 0
+    for part, count in zip(rows.parts, np.diff(rows.offsets).tolist(), strict=True):
+        for start in range(max(skip - part.start, 0), count, most):
+            stop = min(start + most, count)
+            if size + stop - start > most or len(share) == _MOST_BLOCKS:
+                yield share
+                share, size = [], 0
+            share.append((part, start, stop))
+            size += stop - start
+    if share:
+        yield share
+
+
+def _predict_rows(predictor: Predictor, share: Share) -> Predicted:
+    """Targets and weights ride behind the identifiers, and are found by position."""
+    values, tables = [], []
+    for part, start, stop in share:
+        block, ids = part.with_ids()
+        block = block.take(slice(start, stop))
+        labels = [*block.y.T, block.w]
+        names = [*ids.column_names, *(f" {ids.num_columns + number}" for number in range(len(labels)))]
+        values.append(predictor(block.X))
+        # A slice would travel with all the rows that it was cut from.
+        tables.append(pa.table([*ids.take(np.arange(start, stop)).columns, *labels], names=names))
+    return np.concatenate(values), pa.concat_tables(tables, promote_options="permissive"), None
+
 
 class Evaluation:
     def __init__(self, context: Context, model: Model, dataset: Dataset, level: float | None) -> None:
         assert dataset.test is not None
         self._dataset, self._predictor, self._spool = dataset, Predictor(model), Spool(context)
-        self._spool.fill(self._predictor, self._items, dataset.test.count)
+        shared = context.runner.share(self._predictor)
+        shares = _shares(dataset.test, self._spool.done.rows, self._predictor.task_rows())
+        self._spool.extend(context.runner.stream(_predict_rows, ((shared, own) for own in shares)), dataset.test.count)
         with context.progress.stage("metrics"):
             self.sample = metrics.take_sample(self._scored(), dataset.test.count)
             self.margins = metrics.conformal_margins(model, self.sample, level)
@@ -37,14 +75,6 @@ class Evaluation:
     def shape(self) -> tuple[int, int]:
         """The rows and columns of ``tables``."""
         return self._spool.done.rows, next(self.tables()).num_columns
-
-    def _items(self, done: Checkpoint) -> Iterator[Item]:
-        for block, ids in self._dataset.test_blocks(done.rows):
-            # Targets and weights ride behind the identifiers, and are found by position.
-            for rows in in_tasks(len(block), self._predictor):
-                labels = [*block.y[rows].T, block.w[rows]]
-                names = [*ids.column_names, *(f" {ids.num_columns + number}" for number in range(len(labels)))]
-                yield block.X[rows], pa.table([*ids[rows].columns, *labels], names=names), None
 
     def _split(self, table: Any) -> tuple[Any, Any]:
         at = table.num_columns - len(self._dataset.targets) - 1

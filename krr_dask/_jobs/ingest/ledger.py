@@ -1,0 +1,66 @@
+"""The checkpoint of parsing in tasks: the findings of the sections so far, merged in order."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from krr_dask._jobs.ingest.blocks import Levels
+from krr_dask._jobs.ingest.in_place import Place
+from krr_dask._jobs.ingest.layout import Layout
+from krr_dask._jobs.ingest.parsing import Counts, add_levels
+from krr_dask._jobs.ingest.section_task import Findings
+from krr_dask._jobs.ingest.source import Source
+from krr_dask._tables.cells import Known
+from krr_dask._types import State
+
+
+class Entry(NamedTuple):
+    """One parsed section. It is stored as a list."""
+
+    #: The name of its blocks' folder; None if they are read in place.
+    folder: str | None
+    #: The rows before it that are not blank.
+    above: int
+    sizes: list[int]
+    places: list[Place]
+
+
+@dataclass
+class Ledger:
+    layout: Layout
+    levels: Levels
+    known: Known
+    in_place: bool
+    #: The rows of a block, and a digest of where the sections lie.
+    rows: int
+    outline: str
+    counts: Counts = field(default_factory=Counts)
+    #: Each entry as JSON, so that a checkpoint does not encode all of them again.
+    lines: list[str] = field(default_factory=list)
+
+    @classmethod
+    def from_state(cls, state: State) -> "Ledger":
+        data = json.loads(state["state"])
+        layout, counts = Layout.from_json(data["layout"]), Counts.from_json(data["counts"])
+        rest = data["in_place"], data["rows"], data["outline"], counts, state["sections"].decode().splitlines()
+        return cls(layout, data["levels"], Known(*data["known"]), *rest)
+
+    def to_state(self) -> State:
+        data = {"layout": self.layout.to_json(), "levels": self.levels, "counts": self.counts.to_json()}
+        rest = {"known": self.known, "in_place": self.in_place, "rows": self.rows, "outline": self.outline}
+        return {"state": json.dumps(data | rest), "sections": "\n".join(self.lines).encode()}
+
+    def add(self, source: Source, found: Findings, folder: str | None) -> None:
+        for message in found.warnings:
+            source.reader.warn(message)
+        for name, levels in found.levels.items():
+            add_levels(source, self.levels, name, levels, found.end)
+        self.layout.notes.extend(message for message in found.totals if message not in self.layout.notes)
+        self.lines.append(json.dumps(Entry(folder, self.counts.rows, found.sizes, found.places)))
+        self.counts, self.known = self.counts + found.counts, found.known
+
+    def entries(self) -> Iterator[Entry]:
+        for folder, above, sizes, stored in map(json.loads, self.lines):
+            places = [Place(tuple(start), stop, own, Known(*known), crc) for start, stop, own, known, crc in stored]
+            yield Entry(folder, above, sizes, places)

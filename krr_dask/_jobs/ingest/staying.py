@@ -1,0 +1,56 @@
+"""Whether an input stays in place, to be read again on each pass, or is copied to the work folder."""
+
+import numpy as np
+
+from krr_dask._data.arrays import BLOCK_BYTES
+from krr_dask._data.location import Location
+from krr_dask._jobs.ingest.layout import Layout
+from krr_dask._jobs.ingest.source import Source
+from krr_dask._runtime.budget import Budget
+from krr_dask._tables.file import TableFile
+
+#: A smaller copy is worth its disk, since passes over it are quicker.
+_LARGE_COPY_BYTES = 1e9
+#: A task decodes a row group or a chunk from its start, so one that is larger when parsed would waste much of a pass.
+_LARGEST_STRIDE_BYTES = 64 * BLOCK_BYTES
+#: The part of the memory that open readers may take from the fit.
+_READERS_SHARE = 1 / 3
+
+
+def _columns(source: Source, layout: Layout) -> list[list[str]]:
+    return [source.require(layout), *(table.header.names for table in source.tables[1:])]
+
+
+def held_bytes(source: Source, layout: Layout) -> float:
+    """What the decoders of one task hold."""
+    tables = zip(source.tables, _columns(source, layout), strict=True)
+    return sum(max(file.held_bytes(names) for file in table.files) for table, names in tables)
+
+
+def reader_bytes(held: float) -> float:
+    """The decoders, and a block in the forms that it passes through."""
+    return held + 4 * BLOCK_BYTES
+
+
+def _stride(file: TableFile, names: list[str]) -> float:
+    """The most rows that must be decoded to reach one of them."""
+    if not (entries := file.entry_rows(names)):
+        return np.inf if file.row_count() else 0
+    return entries.step if isinstance(entries, range) else int(np.diff([*entries, file.row_count()]).max())
+
+
+def is_worth_leaving(source: Source, layout: Layout, folder: Location) -> bool:
+    """Whether the input is typed, can be entered anywhere, and would make a large copy."""
+    if source.reads_text:
+        return False
+    if source.table.row_count() * layout.row_bytes < min(_LARGE_COPY_BYTES, folder.free_bytes()):
+        return False
+    names = source.require(layout)
+    return all(_stride(file, names) * layout.row_bytes <= _LARGEST_STRIDE_BYTES for file in source.table.files)
+
+
+def stays_in_place(source: Source, layout: Layout, held: float, budget: Budget, folder: Location) -> bool:
+    room = budget.driver / budget.threads
+    if budget.workers:
+        room = min(budget.driver, budget.worker / budget.worker_threads)
+    return reader_bytes(held) <= _READERS_SHARE * room and is_worth_leaving(source, layout, folder)

@@ -1,0 +1,86 @@
+"""Input that the workers parse, and input too large to copy."""
+
+import os
+import shutil
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import datasets
+import numpy as np
+import psutil
+import pyarrow.csv
+import pyarrow.parquet as pq
+from harness import case, write_job
+
+MODEL = {"solver": "nystrom", "n_components": 1000, "gamma": 0.25, "alpha": 1.0}
+
+
+def shares(file, workers):
+    """CPU time of a job on a cluster whose scheduler is in this process. A small job first does the starting up."""
+    from distributed import LocalCluster
+
+    from krr_dask._jobs.batch import run_batch
+
+    def used():
+        return time.process_time(), sum(sum(own.cpu_times()[:2]) for own in psutil.Process().children(recursive=True))
+
+    options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
+    with LocalCluster(n_workers=workers, threads_per_worker=1, **options) as cluster:
+        joined = f"cluster.address={cluster.scheduler_address}"
+        run_batch([Path(file)], [joined, "data.train=head.csv"], force=True)
+        before, started = used(), time.perf_counter()
+        (outcome,) = run_batch([Path(file)], [joined], force=True)
+        driver, others = np.subtract(used(), before)
+    assert outcome.status == 0, outcome.summary
+    figures = {"driver_cpu": driver, "workers_cpu": others, "driver_share": driver / (driver + others)}
+    return {"seconds": time.perf_counter() - started, "stage_seconds": outcome.metrics.stage_seconds} | figures
+
+
+@case
+def driver_share(report):
+    """The driver's and scheduler's part of all CPU time: Nystrom on 3 million flights from CSV, on 4 workers."""
+    with tempfile.TemporaryDirectory() as folder:
+        table = pq.read_table(datasets.path("flights3m.parquet"))
+        pyarrow.csv.write_csv(table, f"{folder}/flights.csv")
+        pyarrow.csv.write_csv(table[::30], f"{folder}/head.csv")
+        file = write_job(folder, "job", {"train": "flights.csv", "target": "y", "test_fraction": 0.05}, MODEL)
+        found = report.run("krr_dask, 4 workers", shares, file=str(file), workers=4)
+    report.target("the driver's and scheduler's share", found["driver_share"], most=0.03)
+
+
+def scratch_and_time(file):
+    """Runs a job, and watches the size of its output folder."""
+    from krr_dask._jobs.batch import run_batch
+
+    sizes, finished, started = [0], threading.Event(), time.perf_counter()
+
+    def watch():
+        while not finished.wait(0.5):
+            with suppress(OSError):  # a checkpoint was replaced meanwhile
+                sizes.append(sum(path.stat().st_size for path in Path(file).with_suffix("").rglob("*")))
+
+    threading.Thread(target=watch, daemon=True).start()
+    (outcome,) = run_batch([Path(file)], [], force=True)
+    finished.set()
+    assert outcome.status == 0, outcome.summary
+    figures = {"scratch_gb": max(sizes) / 1e9, "stage_seconds": outcome.metrics.stage_seconds}
+    return {"seconds": time.perf_counter() - started, "n_train": outcome.metrics.n_train} | figures
+
+
+@case
+def billion_rows(report):
+    """3 million flights repeated as 333 Parquet files (or KRR_DASK_COPIES), read in place."""
+    copies = int(os.environ.get("KRR_DASK_COPIES", 333))
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "flights").mkdir()
+        for number in range(copies):
+            shutil.copyfile(datasets.path("flights3m.parquet"), f"{folder}/flights/{number}.parquet")
+        model = MODEL | {"alpha": float(copies), "tol": 1e-4, "memory_limit": "1.5GB"}
+        file = write_job(folder, "job", {"train": "flights", "target": "y"}, model)
+        found = report.run(f"krr_dask, {copies} copies", scratch_and_time, file=str(file))
+    report.target("seconds", found["seconds"], most=3600)
+    report.target("peak GB", found["peak_gb"], most=1.5)
+    report.target("scratch GB", found["scratch_gb"], most=1)
