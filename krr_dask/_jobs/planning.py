@@ -13,7 +13,9 @@ from krr_dask._jobs.cluster import local_size
 from krr_dask._jobs.config.job import Job
 from krr_dask._jobs.ingest.blocks import block_rows
 from krr_dask._jobs.ingest.parsing import Counts, parse
+from krr_dask._jobs.ingest.sections import is_large
 from krr_dask._jobs.ingest.source import Source
+from krr_dask._jobs.ingest.staying import held_bytes, stays_in_place
 from krr_dask._runtime.budget import PROCESS_BYTES, default_memory, parse_memory
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.opening import open_context
@@ -99,6 +101,8 @@ def _around_the_fit(job: Job, plan: Plan, source: Source) -> float:
     shape, share = plan.request.shape, job.keys.data.test_fraction or 0
     rows, cell = shape.rows / (1 - share), costs.TEXT_CELL if source.table.files[0].delimiter else costs.TYPED_CELL
     entry = costs.entry(shape.kernel.entry_seconds, shape.outputs) / plan.request.threads
+    if is_large(source, source.layout([])):
+        cell /= plan.request.threads
     reading = (shape.row_bytes / 8 + shape.outputs) * cell + shape.row_bytes * costs.SURVEY_BYTE / plan.request.threads
     return costs.JOB + rows * (reading + share * (costs.TEST_ROW + (plan.components or shape.rows) * entry))
 
@@ -158,4 +162,7 @@ def forecast(job: Job) -> Forecast:
         )
     chosen, refusal = (own, None) if isinstance(own, Plan) else (None, own)
     staged = data.rows.count * (data.rows.row_bytes + 24) / (1 - (job.keys.data.test_fraction or 0))
+    layout = source.layout([])
+    if stays_in_place(source, layout, held_bytes(source, layout), expected_budget(context, job).budget, job.work):
+        staged = 0
     return Forecast(data.rows.count, data.rows.features, staged, chosen, refusal, others, remark)

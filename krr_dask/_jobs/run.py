@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,9 +16,10 @@ from krr_dask._jobs import planning
 from krr_dask._jobs.config.idle import warn_of_idle_keys
 from krr_dask._jobs.config.job import Job
 from krr_dask._jobs.ingest.dataset import Dataset, make_dataset
-from krr_dask._jobs.ingest.readers import Readers, beside_readers
+from krr_dask._jobs.ingest.readers import Readers
 from krr_dask._jobs.ingest.reading import ingest
 from krr_dask._jobs.ingest.source import Source
+from krr_dask._jobs.ingest.staying import beside_readers
 from krr_dask._jobs.lease import Lease
 from krr_dask._jobs.outputs import finished, require_room
 from krr_dask._jobs.report.evaluate import Evaluation
@@ -127,10 +129,12 @@ def _read(base: Context, job: Job, inputs: Inputs, shared: Location) -> tuple[Da
     with base.checkpointed(shared / f"data-{inputs.content()}", keep=True) as context:
         train = ingest(context, inputs.train, context.scratch / "train")
         test = ingest(context, inputs.test, context.scratch / "test", train) if inputs.test else None
-        dataset = make_dataset(context, job.keys.data, job.keys.seed, train, test)
+        reader_bytes = max(data.reader_bytes for data in (train, test) if data)
+        with beside_readers(context, reader_bytes) as reading:
+            dataset = make_dataset(reading, job.keys.data, job.keys.seed, train, test)
     rows, tested = dataset.train.rows, f", testing on {dataset.test.count:,}" if dataset.test else ""
     _log.info("Training on %s rows of %s features%s.", f"{rows.count:,}", f"{rows.features:,}", tested)
-    return dataset, train.sizes.tolist(), max(data.reader_bytes for data in (train, test) if data)
+    return dataset, train.sizes.tolist(), reader_bytes
 
 
 def _train(context: Context, job: Job, data: Data, plan: Plan) -> Model:
@@ -251,11 +255,11 @@ def _write_records(job: Job, result: _Result, summary: Summary) -> None:
 def run_job(job: Job, inputs: Inputs, lease: Lease, shared: Location, shares_tiles: bool, notes: list[str]) -> Summary:
     """Fit, test and publish. Parsed data goes under ``shared``; ``notes`` gathers the warnings meanwhile."""
     identity, started = _identity(job, inputs), time.monotonic()
-    with open_context(job.settings.memory_limit, PROCESS_BYTES) as base:
+    with open_context(job.settings.memory_limit, PROCESS_BYTES) as base, ExitStack() as stack:
         base.runner.require(shared)
         base.runner.require(job.work)
         dataset, sizes, reader_bytes = _read(base, job, inputs, shared)
-        base = dataclasses.replace(base, budget=beside_readers(base.budget, reader_bytes))
+        base = stack.enter_context(beside_readers(base, reader_bytes))
         plans = planning.plan_job(base, job, dataset.train, inputs.train)
         plan, folder = _plan_and_folder(job, identity, dataset.train, plans, sizes)
         base = dataclasses.replace(base, shared_tiles=shared / f"tiles-{inputs.content()}" if shares_tiles else None)

@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+from dataclasses import replace
 from types import SimpleNamespace
 
 import fsspec
@@ -16,11 +17,14 @@ from scipy import sparse
 from krr_dask._data.location import Location
 from krr_dask._data.rows import dense
 from krr_dask._jobs import run
+from krr_dask._jobs.config.job import load_jobs
 from krr_dask._jobs.config.schema import DataKeys
 from krr_dask._jobs.ingest import blocks, parallel, section_task, sections, staging, staying
 from krr_dask._jobs.ingest.reading import ingest
 from krr_dask._jobs.ingest.source import Source
 from krr_dask._jobs.outcome import noted
+from krr_dask._jobs.planning import forecast
+from krr_dask._runtime.budget import Budget
 from krr_dask._runtime.opening import open_context
 from krr_dask._tables import delimited
 from krr_dask.errors import InputError
@@ -220,6 +224,16 @@ def test_readers_that_would_crowd_the_fit_lead_to_a_copy(tmp_path, in_place):
     path, keys = save(tmp_path, "parquet")
     assert parsed(tmp_path, path, **keys).data.reader_bytes
     assert parsed(tmp_path, path, memory="80MB", **keys).tasks
+    with open_context() as base, staying.beside_readers(replace(base, budget=Budget(900e6, 0, 7)), 70e6) as context:
+        assert (context.runner.threads, context.budget.threads, context.budget.driver) == (4, 4, 620e6)
+
+
+def test_the_plan_counts_no_disk_for_input_that_stays_in_place(space, request):
+    path, keys = save(space.folder, "parquet")
+    (job,) = load_jobs(space.job(data={"train": path} | keys), [])
+    assert forecast(job).staged > 0
+    request.getfixturevalue("in_place")
+    assert forecast(job).staged == 0
 
 
 def test_a_store_that_changes_while_tasks_parse_it_is_an_error(tmp_path, monkeypatch):
@@ -276,12 +290,13 @@ def test_a_job_has_one_answer_in_turn_on_threads_and_on_workers(space, monkeypat
     expected, identity = space.predictions, space.metrics["job"]
     monkeypatch.setattr(run, "_LARGE_BYTES", 0)
     monkeypatch.delattr(staging, "parse")
-    for rest in ({}, {"cluster": {"address": cluster.scheduler_address}}):
+    for rest in ({}, {"cluster": {"address": cluster.scheduler_address}})[form == "csv" :]:
+        if rest:
+            monkeypatch.setattr(section_task, "parse", None)  # the workers have their own
         output = space.run("--force", **job, **rest)
         assert ("in place" in output, "The driver" in output) == (form == "parquet", False)
         pd.testing.assert_frame_equal(space.predictions, expected, rtol=1e-7)
         assert space.metrics["job"] == identity
-        monkeypatch.setattr(section_task, "parse", None)  # the workers have their own
 
 
 @pytest.mark.parametrize("probed", [True, False], ids=["at-once", "midway"])

@@ -2,25 +2,15 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from krr_dask._data.sizes import size_text
-from krr_dask._runtime.budget import Budget
 from krr_dask._runtime.context import Context
 from krr_dask._tables.table import Table
 from krr_dask.errors import InputError
 
 _log = logging.getLogger("krr_dask")
 _UNSEEN = "Not every worker can read it"
-
-
-def beside_readers(budget: Budget, reader_bytes: float) -> Budget:
-    """What is left for a fit whose every thread keeps a reader of the input open."""
-    if not budget.workers:
-        return replace(budget, reserved=budget.reserved + budget.threads * reader_bytes)
-    taken = budget.worker_limit_for(budget.worker_threads * reader_bytes) - budget.worker_limit_for(0)
-    return replace(budget, reserved=budget.reserved + reader_bytes, worker_limit=budget.worker_limit - taken)
 
 
 def _seen(witnesses: list[Table]) -> bool:

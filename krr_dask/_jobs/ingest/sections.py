@@ -39,10 +39,6 @@ class Section:
         return not (extent := self.pieces[0].extent) or extent.start == 0
 
     @property
-    def weight(self) -> float:
-        return sum(piece.weight for piece in self.pieces)
-
-    @property
     def outline(self) -> list:
         return [[file, extent and [extent.start, extent.stop]] for file, extent, _ in self.pieces]
 

@@ -1,5 +1,9 @@
 """Whether an input stays in place, to be read again on each pass, or is copied to the work folder."""
 
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+
 import numpy as np
 
 from krr_dask._data.arrays import BLOCK_BYTES
@@ -7,6 +11,8 @@ from krr_dask._data.location import Location
 from krr_dask._jobs.ingest.layout import Layout
 from krr_dask._jobs.ingest.source import Source
 from krr_dask._runtime.budget import Budget
+from krr_dask._runtime.context import Context
+from krr_dask._runtime.runner import Runner
 from krr_dask._tables.file import TableFile
 
 #: A smaller copy is worth its disk, since passes over it are quicker.
@@ -50,7 +56,22 @@ def is_worth_leaving(source: Source, layout: Layout, folder: Location) -> bool:
 
 
 def stays_in_place(source: Source, layout: Layout, held: float, budget: Budget, folder: Location) -> bool:
-    room = budget.driver / budget.threads
-    if budget.workers:
-        room = min(budget.driver, budget.worker / budget.worker_threads)
+    room = min(budget.driver, budget.worker / budget.worker_threads) if budget.workers else budget.driver
     return reader_bytes(held) <= _READERS_SHARE * room and is_worth_leaving(source, layout, folder)
+
+
+@contextmanager
+def beside_readers(context: Context, each: float) -> Iterator[Context]:
+    """With what is left once every thread keeps a reader of this size. Local threads are cut to those that fit."""
+    budget = context.budget
+    if not each:
+        yield context
+    elif budget.workers:
+        taken = budget.worker_limit_for(budget.worker_threads * each) - budget.worker_limit_for(0)
+        left = replace(budget, reserved=budget.reserved + each, worker_limit=budget.worker_limit - taken)
+        yield replace(context, budget=left)
+    else:
+        threads = int(np.clip(_READERS_SHARE * budget.driver // each, 1, budget.threads))
+        left = replace(budget, threads=threads, reserved=budget.reserved + threads * each)
+        with closing(Runner(threads)) as runner:  # the readers end with its threads
+            yield replace(context, runner=runner, budget=left)
