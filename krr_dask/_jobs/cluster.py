@@ -18,12 +18,31 @@ from krr_dask.errors import ClusterError, InputError
 _log = logging.getLogger("krr_dask")
 #: Queues are slow, but a scheduler that is up answers at once.
 _CONNECT_SECONDS = 60
+#: Dask's watching of itself takes a twentieth of a core in the driver, for a dashboard that a job does not open.
+_UNWATCHED = {
+    "distributed.admin.tick.interval": "500ms",
+    "distributed.admin.system-monitor.interval": "5s",
+    "distributed.admin.system-monitor.gil.enabled": False,
+    "distributed.worker.profile.enabled": False,
+}
 
 
 def local_size(keys: ClusterKeys) -> tuple[int, int]:
     """Workers, and threads in each."""
     threads = keys.threads_per_worker or 1
     return keys.workers or max(1, local_threads() // threads), threads
+
+
+def _unwatched(keys: ClusterKeys) -> dict[str, Any]:
+    """Dask settings for a plain local cluster. Those that the user has changed are left alone."""
+    if keys.manager or keys.options:
+        return {}
+    defaults = dask.config.merge(*dask.config.defaults)
+    return {
+        key: value
+        for key, value in _UNWATCHED.items()
+        if dask.config.get(key, None) == dask.config.get(key, None, config=defaults)
+    }
 
 
 def _start(keys: ClusterKeys) -> Any:
@@ -79,6 +98,7 @@ def connected(keys: ClusterKeys | None) -> Iterator[None]:
         stack.enter_context(dask.config.set({"krr-dask.wait": wait}))
         cluster = None
         if keys.address is None:
+            stack.enter_context(dask.config.set(_unwatched(keys)))
             cluster = _start(keys)
             stack.callback(_close, cluster)
             if keys.manager and keys.workers:

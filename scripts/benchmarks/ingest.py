@@ -20,19 +20,17 @@ MODEL = {"solver": "nystrom", "n_components": 1000, "gamma": 0.25, "alpha": 1.0}
 
 def shares(file, workers):
     """CPU time of a job on a cluster whose scheduler is in this process. A small job first does the starting up."""
-    from distributed import LocalCluster
-
     from krr_dask._jobs.batch import run_batch
+    from krr_dask._jobs.cluster import connected
+    from krr_dask._jobs.config.schema import ClusterKeys
 
     def used():
         return time.process_time(), sum(sum(own.cpu_times()[:2]) for own in psutil.Process().children(recursive=True))
 
-    options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
-    with LocalCluster(n_workers=workers, threads_per_worker=1, **options) as cluster:
-        joined = f"cluster.address={cluster.scheduler_address}"
-        run_batch([Path(file)], [joined, "data.train=head.csv"], force=True)
+    with connected(ClusterKeys.checked({"workers": workers})):
+        run_batch([Path(file)], ["data.train=head.csv"], force=True)
         before, started = used(), time.perf_counter()
-        (outcome,) = run_batch([Path(file)], [joined], force=True)
+        (outcome,) = run_batch([Path(file)], [], force=True)
         driver, others = np.subtract(used(), before)
     assert outcome.status == 0, outcome.summary
     figures = {"driver_cpu": driver, "workers_cpu": others, "driver_share": driver / (driver + others)}

@@ -1,6 +1,10 @@
+import dask
+import distributed
 import pytest
 
+from krr_dask._jobs.cluster import connected
 from krr_dask._jobs.config.job import load_jobs
+from krr_dask._jobs.config.schema import ClusterKeys
 from krr_dask.errors import InputError
 
 JOB = "data:\n  train: d.csv\n  target: 2020\nmodel:\n  lam: 1e-6\n  gamma: 1\noutput: out\n"
@@ -91,3 +95,10 @@ def test_the_file_is_still_blamed_for_its_own_faults(tmp_path):
         load(tmp_path, JOB.replace("1e-6", "much"), "model.gamma=2")
     with pytest.raises(InputError, match="line 9: model.gamma"):
         load(tmp_path, JOB + "sweep:\n  model.gamma: [1, wide]\n")
+
+
+def test_a_local_cluster_watches_itself_less_unless_the_user_chose_how_often():
+    with dask.config.set({"distributed.admin.tick.interval": "30ms"}), connected(ClusterKeys.checked({"workers": 1})):
+        (found,) = distributed.get_client().run(dask.config.get, "distributed.admin").values()
+    assert (found["tick"]["interval"], found["system-monitor"]["interval"]) == ("30ms", "5s")
+    assert dask.config.get("distributed.admin.system-monitor.interval") != "5s"
