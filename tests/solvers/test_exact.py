@@ -173,6 +173,7 @@ def test_a_linear_term_with_one_far_value_is_right_or_says_so(kernel, solver, fa
     assert np.abs(found - expected).max() < 1e-4 or (far > 1e9 and caught)
 
 
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_an_ordinary_offset_leaves_a_composed_kernel_where_it_is_and_a_huge_one_is_reported():
     X, y = smooth_data(100)
     model = KernelRidge(kernel=2 * kernels.Linear(), fit_intercept=True).fit(X + [0, 0, 0, 2015], y)
