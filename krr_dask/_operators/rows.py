@@ -87,7 +87,7 @@ class RowStore:
     def shards(self) -> list[list[int]]:
         """The occupied blocks in runs, one for each task. A cluster's tasks cost the driver time, so it gets few."""
         numbers, threads = self.occupied, self.tasks.threads
-        count = threads * max(2, -(-len(numbers) // (threads * _SHARD_BLOCKS))) if self.tasks.remote else len(numbers)
+        count = threads * -(-len(numbers) // (threads * _SHARD_BLOCKS)) if self.tasks.remote else len(numbers)
         return [run.tolist() for run in np.array_split(np.array(numbers), min(count, len(numbers)))]
 
     def restricted(self, mask: Array) -> "RowStore":

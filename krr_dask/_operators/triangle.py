@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Protocol
 
@@ -17,6 +18,10 @@ from krr_dask._types import Array, Matrix
 _CLUSTER_TASKS_PER_THREAD, _CLUSTER_TASK_SECONDS = 4, 15.0
 #: A block as a task reaches it, and the rows of it that take part.
 Handle = tuple[Any, Array | None]
+#: The rows of some vectors that belong to each of some blocks.
+Parts = dict[int, Array]
+#: Workers fetch a product's vectors from each other in runs of about this size.
+_RUN_BYTES = 1 << 20
 
 
 class Tiles(Protocol):
@@ -34,8 +39,9 @@ def _by_number(tiles: Tiles, handles: list[list[Any]]) -> Callable[[int, int], T
     return lambda i, j: tiles(i, j, blocks[i], blocks[j])
 
 
-def _product_task(tiles: Tiles, handles: list[list[Any]], pairs: Array, vectors: dict[int, Array]) -> dict[int, Array]:
-    tile, out = _by_number(tiles, handles), {number: np.zeros(vector.shape) for number, vector in vectors.items()}
+def _product_task(tiles: Tiles, handles: list[list[Any]], pairs: Array, parts: list[Parts]) -> Parts:
+    tile, vectors = _by_number(tiles, handles), ChainMap(*parts)
+    out = {number: np.zeros(vectors[number].shape) for number, *_ in handles}
     for i, j in pairs.tolist():
         if i == j:
             out[i] += tile(i, j).symmetric_product(vectors[i])
@@ -44,6 +50,10 @@ def _product_task(tiles: Tiles, handles: list[list[Any]], pairs: Array, vectors:
             out[i] += forward
             out[j] += backward
     return out
+
+
+def _added(first: Parts, second: Parts) -> Parts:
+    return first | {number: first[number] + part if number in first else part for number, part in second.items()}
 
 
 def _tile_task(tiles: Tiles, handles: list[list[Any]], i: int, j: int) -> Array:
@@ -70,18 +80,29 @@ class Triangle(Operator):
         owner = ((np.cumsum(work) - work / 2) * task_count(seconds, runner.threads, most) / work.sum()).astype(int)
         return iter(np.split(pairs, np.flatnonzero(np.diff(owner)) + 1))
 
+    def _shared(self, parts: Parts) -> dict[int, Any]:
+        """For each block, a run of the parts that holds its own."""
+        numbers, shared = list(parts), dict[int, Any]()
+        for run in spans(len(numbers), max(1, _RUN_BYTES // max(part.nbytes for part in parts.values()))):
+            shared |= dict.fromkeys(numbers[run], self.rows.tasks.share({i: parts[i] for i in numbers[run]}))
+        return shared
+
     def product(self, vectors: Array, accuracy: float = EXACT) -> Array:
         out, slices, tiles = np.zeros(vectors.shape), self.rows.slices, self._tiles(accuracy)
         if out.size == 0:
             return out
+        runner, parts = self.rows.tasks, {i: vectors[slices[i]] for i in self.rows.occupied}
+        # Where the workers have room, the driver sends the vectors once and receives a few sums, however many they are.
+        pooled = runner.pools(4 * vectors.nbytes)
+        runs = self._shared(parts) if pooled else {i: {i: part} for i, part in parts.items()}
 
         def task(pairs: Array) -> tuple:
             numbers = np.unique(pairs).tolist()
-            return tiles, self.rows.handles(numbers), pairs, {i: vectors[slices[i]] for i in numbers}
+            return tiles, self.rows.handles(numbers), pairs, list({id(runs[i]): runs[i] for i in numbers}.values())
 
-        groups = self._groups(self.pass_seconds(accuracy, vectors.shape[1]))
-        for part in self.rows.tasks.stream(_product_task, map(task, groups)):
-            for number, values in part.items():
+        tasks = map(task, self._groups(self.pass_seconds(accuracy, vectors.shape[1])))
+        for total in runner.subtotals(_product_task, tasks, _added) if pooled else runner.stream(_product_task, tasks):
+            for number, values in total.items():
                 out[slices[number]] += values
         return out
 

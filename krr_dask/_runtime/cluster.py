@@ -2,18 +2,22 @@
 
 import functools
 import importlib.metadata
+import itertools
 import math
+import operator
 import os
 import sys
 import time
 import uuid
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
+import dask
 import distributed
 from dask.sizeof import sizeof
 
@@ -70,18 +74,30 @@ def _unseen(location: Location) -> str:
 
 
 @dataclass(frozen=True)
+class _Slot:
+    """Stands for one of a task's dependencies."""
+
+    number: int
+
+
+def _rebuilt(value: Any, leaf: Callable[[Any], Any]) -> Any:
+    return type(value)(_rebuilt(item, leaf) for item in value) if type(value) in (list, tuple) else leaf(value)
+
+
+@dataclass(frozen=True)
 class _Task:
-    """Wraps the function so that Dask does not look inside it."""
+    """A function with its arguments, which Dask would otherwise search item by item."""
 
     function: Callable[..., Any]
+    arguments: tuple
     versions: tuple[tuple[str, str], ...]
     probes: tuple[Location, ...]
 
-    def __call__(self, *packed: list[Any]) -> Any:
-        """One list of arguments. Another release may pass them otherwise, and must get as far as the check."""
+    def __call__(self, inputs: list[Any]) -> Any:
+        """A task from another release may hold other fields, and must get as far as the check."""
         _check_worker(self.versions, self.probes)
         with serial_blas():
-            return self.function(*packed[0])
+            return self.function(*_rebuilt(self.arguments, lambda v: inputs[v.number] if type(v) is _Slot else v))
 
 
 @dataclass
@@ -172,26 +188,38 @@ class ClusterRunner(Runner):
         self._result_bytes = math.inf
         return super().stream(function, tasks, window)
 
-    def _resolved(self, value: Any) -> Any:
-        """Blocks of a Dask array are computed by the cluster, near their inputs."""
-        if isinstance(value, GraphBlock):
-            return self._client.get(value.graph, value.key, sync=False)
-        return type(value)(map(self._resolved, value)) if type(value) in (list, tuple) else value
+    def _call(self, function: Callable[..., Any], arguments: tuple) -> tuple[_Task, list[Any]]:
+        """The task and its dependencies. Blocks of a Dask array are computed by the cluster, near their inputs."""
+        inputs: list[Any] = []
 
-    def _send(self, task: _Task, tasks: list[tuple]) -> list[Any]:
+        def slotted(value: Any) -> Any:
+            if isinstance(value, GraphBlock):
+                value = self._client.get(value.graph, value.key, sync=False)
+            if not isinstance(value, distributed.Future):
+                return value
+            inputs.append(value)
+            return _Slot(len(inputs) - 1)
+
+        return _Task(function, _rebuilt(arguments, slotted), _versions(), tuple(self._probes.values())), inputs
+
+    def _send(self, function: Callable[..., Any], tasks: list[tuple], seats: Iterable[str] = ()) -> list[Any]:
         """Tasks that go together cost the scheduler a fraction of what they would one by one."""
-        keys = [f"krr{task.function.__name__}-{uuid.uuid4().hex}" for _ in tasks]
-        with warnings.catch_warnings():
+        calls, inputs = zip(*(self._call(function, own) for own in tasks), strict=True)
+        keys = [f"krr{function.__name__}-{uuid.uuid4().hex}" for _ in tasks]
+        wishes = {key: [seat] for key, seat in zip(keys, seats, strict=False)}
+        placed = dask.annotate(workers=wishes.get, allow_other_workers=True) if wishes else nullcontext()
+        with warnings.catch_warnings(), placed:
             warnings.filterwarnings("ignore", "Sending large graph")
-            return self._client.map(task, [self._resolved(list(own)) for own in tasks], key=keys)
+            return self._client.map(operator.call, calls, inputs, key=keys, pure=False)
 
-    def _submit(self, function: Callable[..., Any], tasks: list[tuple]) -> list[_Submitted]:
-        task = _Task(function, _versions(), tuple(self._probes.values()))
+    def _submit(self, function: Callable[..., Any], tasks: list[tuple], spread: bool = False) -> list[_Submitted]:
+        """Dask gives a task to a worker that holds some of its data, though others idle. ``spread`` deals them out."""
 
         def again(arguments: tuple) -> Any:
-            return self._send(task, [arguments])[0]
+            return self._send(function, [arguments])[0]
 
-        futures = [future for batch in _batches(tasks) for future in self._send(task, batch)]
+        seats = itertools.cycle(self._watch.seats if spread else ())
+        futures = [future for batch in _batches(tasks) for future in self._send(function, batch, seats)]
         return [_Submitted(future, functools.partial(again, own)) for future, own in zip(futures, tasks, strict=True)]
 
     async def _fetch(self, future: Any) -> Any:
@@ -235,15 +263,32 @@ class ClusterRunner(Runner):
             return self._client.sync(self._fetch, futures, callback_timeout=max(self._wait, 60))
         return [self._result(own) for own in submitted]
 
-    def reduce(self, function: Callable[..., Any], tasks: Iterable[tuple], merge: Callable[[Any, Any], Any]) -> Any:
-        level = self._submit(function, list(tasks))
+    def _tree(self, level: list[_Submitted], merge: Callable[[Any, Any], Any]) -> _Submitted:
         while len(level) > 1:
             futures = [submitted.future for submitted in level]
             level = self._submit(_merged, [(merge, futures[part]) for part in spans(len(futures), _FAN_IN)])
-        return self._result(level[0])
+        return level[0]
 
-    def hold(self, function: Callable[..., Any], tasks: Iterable[tuple]) -> list[Any]:
-        return [self._finish(submitted, fetch=False) for submitted in self._submit(function, list(tasks))]
+    def reduce(self, function: Callable[..., Any], tasks: Iterable[tuple], merge: Callable[[Any, Any], Any]) -> Any:
+        return self._result(self._tree(self._submit(function, list(tasks)), merge))
+
+    def pools(self, size: float) -> bool:
+        return size <= _BACKLOG_SHARE * self.worker_memory
+
+    def subtotals(
+        self, function: Callable[..., Any], tasks: Iterable[tuple], merge: Callable[[Any, Any], Any]
+    ) -> Iterator[Any]:
+        """A sum that is lost with its worker is one task's work for each thread."""
+        tasks, pending, wave = iter(tasks), deque[_Submitted](), self.threads
+        while True:
+            while len(pending) < _BACKLOG_PER_THREAD and (own := list(itertools.islice(tasks, wave))):
+                pending.append(self._tree(self._submit(function, own, spread=True), merge))
+            if not pending:
+                return
+            yield self._result(pending.popleft())
+
+    def hold(self, function: Callable[..., Any], tasks: Iterable[tuple], spread: bool = False) -> list[Any]:
+        return [self._finish(submitted, fetch=False) for submitted in self._submit(function, list(tasks), spread)]
 
     def share(self, value: Any) -> Any:
         return self._submit(_identity, [(value,)])[0].future

@@ -70,8 +70,21 @@ class Runner:
         """The results merged in order, so that only their total reaches the driver. ``merge`` changes neither part."""
         return functools.reduce(merge, self.stream(function, tasks))
 
-    def hold(self, function: Callable[..., Any], tasks: Iterable[tuple]) -> list[Any]:
-        """Like ``map``, but the results stay where they were made. Pass what it returns to later tasks."""
+    def pools(self, size: float) -> bool:
+        """Whether each worker has room, beyond any plan, for this many bytes that tasks share or add up."""
+        return False
+
+    def subtotals(
+        self, function: Callable[..., Any], tasks: Iterable[tuple], merge: Callable[[Any, Any], Any]
+    ) -> Iterator[Any]:
+        """Like ``stream``, but a cluster first merges the results of tasks that run at the same time."""
+        return self.stream(function, tasks)
+
+    def hold(self, function: Callable[..., Any], tasks: Iterable[tuple], spread: bool = False) -> list[Any]:
+        """Like ``map``, but the results stay where they were made. Pass what it returns to later tasks.
+
+        With ``spread`` the threads take the tasks in turn, wherever their arguments lie.
+        """
         return self.map(function, tasks)
 
     def share(self, value: Any) -> Any:

@@ -18,6 +18,8 @@ class Watch:
     def __init__(self, client: Any, wait: float) -> None:
         self._client, self._wait = client, wait
         self.workers, self.threads, self.worker_memory, self.surveyed_at = 0, 0, _AMPLE_BYTES, 0.0
+        #: The address of each working thread's worker, in an order that lasts.
+        self.seats: list[str] = []
         self._beat = (-1.0, 0.0)
         self._states: dict[str, str] = {}
         self._busy: set[str] = set()
@@ -51,9 +53,10 @@ class Watch:
             for address, worker in workers.items()
             if self._states[address] != _SILENT and worker["metrics"].get("task_counts", {}).get("executing")
         }
-        if working := [workers[address] for address, state in self._states.items() if state == "running"]:
-            self.workers, self.threads = len(working), sum(worker["nthreads"] for worker in working)
-            self.worker_memory = min(worker["memory_limit"] or _AMPLE_BYTES for worker in working)
+        if working := {address: workers[address] for address, state in self._states.items() if state == "running"}:
+            self.seats = [address for address in sorted(working) for _ in range(working[address]["nthreads"])]
+            self.workers, self.threads = len(working), len(self.seats)
+            self.worker_memory = min(worker["memory_limit"] or _AMPLE_BYTES for worker in working.values())
         return bool(working)
 
     def await_worker(self) -> None:

@@ -1,9 +1,34 @@
 """Nystrom with so many centres that the m x m work matters most."""
 
-from contenders import ours
-from harness import case
+from contenders import load, ours
+from harness import case, has_peer, rmse, timed
 
 SETTINGS = {"solver": "nystrom", "alpha": 1, "gamma": 0.25, "tol": 1e-3, "fit_intercept": True}
+
+
+def falkon(data, centres, steps, memory):
+    """In float32 without KeOps, which is its quickest on a CPU."""
+    import falkon
+    import torch
+
+    X, y, X_test, y_test = (torch.from_numpy(values).float() for values in load(data))
+    options = falkon.FalkonOptions(use_cpu=True, keops_active="no", max_cpu_mem=memory)
+    kernel = falkon.kernels.GaussianKernel((2 * SETTINGS["gamma"]) ** -0.5, opt=options)
+    model = falkon.Falkon(kernel, SETTINGS["alpha"] / len(X), centres, maxiter=steps, seed=0, options=options)
+    seconds, _ = timed(lambda: model.fit(X, y[:, None]))
+    return {"seconds": seconds, "rmse": rmse(model.predict(X_test)[:, 0].numpy(), y_test.numpy())}
+
+
+@case
+def falkon_centres(report):
+    """200,000 flights by 10,000 centres beside Falkon, if that is installed."""
+    if has_peer("falkon"):
+        data = "flights3m", 200_000
+        own = report.run("krr_dask", ours, data=data, n_components=10_000, **SETTINGS)
+        peer = report.run("Falkon, 10 steps", falkon, data=data, centres=10_000, steps=10, memory=1e9)
+        report.target("speed over Falkon", peer["seconds"] / own["seconds"], least=2)
+        report.target("RMSE over Falkon's", own["rmse"] / peer["rmse"], most=1)
+        report.target("memory over Falkon's", own["peak_gb"] / peer["peak_gb"], most=1)
 
 
 @case

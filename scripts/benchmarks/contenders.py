@@ -43,8 +43,8 @@ def warm_up():
     import krr_dask
 
     X = np.random.default_rng(0).normal(size=(400, 4))
-    for solver in ("cg", "nystrom"):
-        krr_dask.KernelRidge(kernel="rbf", solver=solver, route="cg", n_components=20).fit(X, X[:, 0]).predict(X)
+    for settings in ({"solver": "cg"}, {"solver": "nystrom", "route": "cg", "n_components": 20}):
+        krr_dask.KernelRidge(kernel="rbf", **settings).fit(X, X[:, 0]).predict(X)
 
 
 def scored(model, X, y):

@@ -2,7 +2,7 @@
 
 import numpy as np
 from contenders import ONE_THREAD, fitted, load, ours
-from harness import case, rmse, timed
+from harness import case, has_peer, rmse, timed
 
 KIN40K = {"alpha": 0.01, "gamma": 0.15}
 KIN40K_25K = {"data": ("kin40k", 25_600, 5000), **KIN40K}
@@ -38,6 +38,27 @@ def scikit_learn_matern(data, alpha, length_scale):
     return {"seconds": seconds, "rmse": rmse(predicted, y_test)}
 
 
+def torch_cholesky(data, alpha, gamma):
+    """In float64 and in place, on the MKL that PyTorch brings."""
+    import torch
+
+    X, y, X_test, y_test = map(torch.from_numpy, load(data))
+
+    def kernel(rows):
+        norms = -gamma * (rows**2).sum(dim=1, keepdim=True)
+        return torch.addmm(-gamma * (X**2).sum(dim=1), rows, X.T, alpha=2 * gamma).add_(norms).exp_()
+
+    def fit():
+        K = kernel(X).T
+        K.diagonal().add_(alpha)
+        factor = torch.linalg.cholesky(K, out=K)
+        half = torch.linalg.solve_triangular(factor, y.double()[:, None], upper=False)
+        return torch.linalg.solve_triangular(factor.T, half, upper=True)[:, 0]
+
+    seconds, coefficients = timed(fit)
+    return {"seconds": seconds, "rmse": rmse((kernel(X_test) @ coefficients).numpy(), y_test.numpy())}
+
+
 @case
 def exact_12k(report):
     """kin40k at 12,000 rows, beside scikit-learn and himalaya; in full precision, and to four digits of the RMSE."""
@@ -67,6 +88,16 @@ def exact_25k_peer(report):
     peer = report.run("scikit-learn, one thread", scikit_learn, ONE_THREAD, **KIN40K_25K)
     report.target("RMSE less scikit-learn's", abs(own["rmse"] - peer["rmse"]), most=1e-5)
     report.target("speed over scikit-learn", peer["seconds"] / own["seconds"], least=20)
+
+
+@case
+def exact_25k_torch(report):
+    """The same beside a dense Cholesky factorisation in PyTorch, if that is installed."""
+    if has_peer("torch"):
+        own = report.run("krr_dask", ours, repeats=2, **KIN40K_25K)
+        peer = report.run("PyTorch, dense", torch_cholesky, **KIN40K_25K)
+        report.target("RMSE less PyTorch's", abs(own["rmse"] - peer["rmse"]), most=1e-5)
+        report.target("speed over PyTorch", peer["seconds"] / own["seconds"], least=11)
 
 
 @case

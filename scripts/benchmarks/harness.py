@@ -1,5 +1,6 @@
 """Each contender runs in a process of its own, so that its peak memory is its own."""
 
+import importlib.util
 import json
 import os
 import subprocess
@@ -18,6 +19,13 @@ def case(function):
     """Register a benchmark: a function of a ``Report``."""
     CASES[function.__name__] = function
     return function
+
+
+def has_peer(module):
+    """Peers that are hard to install are used only where they can be imported."""
+    if not (found := importlib.util.find_spec(module) is not None):
+        print(f"  skipped: {module} is not installed", flush=True)
+    return found
 
 
 def rmse(predicted, actual):
@@ -84,7 +92,7 @@ class Report:
         metrics = json.loads((file.with_suffix("") / "metrics.json").read_text())
         scores = {name: value for name, value in metrics.get("test", {}).items() if isinstance(value, float)}
         facts = {
-            name: metrics[name]
+            name: metrics.get(name)
             for name in ("n_train", "iterations", "residual", "preconditioner_rank", "stage_seconds")
         }
         return self.add(label, seconds=seconds, peak_gb=peak, **facts, **scores)

@@ -13,7 +13,7 @@ import numpy as np
 import psutil
 import pyarrow.csv
 import pyarrow.parquet as pq
-from harness import case, write_job
+from harness import case, rmse, write_job
 
 MODEL = {"solver": "nystrom", "n_components": 1000, "gamma": 0.25, "alpha": 1.0}
 
@@ -38,7 +38,7 @@ def shares(file, workers):
 
 
 @case
-def driver_share(report):
+def driver_from_csv(report):
     """The driver's and scheduler's part of all CPU time: Nystrom on 3 million flights from CSV, on 4 workers."""
     with tempfile.TemporaryDirectory() as folder:
         table = pq.read_table(datasets.path("flights3m.parquet"))
@@ -65,20 +65,33 @@ def scratch_and_time(file):
     finished.set()
     assert outcome.status == 0, outcome.summary
     figures = {"scratch_gb": max(sizes) / 1e9, "stage_seconds": outcome.metrics.stage_seconds}
-    return {"seconds": time.perf_counter() - started, "n_train": outcome.metrics.n_train} | figures
+    return {
+        "seconds": time.perf_counter() - started,
+        "n_train": outcome.metrics.n_train,
+        "iterations": outcome.metrics.iterations,
+    } | figures
 
 
 @case
 def billion_rows(report):
-    """3 million flights repeated as 333 Parquet files (or KRR_DASK_COPIES), read in place."""
-    copies = int(os.environ.get("KRR_DASK_COPIES", 333))
+    """3 million flights repeated as 333 Parquet files (or KRR_DASK_COPIES), read in place, beside one copy."""
+    from krr_dask import load_model
+
+    copies, source = int(os.environ.get("KRR_DASK_COPIES", 333)), datasets.path("flights3m.parquet").absolute()
+    rows = pq.read_table(source)[::2000].to_pandas()
+    y, X = rows.pop("y"), rows.astype(float)
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "flights").mkdir()
         for number in range(copies):
-            shutil.copyfile(datasets.path("flights3m.parquet"), f"{folder}/flights/{number}.parquet")
-        model = MODEL | {"alpha": float(copies), "tol": 1e-4, "memory_limit": "1.5GB"}
+            shutil.copyfile(source, f"{folder}/flights/{number}.parquet")
+        np.save(f"{folder}/centres.npy", X.sample(1000, random_state=0))
+        model = MODEL | {"centers": "centres.npy", "memory_limit": "1.5GB"}
+        report.job("krr_dask, one copy", write_job(folder, "one", {"train": source, "target": "y"}, model))
+        model |= {"alpha": float(copies), "tol": 1e-4}
         file = write_job(folder, "job", {"train": "flights", "target": "y"}, model)
         found = report.run(f"krr_dask, {copies} copies", scratch_and_time, file=str(file))
+        one, many = (load_model(f"{folder}/{name}/model.zarr").predict(X) for name in ("one", "job"))
+    report.target("difference from one copy, over y's deviation", rmse(one, many) / y.std(), most=1e-3)
     report.target("seconds", found["seconds"], most=3600)
     report.target("peak GB", found["peak_gb"], most=1.5)
     report.target("scratch GB", found["scratch_gb"], most=1)

@@ -24,6 +24,7 @@ for module in (
     "costs",
     "driver",
     "centres",
+    "ingest",
 ):
     importlib.import_module(module)
 

@@ -1,6 +1,7 @@
 """Real worker processes, on loopback."""
 
 import datetime
+import operator
 import os
 import signal
 import time
@@ -10,9 +11,10 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, get_worker
 
 from krr_dask import KernelClassifier, KernelRidge, KernelRidgeCV
+from krr_dask._operators import triangle
 from krr_dask._operators.direct import Direct
 from krr_dask._operators.rows import RowStore
 from krr_dask._runtime import passes
@@ -66,29 +68,60 @@ def test_worker_processes_give_the_threads_answers():
         assert all(client.run(lambda dask_worker: dask_worker.state.executed_count > 50).values())
 
 
-def test_the_vectors_sent_in_a_long_pass_grow_as_the_rows_do(monkeypatch):
+@pytest.mark.parametrize("pooled", [True, False])
+def test_a_product_moves_a_few_vectors_through_the_driver_however_it_is_cut(monkeypatch, pooled):
     monkeypatch.setattr(passes, "TASK_SECONDS", 2e-4)
-    points, sent = np.random.default_rng(0).normal(size=(8000, 6)), {2000: 0, 8000: 0}
+    monkeypatch.setattr(triangle, "_RUN_BYTES", 20_000)
+    points, moved = np.random.default_rng(0).normal(size=(8000, 6)), {"sent": 0, "received": 0}
+
+    def entries(value):
+        if isinstance(value, dict):
+            return sum(map(len, value.values()))
+        return sum(map(entries, value)) if isinstance(value, list | tuple) else 0
+
     with (
-        LocalCluster(n_workers=2, threads_per_worker=1, **LOOPBACK) as cluster,
+        LocalCluster(n_workers=2, threads_per_worker=6, processes=False, protocol="tcp://", **LOOPBACK) as cluster,
         Client(cluster),
         open_context() as context,
     ):
-        stream = context.runner.stream
+        runner = context.runner
+        submit, result = runner._submit, runner._result
 
-        def counted(function, tasks):
-            tasks = list(tasks)
-            sent[rows] += sum(len(vector) for task in tasks for vector in task[3].values())
-            return stream(function, tasks)
+        def sending(function, tasks, spread=False):
+            moved["sent"] += entries(tasks)
+            return submit(function, tasks, spread)
 
-        monkeypatch.setattr(context.runner, "stream", counted)
-        for rows in sent:
-            own = points[:rows]
-            found = Direct(bind(GaussianKernel(1.0), Space(6)), RowStore.in_memory(context.runner, own, 125)).product(
-                own[:, :1]
-            )
-            np.testing.assert_allclose(found[:50], rbf(own[:50], own, 0.5) @ own[:, :1], atol=1e-11)
-    assert 0 < sent[8000] < 5 * sent[2000]
+        def receiving(future):
+            moved["received"] += entries(value := result(future))
+            return value
+
+        monkeypatch.setattr(runner, "_submit", sending)
+        monkeypatch.setattr(runner, "_result", receiving)
+        if not pooled:
+            monkeypatch.setattr("krr_dask._runtime.cluster._BACKLOG_SHARE", 1e-9)
+        found = Direct(bind(GaussianKernel(1.0), Space(6)), RowStore.in_memory(runner, points, 125)).product(
+            points[:, :1]
+        )
+    np.testing.assert_allclose(found[::40], rbf(points[::40], points, 0.5) @ points[:, :1], atol=1e-11)
+    if pooled:
+        assert moved["sent"] == 8000 and moved["received"] <= 3.5 * 8000
+    else:  # the workers have no room for whole vectors
+        assert 6 * 8000 < moved["sent"] == moved["received"] < 16 * 8000
+
+
+def worker_address(_):
+    return [get_worker().address]
+
+
+def test_tasks_that_share_their_data_are_dealt_out_to_every_worker():
+    with (
+        dask.config.set({"distributed.scheduler.work-stealing": False}),
+        LocalCluster(n_workers=4, threads_per_worker=1, processes=False, protocol="tcp://", **LOOPBACK) as cluster,
+        Client(cluster),
+        open_context() as context,
+    ):
+        first, second = context.runner.subtotals(worker_address, [(context.runner.share(X),)] * 8, operator.add)
+    assert first == second and len(set(first)) == 4
 
 
 def test_a_factor_on_workers_is_the_threads_factor_and_sends_the_driver_one_sum_a_panel(monkeypatch):
@@ -109,7 +142,7 @@ def test_a_factor_on_workers_is_the_threads_factor_and_sends_the_driver_one_sum_
         fetch = context.runner._fetch
         monkeypatch.setattr(context.runner, "_fetch", lambda own: fetched.append(np.size(own)) or fetch(own))
         factor = grown(context.runner)
-        assert fetched == [6, 1, 6, 1]  # the diagonal, a sum, the pivots' rows, a sum
+        assert fetched == [3, 1, 3, 1]  # the diagonal, a sum, the pivots' rows, a sum
         F = factor.product(np.eye(80))
         np.testing.assert_allclose(F, grown(context.runner.local).product(np.eye(80)), atol=1e-9)
         np.testing.assert_allclose(factor.transposed_product(F), F.T @ F, atol=1e-8)

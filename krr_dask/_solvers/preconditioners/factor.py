@@ -108,7 +108,8 @@ class LowRankFactor:
         pivots = rows.take(recipe.index[order])[np.argsort(order)]
         extension = runner.share(Extension(self._kernel, pivots, recipe, folder, resident))
         shards = list(zip(self._shards, self._panels, strict=True))
-        made = runner.hold(panels.new_panel, ((extension, rows.handles(i), self._scales(i), own) for i, own in shards))
+        tasks = ((extension, rows.handles(i), self._scales(i), own) for i, own in shards)
+        made = runner.hold(panels.new_panel, tasks, spread=self.rank == 0)
         self._panels = [[*own, panel] for own, panel in zip(self._panels, made, strict=True)]
         self.rank, self.row_bytes = self.rank + len(order), self.row_bytes + len(order) * self.entry_bytes
         explained, gram = self._last_sums(folder)
