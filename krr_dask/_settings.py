@@ -127,7 +127,7 @@ class Settings(Checked):
     solver: Literal["auto", "exact", "dense", "cg", "nystrom", "random_features", "primal"] = "auto"
     n_components: Count | None = None
     centers: Annotated[Any, AfterValidator(_centers)] = "uniform"
-    route: Literal["auto", "gram", "cg", "tiled"] = "auto"
+    route: Literal["auto", "gram", "cg", "sampled", "tiled"] = "auto"
     tiles: Literal["auto", "zarr", "recompute"] = "auto"
     tile_dir: Any = None
     block_size: Count | None = None

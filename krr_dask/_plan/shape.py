@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from krr_dask._runtime.budget import Budget
 from krr_dask._settings import Settings
 from krr_dask.kernels._bound import Traits
@@ -97,3 +99,9 @@ class Request:
     def threads(self) -> int:
         """That run tasks."""
         return self.budget.workers * self.budget.worker_threads or self.budget.threads
+
+    @property
+    def least_penalty(self) -> float:
+        """As alpha, if the rows have no weights."""
+        penalty, rows = self.settings.penalty, 1 if self.settings.lam is None else self.shape.rows
+        return 1.0 if penalty is None else float(np.min(penalty)) * rows

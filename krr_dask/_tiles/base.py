@@ -49,14 +49,15 @@ class Tile(ABC):
             ktu += (u[rows].T @ piece).T
         return kv, ktu
 
-    def normal_product(self, v: Array, shift: Array, weights: Array) -> Array:
-        """``K' (weights * (K v + shift))`` from one evaluation; ``shift`` has the shape of ``K v``."""
-        out = np.zeros(v.shape)
+    def normal_product(self, v: Array, shift: Array, weights: Array) -> tuple[Array, Array]:
+        """``K' t`` and the sum of ``t = weights * (K v + shift)``, from one evaluation."""
+        out, total = np.zeros(v.shape), np.zeros(v.shape[1])
         v = v.astype(self.precision, copy=False)
         for rows, piece in self.pieces():
             weighted = weights[rows, None] * (piece @ v + shift[rows])
             out += (weighted.astype(self.precision).T @ piece).T
-        return out
+            total += weighted.sum(axis=0)
+        return out, total
 
 
 class FunctionTile(Tile):

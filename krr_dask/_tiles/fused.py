@@ -123,11 +123,11 @@ class FusedTile(Tile):
             return self.product(v)
         return np.add(*self._products(v, v, lower=True))
 
-    def normal_product(self, v: Array, shift: Array, weights: Array) -> Array:
+    def normal_product(self, v: Array, shift: Array, weights: Array) -> tuple[Array, Array]:
         tile, count = self._operands, v.shape[1]
         if count >= _MANY_COLUMNS:
             return super().normal_product(v, shift, weights)
-        out = np.zeros((count, tile.columns))
+        out = np.zeros((count, tile.columns + 1))
         loops.normal_product(
             tile,
             aligned(loops.BAND_ROWS * tile.columns, self._type),
@@ -138,4 +138,4 @@ class FusedTile(Tile):
             self._lines(count, tile.columns),
             out,
         )
-        return out[:, : self.shape[1]].T
+        return out[:, : self.shape[1]].T, out[:, -1]

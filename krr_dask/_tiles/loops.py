@@ -225,7 +225,10 @@ def products(tile: Operands, strip: Array, lower: bool, v: Array, kv: Array, u: 
 def normal_product(
     tile: Operands, band: Array, v: Array, shift: Array, weights: Array, t: Array, part: Array, out: Array
 ) -> None:
-    """``out += (weights * (v K' + shift)) K``, making each entry once. ``t`` and ``part`` are scratch."""
+    """``out += (weights * (v K' + shift)) K``, making each entry once. ``t`` and ``part`` are scratch.
+
+    One more column of ``out`` gets the sum of the bracket.
+    """
     rows, padded, span = tile.rows, tile.columns, tile.span
     for first in range(0, rows, BAND_ROWS):
         t[:] = 0
@@ -238,6 +241,7 @@ def normal_product(
         for k in range(t.shape[0]):
             for row in range(BAND_ROWS):
                 t[k, row] = weights[first + row] * (t[k, row] + shift[k, first + row])
+                out[k, padded] += t[k, row]
         for column in range(0, padded, span):
             columns = min(span, padded - column)
             for row in range(0, BAND_ROWS, STRIP_ROWS):

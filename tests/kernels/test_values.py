@@ -69,7 +69,9 @@ def test_every_tile_operation_matches_numpy_at_any_shape(pair, rows, columns, fe
 
     close(tile.matrix(), K, 1)
     close(np.vstack(tile.products(v, u)), np.vstack([K @ v, K.T @ u]), 30)
-    close(tile.normal_product(v, u, w), K.T @ (w[:, None] * (K @ v + u)), 30 * rows)
+    products, totals = tile.normal_product(v, u, w)
+    close(products, K.T @ (w[:, None] * (K @ v + u)), 30 * rows)
+    close(totals, w @ (K @ v + u), 30 * rows)
     close(bound.tile(X, X, dtype).symmetric_product(u), reference(X, X) @ u, 30)
 
 

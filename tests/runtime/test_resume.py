@@ -68,6 +68,7 @@ def recorder(monkeypatch):
         (KernelRidge(1, solver="nystrom", route="gram", **RBF), "summary-late.summary", 2),
         (KernelRidge(0.01, solver="nystrom", route="cg", **RBF), "sketch0of1", 1),
         (KernelRidge(0.01, solver="random_features", route="cg", **RBF), "cg", 4),
+        (KernelRidge(9, solver="nystrom", n_components=5, route="sampled", **RBF), "start-sums", 1),
         (KernelRidgeCV([0.1, 1], cv=3, **RBF), "scores1", 1),
         (KernelRidgeCV([0.1, 1], cv=3, solver="nystrom", **RBF), "scores1", 1),
         (KernelClassifier(solver="cg", **RBF), "newton", 2),
@@ -96,6 +97,7 @@ WIDTHS = {"alphas": [0.01, 1], "gammas": [1e-4, 0.2, 5], "cv": 2, "solver": "nys
     [
         (KernelRidge(0.1, solver="cg", tol=1e-9, fit_intercept=True, **RBF), 900),
         (KernelRidge(0.1, route="cg", tol=1e-9, **NYSTROM), 2100),
+        (KernelRidge(9, route="sampled", tol=1e-9, fit_intercept=True, **NYSTROM | {"n_components": 5}), 3100),
         (KernelRidge(0.1, **NYSTROM | {"solver": "random_features"}), 2100),
         (KernelRidgeCV(centers="rpcholesky", n_components=60, **WIDTHS), 500),
         (KernelRidgeCV(n_components=30, route="cg", tol=1e-9, **WIDTHS), 300),
@@ -103,7 +105,7 @@ WIDTHS = {"alphas": [0.01, 1], "gammas": [1e-4, 0.2, 5], "cv": 2, "solver": "nys
         (KernelRegressor(loss="huber", tol=1e-12, **NYSTROM), 1100),
         (KernelClassifier(loss="hinge", tol=1e-9, **RBF), 100),
     ],
-    ids=["cg", "sketched", "fourier", "pivoted-widths", "widths", "scales", "huber", "hinge"],
+    ids=["cg", "sketched", "sampled", "fourier", "pivoted-widths", "widths", "scales", "huber", "hinge"],
 )
 @pytest.mark.heavy
 def test_no_work_dir_and_no_interruption_changes_the_answer(tmp_path, recorder, model, rows):

@@ -77,6 +77,8 @@ class Passes:
     #: On the cg route: the rows of the sketch that each of its passes makes, and those passes.
     sketch_rows: int = 0
     sketch_rounds: int = 1
+    #: On the sampled route: the least share of the rows that is drawn.
+    sample_share: float = 1.0
 
 
 def _with_values(block: Block, basis: Basis, coefficients: Array, intercept: Array) -> Block:

@@ -17,7 +17,7 @@ from krr_dask._model.basis import KernelBasis
 from krr_dask._runtime.context import Context, digest
 from krr_dask._runtime.passes import sum_blocks
 from krr_dask._solvers.base import Ridge
-from krr_dask._solvers.features.iterative import Inverse, IterativeSolver, System
+from krr_dask._solvers.features.iterative import ColdSolver, Inverse, System
 from krr_dask._solvers.features.tiled_whitening import TiledWhitening
 from krr_dask._types import Array, Precision, State
 from krr_dask.errors import InputError
@@ -77,7 +77,7 @@ def _shared(shifts: Array) -> Array:
     return out
 
 
-class CellSolver(IterativeSolver):
+class CellSolver(ColdSolver):
     """For the squared loss only: Newton's method takes the squared norm of the coefficients for the penalty."""
 
     @property

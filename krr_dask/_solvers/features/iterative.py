@@ -50,18 +50,22 @@ def _normal(
     offset: Array,
     precision: Precision,
 ) -> State:
-    """``Phi' w (Phi c + b - (y - offset)[:, targets])``; without ``targets``, y is left out."""
+    """``[Phi, 1]' w (Phi c + b - (y - offset)[:, targets])``; without ``targets``, y is left out."""
     block = block.take(block.w > 0) if not block.w.all() else block
     if len(block) == 0:
-        return {"sum": np.zeros(coefficients.shape)}
+        return {"sum": np.zeros(coefficients.shape), "total": np.zeros(len(intercept))}
     shift = np.broadcast_to(intercept, (len(block), len(intercept)))
     if targets is not None:
         shift = shift - (block.y - offset)[:, targets]
-    return {"sum": basis.tile(block.X, precision).normal_product(coefficients, shift, block.w)}
+    products, total = basis.tile(block.X, precision).normal_product(coefficients, shift, block.w)
+    return {"sum": products, "total": total}
 
 
 class System:
-    """The normal equations of centred features. Means are subtracted row by row, so float32 cancels nothing."""
+    """The normal equations of centred features. Means are subtracted row by row, so float32 cancels nothing.
+
+    What rounding leaves of them is taken off the sums, so an error in the means counts only by its square.
+    """
 
     inverse: Inverse
 
@@ -77,6 +81,8 @@ class System:
         self.centre = per_column(totals * fraction, problem.alphas)
         self.right = per_column(products[:, 1 : 1 + count] + pull - np.outer(self.mean, totals), problem.alphas)
         self.squares = per_column(sums["squares"] - totals**2 * fraction, problem.alphas)
+        #: Each column's solution at its last true residual, and the mean error of the rows there.
+        self._checked, self._mean_errors = np.full(self.right.shape, np.nan), np.zeros(len(self.shifts))
 
     def _pass(self, vectors: Array, columns: Array, intercept: Array, targets: Array | None, fast: bool) -> Array:
         features = self._solver.features
@@ -90,7 +96,10 @@ class System:
             np.float32 if fast else np.float64,
         )
         seconds = features.size * costs.entry(features.entry_seconds, len(intercept), fast)
-        raw = sum_blocks(self._context, self._rows, _normal, *arguments, row_seconds=seconds)["sum"]
+        sums = sum_blocks(self._context, self._rows, _normal, *arguments, row_seconds=seconds)
+        raw = sums["sum"] - np.outer(self.raw_mean, sums["total"])
+        if targets is not None:
+            self._checked[:, columns], self._mean_errors[columns] = vectors, sums["total"] / self.weight
         if shift := features.whitening.shift * (1 - _STEERING_SHARE if targets is None else 1):
             raw -= shift * self.shifts[columns] * coefficients
         return features.whitening.products(raw)
@@ -106,11 +115,14 @@ class System:
     def precondition(self, residuals: Array, columns: Array) -> Array:
         return self.inverse(residuals, columns)
 
+    def mean_errors(self, solution: Array) -> Array:
+        """What the rows' errors average with the intercept that the means give. Free after a true residual."""
+        if len(columns := np.flatnonzero((solution != self._checked).any(axis=0))):
+            self.residual(solution[:, columns], columns)
+        return self._mean_errors
+
 
 class IterativeSolver(FeatureSolver):
-    @abstractmethod
-    def _preconditioner(self, context: Context, problem: Ridge, system: System, precision: Precision) -> Inverse: ...
-
     def _finish(self, problem: Ridge, system: System) -> None:
         """Keep what the posterior needs."""
 
@@ -122,23 +134,8 @@ class IterativeSolver(FeatureSolver):
         )
         return np.float32 if fine else np.float64
 
-    def _solve_rows(self, context: Context, problem: Ridge, pull: Array) -> Solution:
-        self._gram = None
-        with context.progress.stage("preconditioner"):
-            arguments = self.features.basis, self.size, self.offset
-            sums = sum_blocks(
-                context, problem.rows, _first_pass, *arguments, row_seconds=self._row_seconds, checkpoint="sums"
-            )
-            system = System(context, self, problem, sums, pull)
-            shifts = system.shifts
-            precision = self._precision(system.weight, shifts.min())
-            system.inverse = self._preconditioner(context, problem, system, precision)
-        reference = np.linalg.norm(system.right, axis=0)
-        if (state := resumed(context, "cg", cg.CGState)) is None:
-            goal = problem.tol * reference
-            if problem.gap is not None:  # every CG step lowers the objective, so a loose solve is safe
-                goal = np.clip(np.sqrt(problem.gap * shifts), 1e-4 * reference, 0.1 * reference)
-            state = cg.start(np.zeros(system.right.shape), system.right, goal, precision is np.float32)
+    def _iterated(self, context: Context, problem: Ridge, system: System, state: cg.CGState) -> Solution:
+        shifts, reference = system.shifts, np.linalg.norm(system.right, axis=0)
         state = iterate(context, system, state, problem.max_steps, problem.tol)
         del system.inverse  # its room goes to the posterior
         self._finish(problem, system)
@@ -152,3 +149,28 @@ class IterativeSolver(FeatureSolver):
             steps=max(state.steps, 1),
             history=state.history * problem.tol,
         )
+
+
+class ColdSolver(IterativeSolver):
+    """Starts from zero, after one pass for the right-hand sides."""
+
+    @abstractmethod
+    def _preconditioner(self, context: Context, problem: Ridge, system: System, precision: Precision) -> Inverse: ...
+
+    def _solve_rows(self, context: Context, problem: Ridge, pull: Array) -> Solution:
+        self._gram = None
+        with context.progress.stage("preconditioner"):
+            arguments = self.features.basis, self.size, self.offset
+            sums = sum_blocks(
+                context, problem.rows, _first_pass, *arguments, row_seconds=self._row_seconds, checkpoint="sums"
+            )
+            system = System(context, self, problem, sums, pull)
+            shifts = system.shifts
+            precision = self._precision(system.weight, shifts.min())
+            system.inverse = self._preconditioner(context, problem, system, precision)
+        if (state := resumed(context, "cg", cg.CGState)) is None:
+            goal = problem.tol * (reference := np.linalg.norm(system.right, axis=0))
+            if problem.gap is not None:  # every CG step lowers the objective, so a loose solve is safe
+                goal = np.clip(np.sqrt(problem.gap * shifts), 1e-4 * reference, 0.1 * reference)
+            state = cg.start(np.zeros(system.right.shape), system.right, goal, precision is np.float32)
+        return self._iterated(context, problem, system, state)

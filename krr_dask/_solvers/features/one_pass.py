@@ -82,6 +82,9 @@ class _OnePassSolver(FeatureSolver):
 
     def _summary(self, context: Context, rows: Rows, name: str, problem: Ridge, share: float = 1) -> State:
         """Accurate enough for this problem. ``share`` is about how many of the rows have weight."""
+        return self._plain_summary(context, rows, name, share)
+
+    def _plain_summary(self, context: Context, rows: Rows, name: str, share: float) -> State:
         if self._shared is None:
             self._shared = context.runner.share(self.features)
         return self._reduced(context, rows, self._shared, name, share)
@@ -158,13 +161,27 @@ class GramSolver(_OnePassSolver):
     _whitens_rows = False
 
     def _summary(self, context: Context, rows: Rows, name: str, problem: Ridge, share: float = 1) -> State:
-        """Whitening the sum in place of each row halves the work, if the rounding that it magnifies is harmless.
+        """Newton's method corrects a rough step."""
+        error = 10 * min(problem.tol, 1e-5) if problem.gap is None else 1e-4
+        return self._summary_within(context, rows, name, share * problem.alphas.min() * error, share)
 
-        That rounding is guessed from the centres and then checked on the sum. Newton's method corrects a rough step.
+    def roughly(self, context: Context, problem: Ridge, share: float) -> tuple[Solution, Array]:
+        """A solution and its centred Gram matrix, both good enough to steer by. About ``share`` of the rows count."""
+        summary = self._summary_within(context, problem.rows, "summary", 0.01 * problem.alphas.min(), share)
+        solution, matrix = self._solve(context, summary, problem), summary["matrix"]
+        gram, self._gram, sums = self._gram, None, matrix[0, 1 : 1 + self.size]
+        assert gram is not None
+        if self.intercept:
+            gram -= np.outer(sums, sums / (matrix[0, 0] or 1))
+        return solution, gram
+
+    def _summary_within(self, context: Context, rows: Rows, name: str, allowed: float, share: float) -> State:
+        """Whitening the sum in place of each row halves the work, if the rounding that it magnifies is ``allowed``.
+
+        That rounding is guessed from the centres and then checked on the sum.
         """
         lower = self.features.whitening.lower
         if lower is not None and not self._whitens_rows and share * rows.count > 4 * self.size:
-            allowed = share * problem.alphas.min() * (10 * min(problem.tol, 1e-5) if problem.gap is None else 1e-4)
             gain = EPSILON * float(np.vdot(lower, lower))
             if gain * share * rows.count * self.features.mean_square < allowed and context.load(name) is None:
                 summary = context.once(
@@ -174,7 +191,7 @@ class GramSolver(_OnePassSolver):
                     return summary
                 del summary
                 self._whitens_rows = True
-        return super()._summary(context, rows, name, problem, share)
+        return self._plain_summary(context, rows, name, share)
 
     def _whitened_sum(self, context: Context, rows: Rows, share: float, gain: float) -> State:
         """With ``rounding``, about the norm of the matrix's error."""
@@ -199,7 +216,8 @@ class GramSolver(_OnePassSolver):
         alphas = problem.alphas
         matrix, linear, inner, shifts = summary["matrix"], summary["linear"], slice(1, 1 + self.size), alphas.ravel()
         self._gram = None
-        gram, weight, sums = np.array(matrix[inner, inner]), matrix[0, 0], matrix[0, inner].copy()
+        # A sample may have no weight.
+        gram, weight, sums = np.array(matrix[inner, inner]), matrix[0, 0] or 1.0, matrix[0, inner].copy()
         mirror_upper(gram)
         right, total = matrix[inner, inner.stop :] + linear[1:], matrix[0, inner.stop :] + linear[0]
         mean, centre = (sums / weight, total / weight) if self.intercept else (0 * sums, 0 * total)

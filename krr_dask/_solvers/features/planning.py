@@ -2,7 +2,8 @@
 
 import math
 from abc import abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from krr_dask import _costs as costs
@@ -14,6 +15,7 @@ from krr_dask._runtime.context import Context
 from krr_dask._solvers.base import Solver
 from krr_dask._solvers.features.base import Features, FeatureSolver, Passes
 from krr_dask._solvers.features.one_pass import PIECE_ROWS, GramSolver
+from krr_dask._solvers.features.sampled import SampledSolver, sample_share
 from krr_dask._solvers.features.sketched import SketchedSolver
 from krr_dask._solvers.method import Cost, Method, Plan, Training
 
@@ -61,7 +63,7 @@ class FeaturePlan(Plan):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _SketchedPlan(FeaturePlan):
+class _IterativePlan(FeaturePlan):
     advice = "Raise the penalty, tol or max_iter, or use route='gram'"
     iterates = True
 
@@ -106,6 +108,12 @@ def one_pass(
     return cost, Passes(resident=resident, window=window, repeated=work.repeated)
 
 
+def _may_sample(request: Request) -> bool:
+    """Only a stationary kernel bounds each row's leverage."""
+    single = request.settings.is_ridge and not request.shape.work.repeated
+    return single and request.shape.kernel.spectrum is not None and request.least_penalty > 0
+
+
 def best_first(plans: list[Plan]) -> list[Plan]:
     """One pass cannot fail to converge and gives the exact posterior, so CG has to win clearly."""
     return sorted(plans, key=lambda plan: 1.5 * plan.cost.seconds + 0.5 if plan.iterates else plan.cost.seconds)
@@ -121,10 +129,18 @@ class Approximation(FeatureMethod):
     def _refusal(self, m: int) -> tuple[str, str]:
         return f"The {self.name} solver with {m:,} components", "Use a smaller n_components"
 
-    def _gram(self, request: Request, drawing: Drawing) -> Plan:
+    def unusable(self, request: Request, kernel: str) -> str | None:
+        if request.settings.route == "sampled" and not _may_sample(request):
+            return (
+                "route='sampled' serves one fit with the squared loss, a penalty above zero and a kernel of distance. "
+                "Use route='auto'."
+            )
+        return super().unusable(request, kernel)
+
+    def _gram(self, request: Request, drawing: Drawing, spare_matrices: int = 0) -> FeaturePlan:
         shape, work, m = request.shape, request.shape.work, drawing.components
         square, folds = 8.0 * (m + shape.targets + 1) ** 2, work.folds * (work.final_solves == 1)
-        matrices = 3 + folds + (folds > 0) + 3 * (work.penalties > CHOLESKY_PENALTIES)
+        matrices = 3 + spare_matrices + folds + (folds > 0) + 3 * (work.penalties > CHOLESKY_PENALTIES)
         driver = matrices * square + drawing.whitener_bytes + 8 * 8 * m * shape.columns + shape.result_bytes(m)
         task = 8 * (m + shape.targets) * (2 * min(PIECE_ROWS, shape.block_rows) + 512)
         needs = Needs(
@@ -138,6 +154,28 @@ class Approximation(FeatureMethod):
         cost, passes = one_pass(request, m, needs, row, drawing.seconds, self._refusal(m))
         return FeaturePlan(
             method=self, request=request, cost=cost, route="gram", components=m, solver=GramSolver, passes=passes
+        )
+
+    def _sampled(self, request: Request, drawing: Drawing) -> Plan:
+        """A Gram pass over the sample, and then the passes of CG."""
+        shape, m, entry = request.shape, drawing.components, request.shape.kernel.entry_seconds
+        share, gram = (
+            sample_share(shape, m, request.least_penalty),
+            self._gram(request, drawing, spare_matrices=2 + 2 * (shape.targets > 1)),
+        )
+        steps = max(1, costs.SAMPLED_STEPS_PER_DIGIT * (-math.log10(request.settings.tol) - 2))
+        entries = costs.entry(entry, shape.targets) * (1 + (steps > 4))
+        entries += (steps + 1.5) * costs.entry(entry, shape.targets, shape.kernel.fast_in_float32)
+        reading = (steps + 3) * costs.ROW_BYTE * shape.row_bytes * (not shape.in_memory)
+        seconds = share * gram.cost.seconds + drawing.seconds + shape.rows * (m * entries + reading) / request.threads
+        return _IterativePlan(
+            method=self,
+            request=request,
+            cost=replace(gram.cost, passes=steps + 3, seconds=seconds),
+            route="sampled",
+            components=m,
+            solver=SampledSolver,
+            passes=replace(gram.passes, sample_share=share),
         )
 
     def _sketched(self, request: Request, drawing: Drawing) -> Plan:
@@ -175,13 +213,17 @@ class Approximation(FeatureMethod):
             sketch_rows=math.ceil(size / rounds),
             sketch_rounds=rounds,
         )
-        return _SketchedPlan(
+        return _IterativePlan(
             method=self, request=request, cost=cost, route="cg", components=m, solver=SketchedSolver, passes=passes
         )
 
     def plans(self, request: Request) -> list[Plan]:
         drawing, plans, refusals = self.drawing(request), [], []
-        for route, make in (("gram", self._gram), ("cg", self._sketched)):
+        routes: dict[str, Callable[[Request, Drawing], Plan]] = {"gram": self._gram, "cg": self._sketched}
+        if _may_sample(request):
+            share = sample_share(request.shape, drawing.components, request.least_penalty)
+            routes |= {"sampled": self._sampled} if share < 0.5 or request.settings.route == "sampled" else {}
+        for route, make in routes.items():
             if request.settings.route in ("auto", route):
                 try:
                     plans.append(make(request, drawing))

@@ -19,7 +19,7 @@ from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import reduce_blocks
 from krr_dask._runtime.stages import resumed
 from krr_dask._solvers.base import Ridge
-from krr_dask._solvers.features.iterative import Inverse, IterativeSolver, System
+from krr_dask._solvers.features.iterative import ColdSolver, Inverse, System
 from krr_dask._tiles import loops
 from krr_dask._tiles.base import spans
 from krr_dask._types import Array, Precision, State
@@ -54,7 +54,7 @@ def _sketch(
     return {"sketch": sketch, "ones": ones}
 
 
-class SketchedSolver(IterativeSolver):
+class SketchedSolver(ColdSolver):
     def _sketched_gram(self, context: Context, rows: Rows, raw_mean: Array, precision: Precision) -> Array:
         """The Gram matrix of the sketch of the centred, whitened features."""
         plan, state = self.passes, resumed(context, "sketch-gram", _Rounds)

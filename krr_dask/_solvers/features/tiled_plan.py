@@ -69,8 +69,7 @@ def _needs(request: Request, drawing: Drawing, side: int) -> Needs:
 
 def hardness(request: Request, m: int) -> float:
     """How many times more steps a small penalty will cost."""
-    settings, rows = request.settings, request.shape.rows
-    penalty = 1.0 if settings.penalty is None else np.min(settings.penalty) * (1 if settings.lam is None else rows)
+    rows, penalty = request.shape.rows, request.least_penalty
     return float(np.clip((costs.TILED_EASY_PENALTY * rows / m / max(penalty, 1e-30)) ** 0.25, 1, 8))
 
 
