@@ -23,6 +23,7 @@ _UNWATCHED = {
     "distributed.admin.tick.interval": "500ms",
     "distributed.admin.system-monitor.interval": "5s",
     "distributed.admin.system-monitor.gil.enabled": False,
+    "distributed.worker.memory.monitor-interval": "400ms",
     "distributed.worker.profile.enabled": False,
 }
 

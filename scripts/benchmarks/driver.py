@@ -32,6 +32,9 @@ class Meter:
         from krr_dask._solvers.preconditioners import low_rank
 
         self.counts, self._client, self._stage = collections.Counter(), client, "rest"
+        before = time.process_time()
+        time.sleep(3)
+        self._idle = (time.process_time() - before) / 3
         submit, fetch = ClusterRunner._submit, ClusterRunner._fetch
 
         def submitting(runner, function, tasks, spread=False):
@@ -47,7 +50,6 @@ class Meter:
 
         ClusterRunner._submit, ClusterRunner._fetch = submitting, receiving
         self._watch(low_rank.LowRank, "_grow", "panels")
-        self._watch(low_rank._Woodbury, "__init__", "core")
         self._watch(conjugate, "iterate", "steps")
 
     def _add(self, **counts):
@@ -74,8 +76,9 @@ class Meter:
         @functools.wraps(function)
         def watched(*arguments):
             self._stage, links, own, whole = stage, self._links(), time.thread_time(), time.process_time()
-            result = function(*arguments)
+            started, result = time.perf_counter(), function(*arguments)
             self._add(serial=time.thread_time() - own, cpu=time.process_time() - whole)
+            self._add(heartbeats=self._idle * (time.perf_counter() - started))
             self._add(busiest=max((self._links() - links).values(), default=0))
             self._stage = "rest"
             return result
@@ -142,6 +145,13 @@ def arithmetic():
     }
 
 
+def core_seconds():
+    from krr_dask._linalg.factor import ShiftedInverse
+
+    gram = np.full((RANK, RANK), 0.5)
+    return timed(lambda: ShiftedInverse(gram, np.ones(1), psutil.cpu_count()))[0]
+
+
 def at_workers(runs, count, logarithm=False):
     """A count at a hundred workers, on the line through those measured."""
     x = np.log2([*runs, WORKERS]) if logarithm else np.array([*runs, WORKERS])
@@ -162,7 +172,12 @@ def overheads(runs, rows):
     steps, longer, first = ROUGH_PRODUCTS + EXACT_PRODUCTS, ROWS / rows, runs[min(runs)]
     higher = RANK / first["rank"]
     tasks = PANELS * at_workers(runs, each("panels", "tasks")) + steps * at_workers(runs, each("steps", "tasks"))
-    measured = np.array([(total(run, "tasks"), total(run, "cpu") - total(run, "serial")) for run in runs.values()])
+    measured = np.array(
+        [
+            (total(run, "tasks"), total(run, "cpu") - total(run, "serial") - total(run, "heartbeats"))
+            for run in runs.values()
+        ]
+    )
     task_seconds = np.polyfit(*measured.T, 1)[0]
     # A panel's matrices grow with the rank, beside one number for each row; a step's vectors grow with the rows.
     serial = PANELS * each("panels", "serial")(first) * higher + steps * each("steps", "serial")(first) * longer
@@ -177,7 +192,7 @@ def overheads(runs, rows):
         {
             "scheduling": tasks * task_seconds,
             "the driver's arithmetic": serial,
-            "the core's factorisation": first["counts"]["core cpu"] * higher**3 / psutil.cpu_count(),
+            "the core's factorisation": core_seconds(),
             "the driver's link and the busiest worker's": links / LINK_BYTES,
         },
     )
@@ -186,7 +201,7 @@ def overheads(runs, rows):
 @case
 def hundred_workers(report):
     """An estimate for a million rows on 100 one-core workers, from counts on 2, 4, 8 and 16."""
-    rows, runs = 131_072, {}
+    rows, runs = 65_536, {}
     for count in (2, 4, 8, 16):
         runs[count] = report.run(
             f"krr_dask, {count} workers", counted_fit, rows=rows, processes=count, longest_tasks=True

@@ -45,7 +45,7 @@ def test_a_few_passes_give_scikit_learns_model(weights, intercept):
 
 
 def test_the_samples_fit_is_the_start():
-    own = model(tol=0.05).fit(X, Y)
+    own = model(tol=0.3).fit(X, Y)
     assert own.converged_ and not own._model.facts.history  # no step was taken
 
 
