@@ -125,6 +125,7 @@ def arithmetic():
     """The million-row fit's seconds on one core, at this machine's rates."""
     from threadpoolctl import threadpool_limits
 
+    from krr_dask._linalg.factor import ShiftedInverse
     from krr_dask.kernels import RBF
     from krr_dask.kernels._binding import bind
     from krr_dask.kernels._bound import Space
@@ -138,18 +139,13 @@ def arithmetic():
             timed(lambda own=own: kernel.tile(X, X, own).products(X[:, :1], X[:, :1]), 20)[0] / 4096**2
             for own in (np.float32, np.float64)
         )
+    gram = np.full((RANK, RANK), 0.5)
     return {
+        "core": timed(lambda: ShiftedInverse(gram, np.ones(1), psutil.cpu_count()))[0],
         "panels": 2 * ROWS * RANK**2 * flop,
         "applying": ROUGH_PRODUCTS * 2 * ROWS * RANK * read,
         "products": ROWS**2 / 2 * (ROUGH_PRODUCTS * rough + EXACT_PRODUCTS * exact),
     }
-
-
-def core_seconds():
-    from krr_dask._linalg.factor import ShiftedInverse
-
-    gram = np.full((RANK, RANK), 0.5)
-    return timed(lambda: ShiftedInverse(gram, np.ones(1), psutil.cpu_count()))[0]
 
 
 def at_workers(runs, count, logarithm=False):
@@ -192,7 +188,6 @@ def overheads(runs, rows):
         {
             "scheduling": tasks * task_seconds,
             "the driver's arithmetic": serial,
-            "the core's factorisation": core_seconds(),
             "the driver's link and the busiest worker's": links / LINK_BYTES,
         },
     )
@@ -206,11 +201,13 @@ def hundred_workers(report):
         runs[count] = report.run(
             f"krr_dask, {count} workers", counted_fit, rows=rows, processes=count, longest_tasks=True
         )
-    work = arithmetic()
+    work = report.run("the arithmetic on one core", arithmetic)
+    del work["peak_gb"]
     tasks, task_seconds, fixed = overheads(runs, rows)
     # The factor's blocks are not divided, so the workers with one more of them set the pace.
     shared = (work["panels"] + work["applying"]) * math.ceil(BLOCKS / WORKERS) / BLOCKS + work["products"] / WORKERS
-    alone = sum(work.values()) + fixed["the driver's arithmetic"] + fixed["the core's factorisation"]
+    alone = sum(work.values()) + fixed["the driver's arithmetic"]
+    fixed["the core's factorisation"] = work["core"]
     report.add("estimate, one worker", stage_seconds=work, total=alone)
     report.add(
         "estimate, 100 workers", tasks=round(tasks), task_seconds=task_seconds, stage_seconds={"shared": shared} | fixed
