@@ -59,6 +59,8 @@ TEST_ROW = 3e-6
 STEPS_PER_DIGIT = 4.0
 FEATURE_STEPS_PER_DIGIT = 2.7
 SMOOTH_SOLVES, KINKED_SOLVES = 6, 20
+#: Steps for each digit on the exact system, where the preconditioner has the kernel's whole rank.
+COMPLETE_STEPS_PER_DIGIT = 0.8
 #: Steps on the sampled route for each digit past the two that its start has.
 SAMPLED_STEPS_PER_DIGIT = 1.0
 #: Steps for each digit on the tiled route. They rise, up to eightfold, as the fourth root of the factor by which the

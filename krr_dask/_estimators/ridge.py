@@ -61,7 +61,7 @@ class KernelRidge(_Ridge):
         ``dense`` takes 8 n^2 bytes and one pass; ``cg`` takes memory linear in n and tens of passes. The
         other three take memory that does not depend on n.
     n_components, centers, route
-        The size of an approximation; "uniform", "rpcholesky" or an array; "auto", "gram", "cg" or "tiled".
+        The size of an approximation; "uniform", "rpcholesky" or an array; "auto", "gram", "cg", "sampled" or "tiled".
     tiles : {"auto", "zarr", "recompute"}
         Whether the exact solvers store kernel tiles.
     tile_dir, work_dir : path or URL, optional

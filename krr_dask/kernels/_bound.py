@@ -40,6 +40,8 @@ class Traits:
     #: The time of one entry, in the units of ``_costs``.
     entry_seconds: float
     positive_definite: bool = True
+    #: The most that the rank of its matrices can be.
+    rank: float = np.inf
     #: Whether entries in float32 take about half the time.
     fast_in_float32: bool = False
     #: Of a stationary kernel: its spectrum, and k(x, x).

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 from scipy import sparse
+from scipy.special import comb
 from sklearn.metrics.pairwise import additive_chi2_kernel
 from sklearn.preprocessing import normalize
 from sklearn.utils.extmath import row_norms, safe_sparse_dot
@@ -34,7 +35,9 @@ class _Factored(BoundKernel):
 
     def __init__(self, space: Space) -> None:
         seconds = costs.FEATURE * space.stored_width
-        self.traits = Traits(seconds, feature_map=_unchanged, given_as_map=True, linear=True, origin_free=True)
+        self.traits = Traits(
+            seconds, rank=space.features, feature_map=_unchanged, given_as_map=True, linear=True, origin_free=True
+        )
 
     def tile(self, X: Matrix, Z: Matrix, precision: Precision = np.float64) -> Tile:
         return FactoredTile(X, Z, precision)
@@ -81,8 +84,11 @@ class _Formula(Builtin):
     @abstractmethod
     def _values(self, X: Matrix, Z: Matrix) -> Array: ...
 
+    def _rank(self, features: int) -> float:
+        return np.inf
+
     def _form(self, space: Space) -> BoundKernel:
-        traits = Traits(costs.BLOCK_ENTRY + self._FEATURE_SECONDS * space.stored_width)
+        traits = Traits(costs.BLOCK_ENTRY + self._FEATURE_SECONDS * space.stored_width, rank=self._rank(space.features))
         return standardized(Blockwise(traits, self._values, self), space)
 
 
@@ -108,6 +114,9 @@ class Polynomial(_Formula):
                 return base**self.degree
             square = base * base  # many times faster than pow
             return square if self.degree == 2 else square * (base if self.degree == 3 else square)
+
+    def _rank(self, features: int) -> float:
+        return float(comb(features + self.degree, self.degree)) if self.positive_definite else np.inf
 
     @property
     def positive_definite(self) -> bool:

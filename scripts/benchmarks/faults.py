@@ -17,9 +17,11 @@ KILLS = 30
 #: Rows and settings for each solver, sized to take several seconds.
 JOBS = {
     "dense": (6000, {"solver": "dense"}),
-    "cg": (20_000, {"solver": "cg", "tol": 1e-8}),
+    "cg": (20_000, {"solver": "cg", "tol": 1e-8, "memory_limit": "600MB"}),
     "nystrom": (250_000, {"solver": "nystrom", "n_components": 700, "route": "gram"}),
     "random_features": (250_000, {"solver": "random_features", "n_components": 1000, "route": "cg", "tol": 1e-8}),
+    "sampled": (600_000, {"solver": "nystrom", "n_components": 300, "route": "sampled", "alpha": 20, "tol": 1e-8}),
+    "tiled": (30_000, {"solver": "nystrom", "n_components": 3000, "route": "tiled", "tol": 1e-8}),
     "primal": (3_000_000, {"kernel": "linear", "gamma": None}),
     "huber": (60_000, {"solver": "nystrom", "n_components": 300, "loss": "huber", "delta": 20, "tol": 1e-12}),
 }
@@ -34,9 +36,7 @@ def started(file):
     """The running job, once it has begun its own work."""
     process = subprocess.Popen(krr_dask("run", file), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     output, launched = file.with_suffix(""), time.time()
-    while process.poll() is None and not any(
-        lease.stat().st_mtime >= launched for lease in output.glob(".lease-??????")
-    ):
+    while process.poll() is None and not any(lease.stat().st_mtime >= launched for lease in output.glob(".lease-*")):
         time.sleep(0.01)
     return process
 
@@ -98,7 +98,7 @@ def faults(report):
             while kills < KILLS or runs < len(JOBS):
                 solver = list(JOBS)[runs % len(JOBS)]
                 file = job(folder, solver, f"-{kill.__name__}{runs}", **rest)
-                own = kill(file, whole[solver]["total_seconds"], min(6, max(1, KILLS - kills)), moments, ages)
+                own = kill(file, whole[solver]["total_seconds"], min(5, max(1, KILLS - kills)), moments, ages)
                 expected, found = (
                     pd.read_parquet(path / "predictions.parquet") for path in (folder / solver, file.with_suffix(""))
                 )
@@ -107,6 +107,8 @@ def faults(report):
                 )
                 report.add(f"krr_dask {solver}, {kill.__name__}", kills=own, difference=errors[-1])
                 kills, runs = kills + own, runs + 1
+                if runs == len(JOBS) and not kills:
+                    raise RuntimeError("Every job ended before its kill")
             report.target(f"{kill.__name__}: kills", kills, least=KILLS)
     report.target("largest difference, on standardised targets", max(errors), most=2e-5)
     report.target("most seconds since a checkpoint, at a kill", max(ages), most=10)

@@ -15,6 +15,8 @@ from krr_dask._operators import rows
 from krr_dask._solvers.preconditioners import panels
 from krr_dask._training import problem
 from krr_dask.errors import InputError
+from krr_dask.kernels._binding import bind
+from krr_dask.kernels._bound import Space
 from tests import user_code
 from tests.reference import EXACT_MODELS, every_row_solvers, rbf, ridge, smooth_data
 
@@ -235,3 +237,10 @@ def planned(model, rows, targets, monkeypatch):
 )
 def test_auto_factorises_without_a_penalty_and_for_many_targets(model, targets, solver, monkeypatch):
     assert planned(model, 3200, targets, monkeypatch) == solver
+
+
+@pytest.mark.parametrize("kernel", [kernels.Linear(), kernels.Polynomial(degree=2), 2 * kernels.Polynomial(degree=3)])
+def test_a_kernel_of_low_rank_tells_the_planner_its_rank(kernel):
+    X, _ = smooth_data(100, 4)
+    bound = bind(kernel, Space(4))
+    assert bound.traits.rank == np.linalg.matrix_rank(bound.tile(X, X).matrix())

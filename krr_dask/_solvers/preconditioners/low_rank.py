@@ -18,6 +18,7 @@ from krr_dask._solvers.preconditioners.factor import PANEL_COLUMNS, LowRankFacto
 from krr_dask._solvers.preconditioners.growth import Growth, usual_rank
 from krr_dask._solvers.preconditioners.panels import Recipe
 from krr_dask._types import Array
+from krr_dask.kernels._bound import Traits
 
 _log = logging.getLogger("krr_dask")
 _LEAST_RANK = 64
@@ -48,7 +49,7 @@ class LowRank(Preconditioner):
     factor_bytes: float
     on_driver: bool
     block_rows: int
-    entry_seconds: float
+    kernel: Traits
 
     @classmethod
     def plan(cls, request: Request, room: Room) -> "LowRank":
@@ -75,19 +76,28 @@ class LowRank(Preconditioner):
             factor_bytes=factor,
             on_driver=on_driver,
             block_rows=room.block_rows,
-            entry_seconds=shape.kernel.entry_seconds,
+            kernel=shape.kernel,
         )
+
+    @property
+    def _is_complete(self) -> bool:
+        """Whether the factor can explain all of the kernel."""
+        return self.kernel.rank <= min(self.max_rank, 2000)
 
     def seconds(self, rows: float, columns: float, steps: float) -> tuple[float, float]:
         effort = min(math.sqrt(steps / self.steps(1e-6)), 1.4)  # more steps repay a higher rank
         rank = min(effort * min(usual_rank(rows, self.max_rank), 0.3 * rows), self.max_rank)
+        rank = max(1, self.kernel.rank) if self._is_complete else rank
         filed = max(0, 1 - self.factor_bytes / (2 * rows * rank))
         byte = costs.FACTOR_BYTE + filed * costs.FILED_FACTOR_BYTE / 2
-        making = rows * rank * (rank / costs.FLOPS + self.entry_seconds + costs.PANEL_ENTRY) + 2 * rank**3 / costs.FLOPS
+        making = (
+            rows * rank * (rank / costs.FLOPS + self.kernel.entry_seconds + costs.PANEL_ENTRY)
+            + 2 * rank**3 / costs.FLOPS
+        )
         return making, 2 * rows * rank * (4 * byte + (columns - 1) / costs.FLOPS)
 
     def steps(self, tol: float) -> float:
-        return costs.STEPS_PER_DIGIT * -math.log10(tol)
+        return (costs.COMPLETE_STEPS_PER_DIGIT if self._is_complete else costs.STEPS_PER_DIGIT) * -math.log10(tol)
 
     def build(self, context: Context, target: Target) -> Inverse:
         growth = Growth(context, target, self.max_rank, self.factor_bytes)
