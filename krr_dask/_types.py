@@ -1,5 +1,6 @@
 """Type names used throughout the package."""
 
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,3 +12,5 @@ Matrix: TypeAlias = Any
 Precision: TypeAlias = type[np.float32] | type[np.float64]
 #: What a checkpoint holds: named arrays and numbers.
 State: TypeAlias = dict[str, Any]
+#: Runs a function on each tuple of arguments, and gives the results in order.
+Stream = Callable[[Callable[..., Any], Iterable[tuple]], Iterator[Any]]

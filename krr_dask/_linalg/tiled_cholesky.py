@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from krr_dask._linalg.triangle import Stream, Triangle
-from krr_dask._types import Array
+from krr_dask._linalg.triangle import Triangle
+from krr_dask._types import Array, Stream
 
 #: Makes a fresh tile (i, j) of the matrix that is factorised.
 Source = Callable[[int, int], Array]

@@ -1,20 +1,16 @@
 """A lower triangular matrix in square tiles, each held in memory, or in a checksummed file, or both."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import google_crc32c
 import numpy as np
 from scipy.linalg import solve_triangular
 
 from krr_dask._data.location import Location
-from krr_dask._types import Array, Precision
+from krr_dask._types import Array, Precision, Stream
 from krr_dask.errors import StorageError
-
-#: Runs a function on each tuple of arguments, and gives the results in order.
-Stream = Callable[[Callable[..., Any], Iterable[tuple]], Iterator[Any]]
 
 
 @dataclass(frozen=True)

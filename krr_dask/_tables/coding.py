@@ -1,6 +1,7 @@
 """How a table's columns become features: numbers first, then one column for each level of each text."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,7 @@ from krr_dask.errors import InputError
 MOST_LEVELS = 1000
 #: With more one-hot columns than this, the features are held sparse.
 DENSE_LEVELS = 256
+_SUCH_AS = ", such as "
 #: The level of a missing text, which no real cell can have.
 NO_LEVEL = ""
 
@@ -114,6 +116,13 @@ def read_features(reader: CellReader, batch: Batch, columns: list[Column], gaps:
     return side_by_side(matrices, batch.count), [text.fill_null(NO_LEVEL) for text in texts.values()]
 
 
+def add_counts(counts: Counter, more: Mapping[str, int]) -> None:
+    """The oddities of later rows. A column's unseen levels are counted under its first example."""
+    for key, count in more.items():
+        column = key.partition(_SUCH_AS)[0]
+        counts[next((own for own in counts if own.partition(_SUCH_AS)[0] == column), key)] += count
+
+
 def level_codes(text: Any, levels: list[str]) -> Array:
     """Each cell's position among the levels, or -1."""
     return pc.index_in(text, pa.array(levels, pa.string())).fill_null(-1).to_numpy()
@@ -194,10 +203,8 @@ class Coding:
         codes = [level_codes(text, column.levels) for text, column in zip(texts, self.texts, strict=True)]
         for text, column, code in zip(texts, self.texts, codes, strict=True):
             if (unseen := (code < 0) & usable).any():
-                example = next((key for key in counts if key.startswith(f"{column.name!r}, ")), None)
-                counts[example or f"{column.name!r}, such as {text[int(unseen.argmax())].as_py()[:60]!r}"] += int(
-                    unseen.sum()
-                )
+                example = text[int(unseen.argmax())].as_py()[:60]
+                add_counts(counts, {f"{column.name!r}{_SUCH_AS}{example!r}": int(unseen.sum())})
         return self.encode(numbers[usable], [code[usable] for code in codes]), usable
 
     def report(self, counts: Counter) -> None:

@@ -6,7 +6,6 @@ import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import psutil
 
@@ -17,6 +16,7 @@ from krr_dask._tables.delimited import DelimitedFile
 from krr_dask._tables.file import Batch, Extent, PartitionedFile, TableFile
 from krr_dask._tables.listing import files_below, input_files
 from krr_dask._tables.zarr_file import ZarrFile
+from krr_dask._types import Stream
 from krr_dask.errors import InputError
 
 _TYPED: dict[str, Callable[[Location, float], TableFile]] = {"parquet": ParquetFile, "npy": NpyFile, "npz": SparseFile}
@@ -24,8 +24,6 @@ _TYPED: dict[str, Callable[[Location, float], TableFile]] = {"parquet": ParquetF
 _VERSION_FIELDS = ("size", "ETag", "etag", "generation", "LastModified", "last_modified", "mtime", "created")
 #: Files share a task once there are twice this many.
 _DIGEST_TASKS = 256
-#: Gives a function's result for each tuple of arguments, in order.
-Stream = Callable[[Callable[..., Any], Sequence[tuple]], Iterator[Any]]
 
 
 class ChangedError(InputError):

@@ -1,5 +1,6 @@
 """Writing a stream of tables to CSV, Parquet or Zarr."""
 
+import gzip
 import itertools
 import json
 import os
@@ -13,6 +14,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from krr_dask._data.location import Location
+from krr_dask._types import Stream
 from krr_dask.errors import InputError
 
 _FORMATS = {
@@ -128,24 +130,31 @@ def _for_spreadsheets(table: Any) -> Any:
     return pa.table(columns, names=_inert(pa.array(table.column_names)).to_pylist())
 
 
-def _open_writer(file: Any, name: str, kind: str, schema: Any) -> Any:
-    if kind == "csv":
-        rows = max(1, min(1024, (1 << 16) // len(schema)))
-        options = pyarrow.csv.WriteOptions(delimiter="\t" if ".tsv" in name else ",", batch_size=rows)
-        return pyarrow.csv.CSVWriter(file, schema, write_options=options)
-    repeating = [field.name for field in schema if not pa.types.is_floating(field.type)]
-    return pq.ParquetWriter(file, schema, use_dictionary=repeating)
+def _csv_bytes(table: Any, schema: Any, name: str, header: bool) -> bytes:
+    """Compressed pieces too can be joined end to end."""
+    sink, rows = pa.BufferOutputStream(), max(1, min(1024, (1 << 16) // len(schema)))
+    options = pyarrow.csv.WriteOptions(
+        include_header=header, delimiter="\t" if ".tsv" in name else ",", batch_size=rows
+    )
+    pyarrow.csv.write_csv(_for_spreadsheets(table).cast(schema), sink, options)
+    return gzip.compress(sink.getvalue(), 6) if name.endswith(".gz") else bytes(sink.getvalue())
 
 
-def _write_file(location: Location, name: str, kind: str, tables: Iterable[Any]) -> None:
+def _write_csv(location: Location, name: str, tables: Iterator[Any], stream: Stream) -> None:
+    with location.fs.open(location.url, "wb") as file:
+        if (first := next(tables, None)) is not None:
+            schema, numbered = _for_spreadsheets(first[:0]).schema, enumerate(itertools.chain([first], tables))
+            for piece in stream(_csv_bytes, ((table, schema, name, number == 0) for number, table in numbered)):
+                file.write(piece)
+
+
+def _write_parquet(location: Location, tables: Iterable[Any]) -> None:
     with ExitStack() as stack:
-        file = stack.enter_context(
-            location.fs.open(location.url, "wb", compression="gzip" if name.endswith(".gz") else None)
-        )
-        writer = None
-        for table in map(_for_spreadsheets, tables) if kind == "csv" else tables:
+        file, writer = stack.enter_context(location.fs.open(location.url, "wb")), None
+        for table in tables:
             if writer is None:
-                writer = stack.enter_context(_open_writer(file, name, kind, schema := table.schema))
+                repeating = [field.name for field in table.schema if not pa.types.is_floating(field.type)]
+                writer = stack.enter_context(pq.ParquetWriter(file, schema := table.schema, use_dictionary=repeating))
             writer.write_table(table.cast(schema))
             del table  # before the next is gathered
 
@@ -162,7 +171,7 @@ def _write_folder(location: Location, tables: Iterator[Any]) -> None:
             ahead.extend(itertools.islice(tables, 1))
 
     for number in itertools.takewhile(lambda _: ahead, itertools.count()):
-        _write_file(location / _part_name(number), "", "parquet", part())
+        _write_parquet(location / _part_name(number), part())
 
 
 def _write_zarr(location: Location, tables: Iterable[Any]) -> None:
@@ -207,8 +216,15 @@ def _move(draft: Location, location: Location, is_folder: bool) -> None:
         location.fs.cp_file(f"{draft}{name}", f"{location}{name}")
 
 
-def write_tables(location: Location, kind: str, tables: Iterable[Any], draft: Location, memory: float) -> None:
-    """Write to ``draft``, on the same file system, and move it into place when it is whole."""
+def write_tables(
+    location: Location,
+    kind: str,
+    tables: Iterable[Any],
+    draft: Location,
+    memory: float,
+    stream: Stream = itertools.starmap,
+) -> None:
+    """Write to ``draft``, on the same file system, and move it into place when it is whole. ``stream`` formats text."""
     draft.remove()
     draft.parent.make_folder()
     try:
@@ -217,8 +233,10 @@ def write_tables(location: Location, kind: str, tables: Iterable[Any], draft: Lo
                 _write_zarr(draft, _gathered(tables, memory))
             elif kind == "folder":
                 _write_folder(draft, _gathered(tables, memory))
+            elif kind == "csv":
+                _write_csv(draft, location.name.lower(), iter(tables), stream)
             else:
-                _write_file(draft, location.name.lower(), kind, tables if kind == "csv" else _gathered(tables, memory))
+                _write_parquet(draft, _gathered(tables, memory))
             _require_ours(location, kind)  # much time may have passed since it was first checked
             _move(draft, location, kind in ("zarr", "folder"))
     finally:

@@ -19,14 +19,15 @@ from krr_dask._data.rows import dense
 from krr_dask._jobs import run
 from krr_dask._jobs.config.job import load_jobs
 from krr_dask._jobs.config.schema import DataKeys
-from krr_dask._jobs.ingest import blocks, parallel, section_task, sections, staging, staying
+from krr_dask._jobs.ingest import blocks, parallel, section_task, staging, staying
 from krr_dask._jobs.ingest.reading import ingest
 from krr_dask._jobs.ingest.source import Source
 from krr_dask._jobs.outcome import noted
 from krr_dask._jobs.planning import forecast
+from krr_dask._jobs.predict import reading, spool
 from krr_dask._runtime.budget import Budget
 from krr_dask._runtime.opening import open_context
-from krr_dask._tables import delimited
+from krr_dask._tables import delimited, dividing
 from krr_dask.errors import InputError
 from tests.conftest import houses
 
@@ -38,8 +39,8 @@ NUMBERS = FRAME[["area", "rooms", "price"]]
 
 @pytest.fixture(autouse=True)
 def small_sections(monkeypatch):
-    monkeypatch.setattr(sections, "_TEXT_BYTES", 9000)
-    monkeypatch.setattr(sections, "_TYPED_BYTES", 12000)
+    monkeypatch.setattr(dividing, "_TEXT_BYTES", 9000)
+    monkeypatch.setattr(dividing, "_TYPED_BYTES", 12000)
     monkeypatch.setattr(delimited, "_BLOCK_BYTES", 3000)
     monkeypatch.setattr(blocks, "_MOST_ROWS", 70)
     monkeypatch.setattr("krr_dask._jobs.ingest.source._FIRST_ROWS", 50)
@@ -297,6 +298,66 @@ def test_a_job_has_one_answer_in_turn_on_threads_and_on_workers(space, monkeypat
         assert ("in place" in output, "The driver" in output) == (form == "parquet", False)
         pd.testing.assert_frame_equal(space.predictions, expected, rtol=1e-7)
         assert space.metrics["job"] == identity
+
+
+def predicted(space, name, *flags):
+    output = space.command("predict", "out/model.zarr", name, "-o", "p.csv.gz", "--keep", "sold", *flags)
+    return pd.read_csv(space.folder / "p.csv.gz"), sorted(line for line in output.splitlines() if " rows " in line)
+
+
+@pytest.fixture
+def fitted(space, monkeypatch):
+    """A model, and new rows with gaps, unseen levels, and decimal commas that show only midway through the file."""
+    monkeypatch.chdir(space.folder)
+    FRAME[:800].to_csv("d.csv", index=False)
+    space.run(data={"train": "d.csv", "missing": "drop", "exclude": ["sold"]}, model={"solver": "dense"})
+    frame = FRAME.assign(area=FRAME["area"].where(FRAME.index % 50 > 0))
+    frame.to_parquet("new.parquet", row_group_size=200)
+    late = (
+        frame["area"]
+        .map(lambda area: f"{area:.1f}".replace(".", ","))
+        .where(frame.index > 500, "80")
+        .where(frame.index < 800, "85,125")
+    )
+    frame.assign(area=late.where(frame["area"].notna())).to_csv("new.csv", index=False, sep=";")
+    monkeypatch.setattr(dividing, "_TYPED_BYTES", 5000)
+    monkeypatch.setattr(spool, "_FILE_ROWS", 100)
+
+
+@pytest.mark.parametrize("name", ["new.csv", "new.parquet"])
+def test_predicting_in_sections_gives_the_rows_and_the_notes_of_reading_in_turn(
+    space, fitted, monkeypatch, cluster, name
+):
+    with monkeypatch.context() as in_turn:
+        in_turn.setattr(reading, "is_worth_dividing", lambda *_: False)
+        expected, notes = predicted(space, name)
+    assert len(notes) == 2 and expected["prediction"].isna().sum() == 24
+    np.testing.assert_array_equal(expected["sold"], FRAME["sold"])
+    monkeypatch.setattr(spool, "_predict", None)  # which only reading in turn calls
+    for flags in ((), ("--address", cluster.scheduler_address)):
+        found, own = predicted(space, name, *flags)
+        pd.testing.assert_frame_equal(found, expected, rtol=1e-12)
+        assert own == notes
+
+
+@pytest.mark.parametrize("name", ["new.csv", "new.parquet"])
+@pytest.mark.parametrize("then_in_turn", [False, True])
+def test_a_prediction_in_sections_resumes_either_way(space, fitted, monkeypatch, name, then_in_turn):
+    (expected, notes), append, appended = predicted(space, name), spool.Spool._append, []
+
+    def appending(own, values, *rest):
+        append(own, values, *rest)
+        appended.append(sum(map(len, values)))
+        if len(appended) == 4:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(spool.Spool, "_append", appending)
+    space.command("predict", "out/model.zarr", name, "-o", "p.csv.gz", "--keep", "sold", status=130)
+    if then_in_turn:
+        monkeypatch.setattr(reading, "is_worth_dividing", lambda *_: False)
+    found, own = predicted(space, name)
+    pd.testing.assert_frame_equal(found, expected, rtol=1e-12)
+    assert own == notes and sum(appended) == 1200 - 24
 
 
 @pytest.mark.parametrize("probed", [True, False], ids=["at-once", "midway"])

@@ -1,7 +1,7 @@
 """Where the tasks that read an input run: on the workers if they can, and otherwise on the driver's threads."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from krr_dask._data.sizes import size_text
@@ -49,9 +49,9 @@ class Readers:
         local = self._all.local
         return local.stream(function, tasks, self._at_once if self._at_once < local.threads else None)
 
-    def stream(self, function: Callable[..., Any], tasks: Sequence[tuple]) -> Iterator[Any]:
+    def stream(self, function: Callable[..., Any], tasks: Iterable[tuple]) -> Iterator[Any]:
         """Each result in turn. The driver repeats what fails on a worker, to tell bad input from a lack of access."""
-        done = 0
+        tasks, done = list(tasks), 0
         if self._runner.remote:
             try:
                 for result in self._runner.stream(function, tasks):

@@ -18,8 +18,9 @@ from krr_dask._tables.cells import CellReader, Known
 from krr_dask._tables.coding import Column
 from krr_dask._tables.file import Batch, note
 from krr_dask._tables.names import is_unnamed
-from krr_dask._tables.table import Stream, Table
+from krr_dask._tables.table import Table
 from krr_dask._tables.zarr_file import ZarrFile
+from krr_dask._types import Stream
 from krr_dask.errors import InputError
 
 #: The key of targets that come from a file of their own; no real column can have it.

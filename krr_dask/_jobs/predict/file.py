@@ -3,8 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,15 +16,14 @@ from krr_dask._data.sizes import size_text
 from krr_dask._formats.identity import TEXT_KEYS, counted
 from krr_dask._jobs.lease import Lease
 from krr_dask._jobs.predict.matching import match_columns, named_coding
-from krr_dask._jobs.predict.spool import Checkpoint, Item, Reading, Spool, check_copied, prediction_columns
+from krr_dask._jobs.predict.reading import Reader, in_sections
+from krr_dask._jobs.predict.spool import Spool, check_copied, prediction_columns
 from krr_dask._model.predict import Predictor
 from krr_dask._runtime.budget import PROCESS_BYTES, Budget
 from krr_dask._runtime.context import Context, digest
 from krr_dask._runtime.opening import open_context
 from krr_dask._storage.manifest import Interface, Manifest
 from krr_dask._storage.model_reading import coefficient_bytes, open_model
-from krr_dask._tables.cells import CellReader
-from krr_dask._tables.packing import copied_columns
 from krr_dask._tables.table import Dialect, Table
 from krr_dask._tables.writers import fits_one_file, output_format, write_tables
 from krr_dask._types import Array
@@ -33,6 +33,8 @@ from krr_dask.errors import BudgetError, InputError
 _WORKING_BYTES = 120e6
 #: Coefficients up to this size are part of that.
 _SMALL_MODEL_BYTES = 16e6
+#: A piece of the output while it is made into text.
+_TEXT_BYTES = 60e6
 
 
 class _Prediction:
@@ -61,27 +63,16 @@ class _Prediction:
     def _columns(self, values: Array) -> dict[str, Array]:
         return prediction_columns(self._predictor, self._targets, values, self._margin)
 
-    def _items(self, done: Checkpoint) -> Iterator[Item]:
-        saved = done.reading or Reading()
-        table, counts = self._table, Counter(saved.counts)
-        reader = CellReader(table.dialect, self._coding.missing != "error", dict(saved.found), self._coding.conventions)
-        width = sum(column.width + len(column.levels) for column in self._coding.columns)
-        step = min(self._predictor.task_rows(), max(64, (1 << 20) // min(width, 4096)))
-        for batch, (file, read) in table.batches(self.names, saved.position):
-            blank = reader.blank_rows(batch)
-            if batch.delimiter and read == batch.count > step:  # a whole batch shows the conventions best
-                reader.numbers(batch, {c.name: c.kind for c in self._coding.columns if c.kind != "text"})
-            for start in range(0, batch.count, step):
-                piece, own = batch.part(start, start + step), blank[start : start + step]
-                X, usable = self._coding.apply(reader, piece, own, counts)
-                position = file, read - batch.count + start + piece.count
-                copied = pa.table(copied_columns(piece, self.keep) | {" usable": usable}).filter(~own)
-                yield X, copied, Reading(position=position, found=reader.found, counts=counts)
-
-    def spooled(self, context: Context) -> Spool:
+    def spooled(self, context: Context, spare: float) -> Spool:
         """Predict the rows that are not predicted yet."""
-        spool = Spool(context)
-        spool.fill(self._predictor, self._items, self._shape[0])
+        spool, table, predictor = Spool(context), self._table, self._predictor
+        width = sum(column.width + len(column.levels) for column in self._coding.columns)
+        step = min(predictor.task_rows(), max(64, (1 << 20) // min(width, 4096)))
+        reader = Reader(self._coding, self.names, self.keep, step)
+        # Reading in turn tells bad input from a file that a worker cannot see.
+        with suppress(InputError, FileNotFoundError, PermissionError):
+            spool.extend(in_sections(context, table, reader, predictor, spool.done, spare), self._shape[0])
+        spool.fill(predictor, partial(reader.in_turn, table), self._shape[0])
         self._table.require_unchanged()
         if spool.done.rows == 0 or spool.done.reading is None:
             raise InputError(f"{self._table.location} has a header but no rows.")
@@ -167,7 +158,10 @@ def predict_file(
         text_format = counted(asdict(dialect), asdict(Dialect()), TEXT_KEYS)
         key = digest(manifest.generation, table.fingerprint(prediction.names), prediction.keep, with_std, text_format)
         with _work_beside(output, key) as (lease, folder), base.checkpointed(folder, keep=True) as context:
-            spool = prediction.spooled(context)
+            spool = prediction.spooled(context, spare / 2)
             lease.confirm()
-            write_tables(output, kind, prediction.tables(spool), folder / "draft", memory)
+            text = partial(
+                base.runner.local.stream, window=1 + int(min(base.budget.threads, spare // 2 // _TEXT_BYTES))
+            )
+            write_tables(output, kind, prediction.tables(spool), folder / "draft", memory, text)
     return spool.done.rows

@@ -66,6 +66,7 @@ class Spool:
             deque(self, maxlen=0)
         except StorageError:
             self.done = Checkpoint()
+        self._inherited = self.done.files
 
     def _file(self, number: int) -> Any:
         return self._context.scratch / f"predictions/{number:08d}.npz"
@@ -97,7 +98,8 @@ class Spool:
         """Keep the predictions of the rows that follow ``done``."""
         context = self._context
         with context.progress.stage("prediction"):
-            context.progress.resumed(self.done.files * (self.done.rows < total), "block")
+            context.progress.resumed(self._inherited * (self.done.rows < total), "block")
+            self._inherited = 0
             values, tables, size, due = list[Array](), list[Any](), 0, time.monotonic() + _FILE_SECONDS
             for result, table, reading in results:
                 values.append(result)

@@ -6,10 +6,10 @@ from functools import partial
 
 from krr_dask._data.location import Location
 from krr_dask._linalg.tiled_cholesky import Source, factorise, finished_columns
-from krr_dask._linalg.triangle import Stream, Triangle
+from krr_dask._linalg.triangle import Triangle
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.runner import Runner
-from krr_dask._types import Precision
+from krr_dask._types import Precision, Stream
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,138 @@
+"""Turning a file's rows into a model's features: in turn, or a section at a time in the tasks that predict them."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from krr_dask._jobs.ingest.readers import Readers
+from krr_dask._jobs.predict.spool import Checkpoint, Item, Predicted, Reading
+from krr_dask._model.predict import Predictor
+from krr_dask._runtime.context import Context
+from krr_dask._tables.cells import CellReader, Known
+from krr_dask._tables.coding import Coding, add_counts
+from krr_dask._tables.dividing import Piece, divided, is_worth_dividing
+from krr_dask._tables.packing import copied_columns
+from krr_dask._tables.table import Table
+from krr_dask._types import Array, Matrix
+
+#: Reading a section takes this much memory, and its predictions at most this much memory and time.
+_READING_BYTES, _RESULT_BYTES, _RESULT_SECONDS = 90e6, 50e6, 15.0
+
+
+@dataclass(frozen=True)
+class Reader:
+    coding: Coding
+    #: The columns to read, those of them to copy, and the most rows to code at once.
+    names: list[str]
+    keep: list[str]
+    step: int
+
+    @property
+    def row_bytes(self) -> float:
+        return 8.0 * sum(max(column.width, 1) for column in self.coding.columns)
+
+    def cells(self, table: Table, found: dict[str, str]) -> CellReader:
+        return CellReader(table.dialect, self.coding.missing != "error", dict(found), self.coding.conventions)
+
+    def pieces(
+        self, table: Table, cells: CellReader, position: tuple[int, int], counts: Counter
+    ) -> Iterator[tuple[Matrix, Any, tuple[int, int]]]:
+        """Features, what is copied beside them, and the position that follows."""
+        for batch, (file, read) in table.batches(self.names, position):
+            blank = cells.blank_rows(batch)
+            if batch.delimiter and read == batch.count > self.step:  # a whole batch shows the conventions best
+                cells.numbers(batch, {c.name: c.kind for c in self.coding.columns if c.kind != "text"})
+            for start in range(0, batch.count, self.step):
+                piece, own = batch.part(start, start + self.step), blank[start : start + self.step]
+                X, usable = self.coding.apply(cells, piece, own, counts)
+                copied = pa.table(copied_columns(piece, self.keep) | {" usable": usable}).filter(~own)
+                yield X, copied, (file, read - batch.count + start + piece.count)
+            if cells.held is not None:
+                cells.held += batch.totals.values()
+
+    def in_turn(self, table: Table, done: Checkpoint) -> Iterator[Item]:
+        saved = done.reading or Reading()
+        cells, counts = self.cells(table, saved.found), Counter(saved.counts)
+        for X, copied, position in self.pieces(table, cells, saved.position, counts):
+            yield X, copied, Reading(position=position, found=cells.found, counts=counts)
+
+
+class _Section(NamedTuple):
+    values: list[Array]
+    copied: list[Any]
+    counts: Counter
+    known: Known
+    warnings: list[str]
+
+
+def _predict_section(predictor: Predictor, reader: Reader, table: Table, known: Known) -> _Section:
+    cells, values, tables, counts = reader.cells(table, {}).knowing(known), [], [], Counter[str]()
+    for X, copied, _ in reader.pieces(table, cells, (0, 0), counts):
+        values.append(predictor(X))
+        tables.append(copied)
+    return _Section(values, tables, counts, cells.known_at(), cells.held or [])
+
+
+def _start(pieces: list[Piece]) -> tuple[int, int]:
+    return pieces[0].file, pieces[0].extent.start if pieces[0].extent else 0
+
+
+def _groups(readers: Readers, table: Table, reader: Reader, predictor: Predictor) -> list[list[Piece]]:
+    """Sections, if each is little enough work for one task. A slow model leaves the driver time to read."""
+    values = len(predictor.model.intercept) * (1 + (predictor.posterior is not None))
+    most = min(_RESULT_BYTES / (8 * values + 32 * len(reader.keep)), _RESULT_SECONDS / predictor.row_seconds)
+    groups = divided(readers.stream, table, reader.names, reader.row_bytes)
+
+    def rows(piece: Piece) -> int:
+        return piece.extent.stop - piece.extent.start if piece.extent else table.files[piece.file].row_count()
+
+    return groups if all(sum(map(rows, group)) <= most for group in groups) else []
+
+
+def in_sections(
+    context: Context, table: Table, reader: Reader, predictor: Predictor, done: Checkpoint, spare: float
+) -> Iterator[Predicted]:
+    """Predictions from the checkpoint on, if the table can be divided there and the tasks have room; else none.
+
+    A task is told the conventions that are expected before its section, and is done again if they prove otherwise.
+    """
+    task_bytes = _READING_BYTES + 2 * _RESULT_BYTES + max(file.held_bytes(reader.names) for file in table.files)
+    # On a cluster, results wait with the workers.
+    needed = 3 * _RESULT_BYTES if context.runner.remote else context.runner.threads * task_bytes
+    if spare < needed or not is_worth_dividing(table, reader.row_bytes):
+        return
+    readers, saved = Readers(context, [table], task_bytes, "reads"), done.reading or Reading()
+    groups = _groups(readers, table, reader, predictor) if readers.everywhere else []
+    starts = [*map(_start, groups), (len(table.files), 0)]
+    if saved.position not in starts[:-1]:
+        return
+    cells, counts, shared = reader.cells(table, saved.found), Counter(saved.counts), context.runner.share(predictor)
+    at, known, probing = starts.index(saved.position), cells.known_at(), True
+
+    def entering(number: int, before: Known) -> Known:
+        return Known({}, before.conventions) if starts[number][1] == 0 else before
+
+    while at < len(groups):
+        numbers, expected = range(at, at + 1 if probing else len(groups)), known
+        parts = (table.narrowed([piece[:2] for piece in groups[number]]) for number in numbers)
+        tasks = (
+            (shared, reader, part, entering(number, expected)) for number, part in zip(numbers, parts, strict=True)
+        )
+        results = context.runner.stream(_predict_section, tasks, 2 * context.runner.threads)
+        while at in numbers and entering(at, known) == entering(at, expected):
+            found, at, probing = next(results), at + 1, False
+            known = found.known
+            add_counts(counts, found.counts)
+            for message in found.warnings:
+                cells.warn(message)
+            if found.values:
+                reading = Reading(position=starts[at], found=entering(at, known).found, counts=counts)
+                yield (
+                    np.concatenate(found.values),
+                    pa.concat_tables(found.copied, promote_options="permissive"),
+                    reading,
+                )

@@ -1,0 +1,108 @@
+"""Dividing a table into sections, each for one task to read. They depend on the table alone."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from krr_dask._tables.delimited import DelimitedFile
+from krr_dask._tables.file import Extent, TableFile
+from krr_dask._tables.table import Table
+from krr_dask._tables.text_ranges import TextRange
+from krr_dask._types import Stream
+
+#: A section's size as text, and as the parsed rows of a typed file.
+_TEXT_BYTES, _TYPED_BYTES = 16 << 20, 64 << 20
+_COMPRESSION = 4
+
+
+class Piece(NamedTuple):
+    file: int
+    #: None for a whole file of text, whose rows are not counted.
+    extent: Extent | None
+    #: Its size, in sections.
+    weight: float
+
+    @property
+    def opens_file(self) -> bool:
+        return not self.extent or self.extent.start == 0
+
+
+def _text_bytes(file: TableFile) -> int:
+    return file.location.fs.size(file.location.url)
+
+
+def _weight(file: TableFile, row_bytes: float) -> float:
+    if isinstance(text := file.stored, DelimitedFile):
+        return _text_bytes(text) * (_COMPRESSION if text.compressed else 1) / _TEXT_BYTES
+    return file.row_count() * row_bytes / _TYPED_BYTES
+
+
+def _range_near(table: Table, start: int, stop: int) -> TextRange | None:
+    assert isinstance(file := table.files[0].stored, DelimitedFile)
+    found = file.range_near(start, stop)
+    table.require_unchanged()
+    return found
+
+
+def _text_ranges(stream: Stream, table: Table, weights: list[float]) -> dict[int, list[TextRange | None]]:
+    """A quick first look at each large file of text, for where its lines end and how many there are."""
+    owners, tasks = [], []
+    for number, (file, weight) in enumerate(zip(table.files, weights, strict=True)):
+        if isinstance(file.stored, DelimitedFile) and round(weight) > 1 and file.stored.may_have_ranges():
+            edges = np.linspace(0, _text_bytes(file), round(weight) + 1).astype(int).tolist()
+            tasks += [(table.narrowed([(number, None)]), *pair) for pair in itertools.pairwise(edges)]
+            owners += [number] * round(weight)
+    ranges: dict[int, list[TextRange | None]] = {}
+    for number, found in zip(owners, stream(_range_near, tasks), strict=True):
+        ranges.setdefault(number, []).append(found)
+    return ranges
+
+
+def _text_pieces(number: int, weight: float, found: list[TextRange | None]) -> list[Piece]:
+    """One cell of several lines anywhere would shift the rows of all later ranges, so then the file stays whole."""
+    ranges = [own for own in found if own and own.rows]
+    if not found or len(ranges) < len(found) or any(a.stop != b.start for a, b in itertools.pairwise(ranges)):
+        return [Piece(number, None, weight)]
+    starts = itertools.accumulate((own.rows for own in ranges), initial=0)
+    return [
+        Piece(number, Extent(start, start + own.rows, (own.start, own.stop)), weight / len(ranges))
+        for start, own in zip(starts, ranges, strict=False)
+    ]
+
+
+def _typed_pieces(number: int, weight: float, count: int, entries: Sequence[int]) -> list[Piece]:
+    wanted = np.linspace(0, count, max(round(weight), 1) + 1)[1:-1].astype(int).tolist()
+    starts = {entries[bisect.bisect_right(entries, row) - 1] for row in wanted} if entries else set()
+    edges = sorted({0, count, *starts})
+    return [Piece(number, Extent(a, b), weight * (b - a) / count) for a, b in itertools.pairwise(edges)]
+
+
+def _grouped(pieces: list[Piece]) -> list[list[Piece]]:
+    """Small files share a section."""
+    groups, weight = list[list[Piece]](), np.inf
+    for piece in pieces:
+        if weight + piece.weight > 1:
+            groups.append([])
+            weight = 0
+        groups[-1].append(piece)
+        weight += piece.weight
+    return groups
+
+
+def is_worth_dividing(table: Table, row_bytes: float) -> bool:
+    return sum(_weight(file, row_bytes) for file in table.files) >= 2
+
+
+def divided(stream: Stream, table: Table, names: Sequence[str], row_bytes: float) -> list[list[Piece]]:
+    """Empty if one section would hold most of the table, which is then better read with checkpoints along the way."""
+    weights, pieces = [_weight(file, row_bytes) for file in table.files], list[Piece]()
+    ranges = _text_ranges(stream, table, weights)
+    for number, (file, weight) in enumerate(zip(table.files, weights, strict=True)):
+        if file.delimiter:
+            pieces += _text_pieces(number, weight, ranges.get(number, []))
+        else:
+            pieces += _typed_pieces(number, weight, file.row_count(), file.entry_rows(names))
+    return [] if max(piece.weight for piece in pieces) > 0.75 * sum(weights) else _grouped(pieces)
