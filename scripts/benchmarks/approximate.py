@@ -35,13 +35,14 @@ def approximations(report):
 
 @case
 def many_centres(report):
-    """Nystrom with 20,000 centres."""
+    """Nystrom with 20,000 centres on the cg route."""
     found = report.run(
         "krr_dask",
         ours,
         data=("kin40k", 25_600),
         solver="nystrom",
         n_components=20_000,
+        route="cg",
         alpha=0.01,
         gamma=0.15,
         memory_limit="20GB",

@@ -7,6 +7,7 @@ import subprocess
 import time
 from contextlib import suppress
 
+import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
@@ -18,7 +19,7 @@ from krr_dask._jobs import lease
 from krr_dask._jobs.predict import spool
 from krr_dask._runtime import passes
 from krr_dask._runtime.journal import Journal
-from krr_dask._solvers.features import pivots
+from krr_dask._solvers.features import iterative, pivots
 from krr_dask._solvers.preconditioners import low_rank, panels
 from krr_dask._training import planning
 from krr_dask.errors import InputError, StorageError
@@ -85,6 +86,21 @@ def test_each_stage_resumes_to_the_same_answer_and_repeats_nothing(tmp_path, rec
     np.testing.assert_allclose(model.fit(X, y)._model.coefficients, expected, atol=1e-7 * np.abs(expected).max())
     assert recorder.names == whole  # before and after the interruption: no step is taken twice
     assert not list(tmp_path.iterdir())
+
+
+def test_a_long_pass_of_cg_on_features_resumes_midway(tmp_path, recorder, monkeypatch):
+    monkeypatch.setattr(iterative, "_LONG_PASS_SECONDS", 0)
+    model = KernelRidge(0.1, solver="nystrom", n_components=20, route="cg", work_dir=tmp_path, **RBF)
+    lazy = da.from_array(X, chunks=(800, -1))
+    expected, whole = model.fit(lazy, Y).dual_coef_, recorder.names.copy()
+    passes = [name for name in dict.fromkeys(whole) if ".pass-" in name]
+    assert whole.count(passes[2]) > 2
+    recorder.stop_at(passes[2], 2)
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(lazy, Y)
+    assert {file.name.partition("@")[0] for file in tmp_path.glob("*/checkpoints/*pass-*")} == {passes[2]}
+    np.testing.assert_array_equal(model.fit(lazy, Y).dual_coef_, expected)
+    assert recorder.names == whole
 
 
 NYSTROM = RBF | {"solver": "nystrom", "n_components": 40}

@@ -44,6 +44,12 @@ def test_a_few_passes_give_scikit_learns_model(weights, intercept):
     assert own.n_iter_ <= 9
 
 
+def test_random_features_take_it_too():
+    settings = {"solver": "random_features", "n_components": 40, "centers": "uniform", "random_state": 0, "tol": 1e-8}
+    own, exact = (model(route=route, **settings).fit(X, Y).predict(X[:500]) for route in ("sampled", "gram"))
+    np.testing.assert_allclose(own, exact, atol=1e-6)
+
+
 def test_the_samples_fit_is_the_start():
     own = model(tol=0.3).fit(X, Y)
     assert own.converged_ and not own._model.facts.history  # no step was taken

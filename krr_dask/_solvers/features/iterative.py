@@ -1,5 +1,6 @@
 """CG on the features' normal equations. A step costs n m kernel entries, where the Gram matrix costs n m^2."""
 
+import hashlib
 from abc import abstractmethod
 from collections.abc import Callable
 
@@ -21,6 +22,7 @@ Inverse = Callable[[Array, Array], Array]
 #: The squared norm of whitened coefficients counts the whitening's shift, and the penalty must not. True residuals
 #: leave all of it out. Steps keep this share, or they would run away along dependent centres.
 _STEERING_SHARE = 0.3
+_LONG_PASS_SECONDS = 8.0
 
 
 def _labels(block: Block, offset: Array) -> Array:
@@ -84,6 +86,15 @@ class System:
         #: Each column's solution at its last true residual, and the mean error of the rows there.
         self._checked, self._mean_errors = np.full(self.right.shape, np.nan), np.zeros(len(self.shifts))
 
+    def _checkpoint(self, row_seconds: float, *inputs: Array | bool) -> str | None:
+        """A long pass resumes midway, if a rerun asks for the very same one."""
+        context = self._context
+        if self._rows.count * row_seconds < _LONG_PASS_SECONDS * context.runner.threads:
+            return None
+        name = "pass-" + hashlib.sha256(b"".join(np.asarray(own).tobytes() for own in inputs)).hexdigest()[:16]
+        context.journal.forget(lambda own: own.startswith(f"{context.scope}pass-") and own != context.scope + name)
+        return name
+
     def _pass(self, vectors: Array, columns: Array, intercept: Array, targets: Array | None, fast: bool) -> Array:
         features = self._solver.features
         coefficients = features.whitening.coefficients(vectors)
@@ -96,7 +107,8 @@ class System:
             np.float32 if fast else np.float64,
         )
         seconds = features.size * costs.entry(features.entry_seconds, len(intercept), fast)
-        sums = sum_blocks(self._context, self._rows, _normal, *arguments, row_seconds=seconds)
+        name = self._checkpoint(seconds, coefficients, arguments[2], columns, fast, targets is None)
+        sums = sum_blocks(self._context, self._rows, _normal, *arguments, row_seconds=seconds, checkpoint=name)
         raw = sums["sum"] - np.outer(self.raw_mean, sums["total"])
         if targets is not None:
             self._checked[:, columns], self._mean_errors[columns] = vectors, sums["total"] / self.weight
