@@ -83,6 +83,8 @@ class System:
         self.centre = per_column(totals * fraction, problem.alphas)
         self.right = per_column(products[:, 1 : 1 + count] + pull - np.outer(self.mean, totals), problem.alphas)
         self.squares = per_column(sums["squares"] - totals**2 * fraction, problem.alphas)
+        #: What the rows' weighted errors add up to at the best intercept: the sum of any linear term.
+        self._error_totals = per_column(totals - sums["totals"][1 : 1 + count], problem.alphas)
         #: Each column's solution at its last true residual, and the mean error of the rows there.
         self._checked, self._mean_errors = np.full(self.right.shape, np.nan), np.zeros(len(self.shifts))
 
@@ -109,9 +111,11 @@ class System:
         seconds = features.size * costs.entry(features.entry_seconds, len(intercept), fast)
         name = self._checkpoint(seconds, coefficients, arguments[2], columns, fast, targets is None)
         sums = sum_blocks(self._context, self._rows, _normal, *arguments, row_seconds=seconds, checkpoint=name)
-        raw = sums["sum"] - np.outer(self.raw_mean, sums["total"])
+        total = sums["total"]
         if targets is not None:
-            self._checked[:, columns], self._mean_errors[columns] = vectors, sums["total"] / self.weight
+            total = total - self._error_totals[columns]
+            self._checked[:, columns], self._mean_errors[columns] = vectors, total / self.weight
+        raw = sums["sum"] - np.outer(self.raw_mean, total)
         if shift := features.whitening.shift * (1 - _STEERING_SHARE if targets is None else 1):
             raw -= shift * self.shifts[columns] * coefficients
         return features.whitening.products(raw)
