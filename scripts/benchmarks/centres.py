@@ -44,6 +44,15 @@ def tiled_centres(report):
 
 
 @case
+def spilled_centres(report):
+    """600,000 flights by 25,000 centres, whose factors are four times the memory limit."""
+    found = report.run(
+        "krr_dask", ours, data=("flights3m", 600_000), n_components=25_000, memory_limit="1GB", **SETTINGS
+    )
+    report.target("converged", found["converged"], least=1)
+
+
+@case
 def most_centres(report):
     """Nearly 3 million flights by 50,000 centres within 4 GB. Needs 21 GB of scratch disk."""
     found = report.run(
