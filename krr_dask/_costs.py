@@ -38,6 +38,14 @@ MOVED_ENTRY = 1e-9
 #: Ranking one training row for a deviation.
 RANKED_ENTRY = 2e-8
 
+#: An entry between two boxes of a tree, and a row's entries in a rough and in an exact product, by the dimension.
+TREE_ENTRY = 1.5e-9
+TREE_ENTRIES = {1: (200, 400), 2: (800, 2000), 3: (12_000, 35_000)}
+#: Cutting the tree and listing its tiles: for each row, and however few they are.
+TREE_ROW, TREE_SETUP = 1e-6, 0.5
+#: Finding one neighbour of a row, for each dimension; and using one weight of the neighbour preconditioner.
+NEIGHBOR, NEIGHBOR_WEIGHT = 0.05e-6, 2e-9
+
 #: Reading one byte of the preconditioner's factor: in memory, halved in memory, and in a file.
 FACTOR_BYTE, HALVED_FACTOR_BYTE, FILED_FACTOR_BYTE = 0.08e-9, 0.2e-9, 1.2e-9
 #: What each entry of a panel costs beside its arithmetic, and each entry of a triangular solve with one vector.
@@ -61,6 +69,8 @@ FEATURE_STEPS_PER_DIGIT = 2.7
 SMOOTH_SOLVES, KINKED_SOLVES = 6, 20
 #: Steps for each digit on the exact system, where the preconditioner has the kernel's whole rank.
 COMPLETE_STEPS_PER_DIGIT = 0.8
+#: Steps for each digit with the neighbour preconditioner, for a rough kernel in up to three dimensions.
+NEAR_STEPS_PER_DIGIT = 2.0
 #: Steps on the sampled route for each digit past the two that its start has.
 SAMPLED_STEPS_PER_DIGIT = 1.0
 #: Steps for each digit on the tiled route. They rise, up to eightfold, as the fourth root of the factor by which the

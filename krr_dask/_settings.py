@@ -1,6 +1,7 @@
 """Every setting of a fit, declared once. Estimators and job files are both checked against these."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from numbers import Integral, Real
 from typing import Annotated, Any, Literal, Self
 
@@ -10,6 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from krr_dask._data.checks import nearest
 from krr_dask._loss_traits import LOSSES, LossTraits, check_subclass, loss_traits
 from krr_dask.errors import InputError
+from krr_dask.kernels._base import checked_columns
 from krr_dask.kernels._binding import bind
 from krr_dask.kernels._bound import BoundKernel, Space
 from krr_dask.kernels._composed import terms
@@ -17,7 +19,7 @@ from krr_dask.kernels._named import ARGUMENTS, Family, check_arguments, family, 
 from krr_dask.losses import Loss
 
 #: Settings that change how a fit runs but not its answer.
-OPERATIONAL = frozenset({"memory_limit", "work_dir", "tile_dir", "tiles", "verbose"})
+OPERATIONAL = frozenset({"memory_limit", "work_dir", "tile_dir", "tiles", "preconditioner", "verbose"})
 
 
 def _numbers(positive: bool, many: bool | None) -> BeforeValidator:
@@ -56,6 +58,14 @@ def _centers(value: Any) -> Any:
     return check_array(value, accept_sparse="csr", dtype=np.float64, input_name="centers")
 
 
+def _trend(value: Any) -> Any:
+    if value is None or (isinstance(value, str) and value in ("linear", "quadratic")):
+        return value
+    if isinstance(value, str) or not np.iterable(value):
+        raise ValueError(f"must be 'linear', 'quadratic' or a list of columns; got {value!r}")
+    return list(checked_columns(value))
+
+
 def _seed(value: Any) -> Any:
     if not (
         value is None
@@ -68,11 +78,13 @@ def _seed(value: Any) -> Any:
 
 
 def _cv(value: Any) -> Any:
+    if isinstance(value, str) and value == "likelihood":
+        return value
     if isinstance(value, Real):
         if not (isinstance(value, Integral) and int(value) >= 2 or 0 < float(value) < 1):
             raise ValueError(f"must be a number of folds (2 or more) or a hold-out fraction below 1; got {value}")
     elif isinstance(value, str) or not (value is None or hasattr(value, "split") or isinstance(value, Iterable)):
-        raise ValueError(f"must be a number of folds, a hold-out fraction or a splitter; got {value!r}")
+        raise ValueError(f"must be a number of folds, a hold-out fraction, 'likelihood' or a splitter; got {value!r}")
     return value
 
 
@@ -137,6 +149,10 @@ class Settings(Checked):
     work_dir: Any = None
     random_state: Annotated[Any, AfterValidator(_seed)] = None
     verbose: int = 0
+    trend: Annotated[Any, AfterValidator(_trend)] = None
+    coordinates: Literal["lonlat"] | None = None
+    preconditioner: Literal["auto", "low_rank", "neighbors"] = "auto"
+    summation: Literal["auto", "direct", "tree"] = "auto"
 
     task: Literal["regression", "classification"] = "regression"
     loss: Any = "squared"
@@ -144,6 +160,13 @@ class Settings(Checked):
     quantile: Annotated[float, Field(gt=0, lt=1)] = 0.5
     epsilon: Annotated[float, Field(ge=0)] = 0.1
     class_weight: Any = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _trend_has_intercept(cls, values: Any) -> Any:
+        return (
+            values | {"fit_intercept": True} if isinstance(values, dict) and values.get("trend") is not None else values
+        )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -153,6 +176,12 @@ class Settings(Checked):
         terms(self.kernel)
         if self.tile_dir is not None and self.tiles == "recompute":
             raise ValueError("A tile_dir stores tiles, which tiles='recompute' forbids. Leave one of them out")
+        if self.summation == "tree" and (self.tiles == "zarr" or self.tile_dir is not None):
+            raise ValueError("A tree stores no tiles. Leave out summation='tree', or tiles and tile_dir")
+        if self.trend is not None and (self.family.precomputed or not self.is_ridge):
+            raise ValueError(
+                "A trend needs the squared loss and the rows' own features. Add a Linear term to the kernel instead"
+            )
         if not isinstance(self.centers, str) and self.n_components not in (None, self.centers.shape[0]):
             raise ValueError(f"There are {self.centers.shape[0]} centers, but n_components is {self.n_components}")
         names = [name for name, own in LOSSES.items() if (own.classifies if self.classifies else own.regresses)]
@@ -196,7 +225,15 @@ class Settings(Checked):
         arguments = {name: getattr(self, name) for name in ARGUMENTS}
         if isinstance(self.length_scale, str):
             arguments["length_scale"] = None
-        return bind(make_kernel(self.kernel, space.features, **arguments), space)
+        kernel = make_kernel(self.kernel, space.features, **arguments)
+        if self.coordinates is None:
+            return bind(kernel, space)
+        if space.features < 2 or not (bound := bind(kernel, replace(space, globe=(0, 1)))).traits.on_globe:
+            raise InputError(
+                "coordinates='lonlat' needs the longitude and the latitude as the first two features, and a matern "
+                "or rbf kernel that sees both."
+            )
+        return bound
 
     def make_loss(self) -> Loss:
         if isinstance(self.loss, Loss):
@@ -224,9 +261,21 @@ class Search(Checked):
             raise ValueError("Give only one of gammas, length_scales and length_scale")
         return self
 
+    @property
+    def by_likelihood(self) -> bool:
+        return isinstance(self.cv, str)
+
     def resolved(self, settings: Settings) -> tuple["Search", Settings]:
         """Fill in what is left open, and move a single width into the settings."""
         changes: dict[str, Any] = {}
+        grids = self.alphas, self.lams, self.gammas, self.length_scales, settings.penalty, self.alpha_per_target or None
+        if self.by_likelihood and (
+            any(own is not None for own in grids) or not settings.is_ridge or settings.classifies
+        ):
+            raise InputError(
+                "cv='likelihood' learns one penalty for a regression with the squared loss. Leave out the penalties, "
+                "the grids and alpha_per_target, or use another cv."
+            )
         if (penalty := settings.penalty) is not None:
             if self.alphas or self.lams or np.ndim(penalty):
                 raise InputError("The penalty is both fixed and tuned. Give one alpha or lam, or a grid of them.")

@@ -25,6 +25,10 @@ MODELS = {
     "random_features": KernelRidge(0.1, kernel="rbf", solver="random_features", n_components=6, random_state=0),
     "primal": KernelRidge(0.1),
     "tuned": KernelRidgeCV([0.01, 0.1, 1], gammas=[0.01, 0.1]),
+    "kriging": KernelRidge(
+        0.1, kernel="matern", length_scale=300, coordinates="lonlat", trend="linear", solver="cg", summation="tree"
+    ),
+    "centred": KernelRidge(0.1, fit_intercept=True),
     "classifier": KernelClassifier(0.1),
 }
 

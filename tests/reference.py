@@ -8,6 +8,27 @@ def rbf(X, Z, gamma):
     return np.exp(-gamma * cdist(X, Z, "sqeuclidean"))
 
 
+def matern(X, Z, scale, nu):
+    t = np.sqrt(2 * nu) * cdist(X / scale, Z / scale)
+    return {0.5: 1, 1.5: 1 + t, 2.5: 1 + t + t * t / 3}[nu] * np.exp(-t)
+
+
+def field(rows, features=2, seed=0, noise=0.1):
+    random = np.random.default_rng(seed)
+    X = random.random((rows, features))
+    return X, np.sin(7 * X[:, 0]) * np.cos(5 * X[:, -1]) + 3 * X[:, 0] + noise * random.normal(size=rows)
+
+
+def kriging(kernel, terms, X, y, noise, Z):
+    """Universal kriging from its bordered system: the mean, the covariance, the trend and the signal variance."""
+    H, n = terms(X), len(X)
+    bordered = np.block([[kernel(X, X) + noise * np.eye(n), H], [H.T, np.zeros((H.shape[1],) * 2)]])
+    cross = np.vstack([kernel(X, Z), terms(Z).T])
+    solved = np.linalg.solve(bordered, np.column_stack([np.append(y, np.zeros(H.shape[1])), cross]))
+    signal = y @ solved[:n, 0] / n
+    return cross.T @ solved[:, 0], signal * (kernel(Z, Z) - cross.T @ solved[:, 1:]), solved[n:, 0], signal
+
+
 def smooth_data(rows, features=4, targets=None, seed=0, noise=0.1):
     random = np.random.default_rng(seed)
     X = random.normal(size=(rows, features))

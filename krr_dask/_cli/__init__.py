@@ -85,7 +85,7 @@ def predict(
     source: Annotated[str, typer.Argument(metavar="INPUT")],
     output: Annotated[
         str,
-        typer.Option("--output", "-o", metavar="OUT", help="A .csv, .parquet or .zarr, or a folder/ of Parquet files."),
+        typer.Option("--output", "-o", metavar="OUT", help="A .csv, .parquet, .zarr or .nc, or a folder/ of Parquet."),
     ],
     keep: Annotated[
         list[str] | None, typer.Option(metavar="COLUMN", help="Copy a column to the output; may be repeated.")
@@ -93,6 +93,7 @@ def predict(
     std: Annotated[
         bool, typer.Option("--std", help="Add the model's standard deviation, in the target's units.")
     ] = False,
+    noise: Annotated[bool, typer.Option("--noise", help="As --std, but of a new observation.")] = False,
     address: Annotated[str | None, typer.Option(help="A Dask scheduler to predict on.")] = None,
     memory_limit: Annotated[str | None, typer.Option(help="The most memory for this process, such as 2GB.")] = None,
     trust: Annotated[
@@ -122,6 +123,7 @@ def predict(
                 as_folder=output.endswith("/"),
                 keep=keep or [],
                 with_std=std,
+                noise=noise,
                 trust=trust,
                 dialect=dialect,
                 memory_limit=memory_limit,

@@ -58,6 +58,8 @@ def print_forecast(name: str, forecast: "Forecast") -> None:
     say(f"{name}: about {forecast.rows:,} training rows of {forecast.features:,} features.")
     if chosen := forecast.chosen:
         say(f"Solver: {chosen.method.name}, because {chosen.reason}.")
+        if chosen.exact_seconds is not None:
+            say(f"In so few dimensions, solver: exact would take about {duration_text(chosen.exact_seconds)}.")
     rows = []
     for solver, plan in forecast.alternatives.items():
         label = ("* " if chosen and solver == chosen.method.name else "  ") + solver
@@ -65,7 +67,7 @@ def print_forecast(name: str, forecast: "Forecast") -> None:
             rows.append([label, "-", "-", "-", "-", plan])
             continue
         details = [f"approximate, {plan.components:,} components" if plan.method.approximate else "exact"]
-        details += [f"tiles: {plan.tiles}" if plan.tiles else f"route: {plan.route}"]
+        details += [plan.detail]
         details += [f"{size_text(plan.cost.worker_memory)} on each worker"] * bool(plan.cost.worker_memory)
         rows.append(
             [
@@ -111,6 +113,8 @@ def print_manifest(manifest: "Manifest", as_json: bool) -> None:
         for name in ("kernel", "gamma", "length_scale", "loss", "lam", "fit_intercept", "standardize", "tol")
     }
     rows |= {
+        "trend": settings.get("trend"),
+        "coordinates": settings.get("coordinates"),
         "nu": settings["nu"] if "nu" in family(settings["kernel"]).takes else None,
         "solver": f"{facts.solver}, because {facts.reason}",
     }
@@ -128,6 +132,7 @@ def print_manifest(manifest: "Manifest", as_json: bool) -> None:
         )
     }
     rows |= {
+        "summation": facts.tree_check and facts.tree_check.text,
         "tuned by": facts.tuning and facts.tuning.cv,
         "interval": interface.interval and f"{interface.interval.level:g}",
     }

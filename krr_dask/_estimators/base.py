@@ -112,7 +112,7 @@ class KernelEstimator(BaseEstimator):
 
     def _adopt(self, model: Model, interface: dict[str, Any], X: Any = None) -> Self:
         """Set the fitted attributes, shaped as scikit-learn's ``Ridge`` and ``KernelRidge`` shape theirs."""
-        for name in ("dual_coef_", "coef_", "X_fit_", "centers_", "signal_variance_", "_predictor"):
+        for name in ("dual_coef_", "coef_", "X_fit_", "centers_", "signal_variance_", "trend_coef_", "_predictors"):
             self.__dict__.pop(name, None)
         self._model, self._interface, facts = model, interface, model.facts
         self.solver_, self.n_iter_, self.converged_ = facts.solver, facts.iterations, facts.converged
@@ -130,6 +130,10 @@ class KernelEstimator(BaseEstimator):
             self.coef_ = self._shaped(model.arrays["linear"]).T
             if model.scaler is not None and not model.settings.standardize:  # only centred, for its digits
                 self.intercept_ = self._shaped(model.intercept - model.scaler.mean @ model.arrays["linear"])
+        self.residual_check_ = facts.tree_check and facts.tree_check.model_dump(exclude={"digits"})
+        if model.trend is not None:
+            constant, coefficients = model.trend.in_users_units(model.arrays["trend"])
+            self.intercept_, self.trend_coef_ = self.intercept_ + self._shaped(constant), self._shaped(coefficients).T
         if model.kind.is_dual and (X is not None or isinstance(model.basis, KernelBasis)):
             self.X_fit_ = _stored_rows(model) if X is None else X
         elif model.kind is ModelKind.CENTERS:
@@ -158,16 +162,19 @@ class KernelEstimator(BaseEstimator):
             X = named.columns_like(X, features, names.get("dims"), "X", "the fitted columns")
         return inputs.features(self, X, reset=False), named.floats
 
-    def _values(self, X: Any, response: Response = np.asarray, with_std: bool = False) -> Any:
+    def _predictor(self, context: Context, with_std: bool, kriging: bool) -> Predictor:
+        """The last one with a posterior is kept, since that is costly to prepare."""
+        if not with_std:
+            return Predictor.of(self._model, False, context.budget)
+        if kriging not in (kept := getattr(self, "_predictors", {})):
+            kept = self._predictors = {kriging: Predictor.of(self._model, True, context.budget, kriging)}
+        return kept[kriging]
+
+    def _values(self, X: Any, response: Response = np.asarray, with_std: bool = False, kriging: bool = False) -> Any:
         """The ``response`` to f, which the latent deviations follow if asked. Lazy for lazy input."""
         X, convert = self._coded(X)
         with open_context(self.memory_limit) as context:
-            predictor = Predictor(self._model)
-            if with_std:
-                predictor = self._predictor = getattr(self, "_predictor", None) or Predictor.of(
-                    self._model, True, context.budget
-                )
-            prediction = Prediction(predictor, response)
+            prediction = Prediction(self._predictor(context, with_std, kriging), response)
             if named.is_dask_frame(X):
                 return applying.on_dask_frame(context, prediction, X, convert)
             if is_lazy(X):
@@ -200,7 +207,7 @@ class KernelEstimator(BaseEstimator):
         return metric(y, predicted, sample_weight=weights)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_predictor"}
+        return {name: value for name, value in super().__getstate__().items() if name != "_predictors"}
 
     def _stored_parameters(self) -> dict[str, Any]:
         """Constructor arguments that the model's own settings do not hold."""

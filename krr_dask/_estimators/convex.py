@@ -59,6 +59,10 @@ class KernelRegressor(MultiOutputMixin, RegressorMixin, KernelEstimator):
         work_dir: Any = None,
         random_state: Any = None,
         verbose: int = 0,
+        trend: Any = None,
+        coordinates: str | None = None,
+        preconditioner: str = "auto",
+        summation: str = "auto",
     ) -> None:
         self._keep(locals())
 
@@ -126,6 +130,10 @@ class KernelClassifier(ClassifierMixin, KernelEstimator):
         work_dir: Any = None,
         random_state: Any = None,
         verbose: int = 0,
+        trend: Any = None,
+        coordinates: str | None = None,
+        preconditioner: str = "auto",
+        summation: str = "auto",
     ) -> None:
         self._keep(locals())
 

@@ -9,6 +9,7 @@ from sklearn.base import MultiOutputMixin, RegressorMixin
 from krr_dask._data.arrays import is_lazy
 from krr_dask._estimators import inputs
 from krr_dask._estimators.base import KernelEstimator
+from krr_dask._estimators.uncertainty import Uncertain
 from krr_dask._model.model import Model
 from krr_dask._runtime.context import Context
 from krr_dask._settings import Search, Settings
@@ -20,19 +21,15 @@ from krr_dask.errors import InputError
 from krr_dask.kernels._named import make_kernel
 
 
-class _Ridge(MultiOutputMixin, RegressorMixin, KernelEstimator):
+class _Ridge(MultiOutputMixin, RegressorMixin, Uncertain):
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """Predict in one pass over X: a NumPy array, or a lazy Dask array for Dask or Zarr input.
 
         With ``return_std``, also return the latent Gaussian-process deviation
-        ``sqrt(k(x, x) - k' (K + alpha I)^-1 k)``. Times ``sqrt(signal_variance_)`` it is in the target's
-        units. It is exact for ``dense``, an upper bound for ``cg``, and the approximation's own otherwise.
+        ``sqrt(k(x, x) - k' (K + alpha I)^-1 k)``. For error bars in the target's units, use ``predict_std``.
         """
         values = self._values(X, with_std=return_std)
-        if not return_std:
-            return self._shaped(values)
-        targets = values.shape[1] // 2
-        return self._shaped(values[:, :targets]), self._shaped(values[:, targets:])
+        return self._halves(values) if return_std else self._shaped(values)
 
     score = KernelEstimator.score
 
@@ -73,6 +70,13 @@ class KernelRidge(_Ridge):
     memory_limit : str or int, optional
         The most memory that a call adds to the process, such as "2GB".
     random_state, verbose
+    trend : {"linear", "quadratic"} or list of columns, optional
+        Unpenalised terms, fitted jointly with an intercept: universal kriging.
+    coordinates : {"lonlat"}, optional
+        The first two features are degrees. Distances, and ``length_scale``, are km through the Earth.
+    preconditioner : {"auto", "low_rank", "neighbors"}
+    summation : {"auto", "direct", "tree"}
+        How cg gets to the same answer. A tree serves one to three dimensions, in near-linear time.
 
     Attributes
     ----------
@@ -82,6 +86,9 @@ class KernelRidge(_Ridge):
         For dense and cg, with ``X_fit_``; for nystrom, with ``centers_``.
     coef_ : array of shape (features,) or (targets, features)
         For the primal, random features, and any linear kernel.
+    trend_coef_ : array of shape (terms,) or (targets, terms)
+    residual_check_ : dict or None
+        How a tree's sums were checked against direct ones.
     """
 
     def __init__(
@@ -111,6 +118,10 @@ class KernelRidge(_Ridge):
         work_dir: Any = None,
         random_state: Any = None,
         verbose: int = 0,
+        trend: Any = None,
+        coordinates: str | None = None,
+        preconditioner: str = "auto",
+        summation: str = "auto",
     ) -> None:
         self._keep(locals())
 
@@ -136,10 +147,10 @@ class KernelRidgeCV(_Ridge):
     gammas, length_scales : array, optional
         The widths to try.
     length_scale : float, array, "auto" or "per_feature", optional
-        A fixed width, or one or one for each feature learned from the marginal likelihood of 1,500 rows.
-    cv : int, float, splitter or pairs of index arrays, optional
+        A fixed width, or one or one for each feature learned from the marginal likelihood.
+    cv : int, float, "likelihood", splitter or pairs of index arrays, optional
         Consecutive folds, or a random hold-out fraction. None leaves one out on the dense solver,
-        and otherwise holds out 20%.
+        and otherwise holds out 20%. "likelihood" holds nothing out, and learns the penalty with the scales.
     alpha_per_target : bool
         Choose a penalty for each target.
 
@@ -186,6 +197,10 @@ class KernelRidgeCV(_Ridge):
         work_dir: Any = None,
         random_state: Any = None,
         verbose: int = 0,
+        trend: Any = None,
+        coordinates: str | None = None,
+        preconditioner: str = "auto",
+        summation: str = "auto",
     ) -> None:
         self._keep(locals())
 
@@ -201,16 +216,17 @@ class KernelRidgeCV(_Ridge):
     ) -> Model:
         search = Search.checked({name: parameters[name] for name in Search.model_fields})
         count, y, groups = data.rows.count, given["y"], given["groups"]
-        if search.cv is not None and not isinstance(search.cv, Real):
+        cv = None if search.by_likelihood else search.cv
+        if cv is not None and not isinstance(cv, Real):
             y, groups = (np.asarray(values) if is_lazy(values) else values for values in (y, groups))
             made = folds.from_splitter(search.cv, count, y, groups)
         elif groups is not None:
             raise InputError("groups would be ignored with this cv. Pass a splitter such as GroupKFold as cv.")
         else:
             seed = settings.random_state if isinstance(settings.random_state, int | np.integer) else 0
-            made = folds.by_position(search.cv, count, int(seed), shuffle=False)
+            made = folds.by_position(cv, count, int(seed), shuffle=False)
         identity = None if search.cv is None else made.description + made.identity
-        share, divided = folds.training_share(search.cv, len(made.train)), made.parts is not None
+        share, divided = folds.training_share(cv, len(made.train)), made.parts is not None
         scheme = folds.Scheme(
             make=lambda _: made, count=len(made.train), share=share, divided=divided, identity=identity
         )
@@ -236,7 +252,7 @@ class KernelRidgeCV(_Ridge):
     def _stored_parameters(self) -> dict[str, Any]:
         given = {name: getattr(self, name) for name in (*Search.model_fields, "gamma")}
         stored = inputs.named_parameters(given, self._interface.get("names", {}))
-        return describe(stored | {"cv": stored["cv"] if isinstance(stored["cv"], Real) else None})
+        return describe(stored | {"cv": stored["cv"] if isinstance(stored["cv"], Real | str) else None})
 
 
 def _column(name: str, values: list[Any]) -> Any:

@@ -38,6 +38,21 @@ class Tuning(JsonRecord):
     width: dict[str, Any]
 
 
+class TreeCheck(JsonRecord):
+    """How a tree's sums were held to the tolerance."""
+
+    #: The accuracy that was needed, and so the most proxies along one side of a box.
+    digits: int
+    order: int
+    #: The rows that were also summed directly, and the error that they showed, over the error allowed.
+    rows: int
+    error: Number
+
+    @property
+    def text(self) -> str:
+        return f"a tree of order {self.order}, checked against direct sums on {self.rows:,} rows"
+
+
 class FitSummary(JsonRecord):
     """The facts that a job's metrics repeat."""
 
@@ -53,6 +68,9 @@ class FitSummary(JsonRecord):
     resumed_from: int
     preconditioner_rank: int
     tuning: Tuning | None = None
+    #: Of the cg solver. Without a check, its sums were direct.
+    preconditioner: str | None = None
+    tree_check: TreeCheck | None = None
 
 
 class Facts(FitSummary):

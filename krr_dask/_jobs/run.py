@@ -23,6 +23,7 @@ from krr_dask._jobs.ingest.staying import beside_readers
 from krr_dask._jobs.lease import Lease
 from krr_dask._jobs.outputs import finished, require_room
 from krr_dask._jobs.report.evaluate import Evaluation
+from krr_dask._jobs.report.maps import Maps, make_maps
 from krr_dask._jobs.report.page import render_report
 from krr_dask._jobs.report.summary import FORMAT as SUMMARY_FORMAT
 from krr_dask._jobs.report.summary import PlanSummary, Summary, write_summary
@@ -185,6 +186,7 @@ class _Result:
     model: Model
     fit_seconds: float
     evaluation: Evaluation | None
+    maps: Maps | None
     interface: Interface
 
 
@@ -193,7 +195,8 @@ def _fit_and_test(context: Context, job: Job, dataset: Dataset, plan: Plan, iden
     model = _train(context, job, dataset.train, plan)
     seconds = time.monotonic() - started
     evaluation = Evaluation(context, model, dataset, job.keys.interval) if dataset.test else None
-    return _Result(dataset, plan, model, seconds, evaluation, _interface(job, dataset, evaluation, identity))
+    maps = make_maps(context, model, dataset)
+    return _Result(dataset, plan, model, seconds, evaluation, maps, _interface(job, dataset, evaluation, identity))
 
 
 def _write_model_and_predictions(context: Context, output: Location, result: _Result, lease: Lease) -> None:
@@ -245,7 +248,7 @@ def _summary(progress: Progress, result: _Result, seconds: float, notes: list[st
 
 def _write_records(job: Job, result: _Result, summary: Summary) -> None:
     report = render_report(
-        job, result.model, result.dataset, summary, result.evaluation.sample if result.evaluation else None
+        job, result.model, result.dataset, summary, result.evaluation.sample if result.evaluation else None, result.maps
     )
     (job.output / "job.yaml").write(job.text().encode())
     (job.output / "report.html").write(report.encode())

@@ -3,18 +3,26 @@
 import json
 import os
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from krr_dask._data.location import Location
+from krr_dask._jobs.config.job import load_jobs
 from krr_dask._jobs.config.schema import DataKeys
 from krr_dask._jobs.ingest.layout import Layout
 from krr_dask._jobs.ingest.parsing import Counts, TooManyLevelsError, parse
 from krr_dask._jobs.ingest.remarks import counts_rows, has_id_name, numbers_rows
 from krr_dask._jobs.ingest.source import Source
+from krr_dask._jobs.planning import forecast
+from krr_dask._solvers.choice import exact_rows
+from krr_dask._space.geometry import LATITUDES, LONGITUDES
+from krr_dask._space.summation import MOST_DIMENSIONS
 from krr_dask._tables.coding import MOST_LEVELS, Column
 from krr_dask._tables.file import Batch
 from krr_dask.errors import InputError
@@ -43,7 +51,7 @@ data:
 {format}  # Numbers and dates: {numeric}
   # One-hot coded: {text}
   exclude: {exclude}{exclude_why}
-  # id: COLUMN            # not a feature; copied to the predictions
+{features}  # id: COLUMN            # not a feature; copied to the predictions
   # categorical: [COLUMN] # numbers to treat as text
   # More spellings of a missing value, such as -999, go in a list under na_values.
   missing: {missing}          # error | drop | mean
@@ -51,12 +59,27 @@ data:
   split: random           # or {{group: COLUMN}} or {{time: COLUMN}}
 model:
   task: {task}
-  kernel: rbf             # or matern, laplacian, linear, ...
-  # With no penalty (alpha or lam) and no width (gamma or length_scale), both are tuned.
-  # memory_limit: 2GB
-# cluster: {{workers: 2, threads_per_worker: 1}}
+{kernel}  # With no penalty (alpha or lam) and no width (gamma or length_scale), both are tuned.
+{solver}  # memory_limit: 2GB
+{tune}# cluster: {{workers: 2, threads_per_worker: 1}}
 output: {output}
 """
+_PLAIN = {
+    "features": "",
+    "kernel": "  kernel: rbf             # or matern, laplacian, linear, ...\n",
+    "solver": "",
+    "tune": "",
+}
+_ON_GLOBE = """\
+  coordinates: lonlat     # distances, and length_scale, are in km
+  kernel: matern
+  nu: 0.5                 # or 1.5 or 2.5, for a smoother surface
+"""
+_EXACT = "  solver: exact           # quick in so few dimensions, where auto would approximate\n"
+_KRIGING = {
+    "solver": "  solver: exact\n  trend: linear           # leave it out if the longitudes wrap around\n",
+    "tune": "tune: {cv: likelihood}    # learns the scale and the noise from all the rows\n",
+}
 
 
 def _quoted(value: object) -> str:
@@ -128,6 +151,31 @@ def _in_flags(error: InputError) -> InputError:
     return InputError(message)
 
 
+def _globe(columns: list[Column], source: Source) -> list[str]:
+    """The longitude and the latitude, if the features are just those."""
+    names = [column.name for kind in (LONGITUDES, LATITUDES) for column in columns if column.name.lower() in kind]
+    if len(names) != 2 or [column.kind for column in columns] != ["number"] * 2:
+        return []
+    lon, lat = np.nan_to_num(list(source.reader.numbers(source.sample.first, dict.fromkeys(names, "number"))))
+    return names if np.all(np.abs(lon) <= 360) and np.all(np.abs(lat) <= 90) else []
+
+
+def _write(file: Path, fill: Callable[..., str], survey: _Survey, used: list[Column]) -> None:
+    """In few dimensions, the plan of a first draft shows whether to ask for the exact solver."""
+    location, regresses, parts = Location.of(file), not survey.layout.classifies, _PLAIN
+    if globe := _globe(used, survey.source):
+        parts = parts | {"features": f"  features: {_quoted(globe)}\n", "kernel": _ON_GLOBE}
+    location.write(fill(**parts).encode())
+    if len(used) > MOST_DIMENSIONS or not (globe or survey.source.table.row_count() > exact_rows(len(used))):
+        return
+    kriging = _KRIGING if globe and regresses else {}
+    with suppress(InputError):
+        if plan := forecast(load_jobs(file, ["tune.cv=likelihood"] * bool(kriging))[0]).chosen:
+            quick = plan.exact_seconds is not None
+            if quick or not plan.method.approximate:
+                location.write(fill(**parts | {"solver": _EXACT * quick} | kriging).encode())
+
+
 def write_starter(data: str, target: list[str], file: Path, options: dict[str, Any], force: bool) -> list[str]:
     """Returns what the user should know about the columns."""
     if file.exists() and not force:
@@ -150,7 +198,8 @@ def write_starter(data: str, target: list[str], file: Path, options: dict[str, A
     identifiers = [name for name in source.features if name not in kept]
     exclude = [*keys.exclude, *survey.crowded, *identifiers]
     folder = file.absolute().parent
-    text = _TEMPLATE.format(
+    fill = partial(
+        _TEMPLATE.format,
         file=_quoted(file.name)[1:-1],
         train=_quoted(
             os.path.relpath(location.url, folder) if location.local and not os.path.isabs(data) else location.url
@@ -167,7 +216,7 @@ def write_starter(data: str, target: list[str], file: Path, options: dict[str, A
             f"runs/{file.stem if file.stem != 'job' else location.name.partition('.')[0].strip('*') or 'job'}"
         ),
     )
-    Location.of(file).write(text.encode())
+    _write(file, fill, survey, used)
     notes = [f"Excluded {_listing(identifiers)}: row numbers, or text that rarely repeats."] * bool(identifiers)
     notes += [f"Excluded {_listing(survey.crowded)}: text with over {MOST_LEVELS:,} levels."] * bool(survey.crowded)
     if doubtful := [column.name for column in numbering if column in used]:

@@ -1,20 +1,29 @@
 """The functions that a model combines. Exact, Nyström, random-feature and primal models differ only here."""
 
+import hashlib
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from krr_dask import _costs as costs
 from krr_dask._data.rows import Rows, dense
+from krr_dask._formats.facts import TreeCheck
+from krr_dask._model.made_once import MadeOnce
 from krr_dask._operators.base import Operator
 from krr_dask._operators.direct import Direct
 from krr_dask._operators.rows import RowStore
+from krr_dask._operators.tree import tree_bytes
+from krr_dask._space.geometry import Geometry
+from krr_dask._space.summation import Summation, tree_of
 from krr_dask._tiles.base import FunctionTile, Tile, spans
 from krr_dask._tiles.distance import cosine_tile
 from krr_dask._types import Array, Matrix, Precision
 from krr_dask.kernels._bound import BoundKernel
+
+#: Fewer rows than this are summed directly, which is quicker than cutting a tree.
+_FEWEST_FOR_TREE = 200
 
 
 class Basis(ABC):
@@ -28,6 +37,15 @@ class Basis(ABC):
     @property
     def entry_seconds(self) -> float:
         return costs.FUSED_ENTRY
+
+    @property
+    def sum_share(self) -> float:
+        """The share of a row's entries that a product computes."""
+        return 1.0
+
+    def working_bytes(self, columns: int) -> float:
+        """What a process needs for its products, beyond the model and each task's rows."""
+        return 0
 
 
 @dataclass(frozen=True)
@@ -51,6 +69,44 @@ class KernelBasis(Basis):
     @property
     def entry_seconds(self) -> float:
         return self.kernel.traits.entry_seconds
+
+    @staticmethod
+    def checked_as(kernel: BoundKernel, centers: Rows, check: TreeCheck | None) -> "KernelBasis":
+        """A model predicts by a tree if it was fitted by one."""
+        return KernelBasis(kernel, centers) if check is None else TreeBasis(kernel, centers, check.digits + 1)
+
+
+@dataclass(frozen=True)
+class TreeBasis(KernelBasis):
+    """Sums over the centres by a tree, which each process makes once."""
+
+    digits: int
+    _sums: MadeOnce[tuple[Summation, Array]] = field(default_factory=MadeOnce, compare=False, repr=False)
+
+    @property
+    def _geometry(self) -> Geometry:
+        assert self.kernel.traits.geometry is not None
+        return self.kernel.traits.geometry
+
+    def _charged(self, coefficients: Array) -> tuple[Summation, Array]:
+        geometry = self._geometry
+        sums = Summation(geometry, tree_of(geometry, self.operator.rows.mapped(geometry.chart)), self.digits)
+        return sums, sums.charges(coefficients)
+
+    def product(self, X: Matrix, coefficients: Array) -> Array:
+        if X.shape[0] < _FEWEST_FOR_TREE:
+            return super().product(X, coefficients)
+        key = hashlib.sha1(np.ascontiguousarray(coefficients).data, usedforsecurity=False).digest()
+        sums, charges = self._sums.get(lambda: self._charged(coefficients), key)
+        return sums.at(self._geometry.chart(X), charges)
+
+    @property
+    def sum_share(self) -> float:
+        entries = 4 * costs.TREE_ENTRIES[len(self._geometry.columns)][1]
+        return min(1, entries / self.centers.count)
+
+    def working_bytes(self, columns: int) -> float:
+        return 2 * tree_bytes(self.centers.count, len(self._geometry.columns), columns)
 
 
 @dataclass(frozen=True)

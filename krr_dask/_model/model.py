@@ -9,6 +9,7 @@ from scipy.special import log_expit, softmax
 from krr_dask._data.scaler import Scaler
 from krr_dask._formats.facts import Facts
 from krr_dask._model.basis import Basis
+from krr_dask._model.trend import Trend
 from krr_dask._settings import Settings
 from krr_dask._types import Array, Matrix
 from krr_dask.kernels._bound import BoundKernel, Space
@@ -30,7 +31,7 @@ class ModelKind(Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    """``f(x) = basis(x) @ coefficients + intercept``, with one column for each target or class."""
+    """``f(x) = basis(x) @ coefficients + intercept + trend(x)``, with one column for each target or class."""
 
     #: As fitted: a tuned width is filled in, and a kernel's columns go by position.
     settings: Settings
@@ -45,6 +46,8 @@ class Model:
     #: What some solvers add: weights, the posterior's matrices, linear coefficients.
     arrays: dict[str, Array] = field(default_factory=dict)
     classes: Array | None = None
+    #: Its coefficients are among the arrays.
+    trend: Trend | None = None
 
     @property
     def kernel(self) -> BoundKernel:
@@ -58,7 +61,12 @@ class Model:
     def decision(self, X: Matrix) -> Array:
         if X.shape[0] == 0:
             return np.empty((0, len(self.intercept)))
-        return self.basis.product(X, self.coefficients) + self.intercept
+        f = self.basis.product(X, self.coefficients) + self.intercept
+        return f if self.trend is None else f + self.trend.terms(X) @ self.arrays["trend"]
+
+    def in_target_units(self, latent: Array, noise: bool) -> Array:
+        """Deviations of f, or with ``noise`` of a new observation of weight one."""
+        return np.hypot(latent, np.sqrt(noise * self.alpha)) * np.sqrt(np.maximum(self.arrays["signal_variance"], 0))
 
     def response(self, f: Array) -> Array:
         """Predictions from values of f: targets in their own units, or each row's class."""

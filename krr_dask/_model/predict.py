@@ -8,7 +8,8 @@ from krr_dask import _costs as costs
 from krr_dask._data.arrays import BLOCK_BYTES
 from krr_dask._data.sizes import size_text
 from krr_dask._model.model import Model, ModelKind
-from krr_dask._model.posterior import NEIGHBOURS, Posterior, make_posterior, posterior_bytes
+from krr_dask._model.posterior import posterior_kind
+from krr_dask._model.posterior.base import Posterior
 from krr_dask._runtime.budget import Budget
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import BudgetError
@@ -22,24 +23,28 @@ class Predictor:
     posterior: Posterior | None = None
 
     @classmethod
-    def of(cls, model: Model, with_std: bool, budget: Budget) -> "Predictor":
-        if not with_std:
-            return cls(model)
-        if (needed := posterior_bytes(model)) > budget.driver:
+    def of(cls, model: Model, with_std: bool, budget: Budget, kriging: bool = False) -> "Predictor":
+        """With ``kriging``, deviations count the uncertainty of the intercept and the trend."""
+        kind = posterior_kind(model, kriging) if with_std else None
+        summing, spread = model.basis.working_bytes(len(model.intercept)), kind.held_bytes(model) if kind else 0
+        if (needed := summing + spread) > budget.driver:
+            fix = ", or fit with solver='cg'" * (model.kind is not ModelKind.LARGE_DUAL)
             raise BudgetError(
-                f"The standard deviations of this model need {size_text(needed + budget.reserved)} of memory, but "
-                f"the limit is {size_text(budget.limit)}. Raise it, or fit with solver='cg'."
+                f"The {'standard deviations' if kind else 'predictions'} of this model need "
+                f"{size_text(needed + budget.reserved)} of memory, but the limit is {size_text(budget.limit)}. "
+                f"Raise it{fix}."
             )
-        return cls(model, make_posterior(model, budget.threads))
+        return cls(model, kind(model, kriging, budget.threads) if kind else None)
 
     @property
     def row_seconds(self) -> float:
-        model, size = self.model, len(self.model.coefficients)
-        seconds = size * costs.entry(model.basis.entry_seconds, len(model.intercept))
-        if self.posterior is None:
-            return seconds
-        solving = NEIGHBOURS**3 if model.kind is ModelKind.LARGE_DUAL else size**2
-        return 2 * seconds + size * costs.RANKED_ENTRY + 2 * solving / costs.FLOPS
+        model = self.model
+        seconds = (
+            len(model.coefficients)
+            * model.basis.sum_share
+            * costs.entry(model.basis.entry_seconds, len(model.intercept))
+        )
+        return seconds + (self.posterior.row_seconds if self.posterior else 0)
 
     def task_rows(self) -> int:
         """Rows for about a second of work, and for at most a block's size in values."""

@@ -2,9 +2,13 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
+import numpy as np
+
+from krr_dask._formats.facts import TreeCheck
 from krr_dask._operators.rows import RowStore
 from krr_dask._plan.shape import Request
 from krr_dask._runtime.context import Context
@@ -25,14 +29,27 @@ class OperatorPlan:
     disk: float = 0
     #: On one core, before the first product.
     setup_seconds: float = 0
+    #: What it holds on the driver, and on all the workers together.
+    driver_bytes: float = 0
+    worker_bytes: float = 0
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """How far from the direct sums a product may be: a norm for each column, which may depend on the product."""
+
+    norms: Callable[[Array], Array]
+    #: The factor on each row's error.
+    scale: Array
 
 
 @dataclass(frozen=True)
 class Operator(ABC):
     """K for some or all of the rows of a store."""
 
-    #: Its value of the ``tiles`` setting.
+    #: Its values of the ``tiles`` and ``summation`` settings.
     name: ClassVar[str]
+    summation: ClassVar[str] = "direct"
     kernel: BoundKernel
     rows: RowStore
 
@@ -43,8 +60,8 @@ class Operator(ABC):
 
     @classmethod
     @abstractmethod
-    def entry_seconds(cls, kernel: Traits, accuracy: float, columns: float) -> float:
-        """The time of a product on one core, over half of n squared."""
+    def seconds(cls, kernel: Traits, rows: float, accuracy: float, columns: float) -> float:
+        """The time of a product on one core."""
 
     @classmethod
     def open(cls, context: Context, settings: Settings, kernel: BoundKernel, rows: RowStore) -> Self:
@@ -54,6 +71,19 @@ class Operator(ABC):
     def product(self, vectors: Array, accuracy: float = EXACT) -> Array:
         """``K @ vectors``, summed in float64 in a fixed order."""
 
+    def product_within(self, vectors: Array, accuracy: float, allowance: Allowance) -> tuple[Array, Array]:
+        """The product, and the norms of its difference from direct sums: within the allowance if it can be."""
+        return self.product(vectors, accuracy), np.zeros(vectors.shape[1])
+
+    def rounding(self, typical: float) -> float:
+        """A guess at the error of a rough product with a unit vector, given the entries' root mean square."""
+        return 2e-7 * np.sqrt(self.rows.count) * typical  # the entries' errors add up like a random walk
+
+    @property
+    def check(self) -> TreeCheck | None:
+        """How its products were checked, if they are not direct sums."""
+        return None
+
     @abstractmethod
     def cross(self, X: Matrix, vectors: Array) -> Array:
         """``k(X, rows) @ vectors``, in this thread."""
@@ -62,11 +92,11 @@ class Operator(ABC):
     def matrix(self) -> Array:
         """The whole matrix, on the driver."""
 
-    def restricted(self, mask: Array) -> Self:
+    def restricted(self, mask: Array) -> "Operator":
         return dataclasses.replace(self, rows=self.rows.restricted(mask))
 
     def pass_seconds(self, accuracy: float = EXACT, columns: int = 1) -> float:
-        return self.rows.count**2 / 2 * self.entry_seconds(self.kernel.traits, accuracy, columns)
+        return self.seconds(self.kernel.traits, self.rows.count, accuracy, columns)
 
     @property
     def gains_when_rough(self) -> bool:

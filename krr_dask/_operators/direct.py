@@ -40,8 +40,8 @@ class Direct(Triangle):
         return OperatorPlan(cls, min(request.shape.rows, settings.block_size or block_rows))
 
     @classmethod
-    def entry_seconds(cls, kernel: Traits, accuracy: float, columns: float) -> float:
-        return costs.entry(kernel.entry_seconds, columns, _in_float32(kernel, accuracy))
+    def seconds(cls, kernel: Traits, rows: float, accuracy: float, columns: float) -> float:
+        return rows**2 / 2 * costs.entry(kernel.entry_seconds, columns, _in_float32(kernel, accuracy))
 
     def _tiles(self, accuracy: float) -> Tiles:
         return _Computed(self.kernel, np.float32 if _in_float32(self.kernel.traits, accuracy) else np.float64)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -102,6 +103,10 @@ class RowStore:
 
     def block(self, number: int) -> Matrix:
         return select(self.blocks[number], self.keep[number])
+
+    def mapped(self, function: Callable[[Matrix], Array]) -> Array:
+        """A few values for each of all the rows, on the driver."""
+        return np.concatenate([function(self.block(number)) for number in self.occupied])
 
     def take(self, index: Array) -> Matrix:
         """The features of the rows at these sorted positions."""

@@ -67,8 +67,8 @@ class Stored(Triangle):
         return OperatorPlan(cls, side, task_bytes=4 * 8 * side**2, disk=disk, setup_seconds=setup)
 
     @classmethod
-    def entry_seconds(cls, kernel: Traits, accuracy: float, columns: float) -> float:
-        return costs.entry(costs.STORED_ENTRY, columns)
+    def seconds(cls, kernel: Traits, rows: float, accuracy: float, columns: float) -> float:
+        return rows**2 / 2 * costs.entry(costs.STORED_ENTRY, columns)
 
     @classmethod
     def open(cls, context: Context, settings: Settings, kernel: BoundKernel, rows: RowStore) -> Self:

@@ -61,6 +61,8 @@ class Shape:
     kernel: Traits
     #: Width of the kernel's explicit feature map, if it has one.
     map_width: int | None
+    #: Of the trend.
+    terms: int
     work: Work
 
     @property

@@ -79,6 +79,11 @@ class Solver(ABC):
     #: Set if its plan found the data unsuited, and took this route in place of its own.
     route: str | None = None
 
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What it adds to a model's ``Facts``."""
+        return {}
+
     @abstractmethod
     def solve(self, context: Context, problem: Ridge) -> Solution: ...
 

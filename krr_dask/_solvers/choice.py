@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from contextlib import suppress
 
 import numpy as np
 
@@ -23,6 +24,7 @@ METHODS: dict[str, Method] = {own.name: own for own in (_DENSE, _CG, _PRIMAL, _N
 DENSE_ROWS = 3000
 PRIMAL_FEATURES = 8192
 _EXACT_WORK = 4e12
+_QUICK_SECONDS = 1800
 #: Where solvers are compared, so that every machine makes the same choice.
 _ANY_MACHINE = Budget(limit=1e13, threads=2)
 
@@ -51,7 +53,7 @@ def _candidates(request: Request) -> list[tuple[Method, str]]:
     limit = exact_rows(min(shape.row_bytes / 8, shape.features))
     exact = settings.solver == "exact" or n <= limit or kernel.precomputed
     found: list[tuple[Method, str]] = []
-    if kernel.given_as_map and width is not None and width < n and width <= PRIMAL_FEATURES:
+    if kernel.given_as_map and not shape.terms and width is not None and width < n and width <= PRIMAL_FEATURES:
         found.append((_PRIMAL, f"there are fewer features ({width:,}) than rows"))
     elif not exact:
         return [(_NYSTROM, f"{n:,} rows are past the {limit:,} that auto solves exactly at this width")]
@@ -91,6 +93,15 @@ def _fitting(request: Request) -> list[Plan]:
     return plans
 
 
+def _quick_exact_seconds(request: Request) -> float | None:
+    """Only a tree makes so many rows quick."""
+    with suppress(InputError):
+        settings = request.settings.replace(solver="cg", summation="tree")
+        seconds = _fitting(dataclasses.replace(request, settings=settings))[0].cost.seconds
+        return seconds if seconds < _QUICK_SECONDS else None
+    return None
+
+
 def choose(request: Request) -> list[Plan]:
     """The plans that give the model asked for, the best first. With little memory they use fewer threads."""
     while True:
@@ -108,4 +119,7 @@ def choose(request: Request) -> list[Plan]:
             f"The {plans[0].method.name} solver needs {size_text(plans[0].cost.disk)} of scratch disk, but "
             f"{size_text(request.free_disk)} is free. Use tiles='recompute', or put work_dir on a larger disk."
         )
+    if plans[0].method.approximate and request.settings.solver not in METHODS:
+        seconds = _quick_exact_seconds(request)
+        return [dataclasses.replace(plan, exact_seconds=seconds) for plan in plans]
     return plans

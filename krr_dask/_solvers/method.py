@@ -6,6 +6,7 @@ from typing import ClassVar
 
 from krr_dask._data.rows import Rows
 from krr_dask._model.model import ModelKind
+from krr_dask._model.trend import Trend
 from krr_dask._plan.shape import Request
 from krr_dask._runtime.context import Context
 from krr_dask._settings import Settings
@@ -24,6 +25,7 @@ class Training:
     seed: int
     #: About the middle of the targets that ridge problems will have. Sums are taken from it, so that no digits cancel.
     offset: Array
+    trend: Trend | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,10 +53,16 @@ class Plan(ABC):
     reason: str = ""
     route: str | None = None
     components: int | None = None
+    #: If it approximates unasked: the time of the exact fit, where that is short.
+    exact_seconds: float | None = None
 
     @property
     def tiles(self) -> str | None:
         return None
+
+    @property
+    def detail(self) -> str:
+        return f"tiles: {self.tiles}" if self.tiles else f"route: {self.route}"
 
     @property
     def chose_to_store(self) -> bool:
@@ -81,6 +89,8 @@ class Method(ABC):
         """Why it cannot fit the kernel, which a message calls by this name, and what to use instead."""
         if not request.shape.kernel.positive_definite:
             return f"The kernel {kernel!r} is not positive definite, which {self.name} needs. Use solver='dense'."
+        if request.settings.trend is not None and "trend" not in self.takes:
+            return f"A trend is fitted by the dense and cg solvers, and not by {self.name}. Set solver='exact'."
         return None
 
     def draws_by_kernel(self, settings: Settings) -> bool:

@@ -11,7 +11,8 @@ from krr_dask._formats.facts import Facts, JsonRecord, Number
 from krr_dask._storage.arrays import damaged
 from krr_dask.errors import InputError
 
-FORMAT = 1
+#: Format 2 has later settings, such as a trend. A model without any is written as format 1.
+FORMAT = 2
 GENERATION = r"arrays-[0-9a-f]{12}"
 
 

@@ -20,7 +20,8 @@ ARRAY_NAMES = (
     POSTERIOR_MATRICES
     | {"coefficients", "intercept", "alpha", "signal_variance", "mean", "scale", "weights", "linear"}
     | {"centers", "centers_data", "centers_indices", "centers_indptr"}
-    | {"origin", "frequencies", "phases", "amplitude", "kept"}
+    | {"origin", "frequencies", "phases", "amplitude", "kept", "feature_sums"}
+    | {"trend", "trend_origin", "trend_scale"}
 )
 
 
@@ -29,6 +30,8 @@ def named_arrays(model: Model) -> dict[str, Array]:
     arrays = {"coefficients": model.coefficients, "intercept": model.intercept, "alpha": model.alpha, **model.arrays}
     if model.scaler is not None:
         arrays |= {"mean": model.scaler.mean, "scale": model.scaler.scale}
+    if model.trend is not None:
+        arrays |= {"trend_origin": model.trend.origin, "trend_scale": model.trend.scale}
     if isinstance(basis := model.basis, FourierBasis):
         arrays |= {"origin": basis.origin, "frequencies": basis.frequencies, "phases": basis.phases}
     return arrays
@@ -89,7 +92,8 @@ def make_basis(
         arrays["centers"] = sparse.csr_matrix((data, indices, indptr), shape=(len(indptr) - 1, manifest.features))
     if "centers" in arrays:
         centers = arrays.pop("centers")
-        return KernelBasis(kernel, held(centers) if kind is ModelKind.CENTERS else rows_from_arrays(centers))
+        rows = held(centers) if kind is ModelKind.CENTERS else rows_from_arrays(centers)
+        return KernelBasis.checked_as(kernel, rows, manifest.facts.tree_check)
     if "centers" in manifest.digests:
-        return KernelBasis(kernel, _stored_centers(folder))
+        return KernelBasis.checked_as(kernel, _stored_centers(folder), manifest.facts.tree_check)
     return MapBasis(None if kernel.traits.precomputed else kernel)

@@ -9,6 +9,7 @@ from krr_dask._data.location import Location
 from krr_dask._data.scaler import Scaler
 from krr_dask._model.basis import KernelBasis
 from krr_dask._model.model import Model, ModelKind
+from krr_dask._model.trend import Trend
 from krr_dask._settings import Settings
 from krr_dask._solvers.choice import METHODS
 from krr_dask._storage.arrays import open_array, read_array, verify_array
@@ -79,6 +80,7 @@ def _model(location: Location, manifest: Manifest, trust: bool, hold: float, pos
     basis = make_basis(manifest, arrays, folder, settings.bound_kernel(Space(manifest.features, scaler)), kind)
     if manifest.settings["centers"] == "given" and isinstance(basis, KernelBasis):
         settings = settings.replace(centers=basis.centers.block(0).X)
+    trend = Trend.of(settings, arrays.pop("trend_origin"), arrays.pop("trend_scale")) if "trend" in arrays else None
     classes = None if manifest.classes is None else np.array(manifest.classes.labels, dtype=manifest.classes.dtype)
     return Model(
         settings=settings,
@@ -92,6 +94,7 @@ def _model(location: Location, manifest: Manifest, trust: bool, hold: float, pos
         facts=manifest.facts,
         arrays=arrays,
         classes=classes,
+        trend=trend,
     )
 
 

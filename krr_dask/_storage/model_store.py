@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from krr_dask._data.location import Location
+from krr_dask._formats.identity import MODEL_KEYS
 from krr_dask._model.basis import KernelBasis
 from krr_dask._model.model import Model
 from krr_dask._runtime.claim import Claim
@@ -69,13 +70,14 @@ def _new_manifest(model: Model, interface: dict[str, Any]) -> Manifest:
     if (labels := model.classes) is not None:
         listed = (labels.astype(str) if labels.dtype.kind == "M" else labels).tolist()
         classes = Classes(labels=describe(listed), dtype=labels.dtype.str)
+    settings = describe_settings(model.settings)
     return Manifest(
-        format=FORMAT,
+        format=1 if settings.keys() <= MODEL_KEYS else FORMAT,
         written_by=__version__,
         generation=f"arrays-{uuid.uuid4().hex[:12]}",
         digests={},
         features=model.features,
-        settings=describe_settings(model.settings),
+        settings=settings,
         classes=classes,
         facts=model.facts,
         interface=Interface.model_validate(interface),

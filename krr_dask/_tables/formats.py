@@ -10,6 +10,7 @@ FOLDER_KINDS = {"csv": "text", "tsv": "text", "npy": "npy", "npz": "npz"} | dict
     ("parquet", "pq", "parq"), "parquet"
 )
 TEXT = ("csv", "tsv", "txt", "tab", "dat")
+NETCDF = ("nc", "nc4", "cdf", "netcdf")
 
 
 def _by_suffix(formats: dict[str, str]) -> dict[str, str]:
@@ -35,7 +36,6 @@ FOREIGN = _by_suffix(
 LIKELY_FOREIGN = _by_suffix(
     {
         "MATLAB": "mat",
-        "NetCDF": "nc nc4 cdf netcdf",
         "HDF": "hdf he5 h5ad",
         "GRIB": "grib grib2 grb grb2",
         "ORC": "orc",
@@ -68,6 +68,6 @@ def is_zarr(location: Location) -> bool:
 
 def unread_format(location: Location, name: str) -> InputError:
     return InputError(
-        f"Cannot read {location}, which is {name}. Save it as CSV or Parquet; TSV, .npy, sparse .npz and Zarr are "
-        "read too."
+        f"Cannot read {location}, which is {name}. Save it as CSV or Parquet; TSV, .npy, sparse .npz, Zarr and "
+        "NetCDF are read too."
     )

@@ -14,6 +14,7 @@ from krr_dask._tables import formats
 from krr_dask._tables.binary import NpyFile, ParquetFile, SparseFile
 from krr_dask._tables.delimited import DelimitedFile
 from krr_dask._tables.file import Batch, Extent, PartitionedFile, TableFile
+from krr_dask._tables.grid import GridFile
 from krr_dask._tables.listing import files_below, input_files
 from krr_dask._tables.zarr_file import ZarrFile
 from krr_dask._types import Stream
@@ -41,17 +42,20 @@ class Dialect:
     na_values: Sequence[str] = ()
 
 
-def _open(location: Location, wanted: Sequence[str], dialect: Dialect, spare: float) -> TableFile:
+def _open(location: Location, wanted: Sequence[str], dialect: Dialect, spare: float, grids: bool) -> TableFile:
     suffix = formats.suffix_of(location)
     if typed := _TYPED.get(formats.FOLDER_KINDS.get(suffix, "")):
         return typed(location, spare)
     if suffix in formats.FOREIGN:
         raise formats.unread_format(location, formats.FOREIGN[suffix])
     if suffix not in formats.TEXT and formats.is_zarr(location):
-        return ZarrFile(location, spare)
+        store = ZarrFile(location, spare)
+        return GridFile(location, spare, wanted) if grids and store.is_grid else store
     try:
         return DelimitedFile(location, wanted, dialect.delimiter, dialect.encoding)
     except InputError as error:
+        if suffix in formats.NETCDF:
+            return GridFile(location, spare, wanted)
         if suffix in formats.LIKELY_FOREIGN:
             raise formats.unread_format(location, formats.LIKELY_FOREIGN[suffix]) from error
         raise
@@ -85,14 +89,24 @@ def _file_digests(witness: "Table", contents: list[Location]) -> list[str]:
 class Table:
     """Files are read in the natural order of their names, and their columns are matched by name."""
 
-    def __init__(self, location: Location, wanted: Sequence[str], dialect: Dialect, spare: float | None = None) -> None:
-        """``spare`` is the memory that reading may take; by default, what the machine has free."""
+    def __init__(
+        self,
+        location: Location,
+        wanted: Sequence[str],
+        dialect: Dialect,
+        spare: float | None = None,
+        grids: bool = True,
+    ) -> None:
+        """``spare`` is the memory that reading may take; by default, what the machine has free.
+
+        Without ``grids``, a Zarr array of two dimensions is a matrix of rows whatever its coordinates.
+        """
         self.location, self.dialect = location, dialect
         spare = psutil.virtual_memory().available / 2 if spare is None else spare
         try:
             #: Taken before a byte is read, so that no change goes unseen.
             self.versions = {member: _version(member) for member in input_files(location)}
-            self.files = [_open(member, wanted, dialect, spare) for member in self.versions]
+            self.files = [_open(member, wanted, dialect, spare, grids) for member in self.versions]
         except OSError as error:
             raise InputError(f"Cannot read {location}: {error}.") from error
         for number, file in enumerate(self.files):

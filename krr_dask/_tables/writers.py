@@ -14,6 +14,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from krr_dask._data.location import Location
+from krr_dask._tables.grid_writer import Grid, write_dataset
 from krr_dask._types import Stream
 from krr_dask.errors import InputError
 
@@ -25,6 +26,7 @@ _FORMATS = {
     "parquet": "parquet",
     "pq": "parquet",
     "zarr": "zarr",
+    "nc": "netcdf",
 }
 _PART_ROWS = 4_000_000
 _GROUP_ROWS = 1 << 17
@@ -73,7 +75,7 @@ def output_format(location: Location, as_folder: bool = False) -> str:
         kind = "folder"
     if kind is None:
         raise InputError(
-            f"Cannot tell the format of {location}. End it with .csv, .parquet or .zarr, or with / for a folder "
+            f"Cannot tell the format of {location}. End it with .csv, .parquet, .zarr or .nc, or with / for a folder "
             "of Parquet files."
         )
     _require_ours(location, kind)
@@ -223,13 +225,21 @@ def write_tables(
     draft: Location,
     memory: float,
     stream: Stream = itertools.starmap,
+    grid: Grid | None = None,
 ) -> None:
-    """Write to ``draft``, on the same file system, and move it into place when it is whole. ``stream`` formats text."""
+    """Write to ``draft``, on the same file system, and move it into place when it is whole.
+
+    ``stream`` formats text. With a ``grid``, the rows are its cells, and the kind is NetCDF or Zarr.
+    """
     draft.remove()
     draft.parent.make_folder()
     try:
         with location.named_in_errors():
-            if kind == "zarr":
+            if grid is not None:
+                dataset = grid.dataset(location, kind == "netcdf", tables)
+                marks = {_MARK: 1, _COLUMNS: list(dataset.variables)} if kind == "zarr" else {}
+                write_dataset(dataset.assign_attrs(marks), draft, kind == "netcdf")
+            elif kind == "zarr":
                 _write_zarr(draft, _gathered(tables, memory))
             elif kind == "folder":
                 _write_folder(draft, _gathered(tables, memory))

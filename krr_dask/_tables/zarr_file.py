@@ -13,6 +13,7 @@ from krr_dask._data.zarr_input import decoded, dimensions, encoding, warn_of_abs
 from krr_dask._tables.binary import MATRIX, TypedFile, as_column
 from krr_dask._tables.file import Batch
 from krr_dask._tables.formats import zarr_marker
+from krr_dask._tables.grid import is_grid
 from krr_dask._tables.listing import files_below
 from krr_dask._tables.names import Header
 from krr_dask._types import Array
@@ -45,6 +46,7 @@ class ZarrFile(TypedFile):
             raise InputError(f"The Zarr group {location} holds no arrays.")
         self._arrays, self.header = list(arrays.values()), Header(list(arrays), location)
         self._count = arrays.get(MATRIX, self._arrays[0]).shape[0]
+        self.is_grid = is_grid(arrays)
         self._checked: set[str] = set()
         self._marker = zarr_marker(location) or location
 
@@ -78,8 +80,8 @@ class ZarrFile(TypedFile):
         if len(set(along.values())) > 1:
             where = ", ".join(f"{name} along {axis}" for name, axis in along.items())
             raise InputError(
-                f"The arrays in {self.location} lie along different dimensions ({where}), as in a grid, and not in "
-                "rows. Save a row for each cell, as with dataset.to_dataframe().reset_index().to_parquet(...), or "
+                f"The arrays in {self.location} lie along different dimensions ({where}), and form neither rows "
+                "nor one grid. Save the variables of one grid alone, or a row for each cell, or "
                 "leave out the arrays that are not columns."
             )
         if len({array.shape[0] for array in arrays.values()}) > 1:

@@ -16,7 +16,8 @@ with moves_explained():
     from numba.core.serialize import dumps
 
 #: Numba's cache watches only the loop's own file, and has one index for all processors and versions.
-_SUFFIX = hashlib.sha256(Path(vectors.__file__).read_bytes() + repr((PROCESSOR, __version__)).encode()).hexdigest()[:12]
+_SHARED_CODE = Path(vectors.__file__).read_bytes() + Path(__file__).with_name("loops.py").read_bytes()
+_SUFFIX = hashlib.sha256(_SHARED_CODE + repr((PROCESSOR, __version__)).encode()).hexdigest()[:12]
 
 
 class _CheckedFiles:

@@ -16,13 +16,11 @@ from krr_dask._types import Array
 from krr_dask.errors import InputError
 
 
-def _facts(
-    context: Context, problem: Problem, solution: Solution, alphas: Array, size: int, route: str | None
-) -> Facts:
+def _facts(context: Context, problem: Problem, solution: Solution, alphas: Array, size: int, solver: Solver) -> Facts:
     plan = problem.plan
     return Facts(
         solver=plan.method.name,
-        route=route or plan.route,
+        route=solver.route or plan.route,
         tiles=plan.tiles,
         reason=plan.reason,
         approximate=plan.method.approximate,
@@ -36,6 +34,7 @@ def _facts(
         residual=solution.residual.tolist(),
         duality_gap=solution.gap.tolist(),
         history=solution.history.tolist(),
+        **solver.facts,
     )
 
 
@@ -59,9 +58,10 @@ def finish(context: Context, problem: Problem, solver: Solver, alphas: Array) ->
         coefficients=exported.coefficients,
         intercept=solution.intercept,
         alpha=alphas,
-        facts=_facts(context, problem, solution, alphas, len(exported.coefficients), solver.route),
+        facts=_facts(context, problem, solution, alphas, len(exported.coefficients), solver),
         arrays=exported.arrays | {"signal_variance": solution.signal / problem.survey.active},
         classes=problem.classes,
+        trend=problem.trend,
     )
 
 

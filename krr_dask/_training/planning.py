@@ -7,6 +7,7 @@ import numpy as np
 
 from krr_dask import _costs as costs
 from krr_dask._data.location import Location
+from krr_dask._model.trend import term_count
 from krr_dask._plan.shape import Request, Shape, Work
 from krr_dask._runtime.context import Context
 from krr_dask._settings import Settings
@@ -16,6 +17,7 @@ from krr_dask._training.problem import Data
 from krr_dask.errors import InputError
 
 _log = logging.getLogger("krr_dask")
+_MOST_TERMS = 200
 
 
 def _check(data: Data, settings: Settings) -> None:
@@ -24,6 +26,11 @@ def _check(data: Data, settings: Settings) -> None:
         raise InputError(
             f"{'lam' if settings.alpha is None else 'alpha'} has {len(settings.penalty)} values for {data.outputs} "
             "targets. Give one, or one for each."
+        )
+    if (terms := term_count(settings, rows.features)) > min(_MOST_TERMS, rows.count - 2) and terms:
+        raise InputError(
+            f"The trend has {terms:,} terms for {rows.count:,} rows. It may have up to {_MOST_TERMS}, and fewer than "
+            "the rows less one. Give it a list of the columns that matter."
         )
     if settings.family.precomputed and (rows.features != rows.count or settings.standardize):
         raise InputError(
@@ -64,6 +71,7 @@ def shape_of(data: Data, settings: Settings, work: Work) -> Shape:
         in_memory=rows.in_memory,
         kernel=traits,
         map_width=width,
+        terms=term_count(settings, rows.features),
         work=work if settings.is_ridge else _by_newton(work, settings, data.outputs),
     )
 

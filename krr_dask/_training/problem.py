@@ -14,6 +14,7 @@ from krr_dask._data.location import Location
 from krr_dask._data.rows import Block, Rows
 from krr_dask._data.scaler import Scaler
 from krr_dask._formats.identity import kernel_identity, settings_identity
+from krr_dask._model.trend import Trend
 from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context, digest
 from krr_dask._runtime.runner import Runner
@@ -25,8 +26,9 @@ from krr_dask._training.classes import as_signs, output_count
 from krr_dask._training.remarks import announce
 from krr_dask._training.survey import Survey, survey
 from krr_dask._types import Array
+from krr_dask.errors import InputError
 from krr_dask.kernels._bound import BoundKernel, Space
-from krr_dask.kernels._composed import Finder, by_position
+from krr_dask.kernels._composed import Finder, by_position, located, require_longitude_first
 
 #: A mean of this many deviations leaves an inner product half of its digits.
 _FAR = 1e4
@@ -48,8 +50,16 @@ class Data:
         return self.rows.targets if self.classes is None else output_count(self.classes)
 
     def located(self, settings: Settings) -> Settings:
-        """With the kernel's columns by position."""
-        return settings.replace(kernel=by_position(settings.kernel, self.rows.features, self.find))
+        """With the kernel's and the trend's columns by position."""
+        features, trend = self.rows.features, settings.trend
+        if settings.coordinates and self.find:
+            require_longitude_first(self.find)
+        if isinstance(trend, list):
+            try:
+                trend = located(trend, range(features), self.find)
+            except InputError as error:
+                raise InputError(str(error).replace("The kernel", "The trend")) from None
+        return settings.replace(kernel=by_position(settings.kernel, features, self.find), trend=trend)
 
     def kernel(self, settings: Settings) -> BoundKernel:
         """Before any scaling."""
@@ -71,6 +81,13 @@ class Problem:
     def kernel(self) -> BoundKernel:
         return self.settings.bound_kernel(self.space)
 
+    @property
+    def trend(self) -> Trend | None:
+        if self.settings.trend is None:
+            return None
+        mean, spread = self.survey.x_mean, self.survey.x_deviation
+        return Trend.of(self.settings, mean, np.where(spread > 0, spread, 1))
+
     def alphas(self) -> Array:
         settings, targets = self.settings, self.rows.targets
         given = settings.alpha if settings.lam is None else np.multiply(settings.lam, self.survey.weight)
@@ -79,7 +96,9 @@ class Problem:
     def solver(self, context: Context) -> Solver:
         # Newton's problems are about changes, which lie near zero.
         offset = self.survey.y_mean if self.settings.fit_intercept and self.settings.is_ridge else np.zeros(1)
-        return self.plan.prepare(context, Training(self.rows, self.kernel, self.settings, self.seed, offset))
+        return self.plan.prepare(
+            context, Training(self.rows, self.kernel, self.settings, self.seed, offset, self.trend)
+        )
 
     def ridge(self, rows: Rows, alphas: Array) -> Ridge:
         return Ridge(rows, alphas, self.settings.tol, self.settings.max_iter or DEFAULT_STEPS)
@@ -114,9 +133,10 @@ def _surveyed(
         and not (plan.method.centres_features or is_sparse)
     )
     arguments = rows, settings.make_loss(), 0 if data.classes is None else len(data.classes)
-    facts = survey(context, *arguments, settings.standardize or moves, hashed)
+    facts = survey(context, *arguments, settings.standardize or moves or settings.trend is not None, hashed)
     if settings.standardize:
-        return facts, facts.scaler(is_sparse, data.unscaled)
+        degrees = np.arange(rows.features) < 2 * bool(settings.coordinates)
+        return facts, facts.scaler(is_sparse, degrees if data.unscaled is None else degrees | data.unscaled)
     if moves and len(facts.x_mean) == 0:  # from a checkpoint that has no moments
         facts = survey(context, *arguments, True, hashed, "moments")
     origin = _far_origin(facts, traits.linear) if moves else np.zeros(0)

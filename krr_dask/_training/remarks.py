@@ -1,6 +1,7 @@
 """What a user is told of a fit: its solver, settings without effect, and an answer that falls short."""
 
 import logging
+import math
 import warnings
 
 import numpy as np
@@ -44,9 +45,12 @@ def announce(plan: Plan, settings: Settings) -> None:
     size = f" with {plan.components:,} components" if plan.method.approximate else ""
     _log.info("Solver: %s%s, because %s.", plan.method.name, size, plan.reason)
     if plan.method.approximate and settings.solver not in METHODS:
+        quick = ""
+        if (seconds := plan.exact_seconds) is not None:
+            quick = f", which in so few dimensions is quick (about {math.ceil(seconds / 60)} min)"
         warnings.warn(
             f"The model is a Nyström approximation{size}, because {plan.reason}. Set solver='exact' for the exact "
-            "answer, or solver='nystrom' to accept this one.",
+            f"answer{quick}, or solver='nystrom' to accept this one.",
             ApproximationWarning,
             stacklevel=2,
         )

@@ -1,5 +1,6 @@
 """Length scales and the noise level from the Gaussian-process marginal likelihood of a sample of rows."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,9 +26,9 @@ from krr_dask.kernels._distance import Radial
 #: The rows from which length scales are learned, and the middle of the default penalties.
 SAMPLE_ROWS, GRID_ROWS = 1500, 1000
 MOST_FEATURES = 2000
-_LEAST_NOISE = 1e-9
+LEAST_NOISE = 1e-9
 #: A weak prior on each log scale, which keeps an irrelevant feature's scale finite.
-_PRIOR_DEVIATION = 3.0
+PRIOR_DEVIATION = 3.0
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,9 @@ class Width(Record):
     scales: Array = stored("scales")
     #: Each feature's spread in units of its scale.
     relevance: Array = stored("relevance")
+    #: If all the rows were used: the penalty that they prefer, and the cost that it has for each.
+    noise: float = stored("noise", 0.0)
+    cost: float = stored("cost", 0.0)
 
 
 def weighted_sample(context: Context, problem: Problem, size: int) -> Block:
@@ -53,7 +57,7 @@ def weighted_sample(context: Context, problem: Problem, size: int) -> Block:
     return block
 
 
-def _targets(sample: Block, centre: bool) -> Array:
+def unit_targets(sample: Block, centre: bool) -> Array:
     """Each target with unit norm, so that all count alike; constant ones say nothing and are left out."""
     y = sample.y - centre * np.average(sample.y, axis=0, weights=sample.w)
     norms = np.linalg.norm(y, axis=0)
@@ -67,12 +71,12 @@ def noise_ratio(sample: Block, kernel: BoundKernel, centre: bool, threads: int) 
     for axis in (0, 1) if centre else ():
         matrix -= np.average(matrix, axis, sample.w, keepdims=True)
     values, vectors = eigen(matrix * np.outer(scale, scale), threads)
-    values, squares = np.abs(values), (vectors.T @ (scale[:, None] * _targets(sample, centre))) ** 2
+    values, squares = np.abs(values), (vectors.T @ (scale[:, None] * unit_targets(sample, centre))) ** 2
     unit = values.mean() or 1.0
     if squares.shape[1] == 0:
         return float(unit)
     # Raw features on very different scales need a penalty far below the mean eigenvalue, and QR can solve for it.
-    least = -13 if kernel.traits.given_as_map else np.log10(_LEAST_NOISE) + 2
+    least = -13 if kernel.traits.given_as_map else np.log10(LEAST_NOISE) + 2
     grid = unit * 10 ** np.arange(least, 2.1, 0.5)
     costs = [len(values) * np.log((1 / (values + a)) @ squares).mean() + np.log(values + a).sum() for a in grid]
     return float(grid[np.argmin(costs)])
@@ -114,13 +118,17 @@ class _Evidence:
                 by_scale = np.array([np.vdot(M, np.abs(column[:, None] - column)) / 2 for column in X.T])
             else:
                 by_scale = 2 * (M.sum(axis=1) @ X**2 - np.einsum("ij,ij->j", X, M @ X))
-        offsets = point[:-1] / _PRIOR_DEVIATION
-        return (cost + offsets @ offsets / 2) / count, np.append(
-            by_scale + offsets / _PRIOR_DEVIATION, by_noise
-        ) / count
+        offsets = point[:-1] / PRIOR_DEVIATION
+        return (cost + offsets @ offsets / 2) / count, np.append(by_scale + offsets / PRIOR_DEVIATION, by_noise) / count
 
 
-def _minimised(context: Context, evidence: _Evidence, starts: list[Array], name: str) -> Array:
+def minimised(
+    context: Context,
+    evidence: Callable[[Array], tuple[float, Array]],
+    starts: list[Array],
+    name: str,
+    gain: float = 1e-5,
+) -> Array:
     """A resumed search replays its evaluations, so that it ends just where an unbroken one would."""
     saved, size = resumed(context, name, _Search), len(starts[0])
     if saved is not None and saved.done:
@@ -135,8 +143,8 @@ def _minimised(context: Context, evidence: _Evidence, starts: list[Array], name:
         return known[key][size], known[key][size + 1 :].copy()
 
     start = min(starts, key=lambda point: evaluated(point)[0])
-    bounds = [(-7.0, 9.0)] * (size - 1) + [(np.log(_LEAST_NOISE), 5.0)]
-    options = {"maxiter": 60, "ftol": 1e-5, "gtol": 1e-4}
+    bounds = [(min(-7.0, own - 4), 9.0) for own in start[:-1]] + [(np.log(LEAST_NOISE), 5.0)]
+    options = {"maxiter": 60, "ftol": gain, "gtol": max(10 * gain, 1e-5)}
     point = minimize(evaluated, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options).x
     context.record(name, _Search(point, True).to_state())
     return point
@@ -167,18 +175,18 @@ def _scales(context: Context, sample: Block, kernel: Radial, per_feature: bool, 
     # Scales at which typical rows are one unit apart. Per feature, each starts from its own spread.
     typical = np.array([np.linalg.norm(spread, order) or 1.0])
     shape = np.where(spread > 0, spread, spread.max() or 1.0) * features ** (1 / order) if per_feature else typical
-    y = _targets(sample, centre)
+    y = unit_targets(sample, centre)
     scales = shape
     if y.shape[1] and len(y) > 2:
         starts = [np.log([scale, noise]) for scale in (0.25, 1, 4) for noise in (1e-3, 0.3)]
         X = X / shape if per_feature else X
         unit = np.ones(1) if per_feature else typical
-        point = _minimised(context, _Evidence(X, y, sample.w, kernel, unit, threads), starts, "one-scale")
+        point = minimised(context, _Evidence(X, y, sample.w, kernel, unit, threads), starts, "one-scale")
         scales = shape * np.exp(point[0])
         if per_feature and features > 1:
             evidence = _Evidence(X, y, sample.w, kernel, np.full(features, np.exp(point[0])), threads)
             scales = scales * np.exp(
-                _minimised(context, evidence, [np.append(np.zeros(features), point[1])], "scales")[:-1]
+                minimised(context, evidence, [np.append(np.zeros(features), point[1])], "scales")[:-1]
             )
     return Width(scales, spread / scales)
 

@@ -54,11 +54,11 @@ def penalty_count(settings: Settings, search: Search) -> int:
     return len(search.alphas or search.lams or (_RIDGE_GRID if settings.is_ridge else _NEWTON_GRID))
 
 
-def _grid(context: Context, problem: Problem, search: Search) -> _Grid:
+def _grid(context: Context, problem: Problem, search: Search, noise: float) -> _Grid:
     if search.alphas or search.lams:
         return _Grid(np.array(search.alphas) if search.alphas else np.array(search.lams) * problem.survey.weight)
     settings, block = problem.settings, weighted_sample(context, problem, GRID_ROWS)
-    centre = noise_ratio(block, problem.kernel, settings.fit_intercept, context.budget.threads)
+    centre = noise or noise_ratio(block, problem.kernel, settings.fit_intercept, context.budget.threads)
     if settings.is_ridge:
         return _Grid(centre * _RIDGE_GRID, 4 if problem.plan.iterates and not problem.plan.method.approximate else 0)
     # A loss acts like ridge with weights of half its curvature, taken here at a middling prediction.
@@ -105,13 +105,15 @@ def _wants_smaller(found: _Scores, settings: Settings, per_target: bool) -> bool
     return bool(found.converged[0].all() and np.any(scores[0] <= (1 - margin) * scores[1:].min(axis=0)))
 
 
-def penalty_path(context: Context, problem: Problem, solver: Solver, search: Search, folds: Folds | None) -> Path:
-    """The scores of one width.
+def penalty_path(
+    context: Context, problem: Problem, solver: Solver, search: Search, folds: Folds | None, noise: float
+) -> Path:
+    """The scores of one width. A default grid lies around ``noise``, or if that is zero around a sample's.
 
     An iterative solver's cost rises steeply as the penalty falls, so the low end of a default grid is tried
     in two steps, and only while the score still improves.
     """
-    grid = once(context, "grid", _Grid, lambda inner: _grid(inner, problem, search))
+    grid = once(context, "grid", _Grid, lambda inner: _grid(inner, problem, search, noise))
     alphas, low = grid.alphas, grid.waiting
     step, found = low // 2, _scores(context, problem, solver, folds, alphas[low:])
     while low and _wants_smaller(found, problem.settings, search.alpha_per_target):

@@ -8,6 +8,7 @@ from krr_dask._settings import Search, Settings
 from krr_dask._solvers.method import Plan
 from krr_dask._training.planning import plan_fit
 from krr_dask._training.problem import Data
+from krr_dask._tuning import neighborly
 from krr_dask._tuning.evidence import GRID_ROWS, SAMPLE_ROWS
 from krr_dask._tuning.folds import Scheme
 from krr_dask._tuning.path import penalty_count
@@ -16,6 +17,8 @@ from krr_dask._tuning.path import penalty_count
 def _sample_seconds(plan: Plan, settings: Settings, search: Search) -> float:
     """Learning the width, and the middle of each width's grid."""
     shape, threads, seconds = plan.request.shape, plan.request.budget.threads, 0.0
+    if neighborly.is_used(plan.request, plan.method.approximate, settings, search):
+        return neighborly.seconds(plan.request, settings.length_scale == "per_feature")
     if isinstance(settings.length_scale, str):
         n, each = min(shape.rows, SAMPLE_ROWS), settings.length_scale == "per_feature"
         evaluation = n**2 * (n / costs.FLOPS / threads + costs.LIKELIHOOD_ENTRY + 3 * shape.kernel.entry_seconds)
@@ -41,4 +44,9 @@ def plan_tuning(context: Context, data: Data, settings: Settings, search: Search
         leave_one_out=scheme.identity is None and not settings.classifies,
         widths=len(search.gammas or search.length_scales or [None]),
     )
-    return [plan.longer_by(_sample_seconds(plan, settings, search)) for plan in plan_fit(context, data, settings, work)]
+    plans = plan_fit(context, data, settings, None if search.by_likelihood else work)
+    if neighborly.is_used(plans[0].request, plans[0].method.approximate, settings, search):
+        needs = Needs(neighborly.needed_bytes(plans[0].request))
+        if not needs.fits(context.budget, 0):
+            raise needs.refusal(context.budget, 0, "Learning from all the rows", "Give length_scale and the penalty")
+    return [plan.longer_by(_sample_seconds(plan, settings, search)) for plan in plans]

@@ -20,6 +20,7 @@ from krr_dask._solvers.base import Solver
 from krr_dask._solvers.method import Plan
 from krr_dask._training.fit import finish
 from krr_dask._training.problem import Data, Problem, prepared
+from krr_dask._tuning import neighborly
 from krr_dask._tuning.evidence import Width, learned_width
 from krr_dask._tuning.folds import Folds, Scheme
 from krr_dask._tuning.path import Path, penalty_path
@@ -89,8 +90,12 @@ class _Widths:
         self._context, self._solvers, self.learned = context, dict[int, Solver](), dict[str, Any]()
         self.values: list[dict[str, Any]] = [{"gamma": gamma} for gamma in search.gammas or []]
         self.values += [{"length_scale": scale} for scale in search.length_scales or []]
-        if isinstance(scale := problem.settings.length_scale, str):
-            width = once(context, "width", Width, partial(learned_width, problem=problem))
+        scale, plan, self.width = problem.settings.length_scale, problem.plan, Width(np.zeros(0), np.zeros(0))
+        from_all = neighborly.is_used(plan.request, plan.method.approximate, problem.settings, search)
+        if from_all or isinstance(scale, str):
+            learn = neighborly.learned_from_all if from_all else learned_width
+            self.width = width = once(context, "width", Width, partial(learn, problem=problem))
+        if isinstance(scale, str):
             self.values = [
                 {"length_scale": width.scales.tolist() if scale == "per_feature" else float(width.scales[0])}
             ]
@@ -126,8 +131,13 @@ def _folds(context: Context, problem: Problem, scheme: Scheme) -> Folds | None:
 def _paths(context: Context, widths: _Widths, search: Search, folds: Folds | None) -> list[Path]:
     def path(inner: Context, number: int) -> Path:
         with context.progress.stage("validation"):
-            return penalty_path(inner, widths.problems[number], widths.solver(number), search, folds)
+            return penalty_path(
+                inner, widths.problems[number], widths.solver(number), search, folds, widths.width.noise
+            )
 
+    if search.by_likelihood:
+        alphas, shape = np.array([widths.width.noise]), (1, widths.problems[0].rows.targets)
+        return [Path(np.full((1, *shape), widths.width.cost), np.ones(shape, bool), alphas, alphas)]
     numbers = range(len(widths.values))
     return [once(context, f"width{number}", Path, partial(path, number=number)) for number in numbers]
 
@@ -153,17 +163,21 @@ def tune(
     with prepared(context, data, settings, plans, extra) as (context, problem):
         if _draw_apart(problem, len(search.gammas or search.length_scales or [])):
             context = context.within("apart")  # outside it, format 1 has work on the centres of another width
-        folds, widths = _folds(context, problem, scheme), _Widths(context, problem, search)
+        folds = None if search.by_likelihood else _folds(context, problem, scheme)
+        widths = _Widths(context, problem, search)
         paths = _paths(context, widths, search, folds)
         best, alphas = _best(paths, search.alpha_per_target)
         _report(paths, widths.values, best, alphas)
         alpha = alphas.tolist() if search.alpha_per_target else float(alphas[0])
         chosen = dataclasses.replace(problem, settings=widths.problems[best].settings.replace(lam=None, alpha=alpha))
         model = finish(context, chosen, widths.solver(best), alphas)
+    metric, cv = metric_name(settings), "leave-one-out" if folds is None else folds.description
+    if search.by_likelihood:
+        metric, cv = "negative_log_likelihood", "the likelihood"
     tuning = Tuning(
-        metric=metric_name(settings),
-        cv="leave-one-out" if folds is None else folds.description,
-        results=_table(paths, widths.values, metric_name(settings), problem.survey.weight),
+        metric=metric,
+        cv=cv,
+        results=_table(paths, widths.values, metric, problem.survey.weight),
         width=widths.values[best],
         **widths.learned,
     )

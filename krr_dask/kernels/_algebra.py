@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from krr_dask import _costs as costs
-from krr_dask._tiles import combined
+from krr_dask._tiles import combined, loops
 from krr_dask._tiles.base import Tile
 from krr_dask._types import Array, Matrix, Precision
 from krr_dask.kernels._bound import BoundKernel, Traits, Transformed
@@ -16,7 +16,8 @@ class OnColumns(Transformed):
     def __init__(self, inner: BoundKernel, columns: Array, features: int) -> None:
         self._columns, self._width = columns, features
         super().__init__(inner, self._selected, inner.traits.spectrum and self._spectrum)
-        self.traits = replace(self.traits, linear=False)
+        geometry = inner.traits.geometry and inner.traits.geometry.on_columns(columns)
+        self.traits = replace(self.traits, linear=False, geometry=geometry)
 
     def _selected(self, X: Matrix) -> Matrix:
         return X[:, self._columns]
@@ -37,6 +38,7 @@ class Multiple(BoundKernel):
             feature_map=own.feature_map and self._features,
             given_as_map=False,
             linear=False,
+            geometry=own.geometry and own.geometry.scaled(factor),
         )
 
     def _features(self, X: Matrix) -> Matrix:
@@ -61,6 +63,8 @@ class Added(BoundKernel):
             variance=a.variance + b.variance,
             feature_map=a.feature_map and b.feature_map and self._features,
             origin_free=a.origin_free and b.origin_free,
+            geometry=a.geometry and a.geometry.joined(loops.ADD, b.geometry),
+            on_globe=a.on_globe or b.on_globe,
         )
 
     def _spectrum(self, count: int, random: np.random.Generator) -> Array:
@@ -95,6 +99,8 @@ class Multiplied(BoundKernel):
             spectrum=self._spectrum if stationary else None,
             variance=a.variance * b.variance,
             origin_free=stationary,
+            geometry=a.geometry and a.geometry.joined(loops.MULTIPLY, b.geometry),
+            on_globe=a.on_globe or b.on_globe,
         )
 
     def _spectrum(self, count: int, random: np.random.Generator) -> Array:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from krr_dask._data.scaler import Scaler
+from krr_dask._space.geometry import Geometry
 from krr_dask._tiles.base import FunctionTile, Tile, spans
 from krr_dask._types import Array, Matrix, Precision
 from krr_dask.errors import InputError
@@ -23,10 +24,14 @@ class Space:
     scaler: Scaler | None = None
     #: Mean number of stored values in a sparse row; None for dense ones.
     sparse_width: float | None = None
+    #: The positions of the longitude and the latitude, if distances go through the Earth.
+    globe: tuple[int, ...] = ()
 
     def subset(self, columns: Array) -> "Space":
         scaler = self.scaler and Scaler(self.scaler.mean[columns], self.scaler.scale[columns])
-        return Space(len(columns), scaler, self.sparse_width and min(self.sparse_width, len(columns)))
+        seen = columns.tolist()
+        globe = tuple(map(seen.index, self.globe)) if set(self.globe) <= set(seen) else ()
+        return Space(len(columns), scaler, self.sparse_width and min(self.sparse_width, len(columns)), globe)
 
     @property
     def stored_width(self) -> float:
@@ -56,6 +61,10 @@ class Traits:
     origin_free: bool = False
     #: Whether rows are rows of the kernel matrix, each followed by its own number.
     precomputed: bool = False
+    #: Of a kernel that is made of distances alone.
+    geometry: Geometry | None = None
+    #: Whether some distance in it goes through the Earth.
+    on_globe: bool = False
 
 
 class BoundKernel(ABC):
@@ -69,7 +78,7 @@ class BoundKernel(ABC):
 
     def diagonal(self, X: Matrix) -> Array:
         """k(x, x) for each row."""
-        if self.traits.spectrum is not None:
+        if self.traits.spectrum or self.traits.geometry:
             return np.full(X.shape[0], self.traits.variance)
         return np.concatenate([np.diag(self.tile(X[rows], X[rows]).matrix()) for rows in spans(X.shape[0], 32)])
 
@@ -111,7 +120,7 @@ class Transformed(BoundKernel):
         self, inner: BoundKernel, transform: Callable[[Matrix], Matrix], spectrum: Spectrum | None = None
     ) -> None:
         self._inner, self._transform, own = inner, transform, inner.traits
-        self.traits = replace(own, spectrum=spectrum, feature_map=own.feature_map and self._features)
+        self.traits = replace(own, spectrum=spectrum, geometry=None, feature_map=own.feature_map and self._features)
 
     def _features(self, X: Matrix) -> Matrix:
         assert self._inner.traits.feature_map is not None

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from krr_dask._data.checks import nearest
+from krr_dask._space.geometry import LATITUDES, LONGITUDES
 from krr_dask.errors import InputError
 from krr_dask.kernels._base import Builtin, Kernel, Product, Scaled, Sum, checked_columns, positions
 from krr_dask.kernels._distance import Labelled
@@ -33,7 +34,7 @@ def finder(names: Sequence[str] | None) -> Finder | None:
     return None if names is None else find
 
 
-def _located(columns: Any, seen: Sequence[int], find: Finder | None) -> list[int]:
+def located(columns: Any, seen: Sequence[int], find: Finder | None) -> list[int]:
     """Positions among the ``seen`` features, which are all that an enclosing kernel lets through."""
     found: list[str | int] = []
     for column in checked_columns(columns):
@@ -42,6 +43,22 @@ def _located(columns: Any, seen: Sequence[int], find: Finder | None) -> list[int
             raise InputError(f"A kernel names the column {column!r}, which the kernel around it leaves out.")
         found += [column] if features is None else [seen.index(feature) for feature in features]
     return positions(found, len(seen)).tolist()
+
+
+def require_longitude_first(find: Finder) -> None:
+    """Near the equator and the prime meridian, only the names show that the two are swapped."""
+    for place, names in enumerate((LONGITUDES, LATITUDES)):
+        for name in (spelt for own in names for spelt in (own, own.title(), own.upper())):
+            try:
+                found = list(find(name))
+            except InputError:
+                continue
+            if found != [place]:
+                raise InputError(
+                    f"With coordinates='lonlat' the longitude is the first feature and the latitude the second, but "
+                    f"{name!r} is not. Reorder the columns; in a job, list them under data.features."
+                )
+            break
 
 
 def _check_keys(spec: dict[str, Any]) -> str:
@@ -83,7 +100,7 @@ def terms(spec: Any) -> list[Any]:
 
 def _built(spec: dict[str, Any], seen: Sequence[int], find: Finder | None) -> Kernel:
     kind, columns = _check_keys(spec), spec.get("columns")
-    own = None if columns is None else _located(columns, seen, find)
+    own = None if columns is None else located(columns, seen, find)
     seen = seen if own is None else [seen[position] for position in own]
     arguments = {key: value for key, value in spec.items() if key not in ("name", "columns", "weight")}
     if kind in _JOINS:
@@ -101,11 +118,11 @@ def _resolved(kernel: Any, seen: Sequence[int], find: Finder | None) -> Kernel:
     kernel = copy.copy(kernel)
     if isinstance(kernel, Builtin):
         if kernel._selection is not None:
-            own = _located(kernel.columns, seen, find)
+            own = located(kernel.columns, seen, find)
             vars(kernel)["columns"], seen = tuple(own), [seen[position] for position in own]
         for name, values in list(vars(kernel).items()):
             if isinstance(values, Labelled) and find and len(values) == len(seen):
-                vars(kernel)[name] = tuple(np.array(values)[np.argsort(_located(values.names, seen, find))].tolist())
+                vars(kernel)[name] = tuple(np.array(values)[np.argsort(located(values.names, seen, find))].tolist())
         parts = {name: part for name, part in vars(kernel).items() if isinstance(part, Kernel)}
         vars(kernel).update({name: _resolved(part, seen, find) for name, part in parts.items()})
     return kernel

@@ -10,6 +10,7 @@ import numpy as np
 
 from krr_dask import _costs as costs
 from krr_dask._data.named import labels
+from krr_dask._space.geometry import Distance, Geometry
 from krr_dask._tiles import loops
 from krr_dask._tiles.base import Tile
 from krr_dask._tiles.distance import WIDE_FEATURES, distance_tile
@@ -60,7 +61,14 @@ class Radial(BoundKernel):
         seconds, stays_sparse = costs.FUSED_ENTRY + costs.FEATURE * space.features, False
         if space.sparse_width is not None and (stays_sparse := space.features >= WIDE_FEATURES):
             seconds = float(np.dot(costs.SPARSE_ENTRY[self.order], [1, space.sparse_width]))
-        self.traits = Traits(seconds, fast_in_float32=not stays_sparse, spectrum=self._spectrum, origin_free=True)
+        term = Distance(self._metric, self._profile, tuple(range(space.features)), tuple(self._factor / self._scales))
+        self.traits = Traits(
+            seconds,
+            fast_in_float32=not stays_sparse,
+            spectrum=self._spectrum,
+            origin_free=True,
+            geometry=None if stays_sparse else Geometry((term,)),
+        )
 
     def _spectrum(self, count: int, random: np.random.Generator) -> Array:
         return self._kernel._spectrum(count, len(self._scales), random) / self._scales
@@ -71,6 +79,35 @@ class Radial(BoundKernel):
 
     def tile(self, X: Matrix, Z: Matrix, precision: Precision = np.float64) -> Tile:
         return distance_tile(self._metric, self._profile, X, Z, self._factor / self._scales, precision)
+
+
+class Chordal(BoundKernel):
+    """A radial kernel whose longitude and latitude stand for a place on the globe, in km."""
+
+    def __init__(self, kernel: "DistanceKernel", space: Space) -> None:
+        metric, profile, factor = kernel._loop()
+        if metric == loops.MANHATTAN:
+            raise InputError(
+                "The laplacian kernel adds up distances along axes, which the globe lacks. With "
+                "coordinates='lonlat', use matern with nu=0.5."
+            )
+        columns = [*space.globe, *(column for column in range(space.features) if column not in space.globe)]
+        scales = per_feature(kernel, "length_scale", space.features)[columns]
+        if scales[0] != scales[1]:
+            raise InputError(
+                "With coordinates='lonlat', the longitude and the latitude share one length_scale in km; got "
+                f"{scales[0]:g} and {scales[1]:g}."
+            )
+        if space.scaler is not None:
+            scales[2:] *= space.scaler.scale[columns[2:]]
+        self._term = Distance(metric, profile, tuple(columns), tuple(factor / scales), spherical=True)
+        self._geometry, seconds = Geometry((self._term,)), costs.FUSED_ENTRY + costs.FEATURE * (space.features + 1)
+        self.traits = Traits(seconds, fast_in_float32=True, geometry=self._geometry, on_globe=True)
+
+    def tile(self, X: Matrix, Z: Matrix, precision: Precision = np.float64) -> Tile:
+        geometry, term = self._geometry, self._term
+        x, z = (geometry.embedded(geometry.chart(rows)) for rows in (X, Z))
+        return distance_tile(term.metric, term.profile, x, z, geometry.embedded_units, precision)
 
 
 @dataclass(frozen=True, repr=False)
@@ -96,7 +133,7 @@ class DistanceKernel(Builtin):
         """As ``Radial.slope``."""
 
     def _form(self, space: Space) -> BoundKernel:
-        return Radial(self, space)
+        return Chordal(self, space) if space.globe else Radial(self, space)
 
 
 def _orthogonal_gaussian(count: int, features: int, random: np.random.Generator) -> Array:

@@ -25,6 +25,7 @@ for module in (
     "driver",
     "centres",
     "ingest",
+    "spatial",
 ):
     importlib.import_module(module)
 

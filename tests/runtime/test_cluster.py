@@ -43,6 +43,9 @@ def models():
         KernelRidge(0.01, solver="nystrom", n_components=200, centers="rpcholesky", **RBF),
         KernelRidge(0.01, solver="random_features", n_components=200, route="cg", tol=1e-9, **RBF),
         KernelRidge(0.01, standardize=True),
+        KernelRidge(
+            0.1, kernel=GaussianKernel(0.3, columns=[0, 1]), trend=[2], solver="cg", summation="tree", tol=1e-9
+        ),
         KernelRidgeCV([0.01, 1], cv=3, solver="nystrom", n_components=100, **RBF),
     ]
 

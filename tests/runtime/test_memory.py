@@ -46,8 +46,31 @@ print(1024 * (kilobytes("VmHWM") - before), plans[0][0].cost.memory)
         (4000, 8, {"solver": "nystrom", "n_components": 4000, "gamma": 8, "tol": 0.01}, 130e6),
         (16_000, 8, {"solver": "random_features", "n_components": 1500, "route": "gram"}, 250e6),
         (200_000, 100, {"solver": "primal", "kernel": "linear"}, 200e6),
+        (
+            200_000,
+            2,
+            {
+                "solver": "cg",
+                "kernel": "matern",
+                "nu": 0.5,
+                "length_scale": 0.3,
+                "summation": "tree",
+                "preconditioner": "neighbors",
+            },
+            280e6,
+        ),
     ],
-    ids=["dense", "cg", "cg-spilled-rows", "nystrom-gram", "nystrom-cg", "nystrom-tiled", "random_features", "primal"],
+    ids=[
+        "dense",
+        "cg",
+        "cg-spilled-rows",
+        "nystrom-gram",
+        "nystrom-cg",
+        "nystrom-tiled",
+        "random_features",
+        "primal",
+        "tree",
+    ],
 )
 @pytest.mark.heavy
 def test_the_peak_is_within_the_plan(tmp_path, rows, features, settings, limit):

@@ -73,6 +73,7 @@ def recorder(monkeypatch):
         (KernelRidgeCV([0.1, 1], cv=3, **RBF), "scores1", 1),
         (KernelRidgeCV([0.1, 1], cv=3, solver="nystrom", **RBF), "scores1", 1),
         (KernelClassifier(solver="cg", **RBF), "newton", 2),
+        (KernelRidgeCV(kernel="matern", cv="likelihood", trend="linear", random_state=0), "all-rows", 2),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -86,6 +87,17 @@ def test_each_stage_resumes_to_the_same_answer_and_repeats_nothing(tmp_path, rec
     np.testing.assert_allclose(model.fit(X, y)._model.coefficients, expected, atol=1e-7 * np.abs(expected).max())
     assert recorder.names == whole  # before and after the interruption: no step is taken twice
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("stage", ["cg", "final"])
+def test_a_tree_resumes_and_still_checks_its_sums(tmp_path, recorder, stage):
+    model = KernelRidge(0.1, kernel="matern", summation="tree", preconditioner="neighbors", tol=1e-9, work_dir=tmp_path)
+    expected, whole = model.fit(X[:, :2], Y).predict(X[:, 2:4]), len(recorder.names)
+    recorder.stop_at(stage, 5 if stage == "cg" else 1)
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(X[:, :2], Y)
+    np.testing.assert_allclose(model.fit(X[:, :2], Y).predict(X[:, 2:4]), expected, atol=1e-6)
+    assert len(recorder.names) <= whole + 2 and model.residual_check_["error"] <= 1
 
 
 def test_a_long_pass_of_cg_on_features_resumes_midway(tmp_path, recorder, monkeypatch):

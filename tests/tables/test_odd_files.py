@@ -104,7 +104,6 @@ def archive(path):
 
 FOREIGN = {
     "a.mat": ("MATLAB", lambda path: scipy.io.savemat(path, {"X": np.eye(3)})),
-    "a.nc": ("NetCDF", lambda path: scipy.io.netcdf_file(path, "w").close()),
     "a.orc": ("ORC", lambda path: houses().to_orc(path)),
     "a.tar.gz": ("an archive", archive),
     "a.npz": ("dense arrays (X)", lambda path: np.savez(path, X=np.eye(3))),

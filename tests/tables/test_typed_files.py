@@ -16,7 +16,6 @@ from krr_dask import load_model
 from krr_dask._data.location import Location
 from krr_dask._tables.table import Dialect, Table
 from krr_dask.errors import BudgetError, DataWarning
-from tests.conftest import houses
 
 LINEAR = {"kernel": "linear", "gamma": None, "alpha": 1e-6}
 PACKED = {"dtype": "int16", "scale_factor": 0.01, "add_offset": 273.0, "_FillValue": -32768}
@@ -62,13 +61,11 @@ def test_a_coordinate_named_x_is_one_column_among_others(space):
     assert space.metrics["n_features"] == 2
 
 
-def test_a_grid_is_not_taken_for_rows(space):
-    houses().rename(columns={"area": "lon", "rooms": "lat"}).to_csv(space.folder / "houses.csv", index=False)
-    space.run(data={"features": ["lon", "lat"]})
-    axis = np.arange(30.0)
-    xr.Dataset(coords={"lon": axis, "lat": axis}).to_zarr(space.folder / "grid.zarr", consolidated=False)
-    arguments = "predict", space.out / "model.zarr", space.folder / "grid.zarr", "-o", space.folder / "p.csv"
-    assert "lon along lon, lat along lat" in space.command(*arguments, status=2)
+def test_arrays_along_different_dimensions_are_not_taken_for_rows(space):
+    xr.Dataset({"a": ("i", np.arange(30.0)), "b": ("j", np.arange(30.0))}).to_zarr(
+        space.folder / "a.zarr", consolidated=False
+    )
+    assert "a along i, b along j" in space.run(data={"train": "a.zarr", "target": "b"}, status=2)
 
 
 @pytest.mark.parametrize("layout", [{"zarr_format": 2, "chunks": (10,)}, {"chunks": (5,), "shards": (10,)}])

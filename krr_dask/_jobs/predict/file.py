@@ -24,6 +24,8 @@ from krr_dask._runtime.context import Context, digest
 from krr_dask._runtime.opening import open_context
 from krr_dask._storage.manifest import Interface, Manifest
 from krr_dask._storage.model_reading import coefficient_bytes, open_model
+from krr_dask._tables.grid import GridFile, xarray_for
+from krr_dask._tables.grid_writer import Grid
 from krr_dask._tables.table import Dialect, Table
 from krr_dask._tables.writers import fits_one_file, output_format, write_tables
 from krr_dask._types import Array
@@ -40,8 +42,8 @@ _TEXT_BYTES = 60e6
 class _Prediction:
     """One file and one model, checked against each other."""
 
-    def __init__(self, table: Table, predictor: Predictor, interface: Interface, keep: list[str]) -> None:
-        self._table, self._predictor = table, predictor
+    def __init__(self, table: Table, predictor: Predictor, interface: Interface, keep: list[str], noise: bool) -> None:
+        self._table, self._predictor, self._noise = table, predictor, noise
         self.keep = table.header.matching(keep, "column to keep")
         self._coding = match_columns(named_coding(interface), predictor.model.features, table, self.keep)
         self.names = list(dict.fromkeys([column.name for column in self._coding.columns] + self.keep))
@@ -60,8 +62,25 @@ class _Prediction:
                 "within the memory limit. End the output with / for a folder of Parquet files, or raise the limit."
             )
 
+    def grid(self, output: Location, kind: str, memory: float) -> Grid | None:
+        """The input's, if the output can hold one."""
+        file, (rows, columns) = self._table.files[0], self._shape
+        if not (kind in ("zarr", "netcdf") and isinstance(file, GridFile) and len(self._table.files) == 1):
+            if kind == "netcdf":
+                raise InputError(
+                    f"NetCDF is written for one grid, which {self._table.location} is not. Write Parquet or CSV."
+                )
+            return None
+        xarray_for(output, kind == "netcdf")
+        if 16 * rows * columns > memory:
+            raise BudgetError(
+                f"A map of {rows:,} cells takes {size_text(16 * rows * columns)} while it is written, which the "
+                "memory limit does not leave. Raise it, or write Parquet."
+            )
+        return Grid(file.sizes, file.coordinates())
+
     def _columns(self, values: Array) -> dict[str, Array]:
-        return prediction_columns(self._predictor, self._targets, values, self._margin)
+        return prediction_columns(self._predictor, self._targets, values, self._margin, self._noise)
 
     def spooled(self, context: Context, spare: float) -> Spool:
         """Predict the rows that are not predicted yet."""
@@ -99,11 +118,12 @@ def _spare_bytes(budget: Budget, model: Location) -> float:
 
 
 def _open_model(
-    budget: Budget, spare: float, location: Location, trust: bool, with_std: bool
+    budget: Budget, spare: float, location: Location, trust: bool, with_std: bool, noise: bool
 ) -> tuple[Predictor, Manifest]:
     hold = min(spare / 4, budget.worker / 2) if budget.workers else spare / 2
     model, manifest = open_model(location, trust, hold, with_std)
-    return Predictor.of(model, with_std, replace(budget, reserved=budget.limit - spare)), manifest
+    left = replace(budget, reserved=budget.limit - spare)
+    return Predictor.of(model, with_std, left, noise or model.trend is not None), manifest
 
 
 def _open_table(
@@ -111,7 +131,8 @@ def _open_table(
 ) -> Table:
     coding = named_coding(interface)
     wanted = [column.name for column in coding.columns] if coding else keep
-    table = Table(source, wanted, replace(dialect, na_values=coding.na_values if coding else ()), memory)
+    grids = coding is not None and not any(column.kind == "vector" for column in coding.columns)
+    table = Table(source, wanted, replace(dialect, na_values=coding.na_values if coding else ()), memory, grids)
     if any(output.holds(file.location) for file in table.files):
         raise InputError(f"The output {output} is the input. Choose another name.")
     return table
@@ -141,6 +162,7 @@ def predict_file(
     as_folder: bool,
     keep: list[str],
     with_std: bool,
+    noise: bool = False,
     trust: bool,
     dialect: Dialect,
     memory_limit: str | None,
@@ -149,19 +171,26 @@ def predict_file(
     kind = output_format(output, as_folder)
     with open_context(memory_limit, PROCESS_BYTES) as base:
         spare = _spare_bytes(base.budget, model)
-        predictor, manifest = _open_model(base.budget, spare, model, trust, with_std)
+        predictor, manifest = _open_model(base.budget, spare, model, trust, with_std or noise, noise)
         table = _open_table(source, output, manifest.interface, keep, dialect, base.budget.driver)
-        prediction = _Prediction(table, predictor, manifest.interface, keep)
+        prediction = _Prediction(table, predictor, manifest.interface, keep, noise)
         memory = _WORKING_BYTES + spare / 2  # for the writer; the model has the other half
         if kind == "parquet":
             prediction.require_one_file(memory)
+        grid = prediction.grid(output, kind, memory)
         text_format = counted(asdict(dialect), asdict(Dialect()), TEXT_KEYS)
-        key = digest(manifest.generation, table.fingerprint(prediction.names), prediction.keep, with_std, text_format)
+        key = digest(
+            manifest.generation,
+            table.fingerprint(prediction.names),
+            prediction.keep,
+            "noise" if noise else with_std,
+            text_format,
+        )
         with _work_beside(output, key) as (lease, folder), base.checkpointed(folder, keep=True) as context:
             spool = prediction.spooled(context, spare / 2)
             lease.confirm()
             text = partial(
                 base.runner.local.stream, window=1 + int(min(base.budget.threads, spare // 2 // _TEXT_BYTES))
             )
-            write_tables(output, kind, prediction.tables(spool), folder / "draft", memory, text)
+            write_tables(output, kind, prediction.tables(spool), folder / "draft", memory, text, grid)
     return spool.done.rows

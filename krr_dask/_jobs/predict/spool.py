@@ -114,7 +114,7 @@ class Spool:
 
 
 def prediction_columns(
-    predictor: Predictor, targets: list[str], values: Array, margin: Array | None
+    predictor: Predictor, targets: list[str], values: Array, margin: Array | None, noise: bool = False
 ) -> dict[str, Array]:
     """The output's columns for values from the predictor. ``margin`` is half the width of the intervals."""
     model = predictor.model
@@ -129,7 +129,7 @@ def prediction_columns(
         return columns
     groups = {"prediction": model.response(f)}
     if predictor.posterior is not None:
-        groups["std"] = latent * np.sqrt(np.maximum(model.arrays["signal_variance"], 0))
+        groups["std"] = model.in_target_units(latent, noise)
     if margin is not None:
         lower = groups["prediction"] - margin
         groups |= {

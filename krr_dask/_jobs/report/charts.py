@@ -10,6 +10,10 @@ import numpy as np
 from krr_dask._types import Array
 
 COLOURS = ("#1f6fb2", "#d1661a", "#2c8c5a", "#b23a68", "#7456b5", "#8a6d1f", "#178c9c", "#666666", "#c43c2e", "#5c7f1b")
+#: Red, green and blue at even steps along a map's scale. The second is centred on zero.
+SEQUENTIAL = ((38, 24, 95), (31, 111, 178), (64, 176, 160), (176, 216, 96), (255, 240, 150))
+DIVERGING = ((24, 78, 150), (128, 176, 216), (236, 234, 228), (236, 156, 112), (168, 32, 40))
+_SHADES = 21
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 460, 300, 66, 16, 12, 44
 
 
@@ -27,12 +31,12 @@ class Series:
 
 
 class _Axis:
-    def __init__(self, values: Array, log: bool, start: float, stop: float) -> None:
+    def __init__(self, values: Array, log: bool, start: float, stop: float, room: float = 0.04) -> None:
         self._log, self._start, self._stop = log, start, stop
         values = self._scaled(values)
         values = values[np.isfinite(values)]
         low, high = (values.min(), values.max()) if len(values) else (0.0, 1.0)
-        margin = 0.04 * (high - low) if high - low > 1e-9 * abs(high) else max(0.05 * abs(high), 0.5)
+        margin = room * (high - low) if high - low > 1e-9 * abs(high) else max(0.05 * abs(high), 0.5)
         self._low, self._high = low - margin, high + margin
 
     def _scaled(self, values: Array) -> Array:
@@ -72,13 +76,8 @@ def _marks(series: Series, xs: Array, ys: Array, colour: str, floor: float) -> s
     return {"line": line, "dots": dots, "marked": line + dots}[series.style]
 
 
-def plot(
-    title: str, x_name: str, y_name: str, series: Sequence[Series], log_x: bool = False, log_y: bool = False
-) -> str:
-    bottom, right = _HEIGHT - _BOTTOM, _WIDTH - _RIGHT
-    across = _Axis(np.concatenate([own.x for own in series]), log_x, _LEFT, right)
-    up = _Axis(np.concatenate([np.append(own.y, [0] * (own.style == "bars")) for own in series]), log_y, bottom, _TOP)
-    parts, legend = [], []
+def _frame(title: str, names: Sequence[str], across: _Axis, up: _Axis, marks: list[str], legend: str) -> str:
+    bottom, right, parts = _HEIGHT - _BOTTOM, _WIDTH - _RIGHT, []
     for tick, x in zip(across.ticks(), across(across.ticks()), strict=True):
         parts.append(
             f'<path d="M{x:.1f} {_TOP}V{bottom}" class="grid"/><text x="{x:.1f}" y="{bottom + 15}" '
@@ -89,21 +88,59 @@ def plot(
             f'<path d="M{_LEFT} {y:.1f}H{right}" class="grid"/><text x="{_LEFT - 5}" y="{y + 4:.1f}" '
             f'text-anchor="end">{number_text(tick)}</text>'
         )
+    parts += marks
+    parts.append(
+        f'<text x="{(_LEFT + right) / 2}" y="{_HEIGHT - 6}" text-anchor="middle">{escape(names[0][:60])}</text>'
+    )
+    parts.append(
+        f'<text transform="translate(11 {(bottom + _TOP) / 2}) rotate(-90)" '
+        f'text-anchor="middle">{escape(names[1][:40])}</text>'
+    )
+    svg = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg>'
+    return figure(title, f'{svg}<p class="legend">{legend}</p>')
+
+
+def plot(
+    title: str, x_name: str, y_name: str, series: Sequence[Series], log_x: bool = False, log_y: bool = False
+) -> str:
+    heights = np.concatenate([np.append(own.y, [0] * (own.style == "bars")) for own in series])
+    across = _Axis(np.concatenate([own.x for own in series]), log_x, _LEFT, _WIDTH - _RIGHT)
+    up, marks, legend = _Axis(heights, log_y, _HEIGHT - _BOTTOM, _TOP), [], []
     for number, own in enumerate(series):
         colour = COLOURS[number % len(COLOURS)]
-        parts.append(_marks(own, across(own.x), up(own.y), colour, float(up(np.zeros(1))[0])))
+        marks.append(_marks(own, across(own.x), up(own.y), colour, float(up(np.zeros(1))[0])))
         if own.label:
             legend.append(
                 f'<span><i style="background:{"#888" if own.style == "guide" else colour}">'
                 f"</i>{escape(own.label)}</span>"
             )
-    parts.append(f'<text x="{(_LEFT + right) / 2}" y="{_HEIGHT - 6}" text-anchor="middle">{escape(x_name[:60])}</text>')
-    parts.append(
-        f'<text transform="translate(11 {(bottom + _TOP) / 2}) rotate(-90)" '
-        f'text-anchor="middle">{escape(y_name[:40])}</text>'
-    )
-    svg = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg>'
-    return figure(title, f'{svg}<p class="legend">{" ".join(legend)}</p>')
+    return _frame(title, (x_name, y_name), across, up, marks, " ".join(legend))
+
+
+def heat_map(title: str, names: Sequence[str], extent: Array, values: Array, scale: Sequence[Sequence[int]]) -> str:
+    """``values`` go from the lowest row of cells up, and NaN is left blank. The extreme 1% share the end colours."""
+    known = values[np.isfinite(values)]
+    low, high = np.quantile(known, [0.005, 0.995]) if len(known) else (0, 0)
+    if scale is DIVERGING:
+        low, high = -max(-low, high), max(-low, high)
+    shades = np.nan_to_num(np.clip((values - low) / (high - low or 1) * _SHADES, 0, _SHADES - 1), nan=-1).astype(int)
+    steps, paths = np.linspace(0, len(scale) - 1, _SHADES), [""] * (_SHADES + 1)
+    channels = np.array([np.interp(steps, range(len(scale)), own) for own in zip(*scale, strict=True)], int)
+    colours = ["#{:02x}{:02x}{:02x}".format(*own) for own in channels.T]
+    for row, line in enumerate(shades):
+        starts = np.flatnonzero(np.diff(line, prepend=-2))
+        for start, length in zip(starts, np.diff(starts, append=len(line)), strict=True):
+            paths[line[start]] += f"M{start} {row}h{length}v1h-{length}z"
+    bottom, right = _HEIGHT - _BOTTOM, _WIDTH - _RIGHT
+    stretch = f"{(right - _LEFT) / shades.shape[1]:.4f} {(_TOP - bottom) / len(shades):.4f}"
+    marks = [
+        f'<g transform="translate({_LEFT} {bottom}) scale({stretch})" shape-rendering="crispEdges">',
+        *(f'<path d="{path}" fill="{colour}"/>' for path, colour in zip(paths, colours, strict=False) if path),
+        "</g>",
+    ]
+    ramp = f'<i style="width:12em;background:linear-gradient(90deg,{",".join(colours[::2])})"></i>'
+    across, up = _Axis(extent[:, 0], False, _LEFT, right, 0), _Axis(extent[:, 1], False, bottom, _TOP, 0)
+    return _frame(title, names, across, up, marks, f"{number_text(low)}{ramp} {number_text(high)}")
 
 
 def bars(title: str, values: dict[str, float], unit: str = "") -> str:

@@ -12,6 +12,7 @@ from krr_dask._formats.facts import Tuning
 from krr_dask._jobs.config.job import Job
 from krr_dask._jobs.ingest.dataset import Dataset
 from krr_dask._jobs.report.charts import COLOURS, Series, bars, figure, number_text, plot
+from krr_dask._jobs.report.maps import Maps
 from krr_dask._jobs.report.metrics import Sample, class_scores
 from krr_dask._jobs.report.summary import Summary
 from krr_dask._model.model import Model, probabilities
@@ -131,9 +132,14 @@ def _tuning(tuning: Tuning, features: list[str]) -> Iterator[str]:
         own = own[np.argsort(alphas[own])]
         curves.append(Series(alphas[own], scores[own], "marked", width if several else ""))
     wide = 0 < 10 * np.nanmin(scores) < np.nanmax(scores)
-    yield plot(
-        f"Validation by {tuning.cv}", "alpha", _name(metric), curves, log_x=bool(alphas.min() > 0), log_y=bool(wide)
-    )
+    if len(alphas) == 1:
+        yield _facts(
+            f"Chosen by {tuning.cv}", {_name(name): results[name][0] for name in ("alpha", kind, metric) if name}
+        )
+    else:
+        yield plot(
+            f"Validation by {tuning.cv}", "alpha", _name(metric), curves, log_x=bool(alphas.min() > 0), log_y=bool(wide)
+        )
     if tuning.relevance is not None:
         ranked = sorted(zip(features, np.array(tuning.relevance, float), strict=True), key=lambda pair: -pair[1])
         yield bars("Relevance: each feature's spread over its learned length scale", dict(ranked[:_MOST_FEATURES]))
@@ -149,6 +155,8 @@ def _fit(job: Job, model: Model, metrics: Summary) -> Iterator[str]:
     rows = {
         "kernel": kernel,
         "loss": loss,
+        "coordinates": settings.coordinates and "degrees, with distances in km",
+        "trend": settings.trend,
         "training rows": metrics.n_train,
         "test rows": metrics.n_test,
         "features": metrics.n_features,
@@ -164,6 +172,8 @@ def _fit(job: Job, model: Model, metrics: Summary) -> Iterator[str]:
             "route": metrics.route,
             "components": metrics.n_components,
             "tiles": metrics.tiles,
+            "summation": metrics.tree_check and metrics.tree_check.text,
+            "preconditioner": metrics.preconditioner,
             "preconditioner rank": metrics.preconditioner_rank or None,
             "memory, at most": size_text(plan.memory or 0),
             "on each worker": size_text(plan.worker_memory) if plan.worker_memory else None,
@@ -181,8 +191,12 @@ def _fit(job: Job, model: Model, metrics: Summary) -> Iterator[str]:
     )
 
 
-def render_report(job: Job, model: Model, dataset: Dataset, metrics: Summary, sample: Sample | None) -> str:
+def render_report(
+    job: Job, model: Model, dataset: Dataset, metrics: Summary, sample: Sample | None, maps: Maps | None
+) -> str:
     test, sections = metrics.test, dict[str, Iterator[str]]()
+    if maps:
+        sections["Maps"] = maps.figures(dataset.targets[0])
     if sample is not None and test:
         sections["Test rows"] = (
             _regression(model, sample, dataset.targets)

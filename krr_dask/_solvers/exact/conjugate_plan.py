@@ -1,7 +1,7 @@
 """Planning the exact iterative solver: an operator, where the rows stay, and a preconditioner in what is left."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from krr_dask import _costs as costs
 from krr_dask._model.model import ModelKind
@@ -15,7 +15,8 @@ from krr_dask._solvers.exact.conjugate import ConjugateSolver
 from krr_dask._solvers.exact.dual import EXACT_SETTINGS, ExactPlan, task_bytes
 from krr_dask._solvers.method import Cost, Method, Plan, Training
 from krr_dask._solvers.preconditioners import PRECONDITIONERS
-from krr_dask._solvers.preconditioners.base import Preconditioner, Room
+from krr_dask._solvers.preconditioners.base import NoRoomError, Preconditioner, Room
+from krr_dask._space.summation import serves
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +24,11 @@ class ConjugatePlan(ExactPlan):
     advice = "Raise the penalty, tol, max_iter or memory_limit"
     iterates = True
     preconditioner: Preconditioner
+
+    @property
+    def detail(self) -> str:
+        sums = super().detail if self.operator.kind.summation == "direct" else "summation: tree"
+        return f"{sums}; preconditioner: {self.preconditioner.description}"
 
     def prepare(self, context: Context, training: Training) -> Solver:
         return ConjugateSolver(context, training, self, self.preconditioner)
@@ -40,14 +46,17 @@ def _needs(request: Request, operator: OperatorPlan, kind: type[Preconditioner])
     """With the rows in memory if they take little of it, and whether they do."""
     shape, budget, threads, n = request.shape, request.budget, request.threads, request.shape.rows
     # CG holds two states of five vectors, and each task a part of the product.
-    driver = 8 * n * (16 * shape.columns + 3 * shape.outputs + 16) + shape.result_bytes(n)
-    driver += kind.LEAST_BYTES + shape.reading_bytes
+    driver = 8 * n * (
+        16 * shape.columns + 3 * shape.outputs + 16 + shape.terms * (4 + shape.work.penalties)
+    ) + shape.result_bytes(n)
+    driver += kind.LEAST_BYTES + shape.reading_bytes + operator.driver_bytes
     result = 8 * 3 * shape.columns * min(n, 8 * operator.block_rows + n / math.sqrt(threads))
+    result *= operator.kind.summation == "direct"
     copies = 3 if budget.workers else 1
     for resident in (True, False):
         held = shape.data_bytes * resident
         task = task_bytes(shape, operator, resident) + kind.TASK_ROW_BYTES * operator.block_rows
-        needs = Needs(driver + copies * held, task, held, result)
+        needs = Needs(driver + copies * held, task, held + operator.worker_bytes / max(budget.workers, 1), result)
         share = max(copies * held / max(budget.driver, 1), held / max(budget.worker, 1) if budget.workers else 0)
         if needs.fits(budget, threads) and share <= 0.4:
             return needs, resident
@@ -63,7 +72,7 @@ def _seconds(request: Request, operator: OperatorPlan, preconditioner: Precondit
         tol = request.settings.tol if work.final_solves == 1 else 0.03
         steps = preconditioner.steps(tol) * (costs.PATH_STEPS if penalties > 1 else 1)
         making, applying = preconditioner.seconds(rows, columns, steps)
-        rough, exact = (rows**2 / 2 * operator.kind.entry_seconds(shape.kernel, own, columns) for own in (ROUGH, EXACT))
+        rough, exact = (operator.kind.seconds(shape.kernel, rows, own, columns) for own in (ROUGH, EXACT))
         vectors = rows * columns * 40 * costs.MOVED_ENTRY + costs.STEP
         once = (making + steps * (rough + applying) + (2 + (share < 1)) * exact) / request.threads + steps * vectors
         return once * (costs.GRID_ROUNDS if penalties > 1 and work.open_ended else 1)
@@ -74,7 +83,22 @@ def _seconds(request: Request, operator: OperatorPlan, preconditioner: Precondit
 class Conjugate(Method):
     name = "cg"
     model_kind = ModelKind.LARGE_DUAL
-    takes = EXACT_SETTINGS
+    takes = (*EXACT_SETTINGS, "preconditioner", "summation")
+
+    def unusable(self, request: Request, kernel: str) -> str | None:
+        settings, geometry = request.settings, request.shape.kernel.geometry
+        if settings.summation == "tree" and not serves(geometry):
+            return (
+                f"summation='tree' serves one to three dimensions, with rbf, matern, and sums and products of them "
+                f"whose matern terms see every column; not the kernel {kernel!r} on these {request.shape.features} "
+                "features. Leave it out, or give the kernel fewer columns."
+            )
+        if settings.preconditioner == "neighbors" and geometry is None:
+            return (
+                "preconditioner='neighbors' serves rbf, laplacian, matern, and their sums and products, unless the "
+                f"rows are wide and sparse; not the kernel {kernel!r} on these rows. Leave it out."
+            )
+        return super().unusable(request, kernel)
 
     def _plan(self, request: Request, operator: OperatorPlan, kind: type[Preconditioner]) -> Plan | None:
         shape, budget, threads = request.shape, request.budget, request.threads
@@ -85,9 +109,16 @@ class Conjugate(Method):
             workers=budget.workers * (budget.worker - worker),
             block_rows=operator.block_rows,
             rows_on_driver=resident,
-            entry_seconds=operator.kind.entry_seconds(shape.kernel, ROUGH, 0),
+            entry_seconds=operator.kind.seconds(shape.kernel, shape.rows, ROUGH, 0) / (shape.rows**2 / 2),
         )
-        if (preconditioner := kind.plan(request, room)) is None:
+        try:
+            preconditioner = kind.plan(request, room)
+        except NoRoomError as error:
+            needs = replace(needs, driver=needs.driver + error.needed)
+            raise needs.refusal(
+                budget, threads, f"The cg solver for {shape.rows:,} rows", "Use solver='nystrom'"
+            ) from None
+        if preconditioner is None:
             return None
         cost = Cost(
             memory=driver + preconditioner.driver_bytes + budget.reserved,
@@ -102,8 +133,12 @@ class Conjugate(Method):
 
     def plans(self, request: Request) -> list[Plan]:
         block_rows, plans, refusals = _block_rows(request.shape, request.threads), list[Plan | None](), []
-        for operator in filter(None, (kind.plan(request, block_rows) for kind in OPERATORS)):
-            for kind in PRECONDITIONERS:
+        settings = request.settings
+        operators = (
+            kind.plan(request, block_rows) for kind in OPERATORS if settings.summation in ("auto", kind.summation)
+        )
+        for operator in filter(None, operators):
+            for kind in (own for own in PRECONDITIONERS if settings.preconditioner in ("auto", own.name)):
                 try:
                     plans.append(self._plan(request, operator, kind))
                 except TooSmallError as refusal:

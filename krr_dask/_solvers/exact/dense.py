@@ -40,7 +40,13 @@ class Dense(Method):
         operator = next(plan for kind in OPERATORS if (plan := kind.plan(request, block_rows)))
         matrices = 1 + work.repeated + 3 * (work.penalties > CHOLESKY_PENALTIES or work.leave_one_out)
         panels, rows = 5 * 8 * min(n, 2048) * min(n, 1024), shape.data_bytes * (2 if budget.workers else 1)
-        driver = 8 * n * (matrices * n + 8 * shape.columns) + panels + rows + shape.label_bytes + shape.result_bytes(n)
+        driver = (
+            8 * n * (matrices * n + 8 * shape.columns + 4 * shape.terms * (1 + work.penalties))
+            + panels
+            + rows
+            + shape.label_bytes
+            + shape.result_bytes(n)
+        )
         needs = Needs(driver, task_bytes(shape, operator, True), shape.data_bytes, 2 * 8 * operator.block_rows**2)
         if not needs.fits(budget, threads):
             raise needs.refusal(budget, threads, f"The dense solver for {n:,} rows", "Use solver='cg'")
@@ -80,23 +86,20 @@ def _least_squares(matrix: Array, dual: Dual, tol: float, threads: int) -> DualA
     It has converged if no u does better. That is known only where the null space stands clear of the rest, as with
     duplicate rows; otherwise rounding has cut off directions that the exact solution needs.
     """
-    u, pulled, typical = np.zeros(dual.right.shape), matrix @ dual.scale, np.median(np.abs(matrix.diagonal()))
-    if dual.total is not None:  # on the directions that keep to the intercept's constraint
-        u += np.outer(dual.scale, dual.total) / (dual.scale @ dual.scale)
-        unit = dual.scale / (dual.scale @ dual.scale)
-        side = pulled - unit * (dual.scale @ pulled) / 2
-        matrix -= np.outer(side, unit)
-        matrix -= np.outer(unit, side)
-    right = dual.right - np.outer(pulled, dual.absorbed(u)) - dual.shifts * u
+    free, typical = dual.free, np.median(np.abs(matrix.diagonal()))
+    u, pulled = free.basis @ dual.total, matrix @ free.basis
+    side = pulled - free.basis @ (free.basis.T @ pulled) / 2
+    for own, unit in zip(side.T, free.basis.T, strict=True):  # on the directions that keep to the constraint
+        matrix -= np.outer(own, unit)
+        matrix -= np.outer(unit, own)
+    right = dual.right - pulled @ dual.total - dual.shifts * u
     values, vectors = eigen(matrix, threads)
-    if dual.total is not None:  # what centring took out leaves its rounding behind
-        values[np.abs(values) < 8 * EPSILON * abs(dual.absorbed(pulled[:, None])[0])] = 0
+    # What was taken out leaves its rounding behind.
+    values[np.abs(values) < 8 * EPSILON * np.abs(free.basis.T @ pulled).max(initial=0)] = 0
     inverses = np.column_stack([inverse_eigenvalues(values, shift) for shift in dual.shifts])
-    change = dual.projected(vectors @ (inverses * (vectors.T @ dual.projected(right))))
-    remainder = right - matrix @ change - dual.shifts * change
-    if dual.total is not None:
-        remainder -= np.outer(unit, pulled @ change)
-    reachable = np.linalg.norm((inverses != 0) * (vectors.T @ dual.projected(remainder)), axis=0)
+    change = free.without(vectors @ (inverses * (vectors.T @ free.without(right))))
+    remainder = right - matrix @ change - dual.shifts * change - free.basis @ (pulled.T @ change)
+    reachable = np.linalg.norm((inverses != 0) * (vectors.T @ free.without(remainder)), axis=0)
     clear = np.abs(inverses).max(axis=0) * np.abs(values).max() < 1e13
     clear &= (dual.shifts == 0) & (np.abs(values).max() <= 1e7 * typical)  # else a far row's rounding hides the rest
     norms = np.where(clear, reachable, dual.norms(remainder))
@@ -127,15 +130,16 @@ class DenseSolver(ExactSolver):
         return matrix
 
     def image(self, coefficients: Array) -> Array:
-        return self._whole() @ coefficients
+        return self._with_trend(self._whole().__matmul__, coefficients)
 
     def _solve(self, context: Context, dual: Dual, problem: Ridge) -> DualAnswer:
         matrix, right, shifts = self._weighted(context, dual.active, dual.scale), dual.right, dual.shifts
         count, threads = len(shifts), context.budget.threads
         distinct, position = np.unique(shifts, return_inverse=True)
-        if dual.total is not None:  # one extra column for each penalty eliminates the intercept
-            right = np.hstack([right, np.repeat(dual.scale[:, None], len(distinct), axis=1)])
-            shifts = np.concatenate([shifts, distinct])
+        basis, rank = dual.free.basis, dual.free.rank
+        if rank:  # extra columns for each penalty eliminate the unpenalised terms
+            right = np.hstack([right, np.tile(basis, len(distinct))])
+            shifts = np.concatenate([shifts, np.repeat(distinct, rank)])
         with context.progress.stage("factorisation"):
             by_eigen = len(distinct) > CHOLESKY_PENALTIES and self._repeated
             solved = (solve_by_eigen if by_eigen else solve_shifted)(matrix, right, shifts, threads)
@@ -148,17 +152,16 @@ class DenseSolver(ExactSolver):
                     )
                 return _least_squares(matrix, dual, problem.tol, threads)
         u = solved[:, :count]
-        if dual.total is not None:
-            extra = solved[:, count + position]
-            mass = dual.scale @ extra
-            u = u - extra * np.divide(dual.scale @ u - dual.total, mass, out=np.zeros(count), where=mass != 0)
+        for number, extra in enumerate(np.split(solved[:, count:], len(distinct), axis=1) if rank else ()):
+            own = position == number
+            u[:, own] -= extra @ (np.linalg.pinv(basis.T @ extra) @ (basis.T @ u[:, own] - dual.total[:, own]))
         remainder = dual.right - matrix @ u - dual.shifts * u
         return DualAnswer(u, remainder, dual.norms(remainder) <= problem.tol * dual.reference)
 
     def leave_one_out(self, context: Context, alphas: Array) -> Array:
         """From one decomposition.
 
-        With G the inverse of the system, bordered for the intercept, row i's error is ``u_i / (s_i G_ii)``.
+        With G the inverse of the system, bordered for the unpenalised terms, row i's error is ``u_i / (s_i G_ii)``.
         A singular system scores NaN.
         """
         labels = self.rows.block(0)
@@ -166,19 +169,18 @@ class DenseSolver(ExactSolver):
         scale, y = np.sqrt(labels.w[active]), labels.y[active]
         if self._intercept:
             y = y - y.mean(axis=0)
-        matrix = self._weighted(context, active, scale)
+        matrix, basis = self._weighted(context, active, scale), self._free(active, scale).basis
         with context.progress.stage("factorisation"):
             values, vectors = eigen(matrix, context.budget.threads)
-            projected = vectors.T @ (scale[:, None] * np.column_stack([y, np.ones(len(y))]))
+            projected = vectors.T @ np.hstack([scale[:, None] * y, basis])
             squares = np.square(vectors, out=matrix)
             errors = np.full((len(alphas), y.shape[1]), np.nan)
             for row, alpha in enumerate(alphas):
                 inverse = inverse_eigenvalues(values, alpha)
                 if inverse.all():
                     solved, diagonal = vectors @ (inverse[:, None] * projected), squares @ inverse
-                    u, extra = solved[:, :-1], solved[:, -1]
-                    if self._intercept:
-                        u = u - np.outer(extra, scale @ u) / (scale @ extra)
-                        diagonal -= extra**2 / (scale @ extra)
+                    u, extra = np.split(solved, [y.shape[1]], axis=1)
+                    mixed = extra @ np.linalg.pinv(basis.T @ extra)
+                    u, diagonal = u - mixed @ (basis.T @ u), diagonal - np.einsum("ij,ij->i", mixed, extra)
                     errors[row] = ((u / diagonal[:, None]) ** 2).sum(axis=0) / labels.w.sum()
         return errors

@@ -1,16 +1,20 @@
 """What the dense and CG solvers share: the dual problem on the rows that have weight.
 
-With s = sqrt(w) and c = linear / alpha + s u, ridge is ``(s K s + alpha) u + s b = s (y - K linear / alpha)``,
-where the intercept b goes with the constraint ``sum(c) = 0``. Rows of zero weight drop out.
+With s = sqrt(w) and c = linear / alpha + s u, ridge is ``(s K s + alpha) u + s H b = s (y - K linear / alpha)``.
+H holds the unpenalised terms, if any: the constant and a trend's. Their coefficients b go with the constraint
+``H' c = 0``. Rows of zero weight drop out.
 """
 
+import warnings
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from krr_dask._data.rows import Block, Rows
+from krr_dask._linalg.span import Span
 from krr_dask._model.basis import KernelBasis, MapBasis
 from krr_dask._operators.base import OperatorPlan
 from krr_dask._operators.rows import collect
@@ -19,8 +23,9 @@ from krr_dask._runtime.context import Context
 from krr_dask._solvers.base import Exported, Ridge, Solution, Solver, per_column, relative
 from krr_dask._solvers.method import Plan, Training
 from krr_dask._types import Array
+from krr_dask.errors import SettingWarning
 
-EXACT_SETTINGS = ("tiles", "tile_dir", "block_size")
+EXACT_SETTINGS = ("tiles", "tile_dir", "block_size", "trend")
 
 
 def task_bytes(shape: Shape, operator: OperatorPlan, resident: bool) -> float:
@@ -28,6 +33,16 @@ def task_bytes(shape: Shape, operator: OperatorPlan, resident: bool) -> float:
     rows = operator.block_rows
     blocks = rows * ((4 if resident else 5) * shape.row_bytes + 8 * 6 * shape.columns)
     return max(shape.reading_bytes, blocks + 3 * 8 * min(rows**2, 1 << 20)) + operator.task_bytes
+
+
+def _warn_of_dependent_terms(count: int) -> None:
+    if count:
+        warnings.warn(
+            f"{count} of the trend's terms follow from the others on the training rows, so their coefficients are "
+            "zero. Leave constant and repeated columns out of the trend.",
+            SettingWarning,
+            stacklevel=2,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,41 +63,44 @@ class ExactPlan(Plan):
 
 @dataclass(frozen=True)
 class Dual:
-    """``(s K s + shifts) u + s b = right``, with ``s . u = total`` if there is an intercept."""
+    """``(s K s + shifts) u + s H b = right``, with ``free.basis' u = total``."""
 
     active: Array
     scale: Array
     right: Array
     shifts: Array
-    total: Array | None
+    #: The span of s H.
+    free: Span
+    total: Array
     start: Array | None
     #: The norm that residuals are relative to.
     reference: Array
 
     def norms(self, remainder: Array) -> Array:
-        return np.linalg.norm(self.projected(remainder), axis=0)
+        return np.linalg.norm(self.free.without(remainder), axis=0)
 
-    def projected(self, vectors: Array) -> Array:
-        """Without the part that an intercept absorbs."""
-        return vectors if self.total is None else vectors - np.outer(self.scale, self.absorbed(vectors))
-
-    def absorbed(self, vectors: Array) -> Array:
-        return np.zeros(vectors.shape[1]) if self.total is None else self.scale @ vectors / (self.scale @ self.scale)
+    def feasible(self, u: Array) -> Array:
+        """The nearest vectors that meet the constraint."""
+        return u + self.free.basis @ (self.total - self.free.basis.T @ u)
 
 
 @dataclass(frozen=True)
 class DualAnswer:
     u: Array
-    #: ``right - (s K s + shifts) u``, freshly computed; its part along s is the intercept.
+    #: ``right - (s K s + shifts) u``, freshly computed; its part along s H belongs to the unpenalised terms.
     remainder: Array
     converged: Array
     steps: int = 1
     history: Array | None = None
     rank: int = 0
     least_squares: bool = False
+    #: What the remainder's norm may be off by, where its sums were not direct.
+    doubt: Array | float = 0.0
 
 
 class ExactSolver(Solver):
+    """A column of its coefficients has one for each row, and then those of the trend."""
+
     def __init__(self, context: Context, training: Training, plan: ExactPlan) -> None:
         rows, spill = training.rows, None if plan.resident else context.scratch / "rows"
         if spill is not None:
@@ -93,6 +111,13 @@ class ExactSolver(Solver):
         self._intercept, self._resident = training.settings.fit_intercept, plan.resident
         self.rows = Rows([labels], np.array([0, rows.count]), 0, rows.targets, in_memory=True, labels_only=True)
         self.size, self._source = rows.count, rows
+        self._terms = store.mapped(training.trend.terms) if training.trend else np.empty((rows.count, 0))
+
+    def _free(self, active: Array, scale: Array) -> Span:
+        return Span.of(scale[:, None] * np.hstack([np.ones((len(scale), int(self._intercept))), self._terms[active]]))
+
+    def _with_trend(self, product: Callable[[Array], Array], coefficients: Array) -> Array:
+        return product(coefficients[: self.size]) + self._terms @ coefficients[self.size :]
 
     @abstractmethod
     def _solve(self, context: Context, dual: Dual, problem: Ridge) -> DualAnswer: ...
@@ -110,16 +135,17 @@ class ExactSolver(Solver):
             centre = y[0] + scale**2 @ (y - y[0]) / weight  # exact for a constant target
         right = scale[:, None] * (y - centre)
         start = None if problem.start is None else (problem.start - fixed)[active] / scale[:, None]
-        total = -fixed.sum(axis=0) if self._intercept else None
-        dual = Dual(active, scale, right, shifts, total, start, np.linalg.norm(right, axis=0))
+        free = self._free(active, scale)
+        total = -free.mixer[: self._intercept].T @ fixed.sum(axis=0, keepdims=True)[: self._intercept]
+        dual = Dual(active, scale, right, shifts, free, total, start, np.linalg.norm(right, axis=0))
 
         answer = self._solve(context, dual, problem)
         fixed[active] += scale[:, None] * answer.u
-        norms = dual.norms(answer.remainder)
+        norms, unpenalised = dual.norms(answer.remainder) + answer.doubt, free.coefficients(answer.remainder)
         residual = relative(norms, dual.reference)
         return Solution(
-            coefficients=fixed,
-            intercept=centre + dual.absorbed(answer.remainder),
+            coefficients=np.vstack([fixed, unpenalised[1:]]),
+            intercept=centre + unpenalised[:1].sum(axis=0),
             residual=residual,
             gap=norms**2 / max(weight, 1e-300),
             converged=answer.converged,
@@ -131,7 +157,7 @@ class ExactSolver(Solver):
         )
 
     def image(self, coefficients: Array) -> Array:
-        return self.operator.product(coefficients)
+        return self._with_trend(self.operator.product, coefficients)
 
     def scored(self, context: Context, rows: Rows, image: Array, intercept: Array, keep: bool = False) -> Rows:
         return rows.map(partial(Block.replace, f=image + intercept))
@@ -146,6 +172,12 @@ class ExactSolver(Solver):
 
     def export(self, context: Context, coefficients: Array, with_posterior: bool) -> Exported:
         kernel, store, arrays = self.operator.kernel, self.operator.rows, {"weights": self.rows.block(0).w}
+        if self._terms.size:
+            active = arrays["weights"] > 0
+            _warn_of_dependent_terms(
+                self._terms.shape[1] + 1 - self._free(active, np.sqrt(arrays["weights"][active])).rank
+            )
+            coefficients, arrays["trend"] = np.split(coefficients, [self.size])
         if kernel.traits.precomputed:
             return Exported(MapBasis(), coefficients, arrays)
         if kernel.traits.linear:
@@ -156,4 +188,4 @@ class ExactSolver(Solver):
         if self._resident and not centers.in_memory:
             parts = [(block, None, None) for block in store.blocks]
             centers = centers.replace(parts=parts, offsets=store.offsets, steps=(), in_memory=True)
-        return Exported(KernelBasis(kernel, centers), coefficients, arrays)
+        return Exported(KernelBasis.checked_as(kernel, centers, self.operator.check), coefficients, arrays)

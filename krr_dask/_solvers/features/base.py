@@ -103,6 +103,8 @@ def _represented(block: Block, basis: Basis, size: int) -> State:
 class FeatureSolver(Solver):
     #: ``Phi' W Phi`` from the last solve, for the posterior.
     _gram: Array | None = None
+    #: And ``sum(w)`` followed by ``Phi' w``.
+    _totals: Array
 
     def __init__(self, context: Context, training: Training, features: Features, passes: Passes) -> None:
         with context.progress.stage("reading"):
@@ -149,6 +151,8 @@ class FeatureSolver(Solver):
         coefficients = features.whitening.coefficients(coefficients)
         if with_posterior and self._gram is not None and self.size <= MOST_COMPONENTS:
             arrays = {"gram": self._gram, "amplitude": np.array([features.whitening.amplitude])}
+            if self.intercept:
+                arrays["feature_sums"] = self._totals
             if features.kept is not None and features.whitening.lower is not None:
                 arrays |= {"kept": features.kept, "whitener": features.whitening.lower}
         if features.full is None:

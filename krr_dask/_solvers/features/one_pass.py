@@ -233,7 +233,7 @@ class GramSolver(_OnePassSolver):
         norms += summary.get("rounding", 0.0) * np.linalg.norm(beta, axis=0)
         for rows in spans(self.size, 256):
             gram[rows] += np.outer(sums[rows], mean)
-        self._gram = gram
+        self._gram, self._totals = gram, np.append(weight, sums)
         objective = per_column(matrix.diagonal()[inner.stop :] - total * centre, alphas) - np.einsum(
             "ij,ij->j", right, beta
         )
@@ -254,7 +254,7 @@ class QRSolver(_OnePassSolver):
         alphas = problem.alphas
         matrix, linear, size, shifts = summary["matrix"], summary["linear"], self.size, alphas.ravel()
         weight, raw = matrix[0, 0] ** 2, matrix[:, 1 : 1 + size]
-        self._gram = raw.T @ raw
+        self._gram, self._totals = raw.T @ raw, matrix[0, 0] * matrix[0, : 1 + size]
         mean, centre, first = np.zeros(size), np.zeros(alphas.shape[1]), 0
         if self.intercept:  # without its first row, the triangle is that of the centred columns
             mean, centre, first = raw[0] / matrix[0, 0], matrix[0, 1 + size :] / matrix[0, 0] + linear[0] / weight, 1

@@ -110,6 +110,7 @@ class SampledSolver(IterativeSolver):
 
     def _finish(self, problem: Ridge, system: System) -> None:
         assert self._gram is not None
+        self._totals = system.weight * np.append(1, system.mean)
         self._gram = np.outer(system.weight * system.mean, system.mean) + self._gram
 
     def _solve_rows(self, context: Context, problem: Ridge, pull: Array) -> Solution:

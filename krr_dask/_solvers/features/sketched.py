@@ -92,6 +92,7 @@ class SketchedSolver(ColdSolver):
 
     def _finish(self, problem: Ridge, system: System) -> None:
         assert self._gram is not None
+        self._totals = system.weight * np.append(1, system.mean)
         if problem.gap is not None:
             self._gram = None
         elif system.mean.any():

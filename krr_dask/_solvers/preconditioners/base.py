@@ -24,6 +24,12 @@ class Room:
     entry_seconds: float
 
 
+class NoRoomError(Exception):
+    def __init__(self, needed: float) -> None:
+        #: Spare bytes on the driver that would do.
+        self.needed = needed
+
+
 @dataclass(frozen=True, kw_only=True)
 class Target:
     """The system ``s K s + shifts``, and what CG has to do with it."""
@@ -41,6 +47,7 @@ class Target:
 class Inverse(Protocol):
     """About the system's inverse, up to a factor for each column."""
 
+    name: str
     rank: int
 
     def __call__(self, vectors: Array, columns: Array) -> Array: ...
@@ -50,6 +57,8 @@ class Inverse(Protocol):
 class Preconditioner(ABC):
     """As planned: what it takes, and how to build it."""
 
+    #: Its value of the ``preconditioner`` setting.
+    name: ClassVar[str]
     #: The least that the solver must set aside for it: on the driver, and in a task for each row of its block.
     LEAST_BYTES: ClassVar[float]
     TASK_ROW_BYTES: ClassVar[float]
@@ -61,7 +70,11 @@ class Preconditioner(ABC):
     @classmethod
     @abstractmethod
     def plan(cls, request: Request, room: Room) -> "Preconditioner | None":
-        """None if it does not apply."""
+        """None if it does not apply. Raises ``NoRoomError`` if it cannot be made small enough."""
+
+    @property
+    def description(self) -> str:
+        return self.name
 
     @abstractmethod
     def seconds(self, rows: float, columns: float, steps: float) -> tuple[float, float]:

@@ -29,6 +29,8 @@ _LONG_SECONDS = 8.0
 class _Woodbury:
     """``(F F' + shift)^-1``."""
 
+    name = "low_rank"
+
     def __init__(self, factor: LowRankFactor, shifts: Array, threads: int) -> None:
         self._factor, self._core, self.rank = factor, ShiftedInverse(factor.take_gram(), shifts, threads), factor.rank
 
@@ -41,6 +43,7 @@ class _Woodbury:
 
 @dataclass(frozen=True, kw_only=True)
 class LowRank(Preconditioner):
+    name = _Woodbury.name
     LEAST_BYTES = 5 * 8 * _LEAST_RANK**2
     TASK_ROW_BYTES = 4 * 8 * PANEL_COLUMNS
 

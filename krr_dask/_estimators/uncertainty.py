@@ -1,0 +1,72 @@
+"""Error bars of a ridge model, in the target's units."""
+
+from functools import partial
+from numbers import Real
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+from sklearn.utils.validation import check_is_fitted
+
+from krr_dask._data import named
+from krr_dask._data.arrays import dask_rows, is_lazy, sized
+from krr_dask._data.checks import require_finite
+from krr_dask._data.rows import as_float
+from krr_dask._data.sizes import size_text
+from krr_dask._estimators.base import KernelEstimator
+from krr_dask._model.model import Model
+from krr_dask._runtime.opening import open_context
+from krr_dask._types import Array
+from krr_dask.errors import BudgetError, InputError
+
+
+def _deviations(model: Model, noise: bool, values: Array) -> Array:
+    return model.in_target_units(np.split(values, 2, axis=1)[1], noise)
+
+
+def _bounds(model: Model, level: float, values: Array) -> Array:
+    f, margin = np.split(values, 2, axis=1)[0], NormalDist().inv_cdf((1 + level) / 2) * _deviations(model, True, values)
+    return np.hstack([f - margin, f + margin])
+
+
+class Uncertain(KernelEstimator):
+    def _halves(self, values: Any) -> tuple[Any, Any]:
+        targets = values.shape[1] // 2
+        return self._shaped(values[:, :targets]), self._shaped(values[:, targets:])
+
+    def predict_std(self, X: Any, noise: bool = False) -> Any:
+        """The Gaussian-process deviation in the target's units, counting the uncertainty of the intercept and trend.
+
+        With ``noise`` it is that of a new observation of weight one. Lazy for Dask or Zarr input.
+        """
+        check_is_fitted(self)
+        return self._shaped(self._values(X, partial(_deviations, self._model, bool(noise)), True, True))
+
+    def predict_interval(self, X: Any, level: float = 0.9) -> tuple[Any, Any]:
+        """Lower and upper bounds that hold a new observation with this probability, if the errors are Gaussian."""
+        check_is_fitted(self)
+        if not (isinstance(level, Real) and 0 < level < 1):
+            raise InputError(f"level must lie between 0 and 1, such as 0.95 for 95%; got {level!r}.")
+        return self._halves(self._values(X, partial(_bounds, self._model, float(level)), True, True))
+
+    def predict_cov(self, X: Any) -> Array:
+        """The latent covariance of the rows in the target's units squared: rows by rows, and by targets if several."""
+        X, convert = self._coded(X)
+        if named.is_dask_frame(X):
+            X = convert(X.compute())
+        X = sized(X) if is_lazy(X) else X
+        count, model = X.shape[0], self._model
+        with open_context(self.memory_limit) as context:
+            posterior, budget = self._predictor(context, True, True).posterior, context.budget
+            needed = 8 * count * (count * (3 + 2 * len(model.alpha)) + 3 * min(len(model.coefficients), 8192))
+            if needed > budget.driver:
+                raise BudgetError(
+                    f"The covariance of {count:,} rows needs {size_text(needed + budget.reserved)} of memory, but the "
+                    f"limit is {size_text(budget.limit)}. Ask for fewer rows, or use predict_std."
+                )
+            X = as_float(dask_rows(X).compute() if is_lazy(X) else X)
+            require_finite("X", X, 0)
+            assert posterior is not None
+            matrices = posterior.covariance(X, budget.driver - needed)
+        matrices *= np.maximum(model.arrays["signal_variance"], 0)
+        return matrices[:, :, 0] if self._interface["flat"] else matrices

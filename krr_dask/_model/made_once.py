@@ -1,0 +1,23 @@
+"""Something costly that each process makes for itself, when a task first needs it."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+Value = TypeVar("Value")
+
+
+class MadeOnce(Generic[Value]):
+    def __init__(self) -> None:
+        self._lock, self._made = threading.Lock(), dict[bytes, Value]()
+
+    def get(self, make: Callable[[], Value], key: bytes = b"") -> Value:
+        """Another key replaces the value."""
+        with self._lock:
+            if key not in self._made:
+                self._made.clear()
+                self._made[key] = make()
+            return self._made[key]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()

@@ -1,0 +1,173 @@
+"""Posteriors of a cg model, whose rows are too many to factorise. Each place is conditioned on a few of them."""
+
+import math
+import warnings
+from abc import abstractmethod
+from collections.abc import Iterator
+
+import numpy as np
+from scipy import sparse
+
+from krr_dask import _costs as costs
+from krr_dask._data.rows import dense
+from krr_dask._linalg.factor import EPSILON
+from krr_dask._model.basis import KernelBasis
+from krr_dask._model.made_once import MadeOnce
+from krr_dask._model.model import Model
+from krr_dask._model.posterior.base import Given, Parts, Posterior, squares
+from krr_dask._model.trend import term_count
+from krr_dask._operators.rows import RowStore
+from krr_dask._space import surroundings
+from krr_dask._space.conditioning import VACANT, conditioned
+from krr_dask._tiles.base import spans
+from krr_dask._types import Array, Matrix
+from krr_dask.errors import ApproximationWarning
+
+#: Training rows that each prediction is conditioned on: the most informative, or those that stand for boxes.
+NEIGHBOURS, _SURROUNDING = 256, 128
+#: And a joint covariance, at most.
+_JOINT_ROWS = 8000
+#: Extra noise of the size of the rounding error keeps a variance on the safe side.
+_FLOOR = 8 * EPSILON
+
+
+class _Local(Posterior):
+    COUNT: int
+
+    def __init__(self, model: Model, kriging: bool, threads: int) -> None:
+        super().__init__(model, kriging, threads)
+        assert isinstance(model.basis, KernelBasis)
+        self._rows, self._weights = RowStore.of(model.basis.centers), model.arrays["weights"]
+
+    @abstractmethod
+    def _joint_sets(self, X: Matrix) -> Iterator[tuple[int, Array, Array]]:
+        """Ever smaller sets of rows for all of X: how many each place chose, the sorted rows, and their weights."""
+
+    def _parts(self, X: Matrix, memory: float) -> Iterator[Parts]:
+        most = min(_JOINT_ROWS, math.sqrt(memory / 8 / (4 + len(self._alphas))))
+        each, index, weights = self.COUNT, np.arange(self._rows.count), self._weights
+        if len(index) > most:
+            for each, index, weights in self._joint_sets(X):  # noqa: B007
+                if len(index) <= most:
+                    break
+        if each < self.COUNT // 4:
+            warnings.warn(
+                f"So many scattered rows leave each just {each} training rows to be conditioned on, so the covariance "
+                "is rough. Ask for fewer or closer rows at a time, or raise memory_limit.",
+                ApproximationWarning,
+                stacklevel=2,
+            )
+        Z = self._rows.take(index)
+        return Given(self, Z, weights, self._terms(Z), _FLOOR).parts(X)
+
+
+def _halving(count: int) -> list[int]:
+    return [count >> shift for shift in range(count.bit_length())]
+
+
+class Nearest(_Local):
+    """Conditions on the most informative training rows only. Leaving rows out can only raise the variance."""
+
+    COUNT = NEIGHBOURS
+
+    @classmethod
+    def held_bytes(cls, model: Model) -> float:
+        return 8.0 * NEIGHBOURS**2 * (1 + len(np.unique(model.alpha)))
+
+    @property
+    def row_seconds(self) -> float:
+        entry = self._kernel.traits.entry_seconds + costs.RANKED_ENTRY
+        return self._rows.count * entry + 2 * NEIGHBOURS**3 / costs.FLOPS
+
+    def _neighbours(self, X: Matrix) -> Array:
+        """The best first."""
+        weights, scores, index = self._weights, np.empty((X.shape[0], 0)), np.empty((X.shape[0], 0), np.intp)
+        for number, first in enumerate(self._rows.offsets[:-1]):
+            block = self._rows.block(number)
+            for rows in spans(block.shape[0], 4096):
+                own, Z = first + np.arange(rows.start, rows.stop), block[rows]
+                # The variance that each row alone would explain.
+                gain = weights[own] / (weights[own] * self._kernel.diagonal(Z) + self._alphas[0] + 1e-300)
+                scores = np.hstack([scores, self._kernel.tile(X, Z).matrix() ** 2 * gain])
+                index = np.hstack([index, np.broadcast_to(own, (X.shape[0], len(own)))])
+                if scores.shape[1] > NEIGHBOURS:
+                    best = np.argpartition(scores, -NEIGHBOURS, axis=1)[:, -NEIGHBOURS:]
+                    scores, index = np.take_along_axis(scores, best, 1), np.take_along_axis(index, best, 1)
+        return np.take_along_axis(index, np.argsort(-scores, axis=1), 1)
+
+    def _joint_sets(self, X: Matrix) -> Iterator[tuple[int, Array, Array]]:
+        ranked = np.vstack([self._neighbours(X[rows]) for rows in spans(X.shape[0], self.STEP)])
+        for each in _halving(NEIGHBOURS):
+            index = np.unique(ranked[:, :each])
+            yield each, index, self._weights[index]
+
+    def _variance(self, X: Matrix) -> Array:
+        index = self._neighbours(X)
+        wanted, positions = np.unique(index, return_inverse=True)
+        near, weights = self._rows.take(wanted), self._weights[wanted]
+        X, terms = sparse.csr_matrix(X) if sparse.issparse(near) else dense(X), self._terms(near)
+        out = np.repeat(self._prior(X)[:, None], len(self._alphas), axis=1)
+        for row, own in enumerate(positions.reshape(index.shape)):
+            parts = Given(self, near[own], weights[own], terms[own], _FLOOR).parts(X[row : row + 1])
+            out[row] += [squares(more)[0] - squares(less)[0] for less, more in parts]
+        return out
+
+
+class Surrounded(_Local):
+    """Conditions on the near rows, and on one row for each farther box, which carries the weight of all in it.
+
+    So a place in a gap sees every side, the noise of many rows averages out, and the trend sees the whole map.
+    """
+
+    COUNT, STEP = _SURROUNDING, 1024
+
+    def __init__(self, model: Model, kriging: bool, threads: int) -> None:
+        super().__init__(model, kriging, threads)
+        assert self._kernel.traits.geometry is not None
+        self._geometry = self._kernel.traits.geometry
+        self._made = MadeOnce[tuple[surroundings.Summary, Array, Array]]()
+
+    @staticmethod
+    def serves(model: Model) -> bool:
+        geometry, terms = model.kernel.traits.geometry, term_count(model.settings, model.features)
+        return geometry is not None and len(geometry.columns) <= 3 and terms <= _SURROUNDING // 4
+
+    @classmethod
+    def held_bytes(cls, model: Model) -> float:
+        return len(model.coefficients) * (260 + 16.0 * term_count(model.settings, model.features)) + 20e6
+
+    @property
+    def row_seconds(self) -> float:
+        return len(self._alphas) * _SURROUNDING**2 * (costs.FUSED_ENTRY + _SURROUNDING / costs.FLOPS)
+
+    def _places(self, X: Matrix) -> Array:
+        return self._geometry.embedded(self._geometry.chart(X))
+
+    def _summarised(self) -> tuple[surroundings.Summary, Array, Array]:
+        """With each point's row, and its place and terms."""
+        active, units = np.flatnonzero(self._weights), self._geometry.embedded_units
+        values = self._rows.mapped(lambda X: np.hstack([self._places(X), self._terms(X)]))
+        summary = surroundings.summarised(values[active, : len(units)] * units, self._weights[active])
+        return summary, active[summary.tree.order], values
+
+    def _joint_sets(self, X: Matrix) -> Iterator[tuple[int, Array, Array]]:
+        (summary, rows, _), places = self._made.get(self._summarised), self._places(X) * self._geometry.embedded_units
+        for each in _halving(2 * _SURROUNDING):
+            index, weights = surroundings.around_all(summary, places, each)
+            order = np.argsort(rows[index])
+            yield each, rows[index[order]], weights[order]
+
+    def _variance(self, X: Matrix) -> Array:
+        (summary, rows, values), places, geometry = self._made.get(self._summarised), self._places(X), self._geometry
+        index, weights = surroundings.around_each(summary, places * geometry.embedded_units, _SURROUNDING)
+        own = np.hstack([places, self._terms(X)])[:, None]
+        given = np.concatenate([values[rows[index]], own], axis=1).reshape(-1, values.shape[1])
+        (points, terms), index = np.split(given, [places.shape[1]], axis=1), np.arange(len(given)).reshape(len(own), -1)
+        out, noise = np.empty((len(own), len(self._alphas))), np.zeros(index.shape)
+        for column, alpha in enumerate(self._alphas):
+            noise[:, :-1] = np.divide(alpha, weights, out=np.full(weights.shape, VACANT), where=weights > 0)
+            noise[:, :-1] += _FLOOR * _SURROUNDING * geometry.variance
+            left = conditioned(geometry, points, index, noise, terms)[1]
+            missed, inverse = left[:, 0, 1:], np.linalg.pinv(-left[:, 1:, 1:], 1e-12, hermitian=True)
+            out[:, column] = left[:, 0, 0] + np.einsum("ij,ijk,ik->i", missed, inverse, missed)
+        return out

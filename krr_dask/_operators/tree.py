@@ -1,0 +1,207 @@
+"""Tree summation as an operator. Every product is compared with direct sums on some rows, and made finer if need be."""
+
+import logging
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+
+from krr_dask import _costs as costs
+from krr_dask._formats.facts import TreeCheck
+from krr_dask._operators.base import EXACT, ROUGH, Allowance, Operator, OperatorPlan
+from krr_dask._operators.direct import Direct
+from krr_dask._operators.rows import RowStore, select
+from krr_dask._plan.shape import Request
+from krr_dask._runtime.context import Context
+from krr_dask._runtime.passes import TASK_SECONDS
+from krr_dask._settings import Settings
+from krr_dask._space import summation
+from krr_dask._space.boxes import half_sides
+from krr_dask._space.interactions import Groups
+from krr_dask._space.summation import Share, Summation
+from krr_dask._types import Array, Matrix
+from krr_dask.kernels._bound import BoundKernel, Traits
+
+_log = logging.getLogger("krr_dask")
+_FIRST_DIGITS, _MOST_DIGITS = 3, 17
+#: The digits by which the measured error falls for each that is asked for.
+_GAIN = 1.25
+#: Rows that are summed directly: drawn at random, and beside those a quarter as many from where the rows are sparsest.
+_CHECKED_ROWS = {ROUGH: 32, EXACT: 256}
+#: Direct sums replace a tree that fails only if a product then takes each thread less than this.
+_FALLBACK_SECONDS = 600
+
+
+def tree_bytes(rows: float, dimensions: int, columns: float) -> float:
+    """The tree, its proxies at one accuracy, and their values."""
+    return rows * (30 + 12 * dimensions + 8 * 4 * columns)
+
+
+def _potentials(share: Share, charges: Array) -> Array:
+    return share.potentials(charges)
+
+
+def _direct_sums(kernel: BoundKernel, X: Matrix, handles: list[list[Any]], vectors: list[Array]) -> Array:
+    pairs = zip(handles, vectors, strict=True)
+    return np.sum([kernel.tile(X, select(block, keep)).product(own) for (_, block, keep), own in pairs], axis=0)
+
+
+@dataclass
+class _Level:
+    digits: int
+    summation: Summation
+    #: Each task's groups as the driver and as its worker has them.
+    groups: list[Groups]
+    shares: list[Any]
+
+
+class _Sums:
+    """The tree of all the rows, and the accuracy that rough and exact products have so far needed."""
+
+    def __init__(self, kernel: BoundKernel, rows: RowStore) -> None:
+        assert kernel.traits.geometry is not None
+        self._kernel, self._rows, self._geometry = kernel, rows, kernel.traits.geometry
+        self._tree = tree = summation.tree_of(self._geometry, rows.mapped(self._geometry.chart))
+        self._levels: dict[float, _Level] = {}
+        self.check: TreeCheck | None = None
+        self.failed = False
+        leaves = np.flatnonzero(tree.children == 0)
+        widest = leaves[np.argsort(-half_sides(tree)[leaves].max(axis=1), kind="stable")]
+        self._lonely, self._products = tree.order[tree.starts[widest[: _CHECKED_ROWS[EXACT]]]], 0
+
+    def _level(self, accuracy: float, digits: int) -> _Level:
+        self._levels.pop(accuracy, None)
+        level = next((own for own in self._levels.values() if own.digits == digits), None)
+        if level is None:
+            runner, level = self._rows.tasks, _Level(digits, Summation(self._geometry, self._tree, digits), [], [])
+            for share in level.summation.shares(runner.threads, TASK_SECONDS / 2 / costs.TREE_ENTRY):
+                level.groups.append(share.groups.slots_only())
+                level.shares.append(runner.share(share))
+        self._levels[accuracy] = level
+        return level
+
+    def _current(self, accuracy: float) -> _Level:
+        rough = self._levels[ROUGH].digits if ROUGH in self._levels else _FIRST_DIGITS
+        least = rough if accuracy == ROUGH else min(rough + 2, _MOST_DIGITS)
+        own = self._levels.get(accuracy)
+        return own if own and own.digits >= least else self._level(accuracy, least)
+
+    def _product(self, level: _Level, vectors: Array) -> Array:
+        charges = level.summation.charges(vectors)
+        tasks = ((share, groups.taken(charges)) for share, groups in zip(level.shares, level.groups, strict=True))
+        parts = zip(level.groups, self._rows.tasks.stream(_potentials, tasks), strict=True)
+        return level.summation.values(vectors.shape[1], parts)
+
+    def _sample(self, scale: Array, count: int) -> tuple[Array, Array]:
+        """Sorted rows, and factors that turn their errors' norm into an estimate for all the rows."""
+        self._products += 1
+        live, lonely = np.flatnonzero(scale), self._lonely[: count // 4]
+        drawn = np.random.default_rng(self._products).choice(live, min(count, len(live)), replace=False)
+        index = np.union1d(drawn, lonely)
+        return index, scale[index] * np.where(np.isin(index, lonely), 1, math.sqrt(len(live) / len(drawn)))
+
+    def _direct(self, index: Array, vectors: Array) -> Array:
+        rows = self._rows
+        X, slices = rows.take(index), rows.slices
+        runs = filter(len, np.array_split(rows.occupied, rows.tasks.threads * (1 + vectors.nbytes // (1 << 24))))
+        tasks = ((self._kernel, X, rows.handles(run.tolist()), [vectors[slices[i]] for i in run]) for run in runs)
+        return rows.tasks.reduce(_direct_sums, tasks, np.add)
+
+    def product(self, vectors: Array, accuracy: float, allowance: Allowance) -> tuple[Array, Array]:
+        index, factors = self._sample(allowance.scale, _CHECKED_ROWS[accuracy])
+        direct, level = self._direct(index, vectors), self._current(accuracy)
+        # Direct sums are no better than this themselves.
+        rounding = 2e-15 * self._geometry.variance * np.linalg.norm(factors) * np.linalg.norm(vectors, axis=0)
+        rounding += 1e-14 * np.linalg.norm(factors[:, None] * direct, axis=0)
+        while True:
+            product = self._product(level, vectors)
+            errors = np.linalg.norm(factors[:, None] * (product[index] - direct), axis=0)
+            excess = float(np.max(errors / np.maximum(np.maximum(allowance.norms(product), rounding), 1e-300)))
+            if not excess > 1 or level.digits == _MOST_DIGITS:
+                break
+            digits = min(level.digits + math.ceil(math.log10(2 * excess) / _GAIN), _MOST_DIGITS)
+            del level, product
+            level = self._level(accuracy, digits)
+        self.failed = not excess <= 1
+        if accuracy == EXACT:
+            self.check = TreeCheck(digits=level.digits, order=level.summation.order, rows=len(index), error=excess)
+        return product, errors
+
+
+@dataclass(frozen=True)
+class Tree(Direct):
+    """Rows that are left out keep their place in the tree, with no charge."""
+
+    summation = "tree"
+    tol: float
+    sums: _Sums = field(repr=False)
+    #: The rows of the tree that take part; None for all.
+    mask: Array | None = None
+
+    @classmethod
+    def plan(cls, request: Request, block_rows: int) -> OperatorPlan | None:
+        shape, geometry, direct = request.shape, request.shape.kernel.geometry, Direct.plan(request, block_rows)
+        if direct is None or geometry is None or not summation.serves(geometry):
+            return None
+        dimensions, n = len(geometry.columns), shape.rows
+        shares = 2 * n * (10 + 12 * dimensions)
+        held = tree_bytes(n, dimensions, 2 * shape.columns) + shares * (not request.budget.workers)
+        return replace(
+            direct,
+            kind=cls,
+            task_bytes=min(4 * n, 2e6) * 8 * (2 * dimensions + 3 * shape.columns) / request.threads**0.5,
+            setup_seconds=costs.TREE_SETUP + n * costs.TREE_ROW,
+            driver_bytes=held,
+            worker_bytes=shares,
+        )
+
+    @classmethod
+    def seconds(cls, kernel: Traits, rows: float, accuracy: float, columns: float) -> float:
+        assert kernel.geometry is not None
+        rough, exact = costs.TREE_ENTRIES[len(kernel.geometry.columns)]
+        entries = min(rows / 2, rough) if accuracy >= ROUGH else min(0.6 * rows, exact)
+        return rows * entries * costs.entry(costs.TREE_ENTRY * len(kernel.geometry.terms), columns)
+
+    @classmethod
+    def open(cls, context: Context, settings: Settings, kernel: BoundKernel, rows: RowStore) -> Self:
+        with context.progress.stage("tree"):
+            return cls(kernel, rows, settings.tol, _Sums(kernel, rows))
+
+    def restricted(self, mask: Array) -> Operator:
+        direct = Direct(self.kernel, self.rows.restricted(mask))
+        if mask.all():
+            return self
+        return direct if direct.pass_seconds() < self.pass_seconds() else replace(self, rows=direct.rows, mask=mask)
+
+    def _whole(self, values: Array) -> Array:
+        if self.mask is None:
+            return values
+        whole = np.zeros((len(self.mask), *values.shape[1:]))
+        whole[self.mask] = values
+        return whole
+
+    def product_within(self, vectors: Array, accuracy: float, allowance: Allowance) -> tuple[Array, Array]:
+        direct, own = Direct(self.kernel, self.rows), slice(None) if self.mask is None else self.mask
+        falls_back = direct.pass_seconds() < _FALLBACK_SECONDS * self.rows.tasks.threads
+        if vectors.any() and not (self.sums.failed and falls_back):
+            whole = Allowance(lambda product: allowance.norms(product[own]), self._whole(allowance.scale))
+            product, errors = self.sums.product(self._whole(vectors), accuracy, whole)
+            if not (self.sums.failed and falls_back):
+                return product[own], errors
+            self.sums.check = None
+            _log.warning(
+                "Tree summation cannot reach the tolerance on these rows, so the sums are direct from here on."
+            )
+        return direct.product(vectors) if vectors.any() else np.zeros(vectors.shape), np.zeros(vectors.shape[1])
+
+    def product(self, vectors: Array, accuracy: float = EXACT) -> Array:
+        allowance = Allowance(lambda own: 0.01 * self.tol * np.linalg.norm(own, axis=0), np.ones(len(vectors)))
+        return self.product_within(vectors, accuracy, allowance)[0]
+
+    def rounding(self, typical: float) -> float:
+        return 0.0
+
+    @property
+    def check(self) -> TreeCheck | None:
+        return self.sums.check

@@ -1,0 +1,180 @@
+"""The neighbour preconditioner: alone in few dimensions, and on top of a small low-rank factor in more."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from krr_dask import _costs as costs
+from krr_dask._linalg.factor import pivoted_whitener, shifted_cholesky
+from krr_dask._plan.shape import Request
+from krr_dask._runtime.context import Context
+from krr_dask._solvers.preconditioners.base import Inverse, NoRoomError, Preconditioner, Room, Target
+from krr_dask._solvers.preconditioners.low_rank import LowRank
+from krr_dask._solvers.preconditioners.vecchia import Neighborhoods, Solve
+from krr_dask._space.geometry import Geometry
+from krr_dask._space.neighbors import TASK_ROWS, Map, earlier_neighbors
+from krr_dask._tiles.base import spans
+from krr_dask._types import Array
+
+#: Neighbours by the dimension, and the fewest that are worth having.
+_COUNTS, _FEWEST = {1: 12, 2: 30, 3: 48}, 10
+#: Penalties share factors when there are more than this many.
+_MOST_FACTORS = 10
+#: The rows from which a kernel's numerical rank is judged.
+_PROBE_ROWS = 1200
+
+
+@dataclass
+class _Ordered:
+    """``(s K s + shift)^-1`` from solves with ``K + shift / s^2`` in the neighbours' order."""
+
+    order: Array
+    scale: Array
+    solves: list[Solve]
+    run: Map
+    rank: int
+    name: str = "neighbors"
+
+    def __call__(self, vectors: Array, columns: Array) -> Array:
+        out = np.empty(vectors.shape)
+
+        def solve(number: int, column: int) -> None:
+            out[self.order, number] = self.solves[column](vectors[self.order, number] / self.scale) / self.scale
+
+        self.run(solve, enumerate(columns.tolist()))
+        return out
+
+
+def _anchors(shifts: Array) -> Array:
+    """The shifts, or a few that stand in for them."""
+    if len(np.unique(shifts)) <= _MOST_FACTORS:
+        return shifts
+    logs = np.log(shifts)
+    step = np.ptp(logs) / (_MOST_FACTORS - 1)
+    return np.exp(logs.min() + step * np.round((logs - logs.min()) / step))
+
+
+def _prefers_low_rank(target: Target, geometry: Geometry) -> bool:
+    """Judged by the variance that a sample's rows keep, given those before them."""
+    index = np.unique(np.linspace(0, target.rows.count - 1, _PROBE_ROWS).astype(np.intp))
+    X, scale, order = target.rows.take(index), target.scale[index], np.random.default_rng(0).permutation(len(index))
+    matrix = target.kernel.tile(X[order], X[order]).matrix() * np.outer(scale[order], scale[order])
+    least = max(target.shifts.min() * len(index) / target.rows.count, 1e-12 * matrix.max())
+    left = shifted_cholesky(matrix, least, 1).diagonal()[len(index) // 2 :] ** 2
+    if len(geometry.columns) <= 3:  # half of the sample explains the rest, as for a wide and smooth kernel
+        return bool(np.median(left) < 4 * least)
+    # Neighbours gain where the penalty is far below what a low rank leaves, and some rows lie much closer than others.
+    return bool(left.mean() < 50 * target.shifts.min() or np.exp(np.log(left).mean()) > 0.8 * left.mean())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Neighbors(Preconditioner):
+    name = _Ordered.name
+    LEAST_BYTES = LowRank.LEAST_BYTES
+    TASK_ROW_BYTES = LowRank.TASK_ROW_BYTES
+
+    geometry: Geometry
+    count: int
+    rank: int
+    factors: int
+    #: The share of the cluster's threads that the driver has, where all of this runs.
+    share: float
+    #: Stands in where the rows turn out to suit it better.
+    low_rank: LowRank | None = None
+
+    @classmethod
+    def plan(cls, request: Request, room: Room) -> "Neighbors | None":
+        shape, threads, asked = request.shape, request.budget.threads, request.settings.preconditioner == cls.name
+        if (geometry := shape.kernel.geometry) is None:
+            return None
+        n, dimensions = shape.rows, len(geometry.columns)
+        if (
+            not asked
+            and dimensions > 3
+            and not (geometry.roughness <= 3 and geometry.is_smooth_apart and dimensions <= 32)
+        ):
+            return None
+        factors = shape.work.penalties * (shape.targets if isinstance(request.settings.penalty, list) else 1)
+        factors, rank = min(factors, _MOST_FACTORS), int(min(n / 8, 4 * math.sqrt(n), 1024)) * (dimensions > 3)
+        fixed = 3 * 8 * min(n, _PROBE_ROWS) ** 2 + n * (
+            20 + 16 * dimensions + 32 * factors + 56 * min(shape.columns, threads) + 8 * rank
+        )
+        wanted = _COUNTS.get(dimensions, min(40 + math.sqrt(n) / 3.5, 128))  # dearer steps repay more
+        each = n * (4 + 8 * factors) + threads * (32 * min(n, TASK_ROWS) + 800 * rank)
+        fixed += 8 * rank * (threads * 4096 + rank * (4 + n / 2048))
+        if (count := int(min(wanted, (room.driver - fixed) // each))) < _FEWEST:
+            raise NoRoomError(fixed + _FEWEST * each)
+        own = cls(
+            driver_bytes=fixed + count * each,
+            worker_bytes=0,
+            disk=0,
+            geometry=geometry,
+            count=count,
+            rank=rank,
+            factors=factors,
+            share=threads / request.threads,
+        )
+        if asked or (dimensions <= 3 and geometry.roughness < np.inf):
+            return own
+        low_rank = LowRank.plan(request, room)
+        if dimensions > 3 and own.seconds(n, 1, 25)[0] > 8 * low_rank.seconds(n, 1, 25)[0]:
+            return None  # the driver alone would keep a cluster waiting
+        return replace(
+            own,
+            driver_bytes=max(own.driver_bytes, low_rank.driver_bytes),
+            worker_bytes=low_rank.worker_bytes,
+            disk=low_rank.disk,
+            low_rank=low_rank,
+        )
+
+    @property
+    def description(self) -> str:
+        return f"{self.name} or {self.low_rank.name}" if self.low_rank else self.name
+
+    @property
+    def _likelier(self) -> LowRank | None:
+        return self.low_rank if len(self.geometry.columns) > 3 else None
+
+    def seconds(self, rows: float, columns: float, steps: float) -> tuple[float, float]:
+        if self._likelier:
+            return self._likelier.seconds(rows, columns, steps)
+        count, dimensions = self.count, len(self.geometry.columns)
+        solving = count**2 * (costs.FUSED_ENTRY + (count + 3 * self.rank) / costs.FLOPS) + self.rank**2 / costs.FLOPS
+        making = rows * (count * dimensions * costs.NEIGHBOR + self.factors * solving) + costs.TREE_SETUP
+        applying = rows * columns * (8 * count * costs.NEIGHBOR_WEIGHT + 16 * self.rank * costs.FACTOR_BYTE)
+        return making / self.share, applying / self.share
+
+    def steps(self, tol: float) -> float:
+        rough = len(self.geometry.columns) <= 3 and self.geometry.roughness < np.inf
+        return (costs.NEAR_STEPS_PER_DIGIT if rough else costs.STEPS_PER_DIGIT) * -math.log10(tol)
+
+    def _factor(self, target: Target, order: Array, run: Map) -> Array:
+        """The kernel as the first rows explain it."""
+        rows, kernel = target.rows, target.kernel
+        Z = rows.take(np.sort(order[: self.rank]))
+        kept, whitener = pivoted_whitener(kernel.tile(Z, Z).matrix(), 1e-8 * self.geometry.variance, 1)
+        factor, ranks, slices = np.empty((len(order), len(kept))), np.argsort(order), rows.slices
+
+        def fill(number: int) -> None:
+            X, own = rows.block(number), ranks[slices[number]]
+            for part in spans(len(own), 1024):
+                factor[own[part]] = kernel.tile(X[part], Z[kept]).matrix() @ whitener.T
+
+        run(fill, zip(rows.occupied))
+        return factor
+
+    def build(self, context: Context, target: Target) -> Inverse:
+        if self.low_rank and _prefers_low_rank(target, self.geometry):
+            return self.low_rank.build(context, target)
+        geometry, run = target.kernel.traits.geometry, context.runner.local.map
+        assert geometry is not None
+        points = target.rows.mapped(lambda X: geometry.embedded(geometry.chart(X)))
+        order, neighbors = earlier_neighbors(points * geometry.embedded_units, self.count, run)
+        near, scale = Neighborhoods(geometry, points[order], neighbors, run), target.scale[order]
+        del points
+        factor = self._factor(target, order, run) if self.rank else None
+        shifts, position = np.unique(_anchors(np.maximum(target.shifts, 1e-300)), return_inverse=True)
+        noises = (np.clip(shift / scale**2, 1e-13 * geometry.variance, 1e50) for shift in shifts)
+        solves = [near.inverse(noise) if factor is None else near.inverse_above(noise, factor) for noise in noises]
+        return _Ordered(order, scale, [solves[i] for i in position], run, 0 if factor is None else factor.shape[1])

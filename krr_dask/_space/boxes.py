@@ -1,0 +1,174 @@
+"""A binary tree of boxes around points, each split at the middle of its longest side."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from krr_dask._tiles.compiling import compiled
+from krr_dask._types import Array
+
+#: On the globe, a box is close to flat only up to this span of longitude.
+_FLAT_RADIANS = math.pi / 4
+#: Differences from one point of a box lose as many digits as its size has, so no leaf is larger.
+WIDEST = 1e4
+
+
+class Boxes(NamedTuple):
+    #: In the tree's order, where each box is a run of them, and the position that each was given at.
+    points: Array
+    order: Array
+    starts: Array
+    stops: Array
+    #: The first of each box's two children, which come after it; zero for a leaf.
+    children: Array
+    lows: Array
+    highs: Array
+    #: What distances along each axis are multiplied by, and whether the first two are longitude and latitude.
+    units: Array
+    spherical: bool
+
+
+@compiled
+def _half_side(tree: Boxes, box: int, axis: int) -> float:
+    half = (tree.highs[box, axis] / 2 - tree.lows[box, axis] / 2) * tree.units[axis]
+    if not (tree.spherical and axis == 0):
+        return half
+    if tree.highs[box, 0] - tree.lows[box, 0] > _FLAT_RADIANS:
+        return np.inf
+    return half * math.cos(min(max(0.0, tree.lows[box, 1]), tree.highs[box, 1]))
+
+
+@compiled
+def half_sides(tree: Boxes) -> Array:
+    sides = np.empty(tree.lows.shape)
+    for box in range(len(sides)):
+        for axis in range(len(tree.units)):
+            sides[box, axis] = _half_side(tree, box, axis)
+    return sides
+
+
+@compiled
+def _bound(tree: Boxes, box: int) -> None:
+    points = tree.points
+    for axis in range(points.shape[1]):
+        low = high = points[tree.starts[box], axis]
+        for i in range(tree.starts[box], tree.stops[box]):
+            low, high = min(low, points[i, axis]), max(high, points[i, axis])
+        tree.lows[box, axis], tree.highs[box, axis] = low, high
+
+
+@compiled
+def _partition(tree: Boxes, box: int, axis: int) -> int:
+    """Put the points of the box's lower half first, and return where the others start."""
+    points, order, low, high = tree.points, tree.order, tree.lows[box, axis], tree.highs[box, axis]
+    middle, i, j = low / 2 + high / 2, tree.starts[box] + 0, tree.stops[box] - 1
+    middle = middle if low <= middle < high else low
+    while True:
+        while points[i, axis] <= middle:
+            i += 1
+        while points[j, axis] > middle:
+            j -= 1
+        if i > j:
+            return i
+        order[i], order[j] = order[j], order[i]
+        for k in range(points.shape[1]):
+            points[i, k], points[j, k] = points[j, k], points[i, k]
+
+
+@compiled
+def _grow(tree: Boxes, leaf: int, done: int, count: int) -> tuple[int, int]:
+    """Split the boxes from ``done`` on, while the arrays have room."""
+    while done < count <= len(tree.starts) - 2:
+        _bound(tree, done)
+        start, stop, longest, size = tree.starts[done], tree.stops[done], 0, 0.0
+        for axis in range(tree.points.shape[1]):
+            if _half_side(tree, done, axis) > size:
+                longest, size = axis, _half_side(tree, done, axis)
+        if stop - start > leaf or size > WIDEST:
+            middle = _partition(tree, done, longest) if size > 0 else start + (stop - start) // 2
+            tree.children[done] = count
+            tree.starts[count], tree.stops[count] = start, middle
+            tree.starts[count + 1], tree.stops[count + 1] = middle, stop
+            count += 2
+        done += 1
+    return done, count
+
+
+def _resized(tree: Boxes, size: int) -> Boxes:
+    arrays = {}
+    for name in ("starts", "stops", "children", "lows", "highs"):
+        old = getattr(tree, name)
+        arrays[name] = np.zeros((size, *old.shape[1:]), old.dtype)
+        arrays[name][: len(old)] = old[:size]
+    return tree._replace(**arrays)  # type: ignore[arg-type]
+
+
+def build(points: Array, units: Array, leaf: int, spherical: bool = False) -> Boxes:
+    """Reorders ``points``, of which there must be some, in place."""
+    count, corner = len(points), np.zeros((1, points.shape[1]))
+    starts, stops, children = (np.array([value], np.int32) for value in (0, count, 0))
+    order = np.arange(count, dtype=np.int32)
+    tree = Boxes(points, order, starts, stops, children, corner, corner, np.array(units), spherical)
+    done, boxes, size = 0, 1, 3 * count // leaf + 8
+    while done < boxes:
+        tree, size = _resized(tree, size), size + size // 2
+        done, boxes = _grow(tree, leaf, done, boxes)
+    return _resized(tree, boxes)
+
+
+@compiled
+def _gap(one: Boxes, a: int, other: Boxes, b: int) -> float:
+    """At most the distance between any point of box a and any of box b."""
+    total = 0.0
+    for axis in range(one.lows.shape[1]):
+        low, high, their_low, their_high = (
+            one.lows[a, axis],
+            one.highs[a, axis],
+            other.lows[b, axis],
+            other.highs[b, axis],
+        )
+        apart = max(0.0, low - their_high, their_low - high)
+        if one.spherical and axis == 1:
+            apart = 2 * math.sin(apart / 2)
+        elif one.spherical and axis == 0:
+            apart = max(0.0, min(apart, 2 * math.pi - max(high, their_high) + min(low, their_low)))
+            least = math.cos(max(-one.lows[a, 1], one.highs[a, 1])) * math.cos(
+                max(-other.lows[b, 1], other.highs[b, 1])
+            )
+            apart = 2 * math.sin(apart / 2) * math.sqrt(max(least, 0.0))
+        total += (apart * one.units[axis]) ** 2
+    return math.sqrt(total)
+
+
+@compiled
+def box_pairs(one: Boxes, needs: Array, other: Boxes, their_needs: Array, same: bool, reach: float) -> Array:
+    """Pairs of boxes that hold every pair of points within ``reach`` once; if the trees are the ``same``, in one order.
+
+    A box serves whole if the gap is as large as it ``needs``. It is given as twice its number, plus one if so;
+    only a leaf serves otherwise.
+    """
+    pairs, count, stack = np.empty((1024, 2), np.int32), 0, [(0, 0)]
+    while stack:
+        a, b = stack.pop()
+        gap = _gap(one, a, other, b)
+        if gap > reach:
+            continue
+        left, right = one.children[a] + 0, other.children[b] + 0
+        splits, they_split = left > 0 and needs[a] > gap, right > 0 and their_needs[b] > gap
+        if splits and same and a == b:
+            stack.append((left + 1, left + 1))
+            stack.append((left, left + 1))
+            stack.append((left, left))
+        elif splits and (not they_split or needs[a] >= their_needs[b]):
+            stack.append((left + 1, b))
+            stack.append((left, b))
+        elif they_split:
+            stack.append((a, right + 1))
+            stack.append((a, right))
+        else:
+            if count == len(pairs):
+                pairs = np.concatenate((pairs, pairs))
+            pairs[count, 0], pairs[count, 1] = 2 * a + (needs[a] <= gap), 2 * b + (their_needs[b] <= gap)
+            count += 1
+    return pairs[:count]

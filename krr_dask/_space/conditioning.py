@@ -1,0 +1,149 @@
+"""A Gaussian process at many points, each given a few others. Each lane of a vector solves one point's system."""
+
+import numpy as np
+
+from krr_dask._space.geometry import Geometry, Program
+from krr_dask._tiles.compiling import compiled
+from krr_dask._tiles.fused import aligned
+from krr_dask._tiles.loops import ADD, MANHATTAN, METRIC, OPERATION, PROFILE, SCALE, TERM, apply_profile
+from krr_dask._tiles.vectors import PANEL_BYTES, absolute, load, maximum, sqrt, store, zeros
+from krr_dask._types import Array
+
+_LANES = PANEL_BYTES // 8
+#: The noise of a vacancy among the given points.
+VACANT = 1e100
+
+
+@compiled
+def _entries(program: Program, places: Array, features: int, i: int, stack: Array) -> None:
+    """Put the kernel between point i and each point up to it on the bottom of the stack."""
+    size, top = (i + 1) * _LANES, 0
+    for step in range(len(program.steps)):
+        operation = program.steps[step, OPERATION]
+        if operation == TERM:
+            line, scales, top = stack[top], program.scales[step], top + 1
+            for j in range(i + 1):
+                total = zeros(places)
+                for f in range(features):
+                    apart = load(places, (i * features + f) * _LANES) - load(places, (j * features + f) * _LANES)
+                    apart = apart * scales[f]
+                    total = total + (absolute(apart) if program.steps[step, METRIC] == MANHATTAN else apart * apart)
+                store(line, j * _LANES, total)
+            apply_profile(program.steps[step, PROFILE], line, 0, size)
+            continue
+        other, top = stack[top - 1], top - (operation != SCALE)
+        line = stack[top - 1]
+        for j in range(size):
+            if operation == ADD:
+                line[j] += other[j]
+            else:
+                line[j] *= program.factors[step] if operation == SCALE else other[j]
+
+
+@compiled
+def _eliminate(matrix: Array, size: int, given: int, floor: float) -> None:
+    """Cholesky on the first ``given`` columns of a packed triangle, keeping the pivots' inverses.
+
+    The rest becomes the Schur complement.
+    """
+    for i in range(size):
+        row = i * (i + 1) // 2 * _LANES
+        for j in range(i + 1):
+            other = j * (j + 1) // 2 * _LANES
+            rest = load(matrix, row + j * _LANES)
+            for k in range(0, min(j, given) * _LANES, _LANES):
+                rest = rest - load(matrix, row + k) * load(matrix, other + k)
+            if j < given:
+                rest = 1.0 / sqrt(maximum(rest, floor)) if i == j else rest * load(matrix, other + j * _LANES)
+            store(matrix, row + j * _LANES, rest)
+
+
+@compiled
+def _substitute(matrix: Array, given: int) -> None:
+    """Turn the target's row of the factor into its weights."""
+    target = given * (given + 1) // 2 * _LANES
+    for i in range(given - 1, -1, -1):
+        row = i * (i + 1) // 2 * _LANES
+        weight = load(matrix, target + i * _LANES) * load(matrix, row + i * _LANES)
+        store(matrix, target + i * _LANES, weight)
+        for k in range(0, i * _LANES, _LANES):
+            store(matrix, target + k, load(matrix, target + k) - weight * load(matrix, row + k))
+
+
+@compiled
+def _condition(program: Program, inputs: tuple, work: tuple, floor: float, weights: Array, schur: Array) -> None:
+    (points, values, index, noise, less), (places, stack, matrix) = inputs, work
+    features, given, size = points.shape[1], index.shape[1] - 1, index.shape[1] + values.shape[1]
+    for first in range(0, len(index), _LANES):
+        lanes = min(_LANES, len(index) - first)
+        matrix[(given + 1) * (given + 2) // 2 * _LANES :] = 0
+        for lane in range(_LANES):
+            for i in range(given + 1):
+                point = index[first + lane % lanes, i]
+                for f in range(features):
+                    places[(i * features + f) * _LANES + lane] = points[point, f]
+                for k in range(given + 1, size):
+                    matrix[(k * (k + 1) // 2 + i) * _LANES + lane] = values[point, k - given - 1]
+        for i in range(given + 1):
+            _entries(program, places, features, i, stack)
+            row, line = i * (i + 1) // 2 * _LANES, stack[0]
+            for j in range(0, (i + 1) * _LANES, _LANES):
+                store(matrix, row + j, load(line, j))
+            for lane in range(lanes):
+                matrix[row + i * _LANES + lane] += noise[first + lane, i]
+                for j in range(i + 1 if len(less) else 0):
+                    matrix[row + j * _LANES + lane] -= less[first + lane, i, j]
+            matrix[row + i * _LANES + lanes : row + (i + 1) * _LANES] += VACANT
+        _eliminate(matrix, size, given, floor)
+        if weights.shape[1]:
+            _substitute(matrix, given)
+        for lane in range(lanes):
+            for j in range(weights.shape[1]):
+                weights[first + lane, j] = matrix[(given * (given + 1) // 2 + j) * _LANES + lane]
+            for i in range(given, size):
+                for j in range(given, i + 1):
+                    value = matrix[(i * (i + 1) // 2 + j) * _LANES + lane]
+                    schur[first + lane, i - given, j - given] = schur[first + lane, j - given, i - given] = value
+
+
+def with_targets(neighbors: Array, rows: slice, noise: Array) -> tuple[Array, Array]:
+    """The index and the noise with which to condition some rows on their earlier neighbours."""
+    own = np.arange(rows.start, rows.stop, dtype=np.int32)[:, None]
+    index = np.hstack([neighbors[rows], own])
+    noises = noise[index]
+    noises[:, :-1][index[:, :-1] == own] = VACANT
+    return index, noises
+
+
+def conditioned(
+    geometry: Geometry,
+    points: Array,
+    index: Array,
+    noise: Array,
+    values: Array | None = None,
+    less: Array | None = None,
+) -> tuple[Array, Array]:
+    """Each row of ``index`` names some embedded points, and last a target; ``noise`` is added to their variances.
+
+    Returns the weights that predict each target from the others, unless there are ``values``, and a matrix. It starts
+    with the variance left, which is followed by what the prediction misses of each column of the values. The rest is
+    minus the values' products under the inverse covariance of the others. ``less`` is taken off each covariance.
+    """
+    program, (rows, size) = Program(*map(np.array, geometry.program)), index.shape
+    extra = 0 if values is None else values.shape[1]
+    weights, schur = np.empty((rows, (size - 1) * (values is None))), np.empty((rows, extra + 1, extra + 1))
+    given = (
+        (points, np.float64),
+        (np.empty((0, 0)) if values is None else values, np.float64),
+        (index, np.int32),
+        (noise, np.float64),
+        (np.empty((0, 0, 0)) if less is None else less, np.float64),
+    )
+    work = (
+        aligned(size * points.shape[1] * _LANES, np.float64),
+        aligned(len(program.steps) * (size + 4) * _LANES, np.float64).reshape(len(program.steps), -1),
+        aligned((size + extra) * (size + extra + 1) // 2 * _LANES, np.float64),
+    )
+    inputs = tuple(np.require(array, kind, ["C", "W"]) for array, kind in given)
+    _condition(program, inputs, work, 1e-15 * geometry.variance, weights, schur)
+    return weights, schur

@@ -1,0 +1,168 @@
+"""A kernel of distances, in the form that compiled loops evaluate between any few points."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from krr_dask._data.rows import dense
+from krr_dask._tiles import loops
+from krr_dask._types import Array, Matrix
+from krr_dask.errors import InputError
+
+#: The Earth's mean radius.
+EARTH_KM = 6371.0088
+#: What such columns are called.
+LONGITUDES, LATITUDES = ("lon", "long", "lng", "longitude"), ("lat", "latitude")
+#: For each profile: the power of the distance at which it stops being smooth, and where it falls below 2^-64.
+_PROFILES = {loops.MATERN_1: (1, 64.0), loops.MATERN_3: (3, 70.0), loops.MATERN_5: (5, 74.0)}
+_GAUSSIAN = np.inf, 8.0
+
+
+def in_radians(degrees: Array) -> Array:
+    """Longitudes from -pi to pi, and latitudes."""
+    if (worst := np.abs(degrees[:, 1]).max(initial=0)) > 90:
+        raise InputError(
+            f"With coordinates='lonlat' the second feature is the latitude, but it reaches {worst:g} degrees. "
+            "Give the longitude first and the latitude second, both in degrees."
+        )
+    return np.radians(np.column_stack([degrees[:, 0] - 360 * np.round(degrees[:, 0] / 360), degrees[:, 1]]))
+
+
+def in_space(angles: Array) -> Array:
+    """Longitude and latitude, in radians, become three coordinates in km. Further columns stay as they are."""
+    across, lon = EARTH_KM * np.cos(angles[:, 1]), angles[:, 0]
+    return np.column_stack([across * np.cos(lon), across * np.sin(lon), EARTH_KM * np.sin(angles[:, 1]), angles[:, 2:]])
+
+
+@dataclass(frozen=True)
+class Distance:
+    """``profile(metric(scales * (x - z)))`` on some columns. If ``spherical``, the first two are degrees."""
+
+    metric: int
+    profile: int
+    columns: tuple[int, ...]
+    scales: tuple[float, ...]
+    spherical: bool = False
+
+    @property
+    def shape(self) -> tuple[float, float]:
+        return _PROFILES[loops.MATERN_1] if self.metric == loops.MANHATTAN else _PROFILES.get(self.profile, _GAUSSIAN)
+
+
+class Program(NamedTuple):
+    """The steps as ``loops.Operands`` has them, but for where their points lie; and each term's scales."""
+
+    steps: Array
+    factors: Array
+    scales: Array
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Boxes are cut in the *chart*, the columns that the kernel sees. Distances are taken in its *embedding*."""
+
+    #: In postfix order: terms, and operations with their factors.
+    steps: tuple[Distance | tuple[int, float], ...]
+
+    def on_columns(self, columns: Array) -> "Geometry":
+        def moved(term: Distance) -> Distance:
+            return replace(term, columns=tuple(columns[list(term.columns)].tolist()))
+
+        return Geometry(tuple(moved(step) if isinstance(step, Distance) else step for step in self.steps))
+
+    def scaled(self, factor: float) -> "Geometry":
+        return Geometry((*self.steps, (loops.SCALE, factor)))
+
+    def joined(self, operation: int, other: "Geometry | None") -> "Geometry | None":
+        """None if one term takes as a place on the globe what another takes as a number."""
+        if other is None:
+            return None
+        both = Geometry((*self.steps, *other.steps, (operation, 1.0)))
+        flat = {column for term in both.terms if not term.spherical for column in term.columns}
+        return None if both.spherical and flat.intersection(both.columns[:2]) else both
+
+    @cached_property
+    def terms(self) -> list[Distance]:
+        return [step for step in self.steps if isinstance(step, Distance)]
+
+    @property
+    def spherical(self) -> bool:
+        return any(term.spherical for term in self.terms)
+
+    @cached_property
+    def columns(self) -> list[int]:
+        terms = sorted(self.terms, key=lambda term: not term.spherical)
+        return list(dict.fromkeys(column for term in terms for column in term.columns))
+
+    def chart(self, X: Matrix) -> Array:
+        chart = np.array(dense(X[:, self.columns]), order="C")
+        if self.spherical:
+            chart[:, :2] = in_radians(chart)
+        return chart
+
+    def embedded(self, chart: Array) -> Array:
+        return in_space(chart) if self.spherical else chart
+
+    def _scales(self, step: Distance | tuple[int, float]) -> Array:
+        own = dict(zip(step.columns, step.scales, strict=True)) if isinstance(step, Distance) else {}
+        return np.array([own.get(column, 0.0) for column in self.columns])
+
+    @cached_property
+    def program(self) -> Program:
+        scales = np.array([self._scales(step) for step in self.steps])
+        scales = np.hstack([scales[:, :1], scales]) if self.spherical else scales
+        steps, factors = np.zeros((len(scales), loops.Z_OFFSET_AT + 1), np.int64), np.ones(len(scales))
+        for number, step in enumerate(self.steps):
+            if isinstance(step, Distance):
+                steps[number, : loops.X_AT] = loops.TERM, step.metric, step.profile, scales.shape[1]
+            else:
+                steps[number, loops.OPERATION], factors[number] = step
+        return Program(steps, factors, scales)
+
+    @cached_property
+    def variance(self) -> float:
+        """k(x, x)."""
+        stack: list[float] = []
+        for step in self.steps:
+            if isinstance(step, Distance):
+                stack.append(1.0)
+            elif step[0] == loops.SCALE:
+                stack[-1] *= step[1]
+            else:
+                last = stack.pop()
+                stack[-1] = stack[-1] + last if step[0] == loops.ADD else stack[-1] * last
+        return stack[0]
+
+    @property
+    def embedded_units(self) -> Array:
+        """What each coordinate is multiplied by to measure distances as the narrowest term does."""
+        return self.program.scales.max(axis=0)
+
+    @property
+    def units(self) -> Array:
+        """The same for the chart."""
+        units = self.embedded_units
+        return np.concatenate([EARTH_KM * units[:2], units[3:]]) if self.spherical else units
+
+    @property
+    def roughness(self) -> float:
+        """The least power of the distance at which a term stops being smooth; infinite for Gaussians."""
+        return min(term.shape[0] for term in self.terms)
+
+    @property
+    def reach(self) -> float:
+        """The distance, in ``units``, past which the kernel is zero to all digits."""
+        scales = np.array([self._scales(term) for term in self.terms])
+        with np.errstate(divide="ignore"):
+            return float(np.max((scales.max(axis=0) / scales).max(axis=1) * [term.shape[1] for term in self.terms]))
+
+    @property
+    def is_smooth_apart(self) -> bool:
+        """Whether it is smooth between any two points that differ. A kink along an axis never ends."""
+        width = len(self.columns)
+        return width == 1 or all(
+            term.shape == _GAUSSIAN or (term.metric == loops.SQUARED and len(term.columns) == width)
+            for term in self.terms
+        )

@@ -1,0 +1,80 @@
+"""An order of the points from coarse to fine, and each one's nearest points among those before it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from krr_dask._space import boxes
+from krr_dask._tiles.base import spans
+from krr_dask._tiles.compiling import compiled
+from krr_dask._types import Array
+
+#: Runs a function on each tuple of arguments, in threads of this process.
+Map = Callable[..., list[Any]]
+#: Rows in one task.
+TASK_ROWS = 8192
+#: In many dimensions a search would visit most points. It settles for the best of this many for each that it wants.
+_MOST_VISITS = 100
+
+
+@compiled
+def _earliest(tree: boxes.Boxes, ranks: Array) -> Array:
+    earliest = np.empty(len(tree.starts), np.int32)
+    for box in range(len(earliest) - 1, -1, -1):
+        left = tree.children[box]
+        earliest[box] = (
+            min(earliest[left], earliest[left + 1]) if left else ranks[tree.starts[box] : tree.stops[box]].min()
+        )
+    return earliest
+
+
+@compiled
+def _search(tree: boxes.Boxes, ranks: Array, earliest: Array, places: Array, out: Array) -> None:
+    points, wanted, distances = tree.points, out.shape[1], np.empty(out.shape[1])
+    stack, gaps = np.empty(4096, np.int64), np.empty(4096)
+    for row in range(len(places)):
+        x, rank, found, visits, top = points[places[row]], ranks[places[row]], out[row], 0, 1
+        found[:], distances[:], stack[0], gaps[0] = rank, np.inf, 0, 0.0
+        while top and visits < _MOST_VISITS * wanted:
+            top -= 1
+            box = stack[top]
+            if gaps[top] >= distances[-1]:
+                continue
+            left, below = tree.children[box], top
+            for i in range(tree.starts[box], tree.stops[box] if left == 0 else 0):
+                if ranks[i] >= rank:
+                    continue
+                distance, at, visits = 0.0, wanted - 1, visits + 1
+                for axis in range(len(x)):
+                    distance += (points[i, axis] - x[axis]) ** 2
+                if distance < distances[at]:
+                    while at and distances[at - 1] > distance:
+                        distances[at], found[at] = distances[at - 1], found[at - 1]
+                        at -= 1
+                    distances[at], found[at] = distance, ranks[i]
+            for child in range(left, left + 2 if left and top < len(stack) - 2 else 0):
+                if earliest[child] < rank:
+                    stack[top], gaps[top] = child, 0.0
+                    for axis in range(len(x)):
+                        gaps[top] += max(0.0, tree.lows[child, axis] - x[axis], x[axis] - tree.highs[child, axis]) ** 2
+                    top += 1
+            if top == below + 2 and gaps[below] < gaps[below + 1]:
+                stack[below], stack[below + 1] = stack[below + 1], stack[below]
+                gaps[below], gaps[below + 1] = gaps[below + 1], gaps[below]
+
+
+def earlier_neighbors(points: Array, count: int, run: Map) -> tuple[Array, Array]:
+    """The order, and in that order the ranks of each point's neighbours. A point's own rank fills any vacancy.
+
+    Each level takes every other point of those that the finer ones leave, along the tree. So every level covers the
+    data evenly, and neighbours lie near each other in memory. Reorders ``points``.
+    """
+    tree = boxes.build(points, np.ones(points.shape[1]), 16)
+    size, ranks = len(points), np.empty(len(points), np.int32)
+    levels = range(size.bit_length() - 1, -1, -1)
+    places = np.concatenate([np.arange(2**level - 1, size, 2 ** (level + 1), dtype=np.int32) for level in levels])
+    ranks[places] = np.arange(size)
+    earliest, neighbors = _earliest(tree, ranks), np.empty((size, count), np.int32)
+    run(_search, ((tree, ranks, earliest, places[rows], neighbors[rows]) for rows in spans(size, TASK_ROWS)))
+    return tree.order[places], neighbors

@@ -1,0 +1,53 @@
+"""Writing a stream of tables as a dataset of xarray's, with a cell for each row."""
+
+import math
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from krr_dask._data.location import Location
+from krr_dask._tables.grid import xarray_for
+from krr_dask._types import Array
+
+
+@dataclass(frozen=True)
+class Grid:
+    sizes: dict[str, int]
+    coordinates: dict[str, Any]
+
+    def dataset(self, location: Location, netcdf: bool, tables: Iterable[Any]) -> Any:
+        """Holds all the values. A missing number is NaN, and a missing text is empty."""
+        count, at, columns = math.prod(self.sizes.values()), 0, dict[str, Array]()
+        for table in tables:
+            for name, column in zip(table.column_names, table.columns, strict=True):
+                if pa.types.is_timestamp(column.type):
+                    values = column.to_numpy()
+                elif pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
+                    values = column.to_numpy().astype(float)
+                else:
+                    values = pc.cast(column, pa.string()).fill_null("").to_numpy()
+                if name not in columns:
+                    columns[name] = np.empty(count, values.dtype)
+                columns[name][at : at + len(values)] = values
+            at += len(table)
+        assert at == count
+        variables = {
+            name.replace("/", "%2F"): (tuple(self.sizes), values.reshape(tuple(self.sizes.values())))
+            for name, values in columns.items()
+            if name not in self.coordinates
+        }
+        return xarray_for(location, netcdf).Dataset(variables, self.coordinates)
+
+
+def write_dataset(dataset: Any, location: Location, netcdf: bool) -> None:
+    if netcdf:
+        dataset.to_netcdf(location.url, engine="netcdf4")
+        return
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Consolidated metadata")
+        dataset.to_zarr(location.zarr_store(), mode="w-", zarr_format=3, write_empty_chunks=True)

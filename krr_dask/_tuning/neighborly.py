@@ -1,0 +1,179 @@
+"""Length scales and the noise level from the marginal likelihood of all the rows, each given its nearest earlier ones.
+
+A sample's rows lie far apart, so it cannot tell a short range from noise.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from krr_dask import _costs as costs
+from krr_dask._data.rows import Block
+from krr_dask._model.trend import unpenalised
+from krr_dask._plan.shape import Request
+from krr_dask._runtime.context import Context
+from krr_dask._runtime.passes import join, over_blocks
+from krr_dask._settings import Search, Settings
+from krr_dask._space.conditioning import conditioned, with_targets
+from krr_dask._space.geometry import EARTH_KM, Geometry
+from krr_dask._space.neighbors import TASK_ROWS, earlier_neighbors
+from krr_dask._tiles.base import spans
+from krr_dask._training.problem import Problem
+from krr_dask._tuning.evidence import LEAST_NOISE, PRIOR_DEVIATION, SAMPLE_ROWS, Width, minimised, unit_targets
+from krr_dask._types import Array
+from krr_dask.errors import InputError
+
+#: Neighbours of each row: in up to three dimensions, in more, and where the rows are few enough for that to be free.
+_NEAR, _WIDE, _FEW = 15, 30, 60
+_MOST_SCALES, _MOST_TARGETS = 12, 16
+#: The search starts on so many runs of so many rows, each still given its neighbours among all the rows.
+_FIRST_RUNS, _RUN_ROWS = 16, 512
+#: The step in a logarithm by which gradients are taken.
+_STEP = 1e-5
+_EVALUATIONS, _PRECISION = 8, 1e-7
+
+
+def _count(rows: int, dimensions: int) -> int:
+    return _FEW if rows <= 2 * SAMPLE_ROWS else _NEAR if dimensions <= 3 else _WIDE
+
+
+def needed_bytes(request: Request) -> float:
+    shape = request.shape
+    return 3 * shape.data_bytes + shape.rows * (4 * _count(shape.rows, shape.features) + 60 + 16 * shape.terms) + 30e6
+
+
+def seconds(request: Request, each: bool) -> float:
+    shape, count = request.shape, _count(request.shape.rows, request.shape.features)
+    evaluations = _EVALUATIONS * (2 + shape.features**each)
+    row = count * shape.features * costs.NEIGHBOR + evaluations * count**2 * 2 * costs.FUSED_ENTRY
+    return shape.rows * row / request.budget.threads
+
+
+def is_used(request: Request, approximate: bool, settings: Settings, search: Search) -> bool:
+    """Unasked, only for an exact fit in few dimensions: an approximation cannot follow a short range."""
+    shape, each = request.shape, settings.length_scale == "per_feature"
+    if search.by_likelihood:
+        if shape.kernel.geometry is None or (each and shape.features > _MOST_SCALES):
+            raise InputError(
+                f"cv='likelihood' serves rbf, laplacian, matern, and their sums and products, with up to "
+                f"{_MOST_SCALES} scales to learn. Use another cv."
+            )
+        return True
+    if not isinstance(settings.length_scale, str):
+        return False
+    few = shape.features <= 3 and shape.rows > SAMPLE_ROWS and not approximate
+    return bool(settings.coordinates) or (few and needed_bytes(request) < request.budget.driver)
+
+
+@dataclass(frozen=True)
+class _Likelihood:
+    """Its negative logarithm for each row, with the signal variance and the trend profiled out."""
+
+    context: Context
+    problem: Problem
+    #: The scales where the logarithms are zero, and the logarithm that each follows; None if they are given.
+    scales: Array | None
+    owners: Array
+    points: Array
+    neighbors: Array
+    #: The targets, and then the unpenalised terms.
+    values: Array
+    targets: int
+    noise: Array
+    #: The rows that count.
+    runs: list[slice]
+
+    def scales_at(self, point: Array) -> Array:
+        return np.zeros(0) if self.scales is None else self.scales * np.exp(point[self.owners])
+
+    def _sums(self, geometry: Geometry, rows: slice, ratio: float) -> tuple[float, Array]:
+        index, noise = with_targets(self.neighbors, rows, self.noise)
+        noise *= ratio * geometry.variance
+        left = conditioned(geometry, self.points, index, noise, self.values)[1][:, 0]
+        variances = np.maximum(left[:, 0], noise[:, -1])
+        return np.log(variances).sum(), (left[:, 1:].T / variances) @ left[:, 1:]
+
+    def cost(self, point: Array) -> float:
+        geometry, ratio = _geometry(self.problem, self.scales_at(point)), np.exp(point[-1])
+        count = sum(rows.stop - rows.start for rows in self.runs)
+        parts = self.context.runner.local.map(self._sums, ((geometry, rows, ratio) for rows in self.runs))
+        logs, products = (np.sum(own, axis=0) for own in zip(*parts, strict=True))
+        own, terms = slice(self.targets), slice(self.targets, None)
+        explained = products[terms, own] * (np.linalg.pinv(products[terms, terms], 1e-12) @ products[terms, own])
+        fits = np.maximum(products.diagonal()[own] - explained.sum(axis=0), 1e-14 * products.diagonal()[own])
+        return float(np.log(fits).mean() + (logs + np.sum((point[:-1] / PRIOR_DEVIATION) ** 2)) / count) / 2
+
+    def __call__(self, point: Array) -> tuple[float, Array]:
+        cost = self.cost(point)
+        return cost, np.array([self.cost(point + step) - cost for step in _STEP * np.eye(len(point))]) / _STEP
+
+
+def _geometry(problem: Problem, scales: Array) -> Geometry:
+    settings = problem.settings
+    if len(scales):
+        settings = settings.replace(length_scale=scales.tolist() if len(scales) > 1 else float(scales[0]))
+    geometry = settings.bound_kernel(problem.space).traits.geometry
+    assert geometry is not None
+    return geometry
+
+
+def _spreads(problem: Problem, block: Block) -> Array:
+    """Of each feature, in the units of its length scale, and little moved by a stray value."""
+    chart = _geometry(problem, np.ones(1)).chart(block.X[:: max(1, len(block) // 20_000)])
+    spreads = np.ptp(np.quantile(chart, [0.02, 0.98], axis=0), axis=0) / 3.5
+    spreads = np.where(spreads > 0, spreads, chart.std(axis=0))
+    if problem.settings.coordinates:
+        spreads[:2] = EARTH_KM * min(1.0, float(np.linalg.norm(spreads[:2])))
+    return spreads if problem.space.scaler is None else spreads / problem.space.scaler.scale
+
+
+def _likelihood(context: Context, problem: Problem, block: Block, scales: Array | None, owners: Array) -> _Likelihood:
+    geometry, settings = _geometry(problem, np.zeros(0) if scales is None else scales), problem.settings
+    points, count = geometry.embedded(geometry.chart(block.X)), _count(len(block), problem.space.features)
+    order, neighbors = earlier_neighbors(points * geometry.embedded_units, count, context.runner.local.map)
+    y = unit_targets(block, settings.fit_intercept)
+    y = y[:, :: max(1, -(-y.shape[1] // _MOST_TARGETS))]
+    values = np.hstack([y, unpenalised(problem.trend, settings.fit_intercept, block.X)])[order]
+    noise = np.minimum(block.w.mean() / block.w[order], 1e50)
+    runs = list(spans(len(block), min(TASK_ROWS, len(block) // 2 + 1)))
+    return _Likelihood(context, problem, scales, owners, points[order], neighbors, values, y.shape[1], noise, runs)
+
+
+def _best(context: Context, likelihood: _Likelihood, size: int, name: str, start: Array | None = None) -> Array:
+    if likelihood.targets == 0:
+        return np.zeros(size + 1)
+    if start is None:
+        runs = list(spans(len(likelihood.noise), _RUN_ROWS))
+        few = replace(likelihood, runs=runs[:: -(-len(runs) // _FIRST_RUNS)])
+        # From the data's extent down to the rows' spacing.
+        logs = -np.arange(0, 1 + np.log(len(likelihood.noise)) / min(likelihood.problem.space.features, 3), 1.5)
+        grid = [np.array([*[own] * size, noise]) for own in logs[: 1 + size * len(logs)] for noise in (-7, -1)]
+        start = minimised(context, few, [min(grid, key=few.cost)], f"{name}-start", _PRECISION)
+    # The slope of a tiny noise's logarithm is too flat to follow back up.
+    return minimised(context, likelihood, [start, np.append(start[:-1], max(start[-1], -7))], name, _PRECISION)
+
+
+def learned_from_all(context: Context, problem: Problem) -> Width:
+    settings, features = problem.settings, problem.space.features
+    with context.progress.stage("length scales"):
+        block = join([own.relevant() for _, (own,) in over_blocks(context, problem.rows, list)])
+        if link := settings.loss_traits.link:
+            block = block.replace(y=link(block.y, problem.survey.y_mean))
+        scales, owners, spreads = None, np.zeros(0, int), np.zeros(0)
+        if isinstance(settings.length_scale, str):
+            spreads = _spreads(problem, block)
+            scales, owners = np.array([np.linalg.norm(spreads) or 1.0]), np.zeros(1, int)
+        if settings.length_scale == "per_feature":
+            scales = np.where(spreads > 0, spreads, spreads.max() or 1.0)
+            owners = np.maximum(np.arange(features) - bool(settings.coordinates), 0)
+        size = int(owners.max(initial=-1)) + 1
+        likelihood = _likelihood(context, problem, block, scales, owners)
+        point = _best(context, likelihood, size, "all-rows")
+        if size > 1 and np.ptp(point[:-1]) > 0.5:  # the nearest rows are others in the learned scales
+            scales = likelihood.scales_at(point)
+            del likelihood
+            likelihood = _likelihood(context, problem, block, scales, owners)
+            point = _best(context, likelihood, size, "all-rows-again", np.append(np.zeros(size), point[-1]))
+        scales = likelihood.scales_at(point)
+        noise = max(np.exp(point[-1]), LEAST_NOISE) * block.w.mean() * _geometry(problem, scales).variance
+        return Width(scales, spreads / scales, float(noise), likelihood.cost(point) if likelihood.targets else 0.0)
