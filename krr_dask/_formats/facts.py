@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict
 
 #: JSON cannot spell NaN or infinity, so they are stored as null.
 Number = float | None
+#: The ``cv`` of a tuning that held no rows out.
+BY_LIKELIHOOD = "the likelihood"
 
 
 def plain(value: Any) -> Any:

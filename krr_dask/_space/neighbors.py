@@ -64,17 +64,36 @@ def _search(tree: boxes.Boxes, ranks: Array, earliest: Array, places: Array, out
                 gaps[below], gaps[below + 1] = gaps[below + 1], gaps[below]
 
 
+def _in_steps(values: Array) -> Array:
+    """Positions from the largest value down, in small steps. Within a step they keep the tree's order.
+
+    So rows that follow each other have their neighbours near each other in memory.
+    """
+    steps = np.floor(-4 * np.log2(np.clip(values, 1e-300, 1e300))).astype(np.int16)
+    return np.argsort(steps, kind="stable").astype(np.int32)
+
+
+def _nearest(tree: boxes.Boxes, places: Array, count: int, run: Map) -> Array:
+    size = len(places)
+    ranks, found = np.empty(size, np.int32), np.empty((size, count), np.int32)
+    ranks[places] = np.arange(size)
+    earliest = _earliest(tree, ranks)
+    run(_search, ((tree, ranks, earliest, places[rows], found[rows]) for rows in spans(size, TASK_ROWS)))
+    return found
+
+
 def earlier_neighbors(points: Array, count: int, run: Map) -> tuple[Array, Array]:
     """The order, and in that order the ranks of each point's neighbours. A point's own rank fills any vacancy.
 
-    Each level takes every other point of those that the finer ones leave, along the tree. So every level covers the
-    data evenly, and neighbours lie near each other in memory. Reorders ``points``.
+    The order is random. In few dimensions it is then sorted by each point's distance from those before it, which comes
+    near to the maximin order, and on clustered rows saves two thirds of CG's steps. Reorders ``points``.
     """
     tree = boxes.build(points, np.ones(points.shape[1]), 16)
-    size, ranks = len(points), np.empty(len(points), np.int32)
-    levels = range(size.bit_length() - 1, -1, -1)
-    places = np.concatenate([np.arange(2**level - 1, size, 2 ** (level + 1), dtype=np.int32) for level in levels])
-    ranks[places] = np.arange(size)
-    earliest, neighbors = _earliest(tree, ranks), np.empty((size, count), np.int32)
-    run(_search, ((tree, ranks, earliest, places[rows], neighbors[rows]) for rows in spans(size, TASK_ROWS)))
-    return tree.order[places], neighbors
+    places = _in_steps(np.random.default_rng(0).random(len(points)))
+    if points.shape[1] <= 4:
+        gaps, nearest = np.zeros(len(points)), places[_nearest(tree, places, 1, run)[:, 0]]
+        for axis in points.T:
+            gaps[places] += (axis[places] - axis[nearest]) ** 2
+        gaps[places[0]] = np.inf
+        places = _in_steps(gaps)
+    return tree.order[places], _nearest(tree, places, count, run)

@@ -144,7 +144,7 @@ def minimised(
 
     start = min(starts, key=lambda point: evaluated(point)[0])
     bounds = [(min(-7.0, own - 4), 9.0) for own in start[:-1]] + [(np.log(LEAST_NOISE), 5.0)]
-    options = {"maxiter": 60, "ftol": gain, "gtol": max(10 * gain, 1e-5)}
+    options = {"maxiter": 60, "ftol": gain, "gtol": max(10 * gain, 1e-6)}
     point = minimize(evaluated, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options).x
     context.record(name, _Search(point, True).to_state())
     return point

@@ -30,7 +30,7 @@ _MOST_SCALES, _MOST_TARGETS = 12, 16
 _FIRST_RUNS, _RUN_ROWS = 16, 512
 #: The step in a logarithm by which gradients are taken.
 _STEP = 1e-5
-_EVALUATIONS, _PRECISION = 8, 1e-7
+_EVALUATIONS, _PRECISION = 12, 1e-9
 
 
 def _count(rows: int, dimensions: int) -> int:

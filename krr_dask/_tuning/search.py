@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from krr_dask._data.rows import Block
-from krr_dask._formats.facts import Tuning
+from krr_dask._formats.facts import BY_LIKELIHOOD, Tuning
 from krr_dask._formats.identity import search_identity
 from krr_dask._model.model import Model
 from krr_dask._runtime.context import Context
@@ -173,7 +173,7 @@ def tune(
         model = finish(context, chosen, widths.solver(best), alphas)
     metric, cv = metric_name(settings), "leave-one-out" if folds is None else folds.description
     if search.by_likelihood:
-        metric, cv = "negative_log_likelihood", "the likelihood"
+        metric, cv = "negative_log_likelihood", BY_LIKELIHOOD
     tuning = Tuning(
         metric=metric,
         cv=cv,

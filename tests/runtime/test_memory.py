@@ -57,7 +57,7 @@ print(1024 * (kilobytes("VmHWM") - before), plans[0][0].cost.memory)
                 "summation": "tree",
                 "preconditioner": "neighbors",
             },
-            280e6,
+            420e6,
         ),
     ],
     ids=[

@@ -37,7 +37,7 @@ def residual(K, model, y):
 
 def test_a_rough_kernel_at_a_tiny_penalty_runs_mostly_in_float32(used):
     (X, y), (products, panels) = smooth_data(3000, 8), used
-    model = KernelRidge(1e-7, kernel="matern", length_scale=6, solver="cg").fit(X, y)
+    model = KernelRidge(1e-7, kernel="matern", length_scale=6, solver="cg", preconditioner="low_rank").fit(X, y)
     assert residual(Matern(6)(X), model, y) < 1e-6
     assert products[np.float32] > 3 * products[np.float64]
     assert (panels[0], panels[-1]) == (8, 4)

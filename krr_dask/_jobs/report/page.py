@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from krr_dask._data.sizes import size_text
-from krr_dask._formats.facts import Tuning
+from krr_dask._formats.facts import BY_LIKELIHOOD, Tuning
 from krr_dask._jobs.config.job import Job
 from krr_dask._jobs.ingest.dataset import Dataset
 from krr_dask._jobs.report.charts import COLOURS, Series, bars, figure, number_text, plot
@@ -132,7 +132,7 @@ def _tuning(tuning: Tuning, features: list[str]) -> Iterator[str]:
         own = own[np.argsort(alphas[own])]
         curves.append(Series(alphas[own], scores[own], "marked", width if several else ""))
     wide = 0 < 10 * np.nanmin(scores) < np.nanmax(scores)
-    if len(alphas) == 1:
+    if tuning.cv == BY_LIKELIHOOD:
         yield _facts(
             f"Chosen by {tuning.cv}", {_name(name): results[name][0] for name in ("alpha", kind, metric) if name}
         )

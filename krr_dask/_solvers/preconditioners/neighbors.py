@@ -65,7 +65,8 @@ def _prefers_low_rank(target: Target, geometry: Geometry) -> bool:
     if len(geometry.columns) <= 3:  # half of the sample explains the rest, as for a wide and smooth kernel
         return bool(np.median(left) < 4 * least)
     # Neighbours gain where the penalty is far below what a low rank leaves, and some rows lie much closer than others.
-    return bool(left.mean() < 50 * target.shifts.min() or np.exp(np.log(left).mean()) > 0.8 * left.mean())
+    unevenness = np.log(left.mean()) - np.log(left).mean()
+    return bool(left.mean() < 50 * target.shifts.min() or unevenness < 0.06 * geometry.roughness)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,7 +103,7 @@ class Neighbors(Preconditioner):
         )
         wanted = _COUNTS.get(dimensions, min(40 + math.sqrt(n) / 3.5, 128))  # dearer steps repay more
         each = n * (4 + 8 * factors) + threads * (32 * min(n, TASK_ROWS) + 800 * rank)
-        fixed += 8 * rank * (threads * 4096 + rank * (4 + n / 2048))
+        fixed += 8 * rank * (threads * 4096 + rank * (4 + n // 2048))
         if (count := int(min(wanted, (room.driver - fixed) // each))) < _FEWEST:
             raise NoRoomError(fixed + _FEWEST * each)
         own = cls(

@@ -15,7 +15,7 @@ from krr_dask._types import Array
 
 Solve = Callable[[Array], Array]
 #: Past this share of noise in what a row's neighbours leave, a few neighbours no longer screen it from the rest.
-_NOISY = 0.7
+_NOISY = 0.2
 #: The shares of the noise that may stay with the kernel, tried in turn.
 _KEPT_NOISE = (1e-3, 3e-2)
 _INNER_STEPS = 25
@@ -56,8 +56,8 @@ class Neighborhoods:
         return Precision(self.neighbors, weights, inverses), sum(grams, np.zeros((rank, rank)))
 
     def inverse(self, noise: Array) -> Solve:
-        finest = slice(max(len(noise) - 512, len(noise) // 2), len(noise))
-        if np.median(noise[finest] * self._rows(finest, noise)[1]) > _NOISY:
+        middle = slice(len(noise) // 2, min(len(noise) // 2 + 512, len(noise)))
+        if np.median(noise[middle] * self._rows(middle, noise)[1]) > _NOISY:
             for kept in _KEPT_NOISE:
                 if (latent := _Latent(self._precision(kept * noise)[0], 1 / ((1 - kept) * noise))).is_sound():
                     return latent
