@@ -25,7 +25,7 @@ def kriging(kernel, terms, X, y, noise, Z):
     bordered = np.block([[kernel(X, X) + noise * np.eye(n), H], [H.T, np.zeros((H.shape[1],) * 2)]])
     cross = np.vstack([kernel(X, Z), terms(Z).T])
     solved = np.linalg.solve(bordered, np.column_stack([np.append(y, np.zeros(H.shape[1])), cross]))
-    signal = y @ solved[:n, 0] / n
+    signal = y @ solved[:n, 0] / (n - H.shape[1] * (H.shape[1] > 1))
     return cross.T @ solved[:, 0], signal * (kernel(Z, Z) - cross.T @ solved[:, 1:]), solved[n:, 0], signal
 
 

@@ -17,18 +17,23 @@ class Trend:
     quadratic: bool
     origin: Array
     scale: Array
+    #: Whether the first feature is a longitude.
+    wraps: bool
 
     @classmethod
     def of(cls, settings: Settings, origin: Array, scale: Array) -> "Trend":
         """From the origin and the scale of every feature."""
         columns = np.array(settings.trend if isinstance(settings.trend, list) else range(len(origin)))
-        return cls(columns, settings.trend == "quadratic", origin, scale)
+        return cls(columns, settings.trend == "quadratic", origin, scale, bool(settings.coordinates))
 
     def _pairs(self) -> tuple[Array, ...]:
         return np.triu_indices(len(self.columns) * self.quadratic)
 
     def terms(self, X: Matrix) -> Array:
-        own = (dense(X[:, self.columns]) - self.origin[self.columns]) / self.scale[self.columns]
+        own = dense(X[:, self.columns]) - self.origin[self.columns]
+        if self.wraps:
+            own -= 360 * np.round(own / 360) * (self.columns == 0)
+        own /= self.scale[self.columns]
         first, second = self._pairs()
         return np.hstack([own, own[:, first] * own[:, second]])
 

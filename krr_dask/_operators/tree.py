@@ -35,7 +35,7 @@ _FALLBACK_SECONDS = 600
 
 def tree_bytes(rows: float, dimensions: int, columns: float) -> float:
     """The tree, its proxies at one accuracy, and their values."""
-    return rows * (30 + 12 * dimensions + 8 * 4 * columns)
+    return rows * (14 + 10 * dimensions + 8 * 3.5 * columns)
 
 
 def _potentials(share: Share, charges: Array) -> Array:
@@ -145,7 +145,7 @@ class Tree(Direct):
         if direct is None or geometry is None or not summation.serves(geometry):
             return None
         dimensions, n = len(geometry.columns), shape.rows
-        shares = 2 * n * (10 + 12 * dimensions)
+        shares = 2 * n * (10 + 10 * dimensions)
         held = tree_bytes(n, dimensions, 2 * shape.columns) + shares * (not request.budget.workers)
         return replace(
             direct,

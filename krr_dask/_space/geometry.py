@@ -159,10 +159,12 @@ class Geometry:
             return float(np.max((scales.max(axis=0) / scales).max(axis=1) * [term.shape[1] for term in self.terms]))
 
     @property
-    def is_smooth_apart(self) -> bool:
-        """Whether it is smooth between any two points that differ. A kink along an axis never ends."""
-        width = len(self.columns)
-        return width == 1 or all(
-            term.shape == _GAUSSIAN or (term.metric == loops.SQUARED and len(term.columns) == width)
-            for term in self.terms
-        )
+    def has_one_metric(self) -> bool:
+        """Whether its terms measure distance alike, and smoothly, so that one tree of boxes suits them all.
+
+        A kink or a narrow ridge along an axis never ends, however far apart two boxes are.
+        """
+        scales = np.array([self._scales(term) for term in self.terms])
+        shares = scales / scales.max(axis=0)
+        alike = np.all(shares.min(axis=1) >= np.maximum(shares.max(axis=1) / 4, 1e-3))
+        return bool(alike) and (len(self.columns) == 1 or all(term.metric == loops.SQUARED for term in self.terms))

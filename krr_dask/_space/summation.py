@@ -14,7 +14,7 @@ MOST_DIMENSIONS = 3
 
 
 def serves(geometry: Geometry | None) -> bool:
-    return geometry is not None and len(geometry.columns) <= MOST_DIMENSIONS and geometry.is_smooth_apart
+    return geometry is not None and len(geometry.columns) <= MOST_DIMENSIONS and geometry.has_one_metric
 
 
 def tree_of(geometry: Geometry, chart: Array) -> boxes.Boxes:

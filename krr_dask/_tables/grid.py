@@ -84,6 +84,7 @@ class GridFile(TypedFile):
             self.sizes: dict[str, int] = {axis: dataset.sizes[axis] for axis in order if axis in needed}
             longitudes = [name for name in axes if name.lower() in LONGITUDES]
             names = dict.fromkeys([*longitudes, *reversed(self.sizes), *dataset.coords, *axes])
+            self._coordinates = list(map(str, dataset.coords))
         self._names = [name for name in names if name in axes and set(axes[name]) <= needed]
         self.header, self._count = Header(self._names, location), math.prod(self.sizes.values())
 
@@ -106,6 +107,11 @@ class GridFile(TypedFile):
         finally:
             with _LOCK:
                 dataset.close()
+
+    def may_be_matrices(self, features: Sequence[str]) -> bool:
+        """Whether these are Zarr arrays with no coordinate among them, which also read as rows of numbers."""
+        known = Header(self._coordinates, self.location)
+        return bool(self._marker and features) and all(self.header.has(own) and not known.has(own) for own in features)
 
     def coordinates(self) -> dict[str, Any]:
         """Those of the grid, with their attributes, for a map of predictions."""

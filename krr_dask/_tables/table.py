@@ -50,7 +50,8 @@ def _open(location: Location, wanted: Sequence[str], dialect: Dialect, spare: fl
         raise formats.unread_format(location, formats.FOREIGN[suffix])
     if suffix not in formats.TEXT and formats.is_zarr(location):
         store = ZarrFile(location, spare)
-        return GridFile(location, spare, wanted) if grids and store.is_grid else store
+        grid = GridFile(location, spare, wanted) if grids and store.is_grid else None
+        return grid if grid and len(grid.sizes) > 1 else store
     try:
         return DelimitedFile(location, wanted, dialect.delimiter, dialect.encoding)
     except InputError as error:

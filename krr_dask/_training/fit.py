@@ -49,6 +49,7 @@ def finish(context: Context, problem: Problem, solver: Solver, alphas: Array) ->
         raise InputError("The fit overflowed. Scale the features and the targets to moderate sizes.")
     report(solution, problem.plan, settings)
     exported = solver.export(context, solution.coefficients, settings.is_ridge and not settings.classifies)
+    spent = 1 + exported.arrays["trend"].any(axis=1).sum() if problem.trend else 0  # degrees of freedom
     return Model(
         settings=settings,
         kind=problem.plan.method.model_kind,
@@ -59,7 +60,7 @@ def finish(context: Context, problem: Problem, solver: Solver, alphas: Array) ->
         intercept=solution.intercept,
         alpha=alphas,
         facts=_facts(context, problem, solution, alphas, len(exported.coefficients), solver),
-        arrays=exported.arrays | {"signal_variance": solution.signal / problem.survey.active},
+        arrays=exported.arrays | {"signal_variance": solution.signal / max(problem.survey.active - spent, 1)},
         classes=problem.classes,
         trend=problem.trend,
     )

@@ -3,6 +3,7 @@
 A sample's rows lie far apart, so it cannot tell a short range from noise.
 """
 
+import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -21,7 +22,7 @@ from krr_dask._tiles.base import spans
 from krr_dask._training.problem import Problem
 from krr_dask._tuning.evidence import LEAST_NOISE, PRIOR_DEVIATION, SAMPLE_ROWS, Width, minimised, unit_targets
 from krr_dask._types import Array
-from krr_dask.errors import InputError
+from krr_dask.errors import InputError, TuningWarning
 
 #: Neighbours of each row: in up to three dimensions, in more, and where the rows are few enough for that to be free.
 _NEAR, _WIDE, _FEW = 15, 30, 60
@@ -62,7 +63,13 @@ def is_used(request: Request, approximate: bool, settings: Settings, search: Sea
     if not isinstance(settings.length_scale, str):
         return False
     few = shape.features <= 3 and shape.rows > SAMPLE_ROWS and not approximate
-    return bool(settings.coordinates) or (few and needed_bytes(request) < request.budget.driver)
+    if few and not settings.coordinates and needed_bytes(request) >= request.budget.driver:
+        message = (
+            "The scale is learned from a sample, since all the rows do not fit in memory_limit. Raise it to use them."
+        )
+        warnings.warn(message, TuningWarning, stacklevel=1)
+        return False
+    return bool(settings.coordinates) or few
 
 
 @dataclass(frozen=True)

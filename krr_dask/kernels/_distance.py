@@ -20,6 +20,8 @@ from krr_dask.kernels._base import Builtin
 from krr_dask.kernels._bound import BoundKernel, Space, Traits
 
 _LOG2_E = math.log2(math.e)
+#: Wider rows are not taken for points in space.
+_MOST_COORDINATES = 2048
 
 
 class Labelled(tuple[float, ...]):
@@ -61,13 +63,16 @@ class Radial(BoundKernel):
         seconds, stays_sparse = costs.FUSED_ENTRY + costs.FEATURE * space.features, False
         if space.sparse_width is not None and (stays_sparse := space.features >= WIDE_FEATURES):
             seconds = float(np.dot(costs.SPARSE_ENTRY[self.order], [1, space.sparse_width]))
-        term = Distance(self._metric, self._profile, tuple(range(space.features)), tuple(self._factor / self._scales))
+        geometry = None
+        if not stays_sparse and space.features <= _MOST_COORDINATES:
+            columns, scales = tuple(range(space.features)), tuple(self._factor / self._scales)
+            geometry = Geometry((Distance(self._metric, self._profile, columns, scales),))
         self.traits = Traits(
             seconds,
             fast_in_float32=not stays_sparse,
             spectrum=self._spectrum,
             origin_free=True,
-            geometry=None if stays_sparse else Geometry((term,)),
+            geometry=geometry,
         )
 
     def _spectrum(self, count: int, random: np.random.Generator) -> Array:

@@ -104,6 +104,15 @@ def test_a_matrix_with_numbered_axes_stays_a_matrix(space):
     )
 
 
+@pytest.mark.parametrize("target", ["clean", "y"])
+def test_spectra_with_numbered_axes_stay_rows(space, target):
+    (X, y), axes = field(60, 4), ("row", "k")
+    places = {"row": range(60), "k": range(4), "y": ("row", y)}
+    save(xr.Dataset({"noisy": (axes, X), "clean": (axes, X**2)}, places), space.folder / "a.zarr")
+    space.run(data={"train": "a.zarr", "target": target, "features": ["noisy"]})
+    assert (space.metrics["n_train"], space.metrics["n_features"]) == (48, 4)
+
+
 @pytest.mark.parametrize(("rows", "features", "exact"), [(450_000, 2, True), (1000, 2, False), (450_000, 4, False)])
 def test_init_asks_for_the_exact_solver_where_it_is_quick(space, rows, features, exact):
     X, y = field(rows, features)

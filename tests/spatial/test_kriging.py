@@ -14,6 +14,7 @@ from krr_dask import KernelRegressor, KernelRidge, KernelRidgeCV, kernels, load_
 from krr_dask.errors import ApproximationWarning, BudgetError, InputError, SettingWarning
 from tests.reference import field, kriging, matern
 
+pytestmark = pytest.mark.heavy
 KERNEL = {"kernel": "matern", "nu": 0.5, "length_scale": 0.3}
 EXPONENTIAL = partial(matern, scale=0.3, nu=0.5)
 Z = np.random.default_rng(3).uniform(-0.3, 1.3, (250, 2))
@@ -157,6 +158,20 @@ def test_the_globe_has_no_seam_and_no_pole(settings, tmp_path):
     np.testing.assert_allclose(model.predict_std(X[:300]), np.sqrt(covariance.diagonal()), rtol=slack)
 
 
+def test_a_trend_knows_both_ways_of_writing_a_longitude():
+    X, y = field(60)
+    model = KernelRidge(0.1, coordinates="lonlat", trend="linear", **KERNEL).fit(X - [100, 0], y)
+    np.testing.assert_allclose(model.predict(Z + [260, 0]), model.predict(Z - [100, 0]), atol=1e-8)
+
+
+@pytest.mark.filterwarnings("ignore::krr_dask.errors.TuningWarning")
+def test_a_row_that_alone_sets_a_term_is_not_left_out():
+    X, y = field(40)
+    model = KernelRidgeCV([0.01, 0.1, 1], kernel=kernels.Matern(0.3, columns=[0, 1]), trend=[0, 2])
+    found = model.fit(np.column_stack([X, np.arange(40) == 0]), y).cv_results_["mse"]
+    np.testing.assert_allclose(found, model.set_params(trend=[0]).fit(X[1:], y[1:]).cv_results_["mse"], rtol=1e-6)
+
+
 def test_a_third_feature_beside_the_globe():
     X, y = field(150, 3)
     kernel = kernels.RBF([50, 50, 0.4]) + kernels.Matern(80, 0.5, columns=[1, 0]) + kernels.Linear(columns=[2])
@@ -177,7 +192,7 @@ def drawn(rows, scales, noise):
 
 
 def test_the_likelihood_agrees_with_the_dense_one():
-    X, y = drawn(400, np.array([0.1, 0.3]), 0.2)
+    X, y = drawn(250, np.array([0.1, 0.3]), 0.2)
 
     def cost(point):
         signal = kriging(partial(matern, scale=np.exp(point[:2]), nu=0.5), powers(1), X, y, np.exp(point[2]), X[:1])[3]
@@ -192,7 +207,7 @@ def test_the_likelihood_agrees_with_the_dense_one():
     found = np.log(np.append(model.length_scale_, model.alpha_))
     assert cost(found) - minimize(cost, found).fun < 0.05
     given = KernelRidgeCV(kernel=5 * kernels.Matern(model.length_scale_, 0.5), trend="linear", cv="likelihood")
-    assert given.fit(X, y, np.full(400, 3.0)).alpha_ == pytest.approx(15 * model.alpha_, rel=0.03)
+    assert given.fit(X, y, np.full(250, 3.0)).alpha_ == pytest.approx(15 * model.alpha_, rel=0.03)
 
 
 def test_all_the_rows_show_a_range_that_a_sample_cannot(tmp_path):

@@ -14,6 +14,7 @@ from krr_dask.kernels._binding import bind
 from krr_dask.kernels._bound import Space
 from tests.reference import field, matern, rbf, ridge
 
+pytestmark = pytest.mark.heavy
 FAST = {"solver": "cg", "summation": "tree", "preconditioner": "neighbors"}
 RANDOM = np.random.default_rng(1)
 N = 2500
@@ -66,15 +67,16 @@ def test_narrow_and_wide_kernels(scale, nu):
 
 
 def test_composed_kernels_on_some_columns():
-    kernel = 2 * kernels.Matern([0.3, 0.1], 0.5, columns=[3, 1]) * kernels.RBF(0.4, columns=[1]) + kernels.RBF(
-        0.05, columns=[3]
+    scales = np.array([0.3, 0.1])
+    kernel = kernels.Scaled(
+        2 * kernels.Matern(scales, 0.5) * kernels.RBF(0.4) + kernels.RBF(scales / 2), columns=[3, 1]
     )
 
     def reference(X, Z):
-        rough = matern(X[:, [3, 1]], Z[:, [3, 1]], np.array([0.3, 0.1]), 0.5)
-        return 2 * rough * rbf(X[:, [1]], Z[:, [1]], 0.5 / 0.16) + rbf(X[:, [3]], Z[:, [3]], 200)
+        X, Z = X[:, [3, 1]], Z[:, [3, 1]]
+        return 2 * matern(X, Z, scales, 0.5) * rbf(X, Z, 0.5 / 0.16) + rbf(X / scales, Z / scales, 2)
 
-    check(np.random.default_rng(0).random((N, 5)), kernel, reference, most_steps=100)
+    check(np.random.default_rng(0).random((N, 5)), kernel, reference)
 
 
 def test_timestamps_keep_their_digits():
@@ -125,9 +127,10 @@ def test_neighbours_are_the_nearest_earlier_rows():
         assert found[row].tolist() == nearest + [row] * (9 - len(nearest))
 
 
-@pytest.mark.parametrize("alpha", [1e-4, 3.0])
-def test_noise_costs_no_steps(alpha):
-    model = KernelRidge(alpha, kernel="matern", length_scale=0.3, nu=0.5).fit(*field(40_000))
+@pytest.mark.parametrize(("alpha", "nu", "power"), [(1e-4, 0.5, 1), (3.0, 0.5, 1), (0.01, 1.5, 4)])
+def test_noise_and_clusters_cost_no_steps(alpha, nu, power):
+    X, y = field(30_000)
+    model = KernelRidge(alpha, kernel="matern", length_scale=0.3, nu=nu).fit(X**power, y)
     assert model.residual_check_ and model._model.facts.preconditioner == "neighbors"
     assert model.n_iter_ <= 14
 
@@ -160,8 +163,8 @@ def test_a_wide_smooth_kernel_gets_the_low_rank_factor():
 @pytest.mark.filterwarnings("ignore::krr_dask.errors.TuningWarning")
 @pytest.mark.parametrize("kind", ["weights", "path", "logistic", "quantile"])
 def test_weights_paths_and_newton_steps(kind):
-    X, y = field(2000)
-    w = RANDOM.choice([0, 1e-6, 1, 50], len(y))
+    X, y = field(1200)
+    w = np.random.default_rng(0).choice([0, 1e-6, 1, 50], len(y))
     make, y = {
         "weights": (lambda **own: KernelRidge([0.01, 5], trend="linear", **own), np.column_stack([y, y**2])),
         "path": (lambda **own: KernelRidgeCV(np.logspace(-2, 1, 12), cv=2, **own), y),
@@ -203,6 +206,8 @@ def test_auto_still_approximates_but_says_that_exact_is_quick():
         ({"summation": "tree", "kernel": "matern"}, 4, "one to three"),
         ({"summation": "tree", "kernel": "laplacian"}, 2, "one to three"),
         ({"summation": "tree", "kernel": kernels.Matern(columns=[0]) * kernels.Matern(columns=[1])}, 2, "every column"),
+        ({"summation": "tree", "kernel": kernels.RBF([0.01, 9]) + kernels.RBF([9, 0.01])}, 2, "like scales"),
+        ({"summation": "tree", "kernel": kernels.Matern() + kernels.RBF(1e-8)}, 2, "like scales"),
         ({"summation": "tree", "kernel": "rbf", "tiles": "zarr"}, 2, "stores no tiles"),
         ({"preconditioner": "neighbors", "kernel": "poly"}, 2, "serves rbf"),
     ],

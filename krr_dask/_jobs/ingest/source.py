@@ -17,6 +17,7 @@ from krr_dask._tables.binary import MATRIX
 from krr_dask._tables.cells import CellReader, Known
 from krr_dask._tables.coding import Column
 from krr_dask._tables.file import Batch, note
+from krr_dask._tables.grid import GridFile
 from krr_dask._tables.names import is_unnamed
 from krr_dask._tables.table import Table
 from krr_dask._tables.zarr_file import ZarrFile
@@ -42,8 +43,10 @@ class Source:
         """``like`` is the training source, whose columns a test file must have. ``spare`` is as for ``Table``."""
         self.keys, self._classifies, self._is_test = keys, classifies, like is not None
         named = [] if targets is not None else keys.target
-        self.table = Table(table, named or keys.features, keys.dialect, spare)
-        self._apart = None if targets is None else Table(targets, [], keys.dialect, spare)
+        self.table = Table(table, named or keys.features, keys.dialect, spare, grids=targets is None)
+        if isinstance(file := self.table.files[0], GridFile) and file.may_be_matrices(keys.features):
+            self.table = Table(table, named, keys.dialect, spare, grids=False)
+        self._apart = None if targets is None else Table(targets, [], keys.dialect, spare, grids=False)
         header = self.table.header
         if named and header.names == [MATRIX] and named != [MATRIX]:
             raise InputError(

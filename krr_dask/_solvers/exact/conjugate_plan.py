@@ -90,13 +90,13 @@ class Conjugate(Method):
         if settings.summation == "tree" and not serves(geometry):
             return (
                 f"summation='tree' serves one to three dimensions, with rbf, matern, and sums and products of them "
-                f"whose matern terms see every column; not the kernel {kernel!r} on these {request.shape.features} "
-                "features. Leave it out, or give the kernel fewer columns."
+                f"whose terms see every column at like scales; not the kernel {kernel!r} on these "
+                f"{request.shape.features} features. Leave it out, or give the kernel fewer columns."
             )
         if settings.preconditioner == "neighbors" and geometry is None:
             return (
                 "preconditioner='neighbors' serves rbf, laplacian, matern, and their sums and products, unless the "
-                f"rows are wide and sparse; not the kernel {kernel!r} on these rows. Leave it out."
+                f"rows are very wide; not the kernel {kernel!r} on these rows. Leave it out."
             )
         return super().unusable(request, kernel)
 
@@ -143,6 +143,8 @@ class Conjugate(Method):
                     plans.append(self._plan(request, operator, kind))
                 except TooSmallError as refusal:
                     refusals.append(refusal)
+        if refusals and not any(plan and plan.cost.disk <= request.free_disk for plan in plans):
+            plans.clear()  # more memory is the better advice
         if not any(plans):
             raise min(refusals, key=lambda refusal: refusal.needed)
         return [min(filter(None, plans), key=lambda plan: plan.cost.seconds)]

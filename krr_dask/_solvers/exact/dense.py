@@ -174,6 +174,8 @@ class DenseSolver(ExactSolver):
             values, vectors = eigen(matrix, context.budget.threads)
             projected = vectors.T @ np.hstack([scale[:, None] * y, basis])
             squares = np.square(vectors, out=matrix)
+            # A row that alone sets a term of the trend cannot be left out.
+            scored = (basis**2).sum(axis=1) < (1 - 1e-9 if basis.shape[1] > 1 else np.inf)
             errors = np.full((len(alphas), y.shape[1]), np.nan)
             for row, alpha in enumerate(alphas):
                 inverse = inverse_eigenvalues(values, alpha)
@@ -182,5 +184,5 @@ class DenseSolver(ExactSolver):
                     u, extra = np.split(solved, [y.shape[1]], axis=1)
                     mixed = extra @ np.linalg.pinv(basis.T @ extra)
                     u, diagonal = u - mixed @ (basis.T @ u), diagonal - np.einsum("ij,ij->i", mixed, extra)
-                    errors[row] = ((u / diagonal[:, None]) ** 2).sum(axis=0) / labels.w.sum()
+                    errors[row] = ((u[scored] / diagonal[scored, None]) ** 2).sum(axis=0) / (scale[scored] ** 2).sum()
         return errors

@@ -93,13 +93,13 @@ class Neighbors(Preconditioner):
         if (
             not asked
             and dimensions > 3
-            and not (geometry.roughness <= 3 and geometry.is_smooth_apart and dimensions <= 32)
+            and not (geometry.roughness <= 3 and geometry.has_one_metric and dimensions <= 32)
         ):
             return None
         factors = shape.work.penalties * (shape.targets if isinstance(request.settings.penalty, list) else 1)
         factors, rank = min(factors, _MOST_FACTORS), int(min(n / 8, 4 * math.sqrt(n), 1024)) * (dimensions > 3)
         fixed = 3 * 8 * min(n, _PROBE_ROWS) ** 2 + n * (
-            20 + 16 * dimensions + 32 * factors + 56 * min(shape.columns, threads) + 8 * rank
+            12 + 8 * dimensions + 24 * factors + 24 * min(shape.columns, threads) + 8 * rank
         )
         wanted = _COUNTS.get(dimensions, min(40 + math.sqrt(n) / 3.5, 128))  # dearer steps repay more
         each = n * (4 + 8 * factors) + threads * (32 * min(n, TASK_ROWS) + 800 * rank)
