@@ -134,6 +134,7 @@ def test_contradictory_arguments_are_refused(arguments, message):
         kernel_matrix(np.ones((3, 2)), **arguments)
 
 
+@pytest.mark.heavy
 def test_results_hold_on_a_generic_processor(tmp_path):
     code = """
 import numpy as np

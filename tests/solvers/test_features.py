@@ -10,6 +10,8 @@ from krr_dask.errors import ApproximationWarning, InputError
 from tests import user_code
 from tests.reference import rbf, ridge, smooth_data
 
+pytestmark = pytest.mark.heavy
+
 both_routes = pytest.mark.parametrize("route", ["gram", "cg"])
 
 

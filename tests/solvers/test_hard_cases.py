@@ -8,6 +8,8 @@ from krr_dask import KernelRidge
 from krr_dask.errors import BudgetError, InputError
 from tests.reference import EXACT_MODELS, every_row_solvers, rbf
 
+pytestmark = pytest.mark.heavy
+
 X, Y, AT, ANSWER = np.array([[0.0], [1], [2]]), np.array([1.0, 2, 4]), np.array([[0.5]]), 1.244821
 every_solver = pytest.mark.parametrize("solver", EXACT_MODELS)
 

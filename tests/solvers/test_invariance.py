@@ -9,6 +9,8 @@ from scipy.spatial.distance import cdist
 from krr_dask import KernelRidge, KernelRidgeCV
 from tests.reference import EXACT_MODELS, every_row_solvers, rbf, ridge, smooth_data
 
+pytestmark = pytest.mark.heavy
+
 ROOT_5 = np.sqrt(5)
 KERNELS = [
     ({"kernel": "rbf", "gamma": 0.5}, lambda X, Z: rbf(X, Z, 0.5)),

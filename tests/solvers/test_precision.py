@@ -16,6 +16,8 @@ from krr_dask._solvers.preconditioners.factor import LowRankFactor
 from krr_dask._solvers.preconditioners.low_rank import LowRank
 from tests.reference import rbf, smooth_data
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.fixture
 def used(monkeypatch):

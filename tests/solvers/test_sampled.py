@@ -19,6 +19,8 @@ from krr_dask._training.problem import Data
 from krr_dask.errors import InputError
 from tests.reference import smooth_data
 
+pytestmark = pytest.mark.heavy
+
 X, Y = smooth_data(120_000, targets=2)
 MAP = Nystroem(gamma=0.3, n_components=30, random_state=0).fit(X)
 FEATURES = MAP.transform(X)

@@ -20,6 +20,8 @@ from krr_dask._training import fit
 from krr_dask.errors import BudgetError, InputError, StorageError
 from tests.reference import rbf, ridge, smooth_data
 
+pytestmark = pytest.mark.heavy
+
 X, Y = smooth_data(2000, targets=2)
 W = np.random.default_rng(0).random(2000) * (np.arange(2000) % 7 > 0)
 Z = X[:200]
