@@ -105,6 +105,9 @@ class Geometry:
     def embedded(self, chart: Array) -> Array:
         return in_space(chart) if self.spherical else chart
 
+    def places(self, X: Matrix) -> Array:
+        return self.embedded(self.chart(X))
+
     def _scales(self, step: Distance | tuple[int, float]) -> Array:
         own = dict(zip(step.columns, step.scales, strict=True)) if isinstance(step, Distance) else {}
         return np.array([own.get(column, 0.0) for column in self.columns])

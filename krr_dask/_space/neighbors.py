@@ -16,6 +16,8 @@ Map = Callable[..., list[Any]]
 TASK_ROWS = 8192
 #: In many dimensions a search would visit most points. It settles for the best of this many for each that it wants.
 _MOST_VISITS = 100
+#: One round of sorting leaves holes among the early points. More than this many gain nothing.
+_ROUNDS = 3
 
 
 @compiled
@@ -85,12 +87,12 @@ def _nearest(tree: boxes.Boxes, places: Array, count: int, run: Map) -> Array:
 def earlier_neighbors(points: Array, count: int, run: Map) -> tuple[Array, Array]:
     """The order, and in that order the ranks of each point's neighbours. A point's own rank fills any vacancy.
 
-    The order is random. In few dimensions it is then sorted by each point's distance from those before it, which comes
-    near to the maximin order, and on clustered rows saves two thirds of CG's steps. Reorders ``points``.
+    The order is random. In few dimensions it is then sorted by each point's distance from those before it, again and
+    again. That nears the maximin order, and on clustered rows saves most of CG's steps. Reorders ``points``.
     """
     tree = boxes.build(points, np.ones(points.shape[1]), 16)
     places = _in_steps(np.random.default_rng(0).random(len(points)))
-    if points.shape[1] <= 4:
+    for _ in range(_ROUNDS if points.shape[1] <= 4 else 0):
         gaps, nearest = np.zeros(len(points)), places[_nearest(tree, places, 1, run)[:, 0]]
         for axis in points.T:
             gaps[places] += (axis[places] - axis[nearest]) ** 2

@@ -47,7 +47,7 @@ def choose(tree: Boxes, digits: float, roughness: float) -> Proxies:
     padded[:, 3 - sides.shape[1] :] = np.clip(np.fmin(np.ceil(orders), distinct), 1, _MOST)
     own = padded.prod(axis=1, dtype=np.int64)
     own[(counts <= np.maximum(own, FEWEST)) | (size > WIDEST)] = 0
-    needs = np.where((size > WIDEST) | ((own > 0) & (size > gaussian)), _APART * size, 0)
+    needs = np.where((own > 0) & (size > gaussian), _APART * size, 0)
     needs[size > WIDEST] = np.inf
     ends = len(tree.points) + np.cumsum(own)
     return Proxies(padded, np.where(own > 0, ends - own, -1), needs, int(ends[-1]))

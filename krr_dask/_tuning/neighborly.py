@@ -18,6 +18,7 @@ from krr_dask._settings import Search, Settings
 from krr_dask._space.conditioning import conditioned, with_targets
 from krr_dask._space.geometry import EARTH_KM, Geometry
 from krr_dask._space.neighbors import TASK_ROWS, earlier_neighbors
+from krr_dask._space.summation import MOST_DIMENSIONS
 from krr_dask._tiles.base import spans
 from krr_dask._training.problem import Problem
 from krr_dask._tuning.evidence import LEAST_NOISE, PRIOR_DEVIATION, SAMPLE_ROWS, Width, minimised, unit_targets
@@ -35,7 +36,7 @@ _EVALUATIONS, _PRECISION = 12, 1e-9
 
 
 def _count(rows: int, dimensions: int) -> int:
-    return _FEW if rows <= 2 * SAMPLE_ROWS else _NEAR if dimensions <= 3 else _WIDE
+    return _FEW if rows <= 2 * SAMPLE_ROWS else _NEAR if dimensions <= MOST_DIMENSIONS else _WIDE
 
 
 def needed_bytes(request: Request) -> float:
@@ -62,7 +63,7 @@ def is_used(request: Request, approximate: bool, settings: Settings, search: Sea
         return True
     if not isinstance(settings.length_scale, str):
         return False
-    few = shape.features <= 3 and shape.rows > SAMPLE_ROWS and not approximate
+    few = shape.features <= MOST_DIMENSIONS and shape.rows > SAMPLE_ROWS and not approximate
     if few and not settings.coordinates and needed_bytes(request) >= request.budget.driver:
         message = (
             "The scale is learned from a sample, since all the rows do not fit in memory_limit. Raise it to use them."
@@ -78,8 +79,8 @@ class _Likelihood:
 
     context: Context
     problem: Problem
-    #: The scales where the logarithms are zero, and the logarithm that each follows; None if they are given.
-    scales: Array | None
+    #: The scales where the logarithms are zero, and the logarithm that each follows; empty if they are given.
+    scales: Array
     owners: Array
     points: Array
     neighbors: Array
@@ -91,7 +92,7 @@ class _Likelihood:
     runs: list[slice]
 
     def scales_at(self, point: Array) -> Array:
-        return np.zeros(0) if self.scales is None else self.scales * np.exp(point[self.owners])
+        return self.scales * np.exp(point[self.owners])
 
     def _sums(self, geometry: Geometry, rows: slice, ratio: float) -> tuple[float, Array]:
         index, noise = with_targets(self.neighbors, rows, self.noise)
@@ -134,9 +135,9 @@ def _spreads(problem: Problem, block: Block) -> Array:
     return spreads if problem.space.scaler is None else spreads / problem.space.scaler.scale
 
 
-def _likelihood(context: Context, problem: Problem, block: Block, scales: Array | None, owners: Array) -> _Likelihood:
-    geometry, settings = _geometry(problem, np.zeros(0) if scales is None else scales), problem.settings
-    points, count = geometry.embedded(geometry.chart(block.X)), _count(len(block), problem.space.features)
+def _likelihood(context: Context, problem: Problem, block: Block, scales: Array, owners: Array) -> _Likelihood:
+    geometry, settings = _geometry(problem, scales), problem.settings
+    points, count = geometry.places(block.X), _count(len(block), problem.space.features)
     order, neighbors = earlier_neighbors(points * geometry.embedded_units, count, context.runner.local.map)
     y = unit_targets(block, settings.fit_intercept)
     y = y[:, :: max(1, -(-y.shape[1] // _MOST_TARGETS))]
@@ -166,7 +167,7 @@ def learned_from_all(context: Context, problem: Problem) -> Width:
         block = join([own.relevant() for _, (own,) in over_blocks(context, problem.rows, list)])
         if link := settings.loss_traits.link:
             block = block.replace(y=link(block.y, problem.survey.y_mean))
-        scales, owners, spreads = None, np.zeros(0, int), np.zeros(0)
+        scales, owners, spreads = np.zeros(0), np.zeros(0, int), np.zeros(0)
         if isinstance(settings.length_scale, str):
             spreads = _spreads(problem, block)
             scales, owners = np.array([np.linalg.norm(spreads) or 1.0]), np.zeros(1, int)

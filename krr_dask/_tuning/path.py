@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -57,10 +57,11 @@ def penalty_count(settings: Settings, search: Search) -> int:
 def _grid(context: Context, problem: Problem, search: Search, noise: float) -> _Grid:
     if search.alphas or search.lams:
         return _Grid(np.array(search.alphas) if search.alphas else np.array(search.lams) * problem.survey.weight)
-    settings, block = problem.settings, weighted_sample(context, problem, GRID_ROWS)
-    centre = noise or noise_ratio(block, problem.kernel, settings.fit_intercept, context.budget.threads)
+    settings, sampled = problem.settings, cache(partial(weighted_sample, context, problem, GRID_ROWS))
+    centre = noise or noise_ratio(sampled(), problem.kernel, settings.fit_intercept, context.budget.threads)
     if settings.is_ridge:
         return _Grid(centre * _RIDGE_GRID, 4 if problem.plan.iterates and not problem.plan.method.approximate else 0)
+    block = sampled()
     # A loss acts like ridge with weights of half its curvature, taken here at a middling prediction.
     spread = float(problem.survey.y_deviation.mean()) or 1.0
     loss, middle = settings.make_loss(), np.median(block.y, axis=0) * (not settings.classifies)

@@ -111,7 +111,7 @@ class Chordal(BoundKernel):
 
     def tile(self, X: Matrix, Z: Matrix, precision: Precision = np.float64) -> Tile:
         geometry, term = self._geometry, self._term
-        x, z = (geometry.embedded(geometry.chart(rows)) for rows in (X, Z))
+        x, z = geometry.places(X), geometry.places(Z)
         return distance_tile(term.metric, term.profile, x, z, geometry.embedded_units, precision)
 
 

@@ -14,6 +14,7 @@ from krr_dask._solvers.preconditioners.low_rank import LowRank
 from krr_dask._solvers.preconditioners.vecchia import Neighborhoods, Solve
 from krr_dask._space.geometry import Geometry
 from krr_dask._space.neighbors import TASK_ROWS, Map, earlier_neighbors
+from krr_dask._space.summation import MOST_DIMENSIONS
 from krr_dask._tiles.base import spans
 from krr_dask._types import Array
 
@@ -62,7 +63,7 @@ def _prefers_low_rank(target: Target, geometry: Geometry) -> bool:
     matrix = target.kernel.tile(X[order], X[order]).matrix() * np.outer(scale[order], scale[order])
     least = max(target.shifts.min() * len(index) / target.rows.count, 1e-12 * matrix.max())
     left = shifted_cholesky(matrix, least, 1).diagonal()[len(index) // 2 :] ** 2
-    if len(geometry.columns) <= 3:  # half of the sample explains the rest, as for a wide and smooth kernel
+    if len(geometry.columns) <= MOST_DIMENSIONS:  # half of the sample explains the rest, as for a wide and smooth kernel
         return bool(np.median(left) < 4 * least)
     # Neighbours gain where the penalty is far below what a low rank leaves, and some rows lie much closer than others.
     unevenness = np.log(left.mean()) - np.log(left).mean()
@@ -92,15 +93,15 @@ class Neighbors(Preconditioner):
         n, dimensions = shape.rows, len(geometry.columns)
         if (
             not asked
-            and dimensions > 3
-            and not (geometry.roughness <= 3 and geometry.has_one_metric and dimensions <= 32)
+            and dimensions > MOST_DIMENSIONS
+            and not (geometry.roughness <= 3 and geometry.has_one_metric and dimensions <= MOST_DIMENSIONS2)
         ):
             return None
         factors = shape.work.penalties * (shape.targets if isinstance(request.settings.penalty, list) else 1)
-        factors, rank = min(factors, _MOST_FACTORS), int(min(n / 8, 4 * math.sqrt(n), 1024)) * (dimensions > 3)
-        fixed = 3 * 8 * min(n, _PROBE_ROWS) ** 2 + n * (
-            12 + 8 * dimensions + 24 * factors + 24 * min(shape.columns, threads) + 8 * rank
-        )
+        factors, rank = min(factors, _MOST_FACTORS), int(min(n / 8, 4 * math.sqrt(n), 1024)) * (dimensions > MOST_DIMENSIONS)
+        # The points while it is built, and the first solve's vectors, take the room of a step's products.
+        beside = max(8 * dimensions - 24, 0) + 24 * (min(shape.columns, threads) - 1)
+        fixed = 3 * 8 * min(n, _PROBE_ROWS) ** 2 + n * (12 + beside + 24 * factors + 8 * rank)
         wanted = _COUNTS.get(dimensions, min(40 + math.sqrt(n) / 3.5, 128))  # dearer steps repay more
         each = n * (4 + 8 * factors) + threads * (32 * min(n, TASK_ROWS) + 800 * rank)
         fixed += 8 * rank * (threads * 4096 + rank * (4 + n // 2048))
@@ -116,10 +117,10 @@ class Neighbors(Preconditioner):
             factors=factors,
             share=threads / request.threads,
         )
-        if asked or (dimensions <= 3 and geometry.roughness < np.inf):
+        if asked or (dimensions <= MOST_DIMENSIONS and geometry.roughness < np.inf):
             return own
         low_rank = LowRank.plan(request, room)
-        if dimensions > 3 and own.seconds(n, 1, 25)[0] > 8 * low_rank.seconds(n, 1, 25)[0]:
+        if dimensions > MOST_DIMENSIONS and own.seconds(n, 1, 25)[0] > 8 * low_rank.seconds(n, 1, 25)[0]:
             return None  # the driver alone would keep a cluster waiting
         return replace(
             own,
@@ -135,7 +136,7 @@ class Neighbors(Preconditioner):
 
     @property
     def _likelier(self) -> LowRank | None:
-        return self.low_rank if len(self.geometry.columns) > 3 else None
+        return self.low_rank if len(self.geometry.columns) > MOST_DIMENSIONS else None
 
     def seconds(self, rows: float, columns: float, steps: float) -> tuple[float, float]:
         if self._likelier:
@@ -147,7 +148,7 @@ class Neighbors(Preconditioner):
         return making / self.share, applying / self.share
 
     def steps(self, tol: float) -> float:
-        rough = len(self.geometry.columns) <= 3 and self.geometry.roughness < np.inf
+        rough = len(self.geometry.columns) <= MOST_DIMENSIONS and self.geometry.roughness < np.inf
         return (costs.NEAR_STEPS_PER_DIGIT if rough else costs.STEPS_PER_DIGIT) * -math.log10(tol)
 
     def _factor(self, target: Target, order: Array, run: Map) -> Array:
@@ -168,9 +169,9 @@ class Neighbors(Preconditioner):
     def build(self, context: Context, target: Target) -> Inverse:
         if self.low_rank and _prefers_low_rank(target, self.geometry):
             return self.low_rank.build(context, target)
-        geometry, run = target.kernel.traits.geometry, context.runner.local.map
+        geometry, run = target.kernel.traits.geometry, context.runner.local.map  # the plan's is before any scaling
         assert geometry is not None
-        points = target.rows.mapped(lambda X: geometry.embedded(geometry.chart(X)))
+        points = target.rows.mapped(geometry.places)
         order, neighbors = earlier_neighbors(points * geometry.embedded_units, self.count, run)
         near, scale = Neighborhoods(geometry, points[order], neighbors, run), target.scale[order]
         del points
