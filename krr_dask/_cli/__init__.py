@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,6 +21,7 @@ Encoding = Annotated[str | None, typer.Option(help="The encoding of a text file.
 Delimiter = Annotated[str | None, typer.Option(help="The separator of a text file.")]
 Decimal = Annotated[str | None, typer.Option(help="The decimal mark, '.' or ','.")]
 DateFormat = Annotated[str | None, typer.Option(help="The form of dates, such as %d/%m/%Y.")]
+Format = Annotated[str | None, typer.Option("--format", help="libsvm, for such a file under another suffix.")]
 
 
 def _given(**options: Any) -> dict[str, Any]:
@@ -103,6 +105,13 @@ def predict(
     delimiter: Delimiter = None,
     decimal: Decimal = None,
     date_format: DateFormat = None,
+    header: Annotated[
+        bool | None,
+        typer.Option(
+            "--header/--no-header", help="Whether a text file starts with names.  [default: as the training file]"
+        ),
+    ] = None,
+    form: Format = None,
     debug: Debug = False,
 ) -> None:
     """Stream predictions to a file, in the input's order. Columns are matched by name."""
@@ -115,7 +124,7 @@ def predict(
         if trust:
             sys.path.append(os.getcwd())
         dialect = TextFormat.checked(
-            _given(encoding=encoding, delimiter=delimiter, decimal=decimal, date_format=date_format)
+            _given(encoding=encoding, delimiter=delimiter, decimal=decimal, date_format=date_format, format=form)
         ).dialect
         with connected(ClusterKeys.checked({"address": address}) if address else None):
             count = predict_file(
@@ -125,7 +134,7 @@ def predict(
                 with_std=std,
                 noise=noise,
                 trust=trust,
-                dialect=dialect,
+                dialect=replace(dialect, header=header),
                 memory_limit=memory_limit,
             )
     say(f"Wrote {count:,} predictions to {output}")
@@ -164,6 +173,10 @@ def init(
     delimiter: Delimiter = None,
     decimal: Decimal = None,
     date_format: DateFormat = None,
+    no_header: Annotated[
+        bool, typer.Option("--no-header", help="The text has no names; its columns are column_1, column_2, ...")
+    ] = False,
+    form: Format = None,
     debug: Debug = False,
 ) -> None:
     """Write a commented job for a data file."""
@@ -171,6 +184,7 @@ def init(
         from krr_dask._jobs.starter import write_starter
 
         text_format = _given(encoding=encoding, delimiter=delimiter, decimal=decimal, date_format=date_format)
+        text_format |= _given(header=False if no_header else None, format=form)
         notes = write_starter(data, target, output, text_format | _given(exclude=exclude, na_values=na_value), force)
     say(*notes, f"Wrote {output}. Run it with: krr-dask run {output}")
 

@@ -11,7 +11,9 @@ import numpy as np
 from krr_dask._types import Array
 from krr_dask.errors import DataWarning, InputError
 
-_MASKS = ("_FillValue", "missing_value")
+_PACKING, _MASKS = ("scale_factor", "add_offset", "_Unsigned"), ("_FillValue", "missing_value")
+_TIMES = ("units", "calendar", "dtype")
+ENCODING_KEYS = _PACKING + _MASKS + _TIMES
 
 
 def absent_chunks(array: Any) -> tuple[int, int]:
@@ -31,12 +33,15 @@ def absent_chunks(array: Any) -> tuple[int, int]:
 
 
 def warn_of_absent_chunks(array: Any, name: str) -> None:
-    """Only a warning, because Zarr leaves out a chunk that holds nothing but the fill value."""
-    absent, total = absent_chunks(array)
+    warn_of_absence(*absent_chunks(array), name, array.fill_value)
+
+
+def warn_of_absence(absent: int, total: int, name: str, fill_value: Any) -> None:
+    """Only a warning, because a writer may leave out a chunk that holds nothing but the fill value."""
     if absent:
         warnings.warn(
             f"{absent:,} of the {total:,} chunks of {name} are absent, and are read as the fill value "
-            f"{array.fill_value}. Unless they were saved with only that value, copy the store again.",
+            f"{fill_value}. Unless they were saved with only that value, copy the store again.",
             DataWarning,
             stacklevel=2,
         )
@@ -55,12 +60,16 @@ def encoding(array: Any) -> dict[str, Any]:
     # xarray keeps _FillValue as the array's own fill value in format 2, and a float one as base64 in format 3.
     if array.metadata.zarr_format == 2 and dimensions(array) and array.metadata.fill_value is not None:
         attributes["_FillValue"] = array.metadata.fill_value
-    found = {key: attributes[key] for key in ("scale_factor", "add_offset", "_Unsigned") if key in attributes}
+    return encoding_in(attributes)
+
+
+def encoding_in(attributes: dict[str, Any]) -> dict[str, Any]:
+    found = {key: attributes[key] for key in _PACKING if key in attributes}
     for key in _MASKS:
         if (mask := attributes.get(key)) is not None and not np.isnan(mask := _mask_value(mask)).all():
             found[key] = mask
     if " since " in str(attributes.get("units")) or str(attributes.get("dtype")).startswith("timedelta64"):
-        found |= {key: attributes[key] for key in ("units", "calendar", "dtype") if key in attributes}
+        found |= {key: attributes[key] for key in _TIMES if key in attributes}
     return found
 
 

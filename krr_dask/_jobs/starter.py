@@ -23,6 +23,7 @@ from krr_dask._jobs.planning import forecast
 from krr_dask._solvers.choice import exact_rows
 from krr_dask._space.geometry import LATITUDES, LONGITUDES
 from krr_dask._space.summation import MOST_DIMENSIONS
+from krr_dask._tables.cells import is_vector
 from krr_dask._tables.coding import MOST_LEVELS, Column
 from krr_dask._tables.file import Batch
 from krr_dask.errors import InputError
@@ -30,6 +31,7 @@ from krr_dask.errors import InputError
 _ROWS_READ = 1_000_000
 #: Advice about a job's keys, as advice about the flags of init. In order.
 _AS_FLAGS = {
+    r"data\.header: false in a job, or --no-header for predict": "--no-header",
     r"data\.\w+ in a job,? or (--[\w-]+) for predict,?": r"\1",
     r"fit with it under data\.na_values, or with the column under data\.categorical or data\.exclude": (
         "name it with --na-value, or leave the column out with --exclude"
@@ -40,7 +42,7 @@ _AS_FLAGS = {
     r"To predict classes, set model\.task to classification": "To predict classes, give it as the only --target",
     r"data\.na_values": "--na-value",
     r"data\.(encoding|delimiter|decimal|exclude)": r"--\1",
-    r"^(encoding|delimiter|decimal|target)\b": r"--\1",
+    r"^(encoding|delimiter|decimal|format|target)\b": r"--\1",
 }
 _TEMPLATE = """\
 # Run it with:  krr-dask run {file}
@@ -127,9 +129,15 @@ def _trial(source: Source, layout: Layout, counts: Counts) -> Column | None:
     return None
 
 
+def _has_two_values(source: Source) -> bool:
+    values = source.sample.first.columns[source.targets[0]]
+    return len(source.targets) == 1 and not is_vector(values) and len(values.unique()) == 2
+
+
 def _survey(location: Location, keys: DataKeys) -> _Survey:
     source = Source(keys, location, None, classifies=False)
     classifies = source.sample.kind(source.targets[0]) in ("text", "boolean")
+    classifies |= bool(source.table.numbering) and _has_two_values(source)  # LIBSVM has only numbers for classes
     crowded, late = list[str](), list[Column]()
     while True:
         source = Source(keys.model_copy(update={"exclude": keys.exclude + crowded}), location, None, classifies)

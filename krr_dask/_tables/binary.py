@@ -3,8 +3,10 @@
 import itertools
 import math
 import zipfile
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ from scipy import sparse
 from krr_dask._data.arrays import BLOCK_BYTES
 from krr_dask._data.location import Location
 from krr_dask._tables.file import Batch, TableFile
-from krr_dask._tables.formats import unread_format
+from krr_dask._tables.listing import files_below
 from krr_dask._tables.names import Header
 from krr_dask._types import Array
 from krr_dask.errors import InputError
@@ -35,9 +37,11 @@ def as_column(values: Array, source: object) -> Any:
     return pa.array(values.tolist() if values.dtype.kind == "T" else values.astype(values.dtype.newbyteorder("=")))
 
 
-def _legible(values: Any) -> Any:
+def legible(values: Any) -> Any:
     """Bytes that are not text, such as UUIDs, as hexadecimal."""
     values = values.storage if isinstance(values, pa.ExtensionArray) else values
+    if isinstance(values, pa.DictionaryArray) and pa.types.is_string_view(values.type.value_type):
+        return values.dictionary.cast(pa.string()).take(values.indices)
     if isinstance(values, pa.DictionaryArray) and any(test(values.type.value_type) for test in _BYTES):
         values = values.dictionary_decode()
     if not pa.types.is_string_view(values.type) and not any(test(values.type) for test in _BYTES):
@@ -48,6 +52,12 @@ def _legible(values: Any) -> Any:
         return pa.array([value and value.hex() for value in values.to_pylist()], pa.string())
 
 
+def saved_index(schema: Any, header: Header) -> list[str]:
+    """The columns that pandas saved from a data frame's index."""
+    index = (schema.pandas_metadata or {}).get("index_columns", [])
+    return [name for name, own in zip(header.names, schema.names, strict=True) if own in index]
+
+
 def _reader_bytes(sizes: Iterable[int]) -> int:
     return sum(2 * min(size, _PAGE_BYTES) + _READER_BYTES for size in sizes)
 
@@ -55,6 +65,8 @@ def _reader_bytes(sizes: Iterable[int]) -> int:
 class TypedFile(TableFile):
     kind: str
     _count: int
+    #: The file that marks a store of many files.
+    _marker: Location | None = None
 
     def __init__(self, location: Location, spare: float) -> None:
         """``spare`` is the memory left for reading, of which rows that wait their turn may take a quarter."""
@@ -67,7 +79,7 @@ class TypedFile(TableFile):
             yield
         except InputError:
             raise
-        except (ValueError, KeyError, EOFError, RuntimeError, OSError, zipfile.BadZipFile) as error:
+        except (ValueError, KeyError, EOFError, RuntimeError, OSError, zipfile.BadZipFile, zlib.error) as error:
             if getattr(error, "errno", None):
                 raise
             raise InputError(f"Cannot read {self.location} as {self.kind} ({error}). Save or copy it again.") from error
@@ -80,6 +92,14 @@ class TypedFile(TableFile):
     def row_count(self) -> int:
         return self._count
 
+    def contents(self) -> list[Location]:
+        if self._marker is None:
+            return [self.location]
+        return [self.location / name for name in sorted(files_below(self.location))]
+
+    def witness(self) -> Location:
+        return self._marker or self.location
+
     def _batch(self, columns: dict[str, Any], start: int, count: int) -> Batch:
         return Batch(columns, count, start + 1, f"{self.location}, row")
 
@@ -91,11 +111,10 @@ class ParquetFile(TypedFile):
         super().__init__(location, spare)
         with self._open() as file:
             parquet = pq.ParquetFile(file)
-            self._names, self._count = parquet.schema_arrow.names, parquet.metadata.num_rows
-            index = (parquet.schema_arrow.pandas_metadata or {}).get("index_columns", [])
+            schema, self._count = parquet.schema_arrow, parquet.metadata.num_rows
             self._group_rows = [parquet.metadata.row_group(at).num_rows for at in range(parquet.num_row_groups)]
-        self.header = Header(self._names, location)
-        self.index = [name for name, own in zip(self.header.names, self._names, strict=True) if own in index]
+        self._names, self.header = schema.names, Header(schema.names, location)
+        self.index = saved_index(schema, self.header)
 
     def entry_rows(self, names: Sequence[str]) -> Sequence[int]:
         return np.cumsum([0, *self._group_rows])[:-1].tolist()
@@ -123,7 +142,7 @@ class ParquetFile(TypedFile):
                     continue
                 for count, table in self._row_group(parquet, number, list(dict.fromkeys(stored.values())), rows):
                     if start + count > skip:
-                        columns = {name: _legible(table[own]) for name, own in stored.items()}
+                        columns = {name: legible(table[own]) for name, own in stored.items()}
                         yield self._batch(columns, start, count).part(max(skip - start, 0), count)
                     start += count
 
@@ -163,46 +182,57 @@ def _take(file: Any, count: int, dtype: Any) -> Array:
     return np.frombuffer(file.read(count * dtype.itemsize), dtype, count)
 
 
-class NpyFile(TypedFile):
+@dataclass(frozen=True)
+class NpyArray:
     """Read, not memory-mapped: mapped pages would count against the memory limit."""
 
+    shape: tuple[int, ...]
+    by_column: bool
+    dtype: Any
+    #: Where the values begin in the file.
+    start: int
+
+    @classmethod
+    def at(cls, file: Any) -> "NpyArray":
+        return cls(*_npy_header(file), file.tell())
+
+    def rows(self, file: Any, start: int, stop: int) -> Array:
+        width, count = math.prod(self.shape[1:]), stop - start
+
+        def read(first: int, count: int) -> Array:
+            file.seek(self.start + first * self.dtype.itemsize)
+            return _take(file, count, self.dtype)
+
+        if not self.by_column:
+            return read(start * width, count * width).reshape(count, *self.shape[1:])
+        values = np.empty((count, width), self.dtype)
+        for column in range(width):
+            values[:, column] = read(column * self.shape[0] + start, count)
+        return values.reshape(count, *self.shape[1:])
+
+
+class NpyFile(TypedFile):
     kind = "a .npy array"
 
     def __init__(self, location: Location, spare: float) -> None:
         super().__init__(location, spare)
         with self._open() as file:
-            self._shape, self._by_column, self._dtype = _npy_header(file)
-            self._start = file.tell()
-        if self._dtype.hasobject or not self._shape:
+            self._array = array = NpyArray.at(file)
+        if array.dtype.hasobject or not array.shape:
             raise InputError(f"{location} holds Python objects or a single value. Save an array of numbers.")
-        self._count, self.header = self._shape[0], Header(self._dtype.names or [MATRIX], location)
+        self._count, self.header = array.shape[0], Header(array.dtype.names or [MATRIX], location)
 
     def entry_rows(self, names: Sequence[str]) -> Sequence[int]:
         return range(self._count)
 
     def batches(self, names: Sequence[str], skip: int, rows: int) -> Iterator[Batch]:
-        width, size = int(np.prod(self._shape[1:])), self._dtype.itemsize
-        step = int(np.clip(BLOCK_BYTES // max(8 * width, 1), 16, rows))
+        fields = self._array.dtype.names
+        step = int(np.clip(BLOCK_BYTES // max(8 * math.prod(self._array.shape[1:]), 1), 16, rows))
         with self._open() as file:
-
-            def read(first: int, count: int) -> Array:
-                file.seek(self._start + first * size)
-                return _take(file, count, self._dtype)
-
             for start in range(skip, self._count, step):
-                count = min(step, self._count - start)
-                if self._by_column:
-                    values = np.column_stack([read(column * self._count + start, count) for column in range(width)])
-                else:
-                    values = read(start * width, count * width)
-                values = values.reshape(count, *self._shape[1:])
-                fields = {
-                    name: values[self._dtype.names[self.header.position(name)]] if self._dtype.names else values
-                    for name in names
-                }
-                yield self._batch(
-                    {name: as_column(field, self.location) for name, field in fields.items()}, start, count
-                )
+                values = self._array.rows(file, start, min(start + step, self._count))
+                own = {name: values[fields[self.header.position(name)]] if fields else values for name in names}
+                yield self._batch({name: as_column(own[name], self.location) for name in names}, start, len(values))
 
 
 class SparseFile(TypedFile):
@@ -211,8 +241,6 @@ class SparseFile(TypedFile):
     def __init__(self, location: Location, spare: float) -> None:
         super().__init__(location, spare)
         with self._open() as file, np.load(file, allow_pickle=False) as archive:
-            if not {"format", "shape"} <= set(archive.files):
-                raise unread_format(location, f"a .npz of dense arrays ({', '.join(archive.files[:5])})")
             self._count, self._width = archive["shape"].tolist()
             self._by_row = archive["format"].item() in (b"csr", "csr")
             self._bytes = sum(member.file_size for member in archive.zip.infolist())

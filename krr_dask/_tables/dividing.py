@@ -35,8 +35,8 @@ def _text_bytes(file: TableFile) -> int:
 
 
 def _weight(file: TableFile, row_bytes: float) -> float:
-    if isinstance(text := file.stored, DelimitedFile):
-        return _text_bytes(text) * (_COMPRESSION if text.compressed else 1) / _TEXT_BYTES
+    if file.parsed:
+        return _text_bytes(file) * (_COMPRESSION if file.compressed else 1) / _TEXT_BYTES
     return file.row_count() * row_bytes / _TYPED_BYTES
 
 

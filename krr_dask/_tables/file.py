@@ -14,7 +14,7 @@ import pyarrow as pa
 from krr_dask._data.location import Location
 from krr_dask._tables.names import Header
 from krr_dask._types import Array
-from krr_dask.errors import DataWarning
+from krr_dask.errors import DataWarning, InputError
 
 
 def note(message: str) -> None:
@@ -76,6 +76,10 @@ class TableFile(ABC):
     delimiter: str | None = None
     #: Columns that pandas saved from a data frame's index.
     index: Sequence[str] = ()
+    #: The number of columns, if the file has no names for them.
+    unnamed: int | None = None
+    #: Whether reading is parsing, and so too slow to repeat on each pass; and whether that is of compressed text.
+    parsed = compressed = False
 
     def __init__(self, location: Location) -> None:
         self.location = location
@@ -96,6 +100,14 @@ class TableFile(ABC):
         """Raises unless these columns can be read together."""
         for name in names:
             self.header.position(name)
+
+    def require_width(self, unnamed: int | None, other: Location) -> None:
+        """Columns that have no names can be matched with another file's only if there are as many."""
+        if unnamed and self.unnamed not in (None, unnamed):
+            raise InputError(
+                f"{self.location} has {self.unnamed:,} columns, but {other} has {unnamed:,}. Without a header, files "
+                "must have the same columns in the same order."
+            )
 
     def decodes(self, names: Sequence[str]) -> bool:
         """Whether any of these columns means something other than its stored values."""
@@ -147,6 +159,7 @@ class PartitionedFile(TableFile):
         pairs = (map(unquote, folder.split("=", 1)) for folder in folders)
         self._values = {name: value for name, value in pairs if not file.header.has(name)}
         self._file, self.delimiter, self.index = file, file.delimiter, file.index
+        self.unnamed, self.parsed, self.compressed = file.unnamed, file.parsed, file.compressed
         self.header = Header([*file.header.names, *self._values], file.location)
 
     def _value(self, name: str) -> str | None:

@@ -5,10 +5,6 @@ from fsspec.utils import infer_compression
 from krr_dask._data.location import Location
 from krr_dask.errors import InputError
 
-#: The suffixes that count as data in a folder.
-FOLDER_KINDS = {"csv": "text", "tsv": "text", "npy": "npy", "npz": "npz"} | dict.fromkeys(
-    ("parquet", "pq", "parq"), "parquet"
-)
 TEXT = ("csv", "tsv", "txt", "tab", "dat")
 NETCDF = ("nc", "nc4", "cdf", "netcdf")
 
@@ -17,6 +13,12 @@ def _by_suffix(formats: dict[str, str]) -> dict[str, str]:
     return {suffix: name for name, suffixes in formats.items() for suffix in suffixes.split()}
 
 
+#: The suffixes that count as data in any folder.
+FOLDER_KINDS = _by_suffix({"text": "csv tsv", "npy": "npy", "npz": "npz", "parquet": "parquet pq parq"})
+#: With those that count in a folder that has none of the first, beside which they are often by-products.
+KINDS = FOLDER_KINDS | _by_suffix(
+    {"libsvm": "svm libsvm svmlight", "hdf5": "h5 hdf5 hdf he5", "arrow": "feather ftr arrow arrows ipc"}
+)
 #: Never read, though some would pass for delimited text.
 FOREIGN = _by_suffix(
     {
@@ -24,23 +26,19 @@ FOREIGN = _by_suffix(
         "JSON": "json geojson",
         "JSON lines": "jsonl ndjson",
         "ARFF": "arff",
-        "LIBSVM": "svm libsvm svmlight",
         "Matrix Market": "mtx",
         "XML or HTML": "xml html htm kml",
         "a pickle": "pkl pickle",
-        "HDF5": "h5 hdf5",
-        "Arrow or Feather": "feather arrow",
     }
 )
 #: Named only if the file is not delimited text, which some programs save under these suffixes.
 LIKELY_FOREIGN = _by_suffix(
     {
         "MATLAB": "mat",
-        "HDF": "hdf he5 h5ad",
+        "AnnData": "h5ad",
         "GRIB": "grib grib2 grb grb2",
         "ORC": "orc",
         "Avro": "avro",
-        "Arrow or Feather": "ipc arrows ftr",
         "an archive, to be unpacked first": "tar tgz tbz2 txz 7z rar zarr",
         "a database": "db sqlite sqlite3 duckdb mdb accdb dbf gpkg",
         "R data": "rds rda rdata",
@@ -68,6 +66,6 @@ def is_zarr(location: Location) -> bool:
 
 def unread_format(location: Location, name: str) -> InputError:
     return InputError(
-        f"Cannot read {location}, which is {name}. Save it as CSV or Parquet; TSV, .npy, sparse .npz, Zarr and "
-        "NetCDF are read too."
+        f"Cannot read {location}, which is {name}. Save it as CSV or Parquet; TSV, LIBSVM, Arrow, .npy, "
+        ".npz, HDF5, Zarr and NetCDF are read too."
     )

@@ -17,7 +17,6 @@ from krr_dask._space.geometry import LONGITUDES
 from krr_dask._tables.binary import MATRIX, TypedFile, as_column
 from krr_dask._tables.file import Batch
 from krr_dask._tables.formats import zarr_marker
-from krr_dask._tables.listing import files_below
 from krr_dask._tables.names import Header
 from krr_dask._types import Array
 from krr_dask.errors import InputError
@@ -122,14 +121,6 @@ class GridFile(TypedFile):
         for variable in found.values():
             variable.encoding = {}
         return found
-
-    def contents(self) -> list[Location]:
-        return (
-            [self.location / name for name in sorted(files_below(self.location))] if self._marker else [self.location]
-        )
-
-    def witness(self) -> Location:
-        return self._marker or self.location
 
     def _values(self, variable: Any, name: str, slab: dict[str, slice], shape: dict[str, int]) -> Array:
         with self._reading(), _LOCK:

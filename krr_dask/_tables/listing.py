@@ -13,11 +13,13 @@ from fsspec.utils import glob_translate
 
 from krr_dask._data.location import Location
 from krr_dask._tables.file import note
-from krr_dask._tables.formats import FOLDER_KINDS, is_zarr, suffix_of
+from krr_dask._tables.formats import FOLDER_KINDS, KINDS, is_zarr, suffix_of
 from krr_dask.errors import InputError
 
 #: What lies beside data without being data.
 _PAPERS = ("md", "rst", "yaml", "yml", "html", "pdf", "py", "ipynb", "crc")
+#: The fields by which remote stores tell one version of a file from the next.
+_VERSION_FIELDS = ("size", "ETag", "etag", "generation", "LastModified", "last_modified", "mtime", "created")
 _EXPORT = "Export the table's current rows as plain Parquet."
 
 
@@ -59,7 +61,7 @@ def _matches(pattern: Location) -> list[Location]:
         paths = list(map(pattern.fs.unstrip_protocol, pattern.fs.glob(pattern.url)))
     matches = [Location(path, pattern.options) for path in paths]
     if len(matches) > 1:
-        _note_passed_over(pattern, [m.name for m in matches if m.name[:1] == "_" and suffix_of(m) in FOLDER_KINDS])
+        _note_passed_over(pattern, [m.name for m in matches if m.name[:1] == "_" and suffix_of(m) in KINDS])
         matches = [match for match in matches if match.name[:1] not in "._"]
     if not matches:
         raise InputError(f"{pattern} does not exist. In a job, a relative path starts at the job file's folder.")
@@ -93,16 +95,34 @@ def files_below(folder: Location) -> list[str]:
     return [path for path in found if path and not path.endswith("/")]
 
 
+def version_of(location: Location) -> str:
+    """Changes when a file is written, or any file of a store."""
+    try:
+        if not location.fs.isfile(location.url):
+            if location.local:
+                return str([(name, version_of(location / name)) for name in sorted(files_below(location))])
+            found = location.fs.find(location.url, detail=True)
+            return str([(name, *map(found[name].get, _VERSION_FIELDS)) for name in sorted(found)])
+        if location.local:
+            status = os.stat(location.url)
+            return f"{status.st_size} {status.st_mtime_ns} {status.st_ino}"
+        return str(list(map(location.fs.info(location.url).get, _VERSION_FIELDS)))
+    except FileNotFoundError:
+        return "gone"
+
+
 def _in_folder(folder: Location) -> list[Location]:
-    found, others = [], []
-    for path in files_below(folder):
+    found, others, paths = [], [], files_below(folder)
+    visible = [path for path in paths if not {part[:1] for part in path.split("/")} & {".", "_"}]
+    kinds = FOLDER_KINDS if any(suffix_of(folder / path) in FOLDER_KINDS for path in visible) else KINDS
+    for path in paths:
         marks, suffix = {part[:1] for part in path.split("/")}, suffix_of(folder / path)
-        if not marks & {".", "_"} and suffix in FOLDER_KINDS:
+        if not marks & {".", "_"} and suffix in kinds:
             found.append(folder / path)
         elif "." not in marks and not path.startswith("_delta_log/"):
             paper = suffix in _PAPERS or path.lower().startswith(("readme", "licen"))
-            others += [path] * (suffix in FOLDER_KINDS if "_" in marks else not paper)
-    if len({FOLDER_KINDS[suffix_of(file)] for file in found}) != 1:
+            others += [path] * (suffix in kinds if "_" in marks else not paper)
+    if len({kinds[suffix_of(file)] for file in found}) != 1:
         raise InputError(
             f"The folder {folder} must hold data files of one kind. Name them with a pattern such as '*.csv'."
         )

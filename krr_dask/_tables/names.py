@@ -13,8 +13,13 @@ MOST_COLUMNS = 20_000
 
 
 def plain_name(name: str) -> str:
-    """Letter case, and spaces against underscores, do not tell names apart."""
-    return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+    """Letter case, spaces against underscores, and the "# " of ``numpy.savetxt`` do not tell names apart."""
+    return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip().removeprefix("# ")
+
+
+def numbered_names(count: int) -> list[str]:
+    """For columns that have none."""
+    return [f"column_{number}" for number in range(1, count + 1)]
 
 
 def is_unnamed(name: str) -> bool:

@@ -21,6 +21,10 @@ def _values(cell: str) -> list[float]:
     return [float(text) for text in readings] if all(map(_NUMBER.fullmatch, readings)) else []
 
 
+def is_number(cell: str) -> bool:
+    return bool(_values(cell)) and not re.search(r"\d\s+\d", cell)
+
+
 def _numbers(cells: Row, mark: int) -> list[float]:
     return [values[mark] for values in map(_values, cells) if values]
 
@@ -29,7 +33,7 @@ def _column(rows: Sequence[Row], position: int) -> list[str]:
     return [cell for row in rows if position < len(row) and (cell := row[position].strip())]
 
 
-def _heads_numbers(row: Row, later: Sequence[Row]) -> bool:
+def heads_numbers(row: Row, later: Sequence[Row]) -> bool:
     """Whether a row has a word above a column of numbers."""
     words = (at for at, cell in enumerate(row) if cell.strip().lower() not in _GAPS and not _values(cell))
     return any(2 * len(_numbers(below := _column(later, at), 0)) > len(below) for at in words)
@@ -39,7 +43,7 @@ def lies_among_data(row: Row, earlier: Sequence[Row], later: Sequence[Row]) -> b
     """Whether an earlier row has numbers wherever this one has, which a title above a header does not."""
     numeric = [position for position, cell in enumerate(row) if _values(cell)]
     alike = (len(other) == len(row) and all(_values(other[position]) for position in numeric) for other in earlier)
-    return bool(numeric) and any(alike) and not _heads_numbers(row, later)
+    return bool(numeric) and any(alike) and not heads_numbers(row, later)
 
 
 def _is_numbering(cells: Row) -> bool:
@@ -53,7 +57,7 @@ def _is_numbering(cells: Row) -> bool:
 def is_data(row: Row, later: Sequence[Row]) -> bool:
     """Whether a row holds numbers, and every cell of it would pass for one of those below it."""
     numeric = [cell.strip() for cell in row if _values(cell)]
-    if not numeric or not later or _is_numbering(numeric) or _heads_numbers(row, later):
+    if not numeric or not later or _is_numbering(numeric) or heads_numbers(row, later):
         return False
     for position, cell in enumerate(map(str.strip, row)):
         below = _column(later, position)
@@ -65,6 +69,25 @@ def is_data(row: Row, later: Sequence[Row]) -> bool:
         elif cell.lower() not in _GAPS and cell not in below and 2 * len(set(below)) < len(below):
             return False
     return True
+
+
+def counts_from_zero(row: Row) -> bool:
+    """As pandas names the columns of a frame that has no names."""
+    return len(row) > 2 and [cell.strip() for cell in row] == list(map(str, range(len(row))))
+
+
+def may_be_data(row: Row, later: Sequence[Row]) -> bool:
+    """Whether nothing in a row marks it as names, though ``is_data`` may not be sure of it."""
+    numeric = [at for at, cell in enumerate(row) if _values(cell)]
+    if not numeric:
+        others = [other for other in later if other != row]
+        return bool(others) and all(cell.strip() in _column(others, at) for at, cell in enumerate(row))
+    if heads_numbers(row, later):
+        return False
+    cells = [row[at].strip() for at in numeric]
+    if not (all(map(str.isdigit, cells)) and _is_numbering(cells)):
+        return True
+    return bool(later) and all(cell.isdigit() for at in numeric for cell in _column(later, at))
 
 
 def _adds_up(cell: str, above: list[str], complete: bool) -> bool:

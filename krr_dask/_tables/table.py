@@ -3,79 +3,25 @@
 import copy
 import hashlib
 import itertools
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 
 import psutil
 
 from krr_dask._data.location import Location
-from krr_dask._tables import formats
-from krr_dask._tables.binary import NpyFile, ParquetFile, SparseFile
-from krr_dask._tables.delimited import DelimitedFile
+from krr_dask._tables.dialect import Dialect
 from krr_dask._tables.file import Batch, Extent, PartitionedFile, TableFile
-from krr_dask._tables.grid import GridFile
-from krr_dask._tables.listing import files_below, input_files
-from krr_dask._tables.zarr_file import ZarrFile
+from krr_dask._tables.libsvm import LibsvmFile, Numbering, numbering_of
+from krr_dask._tables.listing import input_files, version_of
+from krr_dask._tables.opening import Opener
 from krr_dask._types import Stream
 from krr_dask.errors import InputError
 
-_TYPED: dict[str, Callable[[Location, float], TableFile]] = {"parquet": ParquetFile, "npy": NpyFile, "npz": SparseFile}
-#: The fields by which remote stores tell one version of a file from the next.
-_VERSION_FIELDS = ("size", "ETag", "etag", "generation", "LastModified", "last_modified", "mtime", "created")
 #: Files share a task once there are twice this many.
 _DIGEST_TASKS = 256
 
 
 class ChangedError(InputError):
     """An input file is no longer the one that was opened."""
-
-
-@dataclass(frozen=True)
-class Dialect:
-    """What a user may say about text that cannot be told from the file. None means to work it out."""
-
-    encoding: str = "utf-8"
-    delimiter: str | None = None
-    decimal: str | None = None
-    date_format: str | None = None
-    na_values: Sequence[str] = ()
-
-
-def _open(location: Location, wanted: Sequence[str], dialect: Dialect, spare: float, grids: bool) -> TableFile:
-    suffix = formats.suffix_of(location)
-    if typed := _TYPED.get(formats.FOLDER_KINDS.get(suffix, "")):
-        return typed(location, spare)
-    if suffix in formats.FOREIGN:
-        raise formats.unread_format(location, formats.FOREIGN[suffix])
-    if suffix not in formats.TEXT and formats.is_zarr(location):
-        store = ZarrFile(location, spare)
-        grid = GridFile(location, spare, wanted) if grids and store.is_grid else None
-        return grid if grid and len(grid.sizes) > 1 else store
-    try:
-        return DelimitedFile(location, wanted, dialect.delimiter, dialect.encoding)
-    except InputError as error:
-        if suffix in formats.NETCDF:
-            return GridFile(location, spare, wanted)
-        if suffix in formats.LIKELY_FOREIGN:
-            raise formats.unread_format(location, formats.LIKELY_FOREIGN[suffix]) from error
-        raise
-
-
-def _version(location: Location) -> str:
-    """Changes when a file is written, or any file of a store."""
-    try:
-        if not location.fs.isfile(location.url):
-            if location.local:
-                return str([(name, _version(location / name)) for name in sorted(files_below(location))])
-            found = location.fs.find(location.url, detail=True)
-            return str([(name, *map(found[name].get, _VERSION_FIELDS)) for name in sorted(found)])
-        if location.local:
-            status = os.stat(location.url)
-            return f"{status.st_size} {status.st_mtime_ns} {status.st_ino}"
-        return str(list(map(location.fs.info(location.url).get, _VERSION_FIELDS)))
-    except FileNotFoundError:
-        return "gone"
 
 
 def _file_digests(witness: "Table", contents: list[Location]) -> list[str]:
@@ -97,17 +43,20 @@ class Table:
         dialect: Dialect,
         spare: float | None = None,
         grids: bool = True,
+        features: Sequence[str] = (),
     ) -> None:
         """``spare`` is the memory that reading may take; by default, what the machine has free.
 
-        Without ``grids``, a Zarr array of two dimensions is a matrix of rows whatever its coordinates.
+        Without ``grids``, a Zarr array of two dimensions is a matrix of rows whatever its coordinates. So it is if
+        ``features`` are given, and none is a coordinate.
         """
         self.location, self.dialect = location, dialect
         spare = psutil.virtual_memory().available / 2 if spare is None else spare
+        opener = Opener(wanted, dialect, spare, grids, features)
         try:
             #: Taken before a byte is read, so that no change goes unseen.
-            self.versions = {member: _version(member) for member in input_files(location)}
-            self.files = [_open(member, wanted, dialect, spare, grids) for member in self.versions]
+            self.versions = {member: version_of(member) for member in input_files(location)}
+            self.files = list(map(opener.open, self.versions))
         except OSError as error:
             raise InputError(f"Cannot read {location}: {error}.") from error
         for number, file in enumerate(self.files):
@@ -115,6 +64,23 @@ class Table:
                 self.files[number] = PartitionedFile(file, folders)
         self.header = self.files[0].header
         self._witnessed = dict(self.versions)
+        #: The number of columns, if they are known only by their positions.
+        self.unnamed = self.files[0].unnamed
+        for file in self.files:
+            file.require_width(self.unnamed, self.files[0].location)
+        #: Of the features, in LIBSVM.
+        self.numbering = numbering_of(self._libsvm) if self._libsvm else None
+        if self.numbering:
+            self.number_as(self.numbering)
+
+    @property
+    def _libsvm(self) -> list[LibsvmFile]:
+        return [file.stored for file in self.files if isinstance(file.stored, LibsvmFile)]
+
+    def number_as(self, numbering: Numbering) -> None:
+        for file in self._libsvm:
+            file.number_as(numbering)
+            self.numbering = numbering
 
     def narrowed(self, pieces: Sequence[tuple[int, Extent | None]]) -> "Table":
         """These files, or extents of them, as a table that is small enough to send with a task."""
@@ -122,7 +88,7 @@ class Table:
         part.files = [self.files[at] if extent is None else self.files[at].cut(extent) for at, extent in pieces]
         for file in part.files:
             if file.location not in self._witnessed:
-                self._witnessed[file.location] = _version(file.location)
+                self._witnessed[file.location] = version_of(file.location)
         part.versions = part._witnessed = {file.location: self._witnessed[file.location] for file in part.files}
         return part
 
@@ -142,7 +108,7 @@ class Table:
     def require_unchanged(self, files: Sequence[TableFile] | None = None) -> None:
         """Raises if a file was written since the table was opened. ``batches`` checks this as it goes."""
         for file in files or self.files:
-            if _version(file.location) != self.versions[file.location]:
+            if version_of(file.location) != self.versions[file.location]:
                 raise ChangedError(f"{file.location} changed while it was being read. Run again once it is complete.")
 
     def alphabetical(self) -> list[TableFile]:

@@ -192,6 +192,7 @@ def _write_zarr(location: Location, tables: Iterable[Any]) -> None:
                     shape=(0,),
                     chunks=(min(max(len(table), 1), 1 << 16),),
                     dtype=dtype,
+                    dimension_names=["row"],  # without which xarray opens no array
                     config={"write_empty_chunks": True},
                 )
             arrays[name].append(values)

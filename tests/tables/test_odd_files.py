@@ -106,7 +106,6 @@ FOREIGN = {
     "a.mat": ("MATLAB", lambda path: scipy.io.savemat(path, {"X": np.eye(3)})),
     "a.orc": ("ORC", lambda path: houses().to_orc(path)),
     "a.tar.gz": ("an archive", archive),
-    "a.npz": ("dense arrays (X)", lambda path: np.savez(path, X=np.eye(3))),
     "a.arff": ("ARFF", lambda path: path.write_text("@relation a\n@data\n1,2\n")),
     "a.ndjson.gz": ("JSON lines", lambda path: houses()[["area"]].to_json(path, orient="records", lines=True)),
 }

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from krr_dask._runtime.budget import parse_memory
 from krr_dask._settings import Checked, Count, Search, Settings
-from krr_dask._tables.table import Dialect
+from krr_dask._tables.dialect import Dialect
 
 
 def _text(value: Any) -> Any:
@@ -71,10 +71,13 @@ class TextFormat(Checked):
     decimal: Literal[".", ","] | None = None
     date_format: str | None = None
     na_values: Names = []
+    header: bool = True
+    format: Literal["libsvm"] | None = None
 
     @property
     def dialect(self) -> Dialect:
-        return Dialect(self.encoding, self.delimiter, self.decimal, self.date_format, tuple(self.na_values))
+        conventions = self.encoding, self.delimiter, self.decimal, self.date_format, tuple(self.na_values)
+        return Dialect(*conventions, self.header, self.format)
 
 
 class DataKeys(TextFormat):

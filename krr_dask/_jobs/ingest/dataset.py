@@ -1,5 +1,6 @@
 """Ingested blocks as training and test rows, coded by what the training rows alone hold."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -69,6 +70,8 @@ def _typed_labels(labels: list[str]) -> Array:
     """Labels that are all numbers, or all true and false, get that type back."""
     if set(labels) <= {"true", "false"}:
         return np.array(labels) == "true"
+    if all(re.fullmatch(r"-?\d\.\d{18}e[-+]\d+", label) for label in labels):  # as numpy.savetxt writes any number
+        labels = [repr(float(label)).removesuffix(".0") for label in labels]
     for kind in (int, float):
         try:
             if all(str(kind(label)) == label or kind is float and label == f"{float(label):g}" for label in labels):

@@ -1,11 +1,14 @@
 """Choosing how a job's input is parsed."""
 
+from dataclasses import replace
+
 from krr_dask._data.location import Location
 from krr_dask._jobs.ingest.ingested import Ingested
 from krr_dask._jobs.ingest.parallel import parse_in_tasks
 from krr_dask._jobs.ingest.source import Source
 from krr_dask._jobs.ingest.staging import stage_in_turn
 from krr_dask._runtime.context import Context
+from krr_dask._tables.positions import Positions
 from krr_dask.errors import InputError
 
 
@@ -33,4 +36,4 @@ def ingest(context: Context, source: Source, folder: Location, like: Ingested | 
         data = data or stage_in_turn(context, source, folder, like)
     if not data.blocks:
         raise _no_rows(source, data.counts.dropped)
-    return data
+    return replace(data, conventions=data.conventions | Positions.of(source.table, source.targets).to_conventions())

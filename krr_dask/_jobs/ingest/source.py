@@ -13,12 +13,13 @@ from krr_dask._jobs.config.schema import DataKeys
 from krr_dask._jobs.ingest.layout import Layout
 from krr_dask._jobs.ingest.remarks import is_identifier, remarks
 from krr_dask._jobs.ingest.sample import Sample
+from krr_dask._tables.array_group import ArrayGroup
 from krr_dask._tables.binary import MATRIX
 from krr_dask._tables.cells import CellReader, Known
 from krr_dask._tables.coding import Column
 from krr_dask._tables.file import Batch, note
-from krr_dask._tables.grid import GridFile
 from krr_dask._tables.names import is_unnamed
+from krr_dask._tables.positions import match_positions
 from krr_dask._tables.table import Table
 from krr_dask._tables.zarr_file import ZarrFile
 from krr_dask._types import Stream
@@ -43,10 +44,9 @@ class Source:
         """``like`` is the training source, whose columns a test file must have. ``spare`` is as for ``Table``."""
         self.keys, self._classifies, self._is_test = keys, classifies, like is not None
         named = [] if targets is not None else keys.target
-        self.table = Table(table, named or keys.features, keys.dialect, spare, grids=targets is None)
-        if isinstance(file := self.table.files[0], GridFile) and file.may_be_matrices(keys.features):
-            self.table = Table(table, named, keys.dialect, spare, grids=False)
-        self._apart = None if targets is None else Table(targets, [], keys.dialect, spare, grids=False)
+        self.table = Table(table, named or keys.features, keys.dialect, spare, targets is None, keys.features)
+        plain = replace(keys.dialect, format=None)
+        self._apart = None if targets is None else Table(targets, [], plain, spare, grids=False)
         header = self.table.header
         if named and header.names == [MATRIX] and named != [MATRIX]:
             raise InputError(
@@ -63,6 +63,7 @@ class Source:
         if like is not None:
             self.features: list[str] = like.features
             self._categorical: set[str] = like._categorical
+            match_positions(self.table, like.table)
         else:
             self._categorical = set(header.matching(keys.categorical, "categorical column"))
             self.features = self._chosen_features()
@@ -115,7 +116,7 @@ class Source:
             raise InputError(f"{leaked.pop()!r} is both a target and a feature. Remove it from data.features.")
         if keys.features:
             features = header.matching(keys.features, "feature column")
-        elif isinstance(file := self.table.files[0], ZarrFile) and file.has_matrix():
+        elif isinstance(file := self.table.files[0], ArrayGroup) and file.has_matrix():
             features = header.matching([MATRIX], "array")
             if others := [name for name in header.names if name not in {*features, *roles, *keys.exclude}]:
                 note(
@@ -130,7 +131,7 @@ class Source:
         assert self._apart is not None
         return InputError(
             f"{self.table.location} and {self._apart.location} have different numbers of rows{counts}. Give one "
-            "target for each row."
+            f"target for each row{', and a header to both files or neither' * self.reads_text}."
         )
 
     def order_is_free(self) -> bool:

@@ -47,7 +47,7 @@ def _stride(file: TableFile, names: list[str]) -> float:
 
 def is_worth_leaving(source: Source, layout: Layout, folder: Location) -> bool:
     """Whether the input is typed, can be entered anywhere, and would make a large copy."""
-    if source.reads_text:
+    if any(file.parsed for table in source.tables for file in table.files):
         return False
     if source.table.row_count() * layout.row_bytes < min(_LARGE_COPY_BYTES, folder.free_bytes()):
         return False

@@ -24,9 +24,11 @@ from krr_dask._runtime.context import Context, digest
 from krr_dask._runtime.opening import open_context
 from krr_dask._storage.manifest import Interface, Manifest
 from krr_dask._storage.model_reading import coefficient_bytes, open_model
+from krr_dask._tables.dialect import Dialect
 from krr_dask._tables.grid import GridFile, xarray_for
 from krr_dask._tables.grid_writer import Grid
-from krr_dask._tables.table import Dialect, Table
+from krr_dask._tables.positions import Positions
+from krr_dask._tables.table import Table
 from krr_dask._tables.writers import fits_one_file, output_format, write_tables
 from krr_dask._types import Array
 from krr_dask.errors import BudgetError, InputError
@@ -132,6 +134,8 @@ def _open_table(
     coding = named_coding(interface)
     wanted = [column.name for column in coding.columns] if coding else keep
     grids = coding is not None and not any(column.kind == "vector" for column in coding.columns)
+    if dialect.header is None and not Positions.from_conventions(coding.conventions if coding else {}).columns:
+        dialect = replace(dialect, header=True)
     table = Table(source, wanted, replace(dialect, na_values=coding.na_values if coding else ()), memory, grids)
     if any(output.holds(file.location) for file in table.files):
         raise InputError(f"The output {output} is the input. Choose another name.")
@@ -178,7 +182,7 @@ def predict_file(
         if kind == "parquet":
             prediction.require_one_file(memory)
         grid = prediction.grid(output, kind, memory)
-        text_format = counted(asdict(dialect), asdict(Dialect()), TEXT_KEYS)
+        text_format = counted(asdict(replace(dialect, header=not table.unnamed)), asdict(Dialect()), TEXT_KEYS)
         key = digest(
             manifest.generation,
             table.fingerprint(prediction.names),

@@ -9,6 +9,7 @@ from krr_dask._tables.binary import MATRIX
 from krr_dask._tables.cells import note
 from krr_dask._tables.coding import Coding, Column
 from krr_dask._tables.names import is_unnamed
+from krr_dask._tables.positions import Positions
 from krr_dask._tables.table import Table
 from krr_dask.errors import InputError
 
@@ -44,24 +45,100 @@ def _by_name(coding: Coding, table: Table) -> Coding:
     return coding
 
 
+def _listed(names: list[str]) -> str:
+    return ", ".join(map(repr, names[:8])) + ", ..." * (len(names) > 8)
+
+
+def _free_names(table: Table, keep: list[str]) -> list[str]:
+    return [name for name in table.header.names if name not in keep and not is_unnamed(name)]
+
+
 def _by_position(features: int, table: Table, keep: list[str]) -> Coding:
-    names = [name for name in table.header.names if name not in keep and not is_unnamed(name)]
+    names = _free_names(table, keep)
     if len(names) not in (1, features):
         raise InputError(
             f"The model was fitted on {features} unnamed features, but {table.location} has {len(names)} columns. "
             "Give just the features, in order, and name any others with --keep."
         )
-    listed = ", ".join(map(repr, names[:8])) + ", ..." * (len(names) > 8)
-    note(f"The model was fitted without column names, so the file's columns are taken in order: {listed}.")
+    if not table.unnamed:
+        note(f"The model was fitted without column names, so the file's columns are taken in order: {_listed(names)}.")
     return Coding([Column(name, "number", features // len(names)) for name in names])
+
+
+def _renamed(coding: Coding, names: dict[str, str]) -> Coding:
+    """``names`` are the file's for the model's."""
+    columns = [replace(column, name=names[column.name]) for column in coding.columns]
+    dates = {f"date {own}": f"date {other}" for own, other in names.items()}
+    kept = {key: value for key, value in coding.conventions.items() if key in dates or not key.startswith("date ")}
+    return replace(coding, columns=columns, conventions={dates.get(key, key): value for key, value in kept.items()})
+
+
+def _like_training_file(coding: Coding, trained: Positions, table: Table, keep: list[str]) -> Coding:
+    """For a model whose file had no header. The number of columns tells which of that file's are here."""
+    features, every = [column.name for column in coding.columns], _free_names(table, [])
+    layouts = trained.layouts(features)
+    readings = [
+        dict(zip(layouts[len(names)], names, strict=True))
+        for names in (every, _free_names(table, keep))
+        if len(names) in layouts
+    ]
+    if not readings:
+        raise InputError(
+            f"{table.location} has {len(every):,} columns, but the model was fitted on a file of {trained.columns:,} "
+            "with no header. Give the same columns in the same order, with or without the target, or just the "
+            f"{len(coding.columns):,} features. Name any others with --keep."
+        )
+    names = readings[0]
+    if readings[-1] != names and (doubtful := [names[name] for name in features if names[name] in keep]):
+        raise InputError(
+            f"Cannot tell whether {doubtful[0]!r} in {table.location} is a feature, or just a column to keep. Give the "
+            "file a header, with the features named as in training: column_1, column_2, ..."
+        )
+    if any(names[name] != name for name in features):
+        note(
+            f"The columns {_listed([names[name] for name in features])} of {table.location} are taken for the "
+            f"training file's {_listed(features)}."
+        )
+    return _renamed(coding, names)
+
+
+def _in_model_order(coding: Coding, features: int, table: Table, keep: list[str]) -> Coding:
+    """For a file with no header, and a model that has names."""
+    own, names = [column.name for column in coding.columns], _free_names(table, keep)
+    if [column.kind for column in coding.columns] == ["vector"]:
+        return replace(coding, columns=_by_position(features, table, keep).columns)
+    if len(names) != len(own):
+        raise InputError(
+            f"{table.location} has {len(names):,} columns and no header, but the model has {len(own):,} features: "
+            f"{_listed(own)}. Give just those, in that order, and name any others with --keep; or add a header."
+        )
+    note(f"{table.location} has no header, so its columns are taken in the model's order: {_listed(own)}.")
+    return _renamed(coding, dict(zip(own, names, strict=True)))
+
+
+def _number_features(table: Table, trained: Positions, features: int) -> None:
+    """The indices in a LIBSVM file need not reach the model's first feature, or its last."""
+    if (own := table.numbering) is None:
+        return
+    if trained.first_index is None and own.first and own.width < features:
+        note(f"{table.location} has neither the index 0 nor {features:,}, and is taken to number its features from 1.")
+    first = own.first if trained.first_index is None else trained.first_index
+    table.number_as(own._replace(first=first, width=features, dense=own.dense and features <= 2 * own.width))
 
 
 def match_columns(coding: Coding | None, features: int, table: Table, keep: list[str]) -> Coding:
     """By name where the model and the file both have names, and by position only where one has none."""
-    matrix = [Column(MATRIX, "vector", features)]
+    matrix, trained = (
+        [Column(MATRIX, "vector", features)],
+        Positions.from_conventions(coding.conventions if coding else {}),
+    )
+    _number_features(table, trained, features)
     if coding is None:
         return Coding(matrix) if _has_matrix(table) else _by_position(features, table, keep)
-    if coding.texts or all(table.header.has(column.name) for column in coding.columns) or not _has_matrix(table):
-        return _by_name(coding, table)
-    note(f"{table.location} holds a matrix without column names, so its columns are taken in the model's order.")
-    return replace(coding, columns=matrix)
+    named = all(table.header.has(column.name) for column in coding.columns)
+    if not (named or coding.texts) and _has_matrix(table):
+        note(f"{table.location} holds a matrix without column names, so its columns are taken in the model's order.")
+        return replace(coding, columns=matrix)
+    if trained.columns and (table.unnamed or not any(table.header.has(column.name) for column in coding.columns)):
+        return _like_training_file(coding, trained, table, keep)
+    return _in_model_order(coding, features, table, keep) if table.unnamed and not named else _by_name(coding, table)

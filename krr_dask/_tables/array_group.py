@@ -1,0 +1,148 @@
+"""Files of named arrays, each of which is a column or a matrix with a row for each of the table's."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from krr_dask._data.arrays import BLOCK_BYTES
+from krr_dask._data.location import Location
+from krr_dask._data.sizes import size_text
+from krr_dask._data.zarr_input import decoded
+from krr_dask._tables.binary import MATRIX, TypedFile, as_column
+from krr_dask._tables.file import Batch
+from krr_dask._tables.names import Header
+from krr_dask._types import Array
+from krr_dask.errors import BudgetError, InputError
+
+#: Gives an array's rows from one to another.
+Read = Callable[[int, int], Array]
+
+
+@dataclass(frozen=True)
+class Member:
+    """One array, without its values."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    #: The shape of the pieces that are decoded whole.
+    chunks: tuple[int, ...]
+    #: The attributes by which xarray would change the stored numbers.
+    encoding: dict[str, Any]
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
+
+    @property
+    def decoding_bytes(self) -> int:
+        """A chunk, beside its stored bytes."""
+        return 2 * math.prod(self.chunks) * self.dtype.itemsize
+
+
+def _pieces(member: Member, read: Read, skip: int, step: int, most_rows: int) -> Iterator[Array]:
+    """Pieces of ``step`` rows. A chunk of more than ``most_rows`` is decoded again for each such stretch."""
+    span, waiting = min(member.chunks[0] * -(-step // member.chunks[0]), most_rows), list[Array]()
+    for start in range(skip - skip % span, member.shape[0], span) if skip < member.shape[0] else ():
+        rows = read(max(start, skip), min(start + span, member.shape[0]))
+        while len(rows) >= (wanted := step - sum(map(len, waiting))):
+            yield np.concatenate([*waiting, rows[:wanted]])
+            waiting, rows = [], rows[wanted:]
+        waiting.append(rows.copy())
+        del rows
+    if any(map(len, waiting)):
+        yield np.concatenate(waiting)
+
+
+class ArrayGroup(TypedFile):
+    """The fields of an array of records are columns of their own."""
+
+    def __init__(self, location: Location, spare: float) -> None:
+        super().__init__(location, spare)
+        with self._reading():
+            self._members = {key: member for key, member in self._listed().items() if member.shape}
+        if not self._members:
+            raise InputError(f"{location} holds no arrays.")
+        self._columns: list[tuple[str, Any]] = [
+            (key, field) for key, member in self._members.items() for field in member.dtype.names or [None]
+        ]
+        alone = len(self._members) == 1
+        names = [key if field is None else field if alone else f"{key}/{field}" for key, field in self._columns]
+        self.header, self._checked = Header(names, location), set[str]()
+        self._count = self._members.get(MATRIX, next(iter(self._members.values()))).shape[0]
+
+    @abstractmethod
+    def _listed(self) -> Mapping[str, Member]: ...
+
+    @abstractmethod
+    def _opened(self, keys: Sequence[str]) -> AbstractContextManager[list[Read]]: ...
+
+    def _named(self, names: Sequence[str]) -> dict[str, Member]:
+        """The arrays that hold these columns."""
+        keys = (self._columns[self.header.position(name)][0] for name in names)
+        return {key: self._members[key] for key in keys}
+
+    def has_matrix(self) -> bool:
+        """Whether one array is meant to be all the features. A plain x is a coordinate like any other."""
+        if not self.header.has(MATRIX):
+            return False
+        return any(key == MATRIX or len(member.shape) > 1 for key, member in self._named([MATRIX]).items())
+
+    def entry_rows(self, names: Sequence[str]) -> Sequence[int]:
+        return range(0, self._count, max((member.chunks[0] for member in self._named(names).values()), default=1))
+
+    def held_bytes(self, names: Sequence[str]) -> float:
+        """A row of chunks, while it is decoded and as it waits."""
+        return sum(2 * own.chunks[0] * own.row_bytes + own.decoding_bytes for own in self._named(names).values())
+
+    def decodes(self, names: Sequence[str]) -> bool:
+        return any(member.encoding for member in self._named(names).values())
+
+    def require(self, names: Sequence[str]) -> None:
+        members = self._named(names)
+        if len({member.shape[0] for member in members.values()}) > 1:
+            lengths = ", ".join(f"{key} has {member.shape[0]:,}" for key, member in members.items())
+            raise InputError(
+                f"The arrays in {self.location} must have the same number of rows, but {lengths}. Leave out those "
+                "that are not columns with data.exclude, and save a matrix with a row for each case."
+            )
+        for key, member in members.items():
+            self._count = member.shape[0]
+            if key not in self._checked:
+                with self._reading():
+                    self._check(key, f"{key} in {self.location}")
+                self._checked.add(key)
+
+    def _check(self, key: str, place: str) -> None:
+        """Raises if an array cannot be read, and warns if it may not be what was saved."""
+        if (needed := self._members[key].decoding_bytes) > self._spare:
+            raise BudgetError(
+                f"Decoding one chunk of {place}, of shape {self._members[key].chunks}, takes {size_text(needed)}, but "
+                f"the memory limit leaves {size_text(self._spare)}. Raise the limit, or save it in chunks of "
+                "fewer rows."
+            )
+
+    def _column(self, name: str, pieces: dict[str, Array]) -> Any:
+        (key, field), place = self._columns[self.header.position(name)], f"{name} in {self.location}"
+        values = decoded(pieces[key], self._members[key].encoding, place) if field is None else pieces[key][field]
+        if values.dtype.kind in "SO" and values.ndim == 1 and isinstance(values[0], bytes):
+            values = np.char.decode(values.astype(bytes), "utf-8")
+        return as_column(values, place)
+
+    def batches(self, names: Sequence[str], skip: int, rows: int) -> Iterator[Batch]:
+        self.require(names)
+        members = self._named(names)
+        width = sum(math.prod(own.shape[1:]) * len(own.dtype.names or [None]) for own in members.values())
+        step = int(np.clip(BLOCK_BYTES // max(8 * width, 1), 16, rows))
+        most_rows = max(step, int(self._room // max(sum(own.row_bytes for own in members.values()), 1)))
+        with self._reading(), self._opened(list(members)) as reads:
+            streams = [_pieces(*pair, skip, step, most_rows) for pair in zip(members.values(), reads, strict=True)]
+            for number, pieces in enumerate(zip(*streams, strict=True)):
+                by_key = dict(zip(members, pieces, strict=True))
+                yield self._batch(
+                    {name: self._column(name, by_key) for name in names}, skip + number * step, len(pieces[0])
+                )

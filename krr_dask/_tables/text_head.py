@@ -1,0 +1,229 @@
+"""What the first lines of a text show: its separator, its columns' names, and the line on which its rows begin."""
+
+import csv
+import itertools
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from krr_dask._tables.dialect import Dialect
+from krr_dask._tables.file import note
+from krr_dask._tables.names import numbered_names, plain_name
+from krr_dask._tables.odd_rows import counts_from_zero, heads_numbers, is_data, is_number, lies_among_data, may_be_data
+from krr_dask.errors import InputError
+
+#: The header must lie within this many lines.
+HEAD_LINES = 100
+_DELIMITERS = (",", ";", "\t", "|")
+#: Stands for any run of spaces and tabs.
+_RUNS = ""
+_WORD = re.compile(rb'(?:"[^"]*"|\S)+')
+_COMMENT = re.compile(rb"^#(?: .*)?$", re.MULTILINE)
+_NO_HEADER = "data.header: false in a job, or --no-header for predict"
+
+
+@dataclass(frozen=True)
+class Head:
+    delimiter: str
+    #: The number of lines above the first row.
+    lines: int
+    names: list[str]
+    #: The first rows, without the empty ones.
+    rows: list[list[str]]
+    #: Whether the cells lie between runs of spaces, which ``plain`` makes into the delimiter.
+    aligned: bool = False
+    #: Whether a line that starts with "# " is a comment, and whether the names are just the columns' numbers.
+    comments: bool = False
+    numbered: bool = False
+
+    def plain(self, block: bytes) -> bytes:
+        """The same lines as plain delimited text."""
+        block = _COMMENT.sub(b"", block) if self.comments and b"#" in block else block
+        return _tabbed(block) if self.aligned else block
+
+    def finds(self, wanted: Sequence[str]) -> bool:
+        return bool(set(map(plain_name, wanted)) & set(map(plain_name, self.names)))
+
+
+def _tabbed(block: bytes) -> bytes:
+    cells = _WORD.findall if b'"' in block else bytes.split
+    return b"\n".join([b"\t".join(cells(line)) for line in block.split(b"\n")])
+
+
+def split_lines(lines: list[str], delimiter: str) -> list[tuple[int, list[str]]]:
+    """Each row with the line that it ends on, as far as the lines can be parsed."""
+    if delimiter == _RUNS:
+        lines, delimiter = [_tabbed(line.encode()).decode() for line in lines], "\t"
+    reader, rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " "), []
+    try:
+        for row in reader:
+            rows.append((reader.line_num, row))
+    except csv.Error:
+        return rows
+    return rows
+
+
+def _filled(lines: list[str], delimiter: str) -> list[list[str]]:
+    return [row for _, row in split_lines(lines, delimiter) if "".join(row).strip()]
+
+
+def _usual_width(rows: list[list[str]]) -> int:
+    return Counter(map(len, rows)).most_common(1)[0][0] if rows else 0
+
+
+def _head(delimiter: str, line: int, names: list[str], rows: list[list[str]]) -> Head:
+    return Head(delimiter or "\t", line, names, rows, aligned=delimiter == _RUNS, comments=delimiter == _RUNS)
+
+
+def _named(lines: list[str], wanted: Sequence[str], delimiters: Sequence[str]) -> Head | None:
+    """The likeliest header, which is the first row that holds the wanted names."""
+    targets, best = set(map(plain_name, wanted)), None
+    for delimiter in delimiters:
+        numbered = split_lines(lines, delimiter)
+        rows = [row for _, row in numbered]
+        widths = [sum(bool(cell.strip()) for cell in row) for row in rows]
+        usual = _usual_width([row for row in rows if row])
+        for number, (line, row) in enumerate(numbered):
+            # A title may be the target's name on its own, and a note may be "target, name".
+            width = max(widths[number:])
+            full = 2 * widths[number] > width
+            if delimiter == _RUNS:  # any sentence has cells, but a header lacks at most that of the rows' names
+                width, full = usual, usual - 1 <= len(row) <= usual
+            found = len(targets.intersection(plain_name(cell) for cell in row if cell.strip())) * full
+            if found and lies_among_data(row, rows[:number], rows[number + 1 :]):
+                found = 0  # a value that happens to equal a name
+            rank = found, full and width > 1, width, bool(found) and delimiter == _RUNS and len(row) == usual, -number
+            if best is None or rank > best[0]:
+                later = [later for later in rows[number + 1 :] if "".join(later).strip()]
+                best = rank, _head(delimiter, line, row, later)
+    return best[1] if best else None
+
+
+def _comment_lines(lines: list[str]) -> int:
+    """How many lines on top are comments or empty. Values such as #12 are told from them by going on below."""
+    count = sum(1 for _ in itertools.takewhile(lambda line: line.startswith("#") or not line.strip(), lines))
+    if count < len(lines) and not any(re.match(r"#[^\s#]", line) for line in lines[count:]):
+        return count
+    return sum(1 for _ in itertools.takewhile(lambda line: re.match(r"#\s|\s*$", line), lines))
+
+
+def _bare(lines: list[str], delimiters: Sequence[str]) -> Head:
+    """Every line but the comments as a row, by the separator that gives the most even rows of numbers."""
+    top = _comment_lines(lines)
+    body = [line for line in lines[top:] if not line.startswith("# ")]
+
+    def rank(rows: list[list[str]]) -> tuple[bool, float, float]:
+        width = _usual_width(rows)
+        even = [row for row in rows if len(row) == width]
+        numbers = sum(is_number(cell) for row in even for cell in row[:50]) / max(min(width, 50), 1)
+        return width > 1 and 2 * len(even) > len(rows), numbers, len(even)
+
+    splits = {delimiter: _filled(body, delimiter) for delimiter in delimiters}
+    best = max(splits, key=lambda delimiter: rank(splits[delimiter]))
+    head = _head(best, top, numbered_names(_usual_width(splits[best])), splits[best])
+    return replace(head, comments=True, numbered=True)
+
+
+def _commented(lines: list[str], wanted: Sequence[str], bare: Head) -> Head | None:
+    """With the names in a comment, as ``numpy.savetxt`` writes them. They may have another separator than the rows."""
+    if not bare.rows or heads_numbers(bare.rows[0], bare.rows[1:]) or not any(map(is_number, bare.rows[0])):
+        return None
+    comments = [line.lstrip("#") for line in reversed(lines[: bare.lines]) if line.strip("#-= \t\r\n")]
+    for line, delimiter in itertools.product(comments, (*_DELIMITERS, _RUNS)):
+        for names in _filled([line], delimiter):
+            head = replace(bare, names=names, numbered=False)
+            fits = len(names) == len(bare.names) and not may_be_data(names, bare.rows)
+            if fits and (line is comments[0] or head.finds(wanted)):
+                return head
+    return None
+
+
+def _delimiters(lines: list[str], given: str | None) -> Sequence[str]:
+    """Two spaces in a row enclose an empty cell, unless they align the columns."""
+    if given != " ":
+        return (given,) if given else _DELIMITERS
+    body = lines[_comment_lines(lines) :]
+    rows = _filled(body, _RUNS)
+    return (_RUNS,) if len(set(map(len, rows))) == 1 and rows != _filled(body, " ") else (" ",)
+
+
+def _is_sound(head: Head, wanted: Sequence[str]) -> bool:
+    splits_rows = not head.rows or (_usual_width(head.rows) > 1) == (len(head.names) > 1)
+    named = head.finds(wanted) if wanted else len(head.names) > 1
+    return named and splits_rows and not is_data(head.names, head.rows)
+
+
+def _with_names(lines: list[str], wanted: Sequence[str], delimiters: Sequence[str], bare: Head) -> Head | None:
+    head = _named(lines, wanted, delimiters)
+    hashed = head and head.delimiter in " \t" and head.names[:1] == ["#"] and len(head.names) > len(bare.names)
+    if head and not hashed and _is_sound(head, wanted):
+        return head
+    if commented := _commented(lines, wanted, bare):
+        return commented
+    spaced = _named(lines, wanted, (_RUNS,)) if len(delimiters) > 1 else None
+    if spaced and len(spaced.names) > 1 and _usual_width(spaced.rows) > 1:
+        # Words such as "class 1" are one column, unless the wanted names show otherwise.
+        numeric = bare.aligned and 2 * sum(map(is_number, spaced.rows[0])) > len(spaced.rows[0])
+        return spaced if numeric or spaced.finds(wanted) else head
+    return head
+
+
+def _as_wide_as_its_rows(head: Head) -> Head:
+    names, later = head.names, head.rows
+    # A separator may end the header and not the rows, or the rows and not the header.
+    if later and not "".join(names[len(later[0]) :] + later[0][len(names) :]).strip():
+        return replace(head, names=(names + [""] * len(later[0]))[: len(later[0])])
+    if later and all(len(row) == len(names) + 1 for row in later[:-1] or later):
+        return replace(head, names=["", *names])  # R writes row names with no heading
+    return head
+
+
+def _shown(row: Sequence[str]) -> str:
+    return ", ".join(row)[:60]
+
+
+def _checked_bare(bare: Head, source: object) -> Head:
+    if not bare.rows:
+        raise InputError(f"{source} has no rows in its first {HEAD_LINES} lines, but for comments. Check its quotes.")
+    if heads_numbers(bare.rows[0], bare.rows[1:]):
+        raise InputError(
+            f"{source} is said to have no header, but line {bare.lines + 1} has words above numbers "
+            f"({_shown(bare.rows[0])}). If they are names, leave out {_NO_HEADER}; if not, mend that line."
+        )
+    return bare
+
+
+def _has_header(lines: list[str], wanted: Sequence[str], delimiters: Sequence[str], bare: Head, source: object) -> bool:
+    """For a file that is expected to have none."""
+    if bare.rows and counts_from_zero(bare.rows[0]):
+        raise InputError(
+            f"Line {bare.lines + 1} of {source} ({_shown(bare.rows[0])}) could be a row or the columns' numbers. "
+            "Say which with --header or --no-header."
+        )
+    head = _named(lines, wanted, delimiters)
+    return not bare.rows or bool(head and head.finds(wanted)) or heads_numbers(bare.rows[0], bare.rows[1:])
+
+
+def read_head(lines: list[str], wanted: Sequence[str], dialect: Dialect, source: object) -> Head:
+    """``wanted`` are names that the header is expected to hold."""
+    delimiters = _delimiters(lines, dialect.delimiter)
+    # On a tie the comma comes late, since it may be a decimal mark.
+    bare = _bare(lines, delimiters if dialect.delimiter else (*reversed(delimiters), _RUNS))
+    if not (_has_header(lines, wanted, delimiters, bare, source) if dialect.header is None else dialect.header):
+        return _checked_bare(bare, source)
+    if (head := _with_names(lines, wanted, delimiters, bare)) is None:
+        raise InputError(f"Cannot find a header in the first {HEAD_LINES} lines of {source}. Check its quotes.")
+    if bare.finds(wanted) and not head.finds(wanted) and not heads_numbers(bare.rows[0], bare.rows[1:]):
+        head = replace(bare, lines=bare.lines + 1, names=bare.rows[0])
+    if head.numbered or is_data(head.names, head.rows):
+        raise InputError(
+            f"{source} has no header: line {head.lines} holds values like those below it ({_shown(head.names)}). "
+            f"Add a first line with the columns' names, or call them column_1, column_2, ... with {_NO_HEADER}."
+        )
+    if may_be_data(head.names, head.rows):
+        note(
+            f"Line {head.lines} of {source} is taken for the columns' names, though it could be a row "
+            f"({_shown(head.names)}). If it is one, say so with {_NO_HEADER}."
+        )
+    return _as_wide_as_its_rows(head)
