@@ -19,7 +19,7 @@ from krr_dask._tiles.base import spans
 from krr_dask._types import Array
 
 #: Neighbours by the dimension, and the fewest that are worth having.
-_COUNTS, _FEWEST = {1: 12, 2: 30, 3: 48}, 10
+_COUNTS, _FEWEST = {1: 12, 2: 30, 3: 96}, 10
 #: Penalties share factors when there are more than this many.
 _MOST_FACTORS = 10
 #: The rows from which a kernel's numerical rank is judged.
@@ -63,7 +63,9 @@ def _prefers_low_rank(target: Target, geometry: Geometry) -> bool:
     matrix = target.kernel.tile(X[order], X[order]).matrix() * np.outer(scale[order], scale[order])
     least = max(target.shifts.min() * len(index) / target.rows.count, 1e-12 * matrix.max())
     left = shifted_cholesky(matrix, least, 1).diagonal()[len(index) // 2 :] ** 2
-    if len(geometry.columns) <= MOST_DIMENSIONS:  # half of the sample explains the rest, as for a wide and smooth kernel
+    if (
+        len(geometry.columns) <= MOST_DIMENSIONS
+    ):  # half of the sample explains the rest, as for a wide and smooth kernel
         return bool(np.median(left) < 4 * least)
     # Neighbours gain where the penalty is far below what a low rank leaves, and some rows lie much closer than others.
     unevenness = np.log(left.mean()) - np.log(left).mean()
@@ -94,11 +96,14 @@ class Neighbors(Preconditioner):
         if (
             not asked
             and dimensions > MOST_DIMENSIONS
-            and not (geometry.roughness <= 3 and geometry.has_one_metric and dimensions <= MOST_DIMENSIONS2)
+            and not (geometry.roughness <= 3 and geometry.has_one_metric and dimensions <= 32)
         ):
             return None
         factors = shape.work.penalties * (shape.targets if isinstance(request.settings.penalty, list) else 1)
-        factors, rank = min(factors, _MOST_FACTORS), int(min(n / 8, 4 * math.sqrt(n), 1024)) * (dimensions > MOST_DIMENSIONS)
+        factors, rank = (
+            min(factors, _MOST_FACTORS),
+            int(min(n / 8, 4 * math.sqrt(n), 1024)) * (dimensions > MOST_DIMENSIONS),
+        )
         # The points while it is built, and the first solve's vectors, take the room of a step's products.
         beside = max(8 * dimensions - 24, 0) + 24 * (min(shape.columns, threads) - 1)
         fixed = 3 * 8 * min(n, _PROBE_ROWS) ** 2 + n * (12 + beside + 24 * factors + 8 * rank)

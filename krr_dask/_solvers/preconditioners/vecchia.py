@@ -15,7 +15,7 @@ from krr_dask._types import Array
 
 Solve = Callable[[Array], Array]
 #: Past this share of noise in what a row's neighbours leave, a few neighbours no longer screen it from the rest.
-_NOISY = 0.2
+_NOISY = 0.1
 #: The shares of the noise that may stay with the kernel, tried in turn.
 _KEPT_NOISE = (1e-3, 3e-2)
 _INNER_STEPS = 25
