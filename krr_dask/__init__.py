@@ -7,14 +7,20 @@ from krr_dask._version import __version__
 
 if TYPE_CHECKING:
     from krr_dask import errors, kernels, losses
+    from krr_dask._estimators.auto import AutoKernelClassifier, AutoKernelRegressor
     from krr_dask._estimators.convex import KernelClassifier, KernelRegressor
+    from krr_dask._estimators.convex_tuned import KernelClassifierCV, KernelRegressorCV
     from krr_dask._estimators.lazy_matrix import kernel_matrix
     from krr_dask._estimators.loading import load_model
     from krr_dask._estimators.ridge import KernelRidge, KernelRidgeCV
 
 __all__ = [
+    "AutoKernelClassifier",
+    "AutoKernelRegressor",
     "KernelClassifier",
+    "KernelClassifierCV",
     "KernelRegressor",
+    "KernelRegressorCV",
     "KernelRidge",
     "KernelRidgeCV",
     "__version__",
@@ -27,6 +33,10 @@ __all__ = [
 
 # Imported on first use, so that the command line starts without the numerical libraries.
 _HOMES = {
+    "AutoKernelClassifier": "_estimators.auto",
+    "AutoKernelRegressor": "_estimators.auto",
+    "KernelClassifierCV": "_estimators.convex_tuned",
+    "KernelRegressorCV": "_estimators.convex_tuned",
     "KernelClassifier": "_estimators.convex",
     "KernelRegressor": "_estimators.convex",
     "KernelRidge": "_estimators.ridge",

@@ -67,6 +67,8 @@ TEST_ROW = 3e-6
 STEPS_PER_DIGIT = 4.0
 FEATURE_STEPS_PER_DIGIT = 2.7
 SMOOTH_SOLVES, KINKED_SOLVES = 6, 20
+#: And for all the classes of a softmax together.
+SOFTMAX_SOLVES = 25
 #: Steps for each digit on the exact system, where the preconditioner has the kernel's whole rank.
 COMPLETE_STEPS_PER_DIGIT = 0.8
 #: Steps for each digit with the neighbour preconditioner, for a rough kernel in up to three dimensions.
@@ -81,6 +83,8 @@ PATH_STEPS, GRID_ROUNDS = 3.0, 2.0
 #: An entry of the marginal likelihood and its gradient, and its evaluations for one scale and then for one each.
 LIKELIHOOD_ENTRY = 70e-9
 ONE_SCALE_EVALUATIONS, EACH_SCALE_EVALUATIONS = 18, 30
+#: An entry of one term of the learned kernel and its gradient, in a batch that stays in the cache.
+LEARNED_ENTRY = 30e-9
 
 
 def entry(seconds: float, columns: float = 1, float32: bool = False) -> float:

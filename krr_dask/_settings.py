@@ -9,17 +9,22 @@ import numpy as np
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from krr_dask._data.checks import nearest
+from krr_dask._data.transforms import TRANSFORMS, Transform
 from krr_dask._loss_traits import LOSSES, LossTraits, check_subclass, loss_traits
 from krr_dask.errors import InputError
-from krr_dask.kernels._base import checked_columns
+from krr_dask.kernels._base import Kernel, checked_columns
 from krr_dask.kernels._binding import bind
 from krr_dask.kernels._bound import BoundKernel, Space
 from krr_dask.kernels._composed import terms
 from krr_dask.kernels._named import ARGUMENTS, Family, check_arguments, family, make_kernel, names_taking
-from krr_dask.losses import Loss
+from krr_dask.losses import Logistic, Loss
 
 #: Settings that change how a fit runs but not its answer.
 OPERATIONAL = frozenset({"memory_limit", "work_dir", "tile_dir", "tiles", "preconditioner", "verbose"})
+#: Where a fit with the learned kernel differs from others by default.
+LEARNED_TOL, _LEARNED_HOLD_OUT = 1e-4, 0.15
+#: The most held-out rows from which intervals are calibrated.
+CALIBRATION_ROWS = 2000
 
 
 def _numbers(positive: bool, many: bool | None) -> BeforeValidator:
@@ -153,6 +158,8 @@ class Settings(Checked):
     coordinates: Literal["lonlat"] | None = None
     preconditioner: Literal["auto", "low_rank", "neighbors"] = "auto"
     summation: Literal["auto", "direct", "tree"] = "auto"
+    target_transform: Literal["log", "log1p"] | None = None
+    effort: Literal["fast", "standard", "best"] = "standard"
 
     task: Literal["regression", "classification"] = "regression"
     loss: Any = "squared"
@@ -160,6 +167,7 @@ class Settings(Checked):
     quantile: Annotated[float, Field(gt=0, lt=1)] = 0.5
     epsilon: Annotated[float, Field(ge=0)] = 0.1
     class_weight: Any = None
+    multi_class: Literal["ovr", "softmax"] = "ovr"
 
     @model_validator(mode="before")
     @classmethod
@@ -196,6 +204,16 @@ class Settings(Checked):
             raise ValueError("Losses other than the squared one need a penalty above zero, or f may grow without bound")
         return self
 
+    @model_validator(mode="after")
+    def _suited(self) -> Self:
+        if self.multi_class == "softmax" and self.make_loss() != Logistic():
+            raise ValueError("The softmax of multi_class needs classification with loss='logistic'")
+        if self.target_transform and (self.classifies or self.loss_traits.link):
+            raise ValueError("A target_transform suits neither classes nor the Poisson loss. Leave it out")
+        if self.family.learned and (self.coordinates or self.trend is not None):
+            raise ValueError("The learned kernel takes no coordinates or trend. For kriging, use the matern kernel")
+        return self
+
     @property
     def classifies(self) -> bool:
         return self.task == "classification"
@@ -217,15 +235,26 @@ class Settings(Checked):
     def is_ridge(self) -> bool:
         return self.loss_traits.ridge
 
+    @property
+    def transform(self) -> Transform | None:
+        return TRANSFORMS.get(self.target_transform or "")
+
+    def is_joint(self, outputs: int) -> bool:
+        """Whether the classes share one loss. For two, the softmax is the logistic loss."""
+        return self.multi_class == "softmax" and outputs > 1
+
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 
-    def bound_kernel(self, space: Space) -> BoundKernel:
+    def make_kernel(self, features: int) -> Kernel:
         """Its columns must go by position. A width that is still to be learned stands in as the default one."""
         arguments = {name: getattr(self, name) for name in ARGUMENTS}
         if isinstance(self.length_scale, str):
             arguments["length_scale"] = None
-        kernel = make_kernel(self.kernel, space.features, **arguments)
+        return make_kernel(self.kernel, features, planning=True, **arguments)
+
+    def bound_kernel(self, space: Space) -> BoundKernel:
+        kernel = self.make_kernel(space.features)
         if self.coordinates is None:
             return bind(kernel, space)
         if space.features < 2 or not (bound := bind(kernel, replace(space, globe=(0, 1)))).traits.on_globe:
@@ -252,6 +281,7 @@ class Search(Checked):
     length_scale: Scale = None
     cv: Annotated[Any, AfterValidator(_cv)] = None
     alpha_per_target: bool = False
+    weights_per_target: bool = False
 
     @model_validator(mode="after")
     def _one_of_each(self) -> Self:
@@ -265,6 +295,12 @@ class Search(Checked):
     def by_likelihood(self) -> bool:
         return isinstance(self.cv, str)
 
+    def held_out(self, settings: Settings, rows: int) -> Any:
+        """``cv`` as far as it holds rows out. A learned kernel keeps back no more than its intervals need."""
+        if self.cv is None and settings.family.learned:
+            return min(max(_LEARNED_HOLD_OUT, min(20 / rows, 0.3)), CALIBRATION_ROWS / rows)
+        return None if self.by_likelihood else self.cv
+
     def resolved(self, settings: Settings) -> tuple["Search", Settings]:
         """Fill in what is left open, and move a single width into the settings."""
         changes: dict[str, Any] = {}
@@ -275,6 +311,10 @@ class Search(Checked):
             raise InputError(
                 "cv='likelihood' learns one penalty for a regression with the squared loss. Leave out the penalties, "
                 "the grids and alpha_per_target, or use another cv."
+            )
+        if settings.family.learned and (self.by_likelihood or self.weights_per_target):
+            raise InputError(
+                "The learned kernel needs held-out rows. Leave out cv='likelihood' and weights_per_target."
             )
         if (penalty := settings.penalty) is not None:
             if self.alphas or self.lams or np.ndim(penalty):

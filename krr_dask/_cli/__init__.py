@@ -82,6 +82,35 @@ def plan(
 
 
 @app.command()
+def curve(
+    job: Annotated[Path, typer.Argument(metavar="JOB.yaml")],
+    sizes: Annotated[
+        str | None,
+        typer.Option(metavar="ROWS,...", help="Such as 100,1000,all.  [default: all the rows, halved repeatedly]"),
+    ] = None,
+    separate: Annotated[
+        bool, typer.Option("--separate", help="Scale, tune and fit each size as a job of its own. Slower.")
+    ] = False,
+    overrides: Overrides = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace a finished curve.")] = False,
+    debug: Debug = False,
+) -> None:
+    """Draw a learning curve: test error against training rows. An interrupted one resumes."""
+    converged = True
+    with session(debug):
+        from krr_dask._cli.printing import print_curve
+        from krr_dask._jobs.config.job import load_jobs
+        from krr_dask._jobs.curve.nesting import parse_sizes
+        from krr_dask._jobs.curve.run import folder_of, make_curve
+
+        asked = None if sizes is None else parse_sizes(sizes)
+        for each in load_jobs(job, overrides or []):
+            print_curve(found := make_curve(each, asked, separate, force), folder_of(each))
+            converged &= found.converged
+    raise typer.Exit(0 if converged else 3)
+
+
+@app.command()
 def predict(
     model: Annotated[str, typer.Argument(metavar="MODEL")],
     source: Annotated[str, typer.Argument(metavar="INPUT")],

@@ -13,6 +13,7 @@ from krr_dask._jobs.outcome import Outcome
 from krr_dask._runtime.progress import duration_text
 
 if TYPE_CHECKING:
+    from krr_dask._jobs.curve.record import Curve
     from krr_dask._jobs.planning import Forecast
     from krr_dask._jobs.report.summary import Summary
     from krr_dask._storage.manifest import Manifest
@@ -52,6 +53,14 @@ def print_outcomes(outcomes: list[Outcome]) -> None:
         if scores := _scores(fit):
             say(f"Test: {scores}")
         say(f"Results are in {outcomes[0].output}; open report.html there.")
+
+
+def print_curve(curve: "Curve", folder: object) -> None:
+    from krr_dask._jobs.curve.page import cell_text
+
+    columns = curve.columns()
+    _print_table(list(columns), zip(*(map(cell_text, values) for values in columns.values()), strict=True))
+    say(*filter(None, [curve.verdict()]), f"Results are in {folder}; open curve.html there.")
 
 
 def print_forecast(name: str, forecast: "Forecast") -> None:

@@ -30,8 +30,7 @@ class Prediction:
     @property
     def outline(self) -> Array:
         """The result for no rows."""
-        width = len(self.predictor.model.intercept) * (1 + (self.predictor.posterior is not None))
-        return self.response(np.zeros((1, width)))[:0]
+        return self.response(np.zeros((1, self.predictor.width)))[:0]
 
     def step(self, features: int) -> int:
         return min(self.predictor.task_rows(), max(16, BLOCK_BYTES // (8 * features)))

@@ -1,7 +1,9 @@
 """What all the estimators do alike: fit through the one training path, predict, save."""
 
 import copy
+import inspect
 import os
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -19,6 +21,7 @@ from krr_dask._estimators.applying import Prediction, Response
 from krr_dask._model.basis import KernelBasis
 from krr_dask._model.model import Model, ModelKind
 from krr_dask._model.predict import Predictor
+from krr_dask._model.spread import Spread
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.opening import open_context
 from krr_dask._runtime.progress import shown
@@ -55,6 +58,9 @@ class KernelEstimator(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_model")
 
+    def _features(self, X: Any) -> inputs.Features:
+        return inputs.Features(inputs.features(self, X, reset=True))
+
     def _targets(self, y: Any) -> tuple[Array | None, Any]:
         return None, inputs.numbers(y, "y")
 
@@ -84,12 +90,13 @@ class KernelEstimator(BaseEstimator):
             parameters = inputs.named_parameters(self.get_params(deep=False), names)
             settings = self._settings(parameters)
             inputs.require_targets(self, y)
-            X = inputs.features(self, given["X"], reset=True)
+            features = self._features(given["X"])
             with shown(bool(settings.verbose)), open_context(settings.memory_limit) as context:
-                given = self._aligned(context, X, given)
+                given = self._aligned(context, features.X, given, features.convert)
                 classes, y = self._targets(given["y"])
                 rows = rows_from_arrays(given["X"], y, inputs.weights(given["sample_weight"]))
                 data = Data(rows, classes, find=finder(getattr(self, "feature_names_in_", names.get("features"))))
+                data = replace(data, groups=list(features.coding.groups().values()) if features.coding else None)
                 with large_blocks_explained(data.rows):
                     model = self._train(context, data, self._by_class(settings, data), parameters, given)
         except BaseException:  # a failed fit leaves the earlier one whole
@@ -97,6 +104,7 @@ class KernelEstimator(BaseEstimator):
             raise
         interface: dict[str, Any] = {"flat": len(y.shape) == 1 or classes is not None}
         interface |= {"names": names} if names else {}
+        interface |= {"coding": features.coding.to_json()} if features.coding else {}
         if isinstance(self.kernel, Builtin | dict) and self.kernel != model.settings.kernel:
             interface["kernel"] = copy.deepcopy(self.kernel)  # the model's own goes by position
         return self._adopt(model, interface, given["X"])
@@ -170,11 +178,18 @@ class KernelEstimator(BaseEstimator):
             kept = self._predictors = {kriging: Predictor.of(self._model, True, context.budget, kriging)}
         return kept[kriging]
 
-    def _values(self, X: Any, response: Response = np.asarray, with_std: bool = False, kriging: bool = False) -> Any:
-        """The ``response`` to f, which the latent deviations follow if asked. Lazy for lazy input."""
+    def _values(
+        self,
+        X: Any,
+        response: Response = np.asarray,
+        with_std: bool = False,
+        kriging: bool = False,
+        spread: Spread | None = None,
+    ) -> Any:
+        """The ``response`` to f, which the latent deviations or the spread follow if asked. Lazy for lazy input."""
         X, convert = self._coded(X)
         with open_context(self.memory_limit) as context:
-            prediction = Prediction(self._predictor(context, with_std, kriging), response)
+            prediction = Prediction(replace(self._predictor(context, with_std, kriging), spread=spread), response)
             if named.is_dask_frame(X):
                 return applying.on_dask_frame(context, prediction, X, convert)
             if is_lazy(X):
@@ -208,6 +223,11 @@ class KernelEstimator(BaseEstimator):
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_predictors"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """One that an earlier release pickled lacks the later parameters."""
+        declared = inspect.signature(type(self)).parameters.values()
+        super().__setstate__({own.name: own.default for own in declared if own.default is not own.empty} | state)
 
     def _stored_parameters(self) -> dict[str, Any]:
         """Constructor arguments that the model's own settings do not hold."""

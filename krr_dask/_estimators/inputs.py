@@ -1,8 +1,9 @@
 """Checking what users pass to an estimator. Lazy input stays away from scikit-learn's checks, which would load it."""
 
+from dataclasses import dataclass
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy import sparse
@@ -11,9 +12,22 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d, validate_data
 
 from krr_dask._data import named
+from krr_dask._data.aligned import Convert
 from krr_dask._data.arrays import dask_rows, is_lazy, opened
 from krr_dask._types import Array
 from krr_dask.errors import InputError
+
+if TYPE_CHECKING:
+    from krr_dask._tables.coding import Coding
+
+
+@dataclass(frozen=True)
+class Features:
+    """X as an array or a Dask frame, how to read the frame's partitions, and the coding that it went through."""
+
+    X: Any
+    convert: Convert = named.floats
+    coding: "Coding | None" = None
 
 
 def received(**given: Any) -> dict[str, Any]:

@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 
 from krr_dask._data.location import Location
-from krr_dask._estimators.convex import KernelClassifier, KernelRegressor
-from krr_dask._estimators.ridge import KernelRidge, KernelRidgeCV
+from krr_dask._estimators import auto, convex, convex_tuned, ridge
 from krr_dask._specs import build
 from krr_dask._storage.manifest import newer
 from krr_dask._storage.model_reading import open_model
 
-_ESTIMATORS = {kind.__name__: kind for kind in (KernelRidge, KernelRidgeCV, KernelRegressor, KernelClassifier)}
+_MODULES = ridge, convex, convex_tuned, auto
 
 
 def load_model(
@@ -34,7 +33,7 @@ def load_model(
     location = Location.of(path, storage_options)
     model, manifest = open_model(location, trust)
     interface = manifest.interface
-    kind: Any = _ESTIMATORS[interface.estimator]
+    kind: Any = next(vars(own)[interface.estimator] for own in _MODULES if interface.estimator in vars(own))
     if unknown := sorted(interface.parameters.keys() - set(kind._get_param_names())):
         raise newer(location, manifest.written_by, f"the parameter {unknown[0]!r}")
     parameters = {name: value for name, value in model.settings if name in kind._get_param_names()}

@@ -1,24 +1,21 @@
 """Kernel ridge regression, with given or tuned settings."""
 
-from numbers import Real
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import MultiOutputMixin, RegressorMixin
 
-from krr_dask._data.arrays import is_lazy
-from krr_dask._estimators import inputs
+from krr_dask._estimators.applying import Response
 from krr_dask._estimators.base import KernelEstimator
+from krr_dask._estimators.tuned import Tuned
 from krr_dask._estimators.uncertainty import Uncertain
-from krr_dask._model.model import Model
-from krr_dask._runtime.context import Context
-from krr_dask._settings import Search, Settings
-from krr_dask._specs import describe
-from krr_dask._training.problem import Data
-from krr_dask._tuning import folds
-from krr_dask._tuning.search import tune
-from krr_dask.errors import InputError
-from krr_dask.kernels._named import make_kernel
+from krr_dask._types import Array
+
+
+def _with_latent(response: Response, values: Array) -> Array:
+    f, latent = np.split(values, 2, axis=1)
+    return np.hstack([response(f), latent])
 
 
 class _Ridge(MultiOutputMixin, RegressorMixin, Uncertain):
@@ -28,8 +25,9 @@ class _Ridge(MultiOutputMixin, RegressorMixin, Uncertain):
         With ``return_std``, also return the latent Gaussian-process deviation
         ``sqrt(k(x, x) - k' (K + alpha I)^-1 k)``. For error bars in the target's units, use ``predict_std``.
         """
-        values = self._values(X, with_std=return_std)
-        return self._halves(values) if return_std else self._shaped(values)
+        if return_std:
+            return self._halves(self._values(X, partial(_with_latent, self._response()), with_std=True))
+        return self._shaped(self._values(X, self._response()))
 
     score = KernelEstimator.score
 
@@ -77,6 +75,8 @@ class KernelRidge(_Ridge):
     preconditioner : {"auto", "low_rank", "neighbors"}
     summation : {"auto", "direct", "tree"}
         How cg gets to the same answer. A tree serves one to three dimensions, in near-linear time.
+    target_transform : {"log", "log1p"}, optional
+        Fit a skewed target on this scale. Predictions come back in its own units, and estimate the median.
 
     Attributes
     ----------
@@ -122,6 +122,7 @@ class KernelRidge(_Ridge):
         coordinates: str | None = None,
         preconditioner: str = "auto",
         summation: str = "auto",
+        target_transform: str | None = None,
     ) -> None:
         self._keep(locals())
 
@@ -134,7 +135,7 @@ class KernelRidge(_Ridge):
         return self._fit(X, y, sample_weight)
 
 
-class KernelRidgeCV(_Ridge):
+class KernelRidgeCV(Tuned, _Ridge):
     """:class:`KernelRidge` with its penalty, and optionally its width, chosen on held-out rows.
 
     All penalties share one decomposition, preconditioner or Gram matrix. Given neither penalties nor a
@@ -147,12 +148,16 @@ class KernelRidgeCV(_Ridge):
     gammas, length_scales : array, optional
         The widths to try.
     length_scale : float, array, "auto" or "per_feature", optional
-        A fixed width, or one or one for each feature learned from the marginal likelihood.
+        A fixed width, or one or one for each feature learned from the marginal likelihood. In a sum or a product,
+        the two words learn every term's scales and weight.
     cv : int, float, "likelihood", splitter or pairs of index arrays, optional
         Consecutive folds, or a random hold-out fraction. None leaves one out on the dense solver,
         and otherwise holds out 20%. "likelihood" holds nothing out, and learns the penalty with the scales.
     alpha_per_target : bool
         Choose a penalty for each target.
+    weights_per_target : bool
+        Banded ridge: choose a penalty, and weights for the terms of a sum, for each target. Without ``cv`` they are
+        chosen by the marginal likelihood. It holds a matrix of 8 n^2 bytes for each term, and seven more.
 
     The other parameters are those of :class:`KernelRidge`.
 
@@ -161,6 +166,10 @@ class KernelRidgeCV(_Ridge):
     alpha_ : float or array of shape (targets,)
     gamma_, length_scale_
         The width used, whichever applies.
+    kernel_ : krr_dask.kernels.Kernel
+        As it was fitted, with its columns by position.
+    kernel_weights_ : array of shape (targets, terms)
+        With ``weights_per_target``. Each row sums to one.
     cv_results_ : dict of arrays
         One entry for each candidate: ``alpha``, ``lam``, the width, ``mse``, ``mse_std``,
         ``mse_per_target`` and ``converged``.
@@ -175,6 +184,7 @@ class KernelRidgeCV(_Ridge):
         length_scales: Any = None,
         cv: Any = None,
         alpha_per_target: bool = False,
+        weights_per_target: bool = False,
         kernel: Any = "rbf",
         gamma: float | None = None,
         degree: float = 3,
@@ -201,62 +211,6 @@ class KernelRidgeCV(_Ridge):
         coordinates: str | None = None,
         preconditioner: str = "auto",
         summation: str = "auto",
+        target_transform: str | None = None,
     ) -> None:
         self._keep(locals())
-
-    def _settings(self, parameters: dict[str, Any]) -> Settings:
-        return Settings.checked({name: value for name, value in parameters.items() if name not in Search.model_fields})
-
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Tune, then fit all the rows. ``groups`` goes to the splitter given as ``cv``."""
-        return self._fit(X, y, sample_weight, groups)
-
-    def _train(
-        self, context: Context, data: Data, settings: Settings, parameters: dict[str, Any], given: dict[str, Any]
-    ) -> Model:
-        search = Search.checked({name: parameters[name] for name in Search.model_fields})
-        count, y, groups = data.rows.count, given["y"], given["groups"]
-        cv = None if search.by_likelihood else search.cv
-        if cv is not None and not isinstance(cv, Real):
-            y, groups = (np.asarray(values) if is_lazy(values) else values for values in (y, groups))
-            made = folds.from_splitter(search.cv, count, y, groups)
-        elif groups is not None:
-            raise InputError("groups would be ignored with this cv. Pass a splitter such as GroupKFold as cv.")
-        else:
-            seed = settings.random_state if isinstance(settings.random_state, int | np.integer) else 0
-            made = folds.by_position(cv, count, int(seed), shuffle=False)
-        identity = None if search.cv is None else made.description + made.identity
-        share, divided = folds.training_share(cv, len(made.train)), made.parts is not None
-        scheme = folds.Scheme(
-            make=lambda _: made, count=len(made.train), share=share, divided=divided, identity=identity
-        )
-        return tune(context, data, settings, search, scheme)
-
-    def _adopt(self, model: Model, interface: dict[str, Any], X: Any = None) -> Self:
-        settings = model.settings
-        self.alpha_ = np.array(settings.alpha) if isinstance(settings.alpha, list) else settings.alpha
-        if isinstance(settings.alpha, list) and interface["flat"]:
-            self.alpha_ = settings.alpha[0]
-        self.gamma_ = settings.gamma
-        self.length_scale_ = (
-            np.array(settings.length_scale) if isinstance(settings.length_scale, list) else settings.length_scale
-        )
-        if settings.gamma is None and settings.length_scale is None:  # the default width
-            kernel = make_kernel(settings.kernel, model.features)
-            self.gamma_ = settings.family.gamma(None, model.features) or getattr(kernel, "gamma", None)
-            self.length_scale_ = getattr(kernel, "length_scale", None)
-        assert model.facts.tuning is not None
-        self.cv_results_ = {name: _column(name, values) for name, values in model.facts.tuning.results.items()}
-        return super()._adopt(model, interface, X)
-
-    def _stored_parameters(self) -> dict[str, Any]:
-        given = {name: getattr(self, name) for name in (*Search.model_fields, "gamma")}
-        stored = inputs.named_parameters(given, self._interface.get("names", {}))
-        return describe(stored | {"cv": stored["cv"] if isinstance(stored["cv"], Real | str) else None})
-
-
-def _column(name: str, values: list[Any]) -> Any:
-    """A stored model spells NaN as null. Lists stay lists, so that the table makes a data frame."""
-    if any(isinstance(value, list) for value in values):
-        return [np.array(value, float) for value in values]
-    return np.array(values, bool if name == "converged" else float)

@@ -15,18 +15,25 @@ from krr_dask._data.rows import as_float
 from krr_dask._data.sizes import size_text
 from krr_dask._estimators.base import KernelEstimator
 from krr_dask._model.model import Model
+from krr_dask._model.spread import Spread
 from krr_dask._runtime.opening import open_context
 from krr_dask._types import Array
 from krr_dask.errors import BudgetError, InputError
 
 
 def _deviations(model: Model, noise: bool, values: Array) -> Array:
-    return model.in_target_units(np.split(values, 2, axis=1)[1], noise)
+    f, latent = np.split(values, 2, axis=1)
+    return model.in_target_units(f, latent, noise)
 
 
 def _bounds(model: Model, level: float, values: Array) -> Array:
-    f, margin = np.split(values, 2, axis=1)[0], NormalDist().inv_cdf((1 + level) / 2) * _deviations(model, True, values)
-    return np.hstack([f - margin, f + margin])
+    f, latent = np.split(values, 2, axis=1)
+    return np.hstack(model.bounds(f, NormalDist().inv_cdf((1 + level) / 2) * model.in_fitted_units(latent, True)))
+
+
+def _calibrated(model: Model, margin: Array, values: Array) -> Array:
+    f, spread = np.split(values, 2, axis=1)
+    return np.hstack(model.bounds(f, margin * spread))
 
 
 class Uncertain(KernelEstimator):
@@ -43,10 +50,16 @@ class Uncertain(KernelEstimator):
         return self._shaped(self._values(X, partial(_deviations, self._model, bool(noise)), True, True))
 
     def predict_interval(self, X: Any, level: float = 0.9) -> tuple[Any, Any]:
-        """Lower and upper bounds that hold a new observation with this probability, if the errors are Gaussian."""
+        """Lower and upper bounds that hold a new observation with this probability.
+
+        With the learned kernel they are calibrated on held-out rows. Otherwise they hold if the errors are Gaussian.
+        """
         check_is_fitted(self)
         if not (isinstance(level, Real) and 0 < level < 1):
             raise InputError(f"level must lie between 0 and 1, such as 0.95 for 95%; got {level!r}.")
+        if spread := Spread.of(self._model):
+            bounds = partial(_calibrated, self._model, spread.margin(level))
+            return self._halves(self._values(X, bounds, spread=spread))
         return self._halves(self._values(X, partial(_bounds, self._model, float(level)), True, True))
 
     def predict_cov(self, X: Any) -> Array:
@@ -69,4 +82,7 @@ class Uncertain(KernelEstimator):
             assert posterior is not None
             matrices = posterior.covariance(X, budget.driver - needed)
         matrices *= np.maximum(model.arrays["signal_variance"], 0)
+        if model.settings.transform:
+            slopes = np.exp(model.decision(X))
+            matrices *= slopes[:, None] * slopes
         return matrices[:, :, 0] if self._interface["flat"] else matrices

@@ -60,7 +60,7 @@ def open_sources(job: Job) -> tuple[Source, Source | None]:
 def fold_scheme(job: Job, rows: int) -> folds.Scheme:
     """Folds follow the job's split."""
     assert job.search is not None
-    cv, kind, seed = None if job.search.by_likelihood else job.search.cv, job.keys.data.split_by[0], job.keys.seed + 1
+    cv, kind, seed = job.search.held_out(job.settings, rows), job.keys.data.split_by[0], job.keys.seed + 1
 
     def make(sample: Callable[[], Block]) -> folds.Folds:
         if kind == "random":

@@ -75,6 +75,13 @@ def shifted_cholesky(matrix: Array, shift: float, threads: int) -> Array:
         shift = max(10 * shift, EPSILON * np.trace(matrix), 1e-300)
 
 
+def inverse_from(factor: Array) -> Array:
+    """The inverse of the matrix whose Cholesky factor this is, made in its place."""
+    inverse = lapack.dpotri(factor.T, lower=0, overwrite_c=1)[0]
+    mirror_upper(inverse)
+    return inverse.T
+
+
 def mirror_upper(matrix: Array) -> None:
     """Copy the strict upper triangle over the lower one."""
     for start, stop in _panels(len(matrix), 256):

@@ -15,12 +15,14 @@ from krr_dask._operators.base import Operator
 from krr_dask._operators.direct import Direct
 from krr_dask._operators.rows import RowStore
 from krr_dask._operators.tree import tree_bytes
+from krr_dask._settings import Settings
 from krr_dask._space.geometry import Geometry
 from krr_dask._space.summation import Summation, tree_of
 from krr_dask._tiles.base import FunctionTile, Tile, spans
 from krr_dask._tiles.distance import cosine_tile
 from krr_dask._types import Array, Matrix, Precision
-from krr_dask.kernels._bound import BoundKernel
+from krr_dask.kernels._base import summands
+from krr_dask.kernels._bound import BoundKernel, Space
 
 #: Fewer rows than this are summed directly, which is quicker than cutting a tree.
 _FEWEST_FOR_TREE = 200
@@ -107,6 +109,23 @@ class TreeBasis(KernelBasis):
 
     def working_bytes(self, columns: int) -> float:
         return 2 * tree_bytes(self.centers.count, len(self._geometry.columns), columns)
+
+
+@dataclass(frozen=True)
+class BandedBasis(KernelBasis):
+    """Of a sum whose terms each target weighs in its own way."""
+
+    terms: list[BoundKernel]
+    #: By target and term.
+    weights: Array
+
+    @staticmethod
+    def terms_of(settings: Settings, space: Space) -> list[BoundKernel]:
+        return [settings.replace(kernel=term).bound_kernel(space) for term in summands(settings.kernel)]
+
+    def product(self, X: Matrix, coefficients: Array) -> Array:
+        parts = zip(self.terms, self.weights.T, strict=True)
+        return np.sum([Direct(term, self.operator.rows).cross(X, coefficients) * own for term, own in parts], axis=0)
 
 
 @dataclass(frozen=True)

@@ -64,19 +64,44 @@ class Model:
         f = self.basis.product(X, self.coefficients) + self.intercept
         return f if self.trend is None else f + self.trend.terms(X) @ self.arrays["trend"]
 
-    def in_target_units(self, latent: Array, noise: bool) -> Array:
+    def slopes(self, f: Array) -> Array | float:
+        """Of a transformed target's prediction in f."""
+        return np.exp(f) if self.settings.transform else 1.0
+
+    def in_target_units(self, f: Array, latent: Array, noise: bool) -> Array:
+        """Deviations of the prediction, or with ``noise`` of a new observation; to first order under a transform."""
+        return self.slopes(f) * self.in_fitted_units(latent, noise)
+
+    def in_fitted_units(self, latent: Array, noise: bool) -> Array:
         """Deviations of f, or with ``noise`` of a new observation of weight one."""
         return np.hypot(latent, np.sqrt(noise * self.alpha)) * np.sqrt(np.maximum(self.arrays["signal_variance"], 0))
 
+    def _untransformed(self, values: Array) -> Array:
+        return self.settings.transform.inverse(values) if self.settings.transform else values
+
     def response(self, f: Array) -> Array:
         """Predictions from values of f: targets in their own units, or each row's class."""
-        return self.settings.make_loss().prediction(f) if self.classes is None else self.classes[class_codes(f)]
+        if self.classes is not None:
+            return self.classes[class_codes(f)]
+        return self._untransformed(self.settings.make_loss().prediction(f))
+
+    def errors(self, f: Array, y: Array) -> Array:
+        """The least margins whose ``bounds`` hold the targets."""
+        if transform := self.settings.transform:
+            y = np.where(y > transform.floor, transform.forward(np.where(y > transform.floor, y, 1)), -np.inf)
+        return np.abs(y - self.settings.make_loss().prediction(f))
+
+    def bounds(self, f: Array, margin: Array) -> tuple[Array, Array]:
+        """Around the predictions, with the margin on the scale that was fitted."""
+        middle, floor = self.settings.make_loss().prediction(f), self.settings.loss_traits.floor
+        return self._untransformed(np.maximum(middle - margin, floor)), self._untransformed(middle + margin)
+
+    def probabilities(self, f: Array) -> Array:
+        """The softmax, or else each class's logistic probability against the rest, normalised to sum to one."""
+        if self.settings.is_joint(f.shape[1]):
+            return softmax(f, axis=1)
+        return softmax(log_expit(np.hstack([-f, f]) if f.shape[1] == 1 else f), axis=1)
 
 
 def class_codes(f: Array) -> Array:
     return (f[..., 0] > 0).astype(np.intp) if f.shape[-1] == 1 else f.argmax(axis=-1)
-
-
-def probabilities(f: Array) -> Array:
-    """Each class's logistic probability against the rest, normalised to sum to one."""
-    return softmax(log_expit(np.hstack([-f, f]) if f.shape[1] == 1 else f), axis=1)

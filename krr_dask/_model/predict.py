@@ -10,6 +10,7 @@ from krr_dask._data.sizes import size_text
 from krr_dask._model.model import Model, ModelKind
 from krr_dask._model.posterior import posterior_kind
 from krr_dask._model.posterior.base import Posterior
+from krr_dask._model.spread import Spread
 from krr_dask._runtime.budget import Budget
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import BudgetError
@@ -17,10 +18,11 @@ from krr_dask.errors import BudgetError
 
 @dataclass(frozen=True)
 class Predictor:
-    """What a task needs to predict: the model, and its posterior if deviations are wanted."""
+    """What a task needs to predict: the model, and its posterior or spread if deviations or intervals are wanted."""
 
     model: Model
     posterior: Posterior | None = None
+    spread: Spread | None = None
 
     @classmethod
     def of(cls, model: Model, with_std: bool, budget: Budget, kriging: bool = False) -> "Predictor":
@@ -44,14 +46,28 @@ class Predictor:
             * model.basis.sum_share
             * costs.entry(model.basis.entry_seconds, len(model.intercept))
         )
+        if self.spread:
+            seconds += len(self.spread.centers) * (2 * model.basis.entry_seconds + 6 * costs.MOVED_ENTRY)
         return seconds + (self.posterior.row_seconds if self.posterior else 0)
+
+    @property
+    def width(self) -> int:
+        """Values for each row."""
+        return len(self.model.intercept) * (1 + (self.posterior is not None) + (self.spread is not None))
 
     def task_rows(self) -> int:
         """Rows for about a second of work, and for at most a block's size in values."""
-        values = len(self.model.intercept) * (1 + (self.posterior is not None))
-        return int(max(1, min(np.clip(1 / self.row_seconds, 64, 65536), BLOCK_BYTES // (8 * values))))
+        return int(max(1, min(np.clip(1 / self.row_seconds, 64, 65536), BLOCK_BYTES // (8 * self.width))))
 
     def __call__(self, X: Matrix) -> Array:
-        """Values of f, followed by the latent deviations if there is a posterior."""
-        f = self.model.decision(X)
-        return f if self.posterior is None else np.hstack([f, self.posterior.deviation(X)])
+        """Values of f, followed by the latent deviations if there is a posterior, and then by any spread."""
+        parts = [f := self.model.decision(X)]
+        parts += [self.posterior.deviation(X)] if self.posterior else []
+        parts += [self.spread(X, f)] if self.spread else []
+        return f if len(parts) == 1 else np.hstack(parts)
+
+    def split(self, values: Array) -> tuple[Array, Array, Array | float]:
+        """f, the latent deviations, and the spread."""
+        outputs = len(self.model.intercept)
+        f, latent, spread = np.split(values, [outputs, outputs * (1 + (self.posterior is not None))], axis=1)
+        return f, latent, spread if self.spread else 1.0

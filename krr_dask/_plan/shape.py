@@ -31,6 +31,8 @@ class Work:
     #: Ridge problems in each of those fits, and in the final one: more than one for Newton's method.
     fold_solves: float = 1
     final_solves: float = 1
+    #: Whether they are a softmax's, which keeps its last steps beside them.
+    joint: bool = False
 
     @property
     def solves(self) -> float:
@@ -85,7 +87,8 @@ class Shape:
 
     def result_bytes(self, size: int) -> float:
         """Coefficients of targets that are solved one at a time, which wait for the rest, and their joined copy."""
-        return 0 if self.targets == self.outputs else 3 * 8.0 * size * self.outputs * self.work.fold_penalties
+        waiting = 3 * self.work.fold_penalties * (self.targets != self.outputs or self.work.joint)
+        return 8.0 * size * self.outputs * (waiting + 24 * self.work.joint)
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,7 @@ class Ridge:
     max_steps: int = DEFAULT_STEPS
     #: A warm start in the solver's coordinates, and its intercept. The rows' ``f`` holds its values.
     start: Array | None = None
-    start_intercept: float = 0.0
+    start_intercept: Array | float = 0.0
     #: For a rough step that its caller corrects: stop at this unnormalised duality gap, and not at ``tol``.
     gap: float | None = None
 

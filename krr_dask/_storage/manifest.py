@@ -11,7 +11,7 @@ from krr_dask._formats.facts import Facts, JsonRecord, Number
 from krr_dask._storage.arrays import damaged
 from krr_dask.errors import InputError
 
-#: Format 2 has later settings, such as a trend. A model without any is written as format 1.
+#: Format 2 has later settings, estimators, codings or arrays. A model without any is written as format 1.
 FORMAT = 2
 GENERATION = r"arrays-[0-9a-f]{12}"
 
@@ -26,7 +26,16 @@ class Interface(JsonRecord):
 
     model_config = ConfigDict(extra="forbid")
 
-    estimator: Literal["KernelRidge", "KernelRidgeCV", "KernelRegressor", "KernelClassifier"]
+    estimator: Literal[
+        "KernelRidge",
+        "KernelRidgeCV",
+        "KernelRegressor",
+        "KernelClassifier",
+        "KernelRegressorCV",
+        "KernelClassifierCV",
+        "AutoKernelRegressor",
+        "AutoKernelClassifier",
+    ]
     parameters: dict[str, Any]
     flat: bool
     feature_names: list[str] | None

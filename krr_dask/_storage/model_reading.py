@@ -7,7 +7,7 @@ import numpy as np
 
 from krr_dask._data.location import Location
 from krr_dask._data.scaler import Scaler
-from krr_dask._model.basis import KernelBasis
+from krr_dask._model.basis import BandedBasis, KernelBasis
 from krr_dask._model.model import Model, ModelKind
 from krr_dask._model.trend import Trend
 from krr_dask._settings import Settings
@@ -78,6 +78,9 @@ def _model(location: Location, manifest: Manifest, trust: bool, hold: float, pos
     }
     scaler = Scaler(mean=arrays.pop("mean"), scale=arrays.pop("scale")) if "scale" in arrays else None
     basis = make_basis(manifest, arrays, folder, settings.bound_kernel(Space(manifest.features, scaler)), kind)
+    if "kernel_weights" in arrays and isinstance(basis, KernelBasis):
+        terms = BandedBasis.terms_of(settings, Space(manifest.features, scaler))
+        basis = BandedBasis(basis.kernel, basis.centers, terms, arrays["kernel_weights"])
     if manifest.settings["centers"] == "given" and isinstance(basis, KernelBasis):
         settings = settings.replace(centers=basis.centers.block(0).X)
     trend = Trend.of(settings, arrays.pop("trend_origin"), arrays.pop("trend_scale")) if "trend" in arrays else None

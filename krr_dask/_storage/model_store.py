@@ -64,6 +64,12 @@ def require_replaceable(location: Location) -> None:
             raise InputError(f"Will not write a model over {location}, which holds something else.") from None
 
 
+def _is_format_1(model: Model, settings: dict[str, Any], interface: dict[str, Any]) -> bool:
+    later = interface["estimator"] in ("KernelRegressorCV", "KernelClassifierCV")
+    later |= any("pooled" in column for column in (interface.get("coding") or {}).get("columns", ()))
+    return settings.keys() <= MODEL_KEYS and not (later or model.arrays.keys() & {"importances", "kernel_weights"})
+
+
 def _new_manifest(model: Model, interface: dict[str, Any]) -> Manifest:
     """Made first, so that a model that cannot be stored is refused before anything is written."""
     classes = None
@@ -72,7 +78,7 @@ def _new_manifest(model: Model, interface: dict[str, Any]) -> Manifest:
         classes = Classes(labels=describe(listed), dtype=labels.dtype.str)
     settings = describe_settings(model.settings)
     return Manifest(
-        format=1 if settings.keys() <= MODEL_KEYS else FORMAT,
+        format=1 if _is_format_1(model, settings, interface) else FORMAT,
         written_by=__version__,
         generation=f"arrays-{uuid.uuid4().hex[:12]}",
         digests={},

@@ -1,4 +1,4 @@
-"""How a table's columns become features: numbers first, then one column for each level of each text."""
+"""How a table's columns become features: numbers, what is derived from them, then each level of each text."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -17,12 +17,16 @@ from krr_dask._tables.names import Header
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import InputError
 
-MOST_LEVELS = 1000
+#: The most classes, and the most levels that a text gives features for. Past the second limit it is refused.
+MOST_LEVELS, MOST_DISTINCT = 1000, 500_000
 #: With more one-hot columns than this, the features are held sparse.
 DENSE_LEVELS = 256
 _SUCH_AS = ", such as "
 #: The level of a missing text, which no real cell can have.
 NO_LEVEL = ""
+#: The last level of a pooled text, which takes every cell that has none of the others. Real cells are trimmed.
+OTHER_LEVEL = " other"
+_CYCLES = ("hour, cos", "hour, sin", "weekday", "season, cos", "season, sin")
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,11 @@ class Column:
             "width": self.width,
             "levels": list(self.levels),
             "literal": self.literal,
-        }
+        } | ({"pooled": True} if self.pooled else {})
+
+    @property
+    def pooled(self) -> bool:
+        return self.levels[-1:] == [OTHER_LEVEL]
 
 
 def side_by_side(matrices: list[Matrix], rows: int) -> Matrix:
@@ -124,8 +132,15 @@ def add_counts(counts: Counter, more: Mapping[str, int]) -> None:
 
 
 def level_codes(text: Any, levels: list[str]) -> Array:
-    """Each cell's position among the levels, or -1."""
-    return pc.index_in(text, pa.array(levels, pa.string())).fill_null(-1).to_numpy()
+    """Each cell's position among the levels; if it has none, that of their pool, or -1."""
+    other = len(levels) - 1 if levels[-1:] == [OTHER_LEVEL] else -1
+    return pc.index_in(text, pa.array(levels, pa.string())).fill_null(other).to_numpy()
+
+
+def _cycles(days: Array) -> Array:
+    """Of days since 1970, which began on a Thursday."""
+    day, year = 2 * np.pi * np.round(days % 1, 9), 2 * np.pi * days / 365.2425
+    return np.column_stack([np.cos(day), np.sin(day), (np.floor(days) + 3) % 7, np.cos(year), np.sin(year)])
 
 
 @dataclass(frozen=True)
@@ -138,11 +153,15 @@ class Coding:
     means: list[float] = field(default_factory=list)
     na_values: list[str] = field(default_factory=list)
     conventions: dict[str, str] = field(default_factory=dict)
+    #: The numeric features that also give a flag for their gaps, and the dates that also give their cycles.
+    flags: list[int] = field(default_factory=list)
+    cycles: list[int] = field(default_factory=list)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Coding":
         columns = list(map(Column.from_json, data["columns"]))
-        return cls(columns, data["missing"], data["means"], data["na_values"], data["conventions"])
+        later = data.get("flags", []), data.get("cycles", [])
+        return cls(columns, data["missing"], data["means"], data["na_values"], data["conventions"], *later)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -151,41 +170,71 @@ class Coding:
             "means": list(self.means),
             "na_values": list(self.na_values),
             "conventions": dict(self.conventions),
-        }
+        } | {name: list(own) for name, own in (("flags", self.flags), ("cycles", self.cycles)) if own}
 
     @property
     def texts(self) -> list[Column]:
         return [column for column in self.columns if column.kind == "text"]
 
+    @property
+    def numeric(self) -> list[Column]:
+        return [column for column in self.columns if column.kind != "text"]
+
+    @property
+    def numeric_width(self) -> int:
+        return sum(column.width for column in self.numeric)
+
+    def _number_names(self) -> list[str]:
+        return [c.name if c.kind != "vector" else f"{c.name}[{i}]" for c in self.numeric for i in range(c.width)]
+
     def feature_names(self) -> list[str]:
-        numeric = [
-            c.name if c.kind != "vector" else f"{c.name}[{i}]"
-            for c in self.columns
-            if c.kind != "text"
-            for i in range(c.width)
-        ]
-        return numeric + [f"{c.name}={level or '(missing)'}" for c in self.texts for level in c.levels]
+        names, spelt = self._number_names(), {NO_LEVEL: "(missing)", OTHER_LEVEL: "(other)"}
+        names += [f"{names[own]} (missing)" for own in self.flags]
+        names += [f"{names[own]} ({cycle})" for own in self.cycles for cycle in _CYCLES]
+        return names + [f"{c.name}={spelt.get(level, level)}" for c in self.texts for level in c.levels]
+
+    def _sources(self) -> Array:
+        """For each feature, the number that it comes from, or else its text counted on from the numbers."""
+        numbers, sizes = self.numeric_width, [len(column.levels) for column in self.texts]
+        levels = np.repeat(numbers + np.arange(len(sizes)), sizes)
+        return np.concatenate([range(numbers), self.flags, np.repeat(self.cycles, len(_CYCLES)), levels]).astype(int)
+
+    def _owners(self) -> Array:
+        """For each feature, its column's position among the numeric ones and then the texts."""
+        widths = [column.width for column in self.numeric] + [1] * len(self.texts)
+        return np.repeat(range(len(widths)), widths)[self._sources()]
 
     def features_of(self, name: str) -> list[int]:
         """The positions of the features that a column became."""
-        ordered = [column for column in self.columns if column.kind != "text"] + self.texts
-        number = Header([column.name for column in ordered], "The model").position(name, "feature column")
-        starts = np.cumsum([0, *(len(own.levels) if own.kind == "text" else own.width for own in ordered)])
-        return list(range(starts[number], starts[number + 1]))
+        number = Header([own.name for own in self.numeric + self.texts], "The model").position(name, "feature column")
+        return np.flatnonzero(self._owners() == number).tolist()
+
+    def groups(self) -> dict[str, list[int]]:
+        """The features of each column in turn. If a matrix is the only one, of each of its own columns."""
+        if [column.kind for column in self.columns] == ["vector"]:
+            names, owners = self._number_names(), self._sources()
+            found: dict[str, list[int]] = {name: [] for name in names}
+        else:
+            names, owners = [column.name for column in self.numeric + self.texts], self._owners()
+            found = {column.name: [] for column in self.columns}
+        for feature, owner in enumerate(owners.tolist()):
+            found[names[owner]].append(feature)
+        return found
 
     def one_hot(self) -> Array:
         """Which features are levels of a text."""
-        numeric = sum(column.width for column in self.columns if column.kind != "text")
-        return np.arange(numeric + sum(len(column.levels) for column in self.texts)) >= numeric
+        return self._sources() >= self.numeric_width
 
     def encode(self, numbers: Matrix, codes: list[Array]) -> Matrix:
         """A code of -1, for a level not seen in training, gives all zeros."""
+        derived = [np.isnan(dense(numbers[:, self.flags])).astype(float)] if self.flags else []
         if self.means:
             if sparse.issparse(numbers):
                 numbers.data = np.where(np.isnan(numbers.data), np.asarray(self.means)[numbers.indices], numbers.data)
             else:
                 numbers = np.where(np.isnan(numbers), self.means, numbers)
-        wide, blocks = sum(len(column.levels) for column in self.texts) > DENSE_LEVELS, [numbers]
+        derived += [_cycles(dense(numbers[:, own : own + 1])[:, 0]) for own in self.cycles]
+        wide, blocks = sum(len(column.levels) for column in self.texts) > DENSE_LEVELS, [numbers, *derived]
         for column, code in zip(self.texts, codes, strict=True):
             rows = np.flatnonzero(code >= 0)
             block = sparse.csr_matrix((np.ones(len(rows)), (rows, code[rows])), shape=(len(code), len(column.levels)))

@@ -9,6 +9,10 @@ Row = Sequence[str]
 _NUMBER = re.compile(r"[-+]?\d*\.?\d+(e[-+]?\d+)?", re.IGNORECASE)
 _COMPARED = 30
 _GAPS = ("", "na", "nan", "?")
+#: Words that may stand among numbers.
+_NO_VALUE = re.compile(
+    r"[-+]?inf(inity)?|n/a|null|none|nil|missing|<na>|\\n|[-.\u2013\u2014]*|#(n/a|.*[!?])", re.IGNORECASE
+)
 _SUMMARY = re.compile(
     r"((grand|overall|sub)[ -]?)?(totals?|totale|totaal|sum|summe|somme|gesamt|average|mean)( \(.*\))?:?", re.IGNORECASE
 )
@@ -33,17 +37,27 @@ def _column(rows: Sequence[Row], position: int) -> list[str]:
     return [cell for row in rows if position < len(row) and (cell := row[position].strip())]
 
 
-def heads_numbers(row: Row, later: Sequence[Row]) -> bool:
+def _heads_numbers(row: Row, later: Sequence[Row]) -> bool:
     """Whether a row has a word above a column of numbers."""
     words = (at for at, cell in enumerate(row) if cell.strip().lower() not in _GAPS and not _values(cell))
     return any(2 * len(_numbers(below := _column(later, at), 0)) > len(below) for at in words)
+
+
+def _without_gaps(row: Row) -> list[str]:
+    return ["" if _NO_VALUE.fullmatch(cell.strip()) else cell for cell in row]
+
+
+def is_names(row: Row, later: Sequence[Row]) -> bool:
+    """Whether a row has words above numbers, and few numbers of its own. One stray word makes no header."""
+    cells = _without_gaps(row)
+    return _heads_numbers(cells, later) and 2 * len(_numbers(cells, 0)) < len(_numbers(later[0], 0))
 
 
 def lies_among_data(row: Row, earlier: Sequence[Row], later: Sequence[Row]) -> bool:
     """Whether an earlier row has numbers wherever this one has, which a title above a header does not."""
     numeric = [position for position, cell in enumerate(row) if _values(cell)]
     alike = (len(other) == len(row) and all(_values(other[position]) for position in numeric) for other in earlier)
-    return bool(numeric) and any(alike) and not heads_numbers(row, later)
+    return bool(numeric) and any(alike) and not _heads_numbers(row, later)
 
 
 def _is_numbering(cells: Row) -> bool:
@@ -57,7 +71,7 @@ def _is_numbering(cells: Row) -> bool:
 def is_data(row: Row, later: Sequence[Row]) -> bool:
     """Whether a row holds numbers, and every cell of it would pass for one of those below it."""
     numeric = [cell.strip() for cell in row if _values(cell)]
-    if not numeric or not later or _is_numbering(numeric) or heads_numbers(row, later):
+    if not numeric or not later or _is_numbering(numeric) or _heads_numbers(row, later):
         return False
     for position, cell in enumerate(map(str.strip, row)):
         below = _column(later, position)
@@ -82,7 +96,7 @@ def may_be_data(row: Row, later: Sequence[Row]) -> bool:
     if not numeric:
         others = [other for other in later if other != row]
         return bool(others) and all(cell.strip() in _column(others, at) for at, cell in enumerate(row))
-    if heads_numbers(row, later):
+    if _heads_numbers(_without_gaps(row), later):
         return False
     cells = [row[at].strip() for at in numeric]
     if not (all(map(str.isdigit, cells)) and _is_numbering(cells)):

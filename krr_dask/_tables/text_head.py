@@ -4,13 +4,13 @@ import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from krr_dask._tables.dialect import Dialect
 from krr_dask._tables.file import note
 from krr_dask._tables.names import numbered_names, plain_name
-from krr_dask._tables.odd_rows import counts_from_zero, heads_numbers, is_data, is_number, lies_among_data, may_be_data
+from krr_dask._tables.odd_rows import counts_from_zero, is_data, is_names, is_number, lies_among_data, may_be_data
 from krr_dask.errors import InputError
 
 #: The header must lie within this many lines.
@@ -101,11 +101,14 @@ def _named(lines: list[str], wanted: Sequence[str], delimiters: Sequence[str]) -
 
 
 def _comment_lines(lines: list[str]) -> int:
-    """How many lines on top are comments or empty. Values such as #12 are told from them by going on below."""
-    count = sum(1 for _ in itertools.takewhile(lambda line: line.startswith("#") or not line.strip(), lines))
-    if count < len(lines) and not any(re.match(r"#[^\s#]", line) for line in lines[count:]):
-        return count
-    return sum(1 for _ in itertools.takewhile(lambda line: re.match(r"#\s|\s*$", line), lines))
+    """How many lines on top are comments or empty. A value such as #N/A has numbers beside it, or its like below."""
+
+    def leading(is_comment: Callable[[str], object]) -> int:
+        return sum(1 for _ in itertools.takewhile(is_comment, lines))
+
+    spaced = re.compile(r"#+\s|\s*$").match
+    count = leading(lambda line: spaced(line) or line[0] == "#" and not any(map(is_number, re.split(r"[,;|\s]", line))))
+    return leading(spaced) if count == len(lines) or any(re.match(r"#\w", line) for line in lines[count:]) else count
 
 
 def _bare(lines: list[str], delimiters: Sequence[str]) -> Head:
@@ -127,7 +130,7 @@ def _bare(lines: list[str], delimiters: Sequence[str]) -> Head:
 
 def _commented(lines: list[str], wanted: Sequence[str], bare: Head) -> Head | None:
     """With the names in a comment, as ``numpy.savetxt`` writes them. They may have another separator than the rows."""
-    if not bare.rows or heads_numbers(bare.rows[0], bare.rows[1:]) or not any(map(is_number, bare.rows[0])):
+    if not bare.rows or is_names(bare.rows[0], bare.rows[1:]) or not any(map(is_number, bare.rows[0])):
         return None
     comments = [line.lstrip("#") for line in reversed(lines[: bare.lines]) if line.strip("#-= \t\r\n")]
     for line, delimiter in itertools.product(comments, (*_DELIMITERS, _RUNS)):
@@ -186,7 +189,7 @@ def _shown(row: Sequence[str]) -> str:
 def _checked_bare(bare: Head, source: object) -> Head:
     if not bare.rows:
         raise InputError(f"{source} has no rows in its first {HEAD_LINES} lines, but for comments. Check its quotes.")
-    if heads_numbers(bare.rows[0], bare.rows[1:]):
+    if is_names(bare.rows[0], bare.rows[1:]):
         raise InputError(
             f"{source} is said to have no header, but line {bare.lines + 1} has words above numbers "
             f"({_shown(bare.rows[0])}). If they are names, leave out {_NO_HEADER}; if not, mend that line."
@@ -202,7 +205,7 @@ def _has_header(lines: list[str], wanted: Sequence[str], delimiters: Sequence[st
             "Say which with --header or --no-header."
         )
     head = _named(lines, wanted, delimiters)
-    return not bare.rows or bool(head and head.finds(wanted)) or heads_numbers(bare.rows[0], bare.rows[1:])
+    return not bare.rows or bool(head and head.finds(wanted)) or is_names(bare.rows[0], bare.rows[1:])
 
 
 def read_head(lines: list[str], wanted: Sequence[str], dialect: Dialect, source: object) -> Head:
@@ -214,7 +217,7 @@ def read_head(lines: list[str], wanted: Sequence[str], dialect: Dialect, source:
         return _checked_bare(bare, source)
     if (head := _with_names(lines, wanted, delimiters, bare)) is None:
         raise InputError(f"Cannot find a header in the first {HEAD_LINES} lines of {source}. Check its quotes.")
-    if bare.finds(wanted) and not head.finds(wanted) and not heads_numbers(bare.rows[0], bare.rows[1:]):
+    if bare.finds(wanted) and not head.finds(wanted) and not is_names(bare.rows[0], bare.rows[1:]):
         head = replace(bare, lines=bare.lines + 1, names=bare.rows[0])
     if head.numbered or is_data(head.names, head.rows):
         raise InputError(

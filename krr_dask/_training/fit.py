@@ -1,12 +1,14 @@
 """Solving a problem for given penalties, and making the model."""
 
+from typing import Any
+
 import numpy as np
 
 from krr_dask._formats.facts import Facts
 from krr_dask._model.model import Model
 from krr_dask._runtime.context import Context
 from krr_dask._settings import Settings
-from krr_dask._solvers.base import Solution, Solver
+from krr_dask._solvers.base import Exported, Solution, Solver
 from krr_dask._solvers.method import Plan
 from krr_dask._training.newton.path import newton_path
 from krr_dask._training.planning import plan_fit
@@ -16,11 +18,12 @@ from krr_dask._types import Array
 from krr_dask.errors import InputError
 
 
-def _facts(context: Context, problem: Problem, solution: Solution, alphas: Array, size: int, solver: Solver) -> Facts:
+def _facts(
+    context: Context, problem: Problem, solution: Solution, alphas: Array, size: int, known: dict[str, Any]
+) -> Facts:
     plan = problem.plan
     return Facts(
         solver=plan.method.name,
-        route=solver.route or plan.route,
         tiles=plan.tiles,
         reason=plan.reason,
         approximate=plan.method.approximate,
@@ -34,21 +37,30 @@ def _facts(context: Context, problem: Problem, solution: Solution, alphas: Array
         residual=solution.residual.tolist(),
         duality_gap=solution.gap.tolist(),
         history=solution.history.tolist(),
-        **solver.facts,
+        route=known.pop("route", plan.route),
+        **known,
     )
 
 
-def finish(context: Context, problem: Problem, solver: Solver, alphas: Array) -> Model:
-    """Fit all the rows at one penalty for each target."""
+def finish(context: Context, problem: Problem, solver: Solver, alphas: Array, start: Array | None = None) -> Model:
+    """Fit all the rows at one penalty for each target. ``start`` is as for ``newton_path``."""
     settings = problem.settings
     if settings.is_ridge:
         solution = solver.solve_last(context, "final", problem.ridge(solver.rows, alphas[None]))
     else:
-        solution = newton_path(context.within("final"), settings, solver, solver.rows, alphas[None])
+        solution = newton_path(context.within("final"), settings, solver, solver.rows, alphas[None], start)
     if not np.isfinite(solution.coefficients).all():
         raise InputError("The fit overflowed. Scale the features and the targets to moderate sizes.")
-    report(solution, problem.plan, settings)
     exported = solver.export(context, solution.coefficients, settings.is_ridge and not settings.classifies)
+    known = solver.facts | ({"route": solver.route} if solver.route else {})
+    return model_of(context, problem, solution, exported, alphas, **known)
+
+
+def model_of(
+    context: Context, problem: Problem, solution: Solution, exported: Exported, alphas: Array, **known: Any
+) -> Model:
+    """``known`` are the solver's own facts."""
+    report(solution, problem.plan, settings := problem.settings)
     spent = 1 + exported.arrays["trend"].any(axis=1).sum() if problem.trend else 0  # degrees of freedom
     return Model(
         settings=settings,
@@ -59,7 +71,7 @@ def finish(context: Context, problem: Problem, solver: Solver, alphas: Array) ->
         coefficients=exported.coefficients,
         intercept=solution.intercept,
         alpha=alphas,
-        facts=_facts(context, problem, solution, alphas, len(exported.coefficients), solver),
+        facts=_facts(context, problem, solution, alphas, len(exported.coefficients), known),
         arrays=exported.arrays | {"signal_variance": solution.signal / max(problem.survey.active - spent, 1)},
         classes=problem.classes,
         trend=problem.trend,
@@ -71,5 +83,7 @@ def fit(context: Context, data: Data, settings: Settings, plans: list[Plan] | No
         raise InputError(
             f"length_scale={settings.length_scale!r} is learned by tuning. Use KernelRidgeCV, or tune: in a job."
         )
+    if settings.family.learned:
+        raise InputError("The kernel 'learned' is made by tuning. Use AutoKernelRegressor or AutoKernelClassifier.")
     with prepared(context, data, settings, plans or plan_fit(context, data, settings)) as (context, problem):
         return finish(context, problem, problem.solver(context), problem.alphas())

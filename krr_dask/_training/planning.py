@@ -44,8 +44,11 @@ def _by_newton(work: Work, settings: Settings, outputs: int) -> Work:
     solves = outputs * (
         costs.KINKED_SOLVES if settings.make_loss().smoothed(np.inf) != settings.make_loss() else costs.SMOOTH_SOLVES
     )
+    joint = settings.is_joint(outputs)
+    solves = costs.SOFTMAX_SOLVES if joint else solves
     return dataclasses.replace(
         work,
+        joint=joint,
         penalties=1,
         divided=False,
         leave_one_out=False,
@@ -65,7 +68,7 @@ def shape_of(data: Data, settings: Settings, work: Work) -> Shape:
         rows=rows.count,
         features=rows.features,
         outputs=data.outputs,
-        targets=data.outputs if settings.is_ridge else 1,
+        targets=data.outputs if settings.is_ridge or settings.is_joint(data.outputs) else 1,
         row_bytes=rows.row_bytes,
         block_rows=int(np.diff(rows.offsets).max()),
         in_memory=rows.in_memory,

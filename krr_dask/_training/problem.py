@@ -26,7 +26,6 @@ from krr_dask._training.classes import as_signs, output_count
 from krr_dask._training.remarks import announce
 from krr_dask._training.survey import Survey, survey
 from krr_dask._types import Array
-from krr_dask.errors import InputError
 from krr_dask.kernels._bound import BoundKernel, Space
 from krr_dask.kernels._composed import Finder, by_position, located, require_longitude_first
 
@@ -44,6 +43,8 @@ class Data:
     unscaled: Array | None = None
     #: Finds the features of a named column, if there are names.
     find: Finder | None = None
+    #: The features of each input column, if that is not one each.
+    groups: list[list[int]] | None = None
 
     @property
     def outputs(self) -> int:
@@ -55,10 +56,7 @@ class Data:
         if settings.coordinates and self.find:
             require_longitude_first(self.find)
         if isinstance(trend, list):
-            try:
-                trend = located(trend, range(features), self.find)
-            except InputError as error:
-                raise InputError(str(error).replace("The kernel", "The trend")) from None
+            trend = located(trend, range(features), self.find, "trend")
         return settings.replace(kernel=by_position(settings.kernel, features, self.find), trend=trend)
 
     def kernel(self, settings: Settings) -> BoundKernel:
@@ -76,6 +74,8 @@ class Problem:
     space: Space
     classes: Array | None
     seed: int
+    #: Whether the settings' kernel has been learned.
+    learned: bool = False
 
     @property
     def kernel(self) -> BoundKernel:
@@ -87,6 +87,11 @@ class Problem:
             return None
         mean, spread = self.survey.x_mean, self.survey.x_deviation
         return Trend.of(self.settings, mean, np.where(spread > 0, spread, 1))
+
+    @property
+    def calibrates(self) -> bool:
+        """Whether held-out rows give the model its intervals."""
+        return self.learned and self.classes is None and self.settings.loss_traits.central
 
     def alphas(self) -> Array:
         settings, targets = self.settings, self.rows.targets
@@ -187,6 +192,8 @@ def prepared(
     context: Context, data: Data, settings: Settings, plans: list[Plan], extra: Any = None
 ) -> Iterator[tuple[Context, Problem]]:
     """Survey the rows, and open checkpoints that belong to just these rows and settings, and ``extra``."""
+    if settings.transform:
+        data = dataclasses.replace(data, rows=data.rows.map(settings.transform.applied))
     rows, settings, plan = data.rows, data.located(settings), plans[0]
     own_folder = settings.work_dir is not None and not context.journal.lasting
     with ExitStack() as stack:

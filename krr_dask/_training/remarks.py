@@ -36,6 +36,8 @@ def _warn_of_idle_settings(settings: Settings, plan: Plan) -> None:
     for loss, traits in LOSSES.items():
         if traits.parameter and traits.parameter != settings.loss_traits.parameter:
             idle[traits.parameter] = f"the loss {settings.loss!r}. Set loss to {loss!r}, or leave it out"
+    if not settings.family.learned:
+        idle["effort"] = "a kernel that is given. Set kernel to 'learned', or leave it out"
     for name, why in idle.items():
         if _is_set(settings, name):
             warnings.warn(f"{name} has no effect with {why}.", SettingWarning, stacklevel=2)

@@ -5,19 +5,20 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
-from scipy.linalg import lapack
 from scipy.optimize import minimize
 from sklearn.metrics import pairwise_distances
 from sklearn.utils.sparsefuncs import mean_variance_axis
 
+from krr_dask import _costs as costs
 from krr_dask._data.rows import Block, dense
-from krr_dask._linalg.factor import cholesky_solve, eigen, mirror_upper, shifted_cholesky
+from krr_dask._linalg.factor import cholesky_solve, eigen, inverse_from, shifted_cholesky
 from krr_dask._linalg.threads import blas_threads
 from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import sample
 from krr_dask._runtime.stages import resumed
 from krr_dask._training.problem import Problem
+from krr_dask._tuning.knobs import Knobs
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import InputError
 from krr_dask.kernels._bound import BoundKernel, Space
@@ -29,6 +30,8 @@ MOST_FEATURES = 2000
 LEAST_NOISE = 1e-9
 #: A weak prior on each log scale, which keeps an irrelevant feature's scale finite.
 PRIOR_DEVIATION = 3.0
+#: The step in a logarithm by which slopes are taken.
+STEP = 1e-5
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,25 @@ def noise_ratio(sample: Block, kernel: BoundKernel, centre: bool, threads: int) 
     return float(grid[np.argmin(costs)])
 
 
+def _profiled(values: Array, noise: Array, y: Array, threads: int) -> tuple[float, Array, float]:
+    """The cost, the M with which it changes by ``tr(M dK) / 2``, and its slope in the noise's logarithm."""
+    values[np.diag_indices(len(y))] += noise
+    factor = shifted_cholesky(values, 0.0, threads)
+    solved = cholesky_solve(factor, y)
+    fits = np.einsum("ij,ij->j", solved, y)
+    cost = len(y) / 2 * np.log(fits).mean() + np.log(factor.diagonal()).sum()
+    M = inverse_from(factor)
+    M -= (solved * (len(y) / fits / len(fits))) @ solved.T
+    return cost, M, M.diagonal() @ noise / 2
+
+
+def _with_prior(point: Array, cost: float, by_scale: Array, by_noise: float, count: int) -> tuple[float, Array]:
+    offsets = point[:-1] / PRIOR_DEVIATION
+    return float(cost + offsets @ offsets / 2) / count, np.append(
+        by_scale + offsets / PRIOR_DEVIATION, by_noise
+    ) / count
+
+
 class _Evidence:
     """The negative log likelihood, with the signal variance profiled out, in log scales and log noise.
 
@@ -100,17 +122,7 @@ class _Evidence:
             distances = pairwise_distances(X, metric="manhattan" if self._manhattan else "euclidean")
             values = self._kernel.tile(X, X).matrix()
             slope = self._kernel.slope(values, distances)
-            values[np.diag_indices(count)] += noise
-            factor = shifted_cholesky(values, 0.0, self._threads)
-            solved = cholesky_solve(factor, self._y)
-            fits = np.einsum("ij,ij->j", solved, self._y)
-            cost = count / 2 * np.log(fits).mean() + np.log(factor.diagonal()).sum()
-            # d cost = tr(M dK) / 2, with M the inverse less the scaled outer products of the solutions.
-            M = lapack.dpotri(factor.T, lower=0, overwrite_c=1)[0]
-            mirror_upper(M)
-            M = M.T
-            M -= (solved * (count / fits / len(fits))) @ solved.T
-            by_noise = M.diagonal() @ noise / 2
+            cost, M, by_noise = _profiled(values, noise, self._y, self._threads)
             M *= slope
             if len(scales) == 1:
                 by_scale = np.array([np.vdot(M, distances) / 2 if self._manhattan else np.vdot(M, distances**2)])
@@ -118,8 +130,7 @@ class _Evidence:
                 by_scale = np.array([np.vdot(M, np.abs(column[:, None] - column)) / 2 for column in X.T])
             else:
                 by_scale = 2 * (M.sum(axis=1) @ X**2 - np.einsum("ij,ij->j", X, M @ X))
-        offsets = point[:-1] / PRIOR_DEVIATION
-        return (cost + offsets @ offsets / 2) / count, np.append(by_scale + offsets / PRIOR_DEVIATION, by_noise) / count
+        return _with_prior(point, cost, by_scale, by_noise, count)
 
 
 def minimised(
@@ -139,7 +150,8 @@ def minimised(
         if (key := point.tobytes()) not in known:
             known[key] = np.hstack([point, *evidence(point)])
             context.record(name, _Search(np.array(list(known.values())), False).to_state())
-            context.progress.update(f"noise ratio {np.exp(point[-1]):.1e}")
+            expected = costs.ONE_SCALE_EVALUATIONS if size <= 2 else costs.EACH_SCALE_EVALUATIONS
+            context.progress.update(f"noise ratio {np.exp(point[-1]):.1e}", len(known) / max(expected, len(known) + 3))
         return known[key][size], known[key][size + 1 :].copy()
 
     start = min(starts, key=lambda point: evaluated(point)[0])
@@ -191,10 +203,45 @@ def _scales(context: Context, sample: Block, kernel: Radial, per_feature: bool, 
     return Width(scales, spread / scales)
 
 
+def _composed(context: Context, problem: Problem, block: Block) -> Width:
+    """Each knob's effect on the kernel matrix is taken by a difference, which serves any composition."""
+    knobs, threads = Knobs(problem), context.budget.threads
+    start, is_scale = knobs.start(block.X)
+    if len(start) > 8 and len(block) > GRID_ROWS:
+        block = block.take(np.linspace(0, len(block) - 1, GRID_ROWS).astype(np.intp))
+    y = unit_targets(block, centre := problem.settings.fit_intercept)
+
+    def matrix(logs: Array) -> Array:
+        kernel = problem.settings.replace(**knobs.changes(start * np.exp(logs))).bound_kernel(problem.space)
+        values = kernel.tile(block.X, block.X).matrix()
+        for axis in (0, 1) if centre else ():
+            values -= np.average(values, axis, block.w, keepdims=True)
+        values += centre
+        return values
+
+    def evidence(point: Array) -> tuple[float, Array]:
+        values, noise = matrix(point[:-1]), np.exp(point[-1]) * block.w.mean() / block.w
+        cost, M, by_noise = _profiled(values.copy(), noise, y, threads)
+
+        def slope(step: Array) -> float:
+            return float(np.vdot(M, matrix(point[:-1] + step) - values)) / (2 * STEP)
+
+        slopes = context.runner.local.map(slope, zip(STEP * np.eye(len(start))))
+        return _with_prior(point, cost, np.array(slopes), by_noise, len(y))
+
+    if y.shape[1] == 0 or len(y) <= 2:
+        return Width(start, np.zeros(0))
+    starts = [np.append(is_scale * np.log(scale), np.log(noise)) for scale in (0.1, 0.4, 2) for noise in (1e-2, 0.3)]
+    return Width(start * np.exp(minimised(context, evidence, starts, "knobs")[:-1]), np.zeros(0))
+
+
 def learned_width(context: Context, problem: Problem) -> Width:
     settings, block = problem.settings, _without_far_rows(weighted_sample(context, problem, SAMPLE_ROWS))
     if link := settings.loss_traits.link:
         block = block.replace(y=link(block.y, problem.survey.y_mean))
+    if settings.family.composed:
+        with context.progress.stage("length scales"):
+            return _composed(context, problem, block)
     if problem.space.scaler is not None:
         block = block.replace(X=problem.space.scaler.apply(block.X))
     kernel = settings.replace(length_scale=1.0).bound_kernel(Space(problem.space.features))

@@ -41,6 +41,11 @@ class Scheme:
     identity: str | None
 
 
+def thinned(block: Block, share: float) -> Block:
+    """With weight left on about this share of the rows, which their positions decide."""
+    return block.replace(w=block.w * (mix(block.index, 11) >> np.uint64(11) < share * 2.0**53))
+
+
 def training_share(cv: Any, count: int) -> float:
     return 1 - (1 / count if count > 1 else cv if isinstance(cv, float) else HOLD_OUT)
 

@@ -3,7 +3,6 @@
 A sample's rows lie far apart, so it cannot tell a short range from noise.
 """
 
-import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,22 +15,21 @@ from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import join, over_blocks
 from krr_dask._settings import Search, Settings
 from krr_dask._space.conditioning import conditioned, with_targets
-from krr_dask._space.geometry import EARTH_KM, Geometry
+from krr_dask._space.geometry import Geometry
 from krr_dask._space.neighbors import TASK_ROWS, earlier_neighbors
 from krr_dask._space.summation import MOST_DIMENSIONS
 from krr_dask._tiles.base import spans
 from krr_dask._training.problem import Problem
-from krr_dask._tuning.evidence import LEAST_NOISE, PRIOR_DEVIATION, SAMPLE_ROWS, Width, minimised, unit_targets
+from krr_dask._tuning.evidence import LEAST_NOISE, PRIOR_DEVIATION, SAMPLE_ROWS, STEP, Width, minimised, unit_targets
+from krr_dask._tuning.knobs import Knobs, spreads
 from krr_dask._types import Array
-from krr_dask.errors import InputError, TuningWarning
+from krr_dask.errors import InputError
 
 #: Neighbours of each row: in up to three dimensions, in more, and where the rows are few enough for that to be free.
 _NEAR, _WIDE, _FEW = 15, 30, 60
 _MOST_SCALES, _MOST_TARGETS = 12, 16
 #: The search starts on so many runs of so many rows, each still given its neighbours among all the rows.
 _FIRST_RUNS, _RUN_ROWS = 16, 512
-#: The step in a logarithm by which gradients are taken.
-_STEP = 1e-5
 _EVALUATIONS, _PRECISION = 12, 1e-9
 
 
@@ -61,16 +59,19 @@ def is_used(request: Request, approximate: bool, settings: Settings, search: Sea
                 f"{_MOST_SCALES} scales to learn. Use another cv."
             )
         return True
-    if not isinstance(settings.length_scale, str):
-        return False
+    return _pays(request, approximate, settings) and not is_cramped(request, approximate, settings)
+
+
+def _pays(request: Request, approximate: bool, settings: Settings) -> bool:
+    shape = request.shape
     few = shape.features <= MOST_DIMENSIONS and shape.rows > SAMPLE_ROWS and not approximate
-    if few and not settings.coordinates and needed_bytes(request) >= request.budget.driver:
-        message = (
-            "The scale is learned from a sample, since all the rows do not fit in memory_limit. Raise it to use them."
-        )
-        warnings.warn(message, TuningWarning, stacklevel=1)
-        return False
-    return bool(settings.coordinates) or few
+    return isinstance(settings.length_scale, str) and bool(shape.kernel.geometry and (settings.coordinates or few))
+
+
+def is_cramped(request: Request, approximate: bool, settings: Settings) -> bool:
+    """Whether only the memory limit keeps it from being used."""
+    cramped = not settings.coordinates and needed_bytes(request) >= request.budget.driver
+    return cramped and _pays(request, approximate, settings)
 
 
 @dataclass(frozen=True)
@@ -113,26 +114,18 @@ class _Likelihood:
 
     def __call__(self, point: Array) -> tuple[float, Array]:
         cost = self.cost(point)
-        return cost, np.array([self.cost(point + step) - cost for step in _STEP * np.eye(len(point))]) / _STEP
+        return cost, np.array([self.cost(point + step) - cost for step in STEP * np.eye(len(point))]) / STEP
 
 
 def _geometry(problem: Problem, scales: Array) -> Geometry:
     settings = problem.settings
-    if len(scales):
+    if len(scales) and settings.family.composed:
+        settings = settings.replace(**Knobs(problem).changes(scales))
+    elif len(scales):
         settings = settings.replace(length_scale=scales.tolist() if len(scales) > 1 else float(scales[0]))
     geometry = settings.bound_kernel(problem.space).traits.geometry
     assert geometry is not None
     return geometry
-
-
-def _spreads(problem: Problem, block: Block) -> Array:
-    """Of each feature, in the units of its length scale, and little moved by a stray value."""
-    chart = _geometry(problem, np.ones(1)).chart(block.X[:: max(1, len(block) // 20_000)])
-    spreads = np.ptp(np.quantile(chart, [0.02, 0.98], axis=0), axis=0) / 3.5
-    spreads = np.where(spreads > 0, spreads, chart.std(axis=0))
-    if problem.settings.coordinates:
-        spreads[:2] = EARTH_KM * min(1.0, float(np.linalg.norm(spreads[:2])))
-    return spreads if problem.space.scaler is None else spreads / problem.space.scaler.scale
 
 
 def _likelihood(context: Context, problem: Problem, block: Block, scales: Array, owners: Array) -> _Likelihood:
@@ -167,13 +160,17 @@ def learned_from_all(context: Context, problem: Problem) -> Width:
         block = join([own.relevant() for _, (own,) in over_blocks(context, problem.rows, list)])
         if link := settings.loss_traits.link:
             block = block.replace(y=link(block.y, problem.survey.y_mean))
-        scales, owners, spreads = np.zeros(0), np.zeros(0, int), np.zeros(0)
-        if isinstance(settings.length_scale, str):
-            spreads = _spreads(problem, block)
-            scales, owners = np.array([np.linalg.norm(spreads) or 1.0]), np.zeros(1, int)
-        if settings.length_scale == "per_feature":
-            scales = np.where(spreads > 0, spreads, spreads.max() or 1.0)
+        scales, owners, sizes = np.zeros(0), np.zeros(0, int), np.zeros(0)
+        if isinstance(settings.length_scale, str) and settings.family.composed:
+            scales = Knobs(problem).start(block.X)[0]
+            owners = np.arange(len(scales))
+        elif settings.length_scale == "per_feature":
+            sizes = spreads(problem, block.X)
+            scales = np.where(sizes > 0, sizes, sizes.max() or 1.0)
             owners = np.maximum(np.arange(features) - bool(settings.coordinates), 0)
+        elif settings.length_scale == "auto":
+            sizes = spreads(problem, block.X)
+            scales, owners = np.array([np.linalg.norm(sizes) or 1.0]), np.zeros(1, int)
         size = int(owners.max(initial=-1)) + 1
         likelihood = _likelihood(context, problem, block, scales, owners)
         point = _best(context, likelihood, size, "all-rows")
@@ -184,4 +181,9 @@ def learned_from_all(context: Context, problem: Problem) -> Width:
             point = _best(context, likelihood, size, "all-rows-again", np.append(np.zeros(size), point[-1]))
         scales = likelihood.scales_at(point)
         noise = max(np.exp(point[-1]), LEAST_NOISE) * block.w.mean() * _geometry(problem, scales).variance
-        return Width(scales, spreads / scales, float(noise), likelihood.cost(point) if likelihood.targets else 0.0)
+        return Width(
+            scales,
+            sizes / scales if len(sizes) else sizes,
+            float(noise),
+            likelihood.cost(point) if likelihood.targets else 0.0,
+        )

@@ -1,5 +1,7 @@
 """What tuning adds to a plan."""
 
+from dataclasses import replace
+
 from krr_dask import _costs as costs
 from krr_dask._plan.memory import Needs
 from krr_dask._plan.shape import Work
@@ -8,17 +10,22 @@ from krr_dask._settings import Search, Settings
 from krr_dask._solvers.method import Plan
 from krr_dask._training.planning import plan_fit
 from krr_dask._training.problem import Data
-from krr_dask._tuning import neighborly
+from krr_dask._tuning import banded, neighborly
 from krr_dask._tuning.evidence import GRID_ROWS, SAMPLE_ROWS
 from krr_dask._tuning.folds import Scheme
+from krr_dask._tuning.learned import descent
 from krr_dask._tuning.path import penalty_count
 
 
-def _sample_seconds(plan: Plan, settings: Settings, search: Search) -> float:
+def _sample_seconds(plan: Plan, settings: Settings, search: Search, terms: int) -> float:
     """Learning the width, and the middle of each width's grid."""
     shape, threads, seconds = plan.request.shape, plan.request.budget.threads, 0.0
+    if settings.family.learned:
+        return descent.seconds(shape, descent.EFFORTS[settings.effort])
+    if terms:
+        seconds += (len(banded.candidates(terms)) - 1) * plan.cost.seconds
     if neighborly.is_used(plan.request, plan.method.approximate, settings, search):
-        return neighborly.seconds(plan.request, settings.length_scale == "per_feature")
+        return seconds + neighborly.seconds(plan.request, settings.length_scale == "per_feature")
     if isinstance(settings.length_scale, str):
         n, each = min(shape.rows, SAMPLE_ROWS), settings.length_scale == "per_feature"
         evaluation = n**2 * (n / costs.FLOPS / threads + costs.LIKELIHOOD_ENTRY + 3 * shape.kernel.entry_seconds)
@@ -41,12 +48,24 @@ def plan_tuning(context: Context, data: Data, settings: Settings, search: Search
         fold_penalties=penalty_count(settings, search),
         open_ended=not (search.alphas or search.lams),
         divided=scheme.divided,
-        leave_one_out=scheme.identity is None and not settings.classifies,
+        leave_one_out=scheme.identity is None and not (settings.classifies or settings.family.learned),
         widths=len(search.gammas or search.length_scales or [None]),
     )
+    terms = banded.term_count(data.located(settings).kernel, settings) if search.weights_per_target else 0
+    if terms:
+        settings, work = settings.replace(solver="dense"), replace(work, penalties=1)
     plans = plan_fit(context, data, settings, None if search.by_likelihood else work)
-    if neighborly.is_used(plans[0].request, plans[0].method.approximate, settings, search):
-        needs = Needs(neighborly.needed_bytes(plans[0].request))
-        if not needs.fits(context.budget, 0):
-            raise needs.refusal(context.budget, 0, "Learning from all the rows", "Give length_scale and the penalty")
-    return [plan.longer_by(_sample_seconds(plan, settings, search)) for plan in plans]
+    request, shape = plans[0].request, plans[0].request.shape
+
+    def require(size: float, what: str, fix: str) -> None:
+        if not (needs := Needs(size)).fits(context.budget, 0):
+            raise needs.refusal(context.budget, 0, what, fix)
+
+    if neighborly.is_used(request, plans[0].method.approximate, settings, search):
+        require(neighborly.needed_bytes(request), "Learning from all the rows", "Give length_scale and the penalty")
+    if settings.family.learned:
+        require(descent.needed_bytes(shape, descent.EFFORTS[settings.effort]), "Learning the kernel", "Use rbf")
+    if terms:
+        matrices = 8 * shape.rows * ((terms + 7) * shape.rows + 10 * shape.outputs) + 2 * shape.data_bytes
+        require(matrices, f"Banded ridge on {shape.rows:,} rows", "Use fewer rows")
+    return [plan.longer_by(_sample_seconds(plan, settings, search, terms)) for plan in plans]

@@ -1,6 +1,7 @@
 """Held-out scores of a path of penalties. Lower is better."""
 
 import numpy as np
+from scipy.special import log_softmax
 
 from krr_dask import _costs as costs
 from krr_dask._data.rows import Block, Rows
@@ -8,7 +9,6 @@ from krr_dask._model.model import class_codes
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import sum_blocks
 from krr_dask._settings import Settings
-from krr_dask._solvers.base import Solution, Solver
 from krr_dask._types import Array, State
 from krr_dask.errors import InputError
 from krr_dask.losses import Loss
@@ -20,23 +20,24 @@ def metric_name(settings: Settings) -> str:
     return "mse" if settings.is_ridge else "loss"
 
 
-def _block_scores(block: Block, loss: Loss, by_error: bool) -> State:
+def _block_scores(block: Block, loss: Loss, by_error: bool, joint: bool) -> State:
     block = block.take(block.w > 0)
     assert block.f is not None
     targets = block.y.shape[1]
     f = block.f.reshape(len(block), block.f.shape[1] // targets, targets)
     if by_error:
         values = np.broadcast_to((class_codes(f) != class_codes(block.y)[:, None])[:, :, None], f.shape)
+    elif joint:
+        values = np.broadcast_to(-np.sum(log_softmax(f, axis=2) * (block.y > 0)[:, None], axis=2)[:, :, None], f.shape)
     else:
         values = loss.value(f, block.y[:, None, :])
     return {"weight": block.w.sum(), "total": np.tensordot(block.w, values, 1)}
 
 
-def held_out_scores(context: Context, settings: Settings, solver: Solver, rows: Rows, solution: Solution) -> Array:
-    """The weighted mean score of each penalty and target on the rows that have weight."""
-    scored = solver.scored(context, rows, solver.image(solution.coefficients), solution.intercept)
-    arguments = settings.make_loss(), metric_name(settings) == "error_rate"
-    totals = sum_blocks(context, scored, _block_scores, *arguments, row_seconds=costs.FUSED_ENTRY * solver.size)
+def held_out_scores(context: Context, settings: Settings, scored: Rows, size: int) -> Array:
+    """The weighted mean score of each penalty and target on the rows that have weight. ``size`` is the solver's."""
+    arguments = settings.make_loss(), metric_name(settings) == "error_rate", settings.is_joint(scored.targets)
+    totals = sum_blocks(context, scored, _block_scores, *arguments, row_seconds=costs.FUSED_ENTRY * size)
     if totals["weight"] == 0:
         raise InputError("A fold holds out no row that has weight. Use fewer folds, or shuffle the rows.")
     return totals["total"] / totals["weight"]

@@ -11,7 +11,9 @@ import numpy as np
 from krr_dask._data.rows import Block
 from krr_dask._formats.facts import BY_LIKELIHOOD, Tuning
 from krr_dask._formats.identity import search_identity
+from krr_dask._model.effects import importances
 from krr_dask._model.model import Model
+from krr_dask._model.spread import Spread
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import sample
 from krr_dask._runtime.stages import once
@@ -21,9 +23,12 @@ from krr_dask._solvers.method import Plan
 from krr_dask._training.fit import finish
 from krr_dask._training.problem import Data, Problem, prepared
 from krr_dask._tuning import neighborly
+from krr_dask._tuning.banded import banded
 from krr_dask._tuning.evidence import Width, learned_width
 from krr_dask._tuning.folds import Folds, Scheme
-from krr_dask._tuning.path import Path, penalty_path
+from krr_dask._tuning.knobs import Knobs, warn_of_unit_scales
+from krr_dask._tuning.learned.descent import learned_kernel
+from krr_dask._tuning.path import Path, penalty_path, witnesses
 from krr_dask._tuning.planning import plan_tuning
 from krr_dask._tuning.scores import metric_name
 from krr_dask._types import Array
@@ -86,16 +91,28 @@ def _draw_apart(problem: Problem, widths: int) -> bool:
 class _Widths:
     """The candidate widths as changes to the settings, with a solver for one of them at a time."""
 
-    def __init__(self, context: Context, problem: Problem, search: Search) -> None:
+    def __init__(self, context: Context, problem: Problem, search: Search, folds: Folds | None) -> None:
         self._context, self._solvers, self.learned = context, dict[int, Solver](), dict[str, Any]()
         self.values: list[dict[str, Any]] = [{"gamma": gamma} for gamma in search.gammas or []]
         self.values += [{"length_scale": scale} for scale in search.length_scales or []]
-        scale, plan, self.width = problem.settings.length_scale, problem.plan, Width(np.zeros(0), np.zeros(0))
-        from_all = neighborly.is_used(plan.request, plan.method.approximate, problem.settings, search)
+        settings, plan, self.width = problem.settings, problem.plan, Width(np.zeros(0), np.zeros(0))
+        scale, composed = settings.length_scale, settings.family.composed
+        from_all = neighborly.is_used(plan.request, plan.method.approximate, settings, search)
+        if not from_all and neighborly.is_cramped(plan.request, plan.method.approximate, settings):
+            _warn("The scale is learned from a sample, since all the rows do not fit in memory_limit. Raise it.")
         if from_all or isinstance(scale, str):
             learn = neighborly.learned_from_all if from_all else learned_width
             self.width = width = once(context, "width", Width, partial(learn, problem=problem))
-        if isinstance(scale, str):
+        if settings.family.learned:
+            assert folds is not None
+            kernel, noise = learned_kernel(context, problem, problem.rows.map(folds.train[0]))
+            self.width = self.width.replace(noise=noise)
+            problem = dataclasses.replace(problem, settings=settings.replace(kernel=kernel), learned=True)
+        elif composed and isinstance(scale, str):
+            problem = dataclasses.replace(problem, settings=settings.replace(**Knobs(problem).changes(width.scales)))
+        elif composed:
+            warn_of_unit_scales(problem)
+        elif isinstance(scale, str):
             self.values = [
                 {"length_scale": width.scales.tolist() if scale == "per_feature" else float(width.scales[0])}
             ]
@@ -137,21 +154,54 @@ def _paths(context: Context, widths: _Widths, search: Search, folds: Folds | Non
 
     if search.by_likelihood:
         alphas, shape = np.array([widths.width.noise]), (1, widths.problems[0].rows.targets)
-        return [Path(np.full((1, *shape), widths.width.cost), np.ones(shape, bool), alphas, alphas)]
+        return [Path(np.full((1, *shape), widths.width.cost), np.ones(shape, bool), alphas=alphas, grid=alphas)]
     numbers = range(len(widths.values))
     return [once(context, f"width{number}", Path, partial(path, number=number)) for number in numbers]
 
 
-def _report(paths: list[Path], widths: list[dict[str, Any]], best: int, alphas: Array) -> None:
+def _report(paths: list[Path], widths: list[dict[str, Any]], best: int, alphas: Array, own_grid: bool) -> None:
     if failed := sorted({alpha for path in paths for alpha in path.alphas[~path.converged.all(axis=1)]}):
         _warn(
             "Left out the penalties at which the system was singular or did not converge: "
             f"{', '.join(f'{a:.3g}' for a in failed)}."
         )
-    _report_edge("alpha", alphas, paths[best].grid)
+    if not own_grid:
+        _report_edge("alpha", alphas, paths[best].grid)
     for name, value in widths[best].items():
         _report_edge(name, value, [width[name] for width in widths])
     _log.info("Chose alpha %s.", ", ".join(f"{alpha:.3g}" for alpha in np.unique(alphas)))
+
+
+def _explained(context: Context, data: Data, problem: Problem, model: Model, folds: Folds, f: Array) -> Model:
+    """A learned kernel's model, with the importance of each column and what its intervals need."""
+    groups = data.groups or [[feature] for feature in range(model.features)]
+    arrays = model.arrays | {"importances": importances(context, model, data.rows, groups)}
+    if problem.calibrates:
+        with context.progress.stage("intervals"):
+            held = witnesses(context, problem, lambda few: data.rows.map(few).map(folds.test[0]))
+            arrays |= Spread.fitted(model.kernel, held.X, f, model.errors(f, held.y), context.budget.threads).arrays
+    return dataclasses.replace(model, arrays=arrays)
+
+
+def _tuned(context: Context, data: Data, widths: _Widths, search: Search, folds: Folds | None) -> tuple[Model, Tuning]:
+    paths = _paths(context, widths, search, folds)
+    best, alphas = _best(paths, search.alpha_per_target)
+    problem = widths.problems[best]
+    _report(paths, widths.values, best, alphas, problem.learned and not (search.alphas or search.lams))
+    alpha = alphas.tolist() if search.alpha_per_target else float(alphas[0])
+    problem = dataclasses.replace(problem, settings=problem.settings.replace(lam=None, alpha=alpha))
+    if problem.learned and folds:
+        positions = (paths[best].alphas[:, None] == alphas).argmax(axis=0)
+        values = np.asarray(paths[best].values)[positions, :, np.arange(len(alphas))].T
+        model = finish(context, problem, widths.solver(best), alphas, None if problem.calibrates else values)
+        model = _explained(context, data, problem, model, folds, values)
+    else:
+        model = finish(context, problem, widths.solver(best), alphas)
+    metric, cv = metric_name(problem.settings), "leave-one-out" if folds is None else folds.description
+    if search.by_likelihood:
+        metric, cv = "negative_log_likelihood", BY_LIKELIHOOD
+    results = _table(paths, widths.values, metric, problem.survey.weight)
+    return model, Tuning(metric=metric, cv=cv, results=results, width=widths.values[best], **widths.learned)
 
 
 def tune(
@@ -163,22 +213,11 @@ def tune(
     with prepared(context, data, settings, plans, extra) as (context, problem):
         if _draw_apart(problem, len(search.gammas or search.length_scales or [])):
             context = context.within("apart")  # outside it, format 1 has work on the centres of another width
-        folds = None if search.by_likelihood else _folds(context, problem, scheme)
-        widths = _Widths(context, problem, search)
-        paths = _paths(context, widths, search, folds)
-        best, alphas = _best(paths, search.alpha_per_target)
-        _report(paths, widths.values, best, alphas)
-        alpha = alphas.tolist() if search.alpha_per_target else float(alphas[0])
-        chosen = dataclasses.replace(problem, settings=widths.problems[best].settings.replace(lam=None, alpha=alpha))
-        model = finish(context, chosen, widths.solver(best), alphas)
-    metric, cv = metric_name(settings), "leave-one-out" if folds is None else folds.description
-    if search.by_likelihood:
-        metric, cv = "negative_log_likelihood", BY_LIKELIHOOD
-    tuning = Tuning(
-        metric=metric,
-        cv=cv,
-        results=_table(paths, widths.values, metric, problem.survey.weight),
-        width=widths.values[best],
-        **widths.learned,
-    )
+        unfolded = search.by_likelihood or (search.weights_per_target and scheme.identity is None)
+        folds = None if unfolded else _folds(context, problem, scheme)
+        widths = _Widths(context, problem, search, folds)
+        if search.weights_per_target:
+            model, tuning = banded(context, widths.problems[0], search, folds)
+        else:
+            model, tuning = _tuned(context, data, widths, search, folds)
     return dataclasses.replace(model, facts=model.facts.model_copy(update={"tuning": tuning}))

@@ -17,6 +17,7 @@ from krr_dask.kernels._similarity import (
     Sigmoid,
     Tanimoto,
 )
+from krr_dask.kernels._warped import Warped
 
 __all__ = [
     "RBF",
@@ -35,4 +36,5 @@ __all__ = [
     "Sigmoid",
     "Sum",
     "Tanimoto",
+    "Warped",
 ]

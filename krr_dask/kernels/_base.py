@@ -137,18 +137,18 @@ def checked_columns(given: Any) -> tuple[str | int, ...]:
     return tuple(str(own) if isinstance(own, str) else int(own) for own in columns)
 
 
-def positions(columns: Sequence[str | int], features: int) -> Array:
+def positions(columns: Sequence[str | int], features: int, subject: str = "kernel") -> Array:
     for column in columns:
         if isinstance(column, str):
             raise InputError(
-                f"The kernel names the column {column!r}, but X has no column names. Pass a data frame, or give "
+                f"The {subject} names the column {column!r}, but X has no column names. Pass a data frame, or give "
                 "positions."
             )
         if not -features <= column < features:
-            raise InputError(f"The kernel asks for column {column}, but it is given {features}, counted from 0.")
+            raise InputError(f"The {subject} asks for column {column}, but it is given {features}, counted from 0.")
     found = np.array(columns, np.intp) % features
     if len(np.unique(found)) < len(found):
-        raise InputError(f"The kernel's columns {list(columns)} hold one feature twice. Give each once.")
+        raise InputError(f"The {subject}'s columns {list(columns)} hold one feature twice. Give each once.")
     return found
 
 
@@ -167,6 +167,13 @@ class Sum(_Pair):
 
     def _form(self, space: Space) -> BoundKernel:
         return Added(self.left._bound(space), self.right._bound(space))
+
+
+def summands(kernel: Kernel) -> list[Kernel]:
+    """The terms of a sum, however it is bracketed."""
+    if type(kernel) is Sum and kernel.columns is None:
+        return summands(kernel.left) + summands(kernel.right)
+    return [kernel]
 
 
 class Product(_Pair):

@@ -19,7 +19,7 @@ from krr_dask.kernels._periodic import Periodic
 #: The features that a named column became.
 Finder = Callable[[str], Sequence[int]]
 _JOINS = {"sum": Sum, "product": Product}
-_NAMES = (*(name for name, own in FAMILIES.items() if not own.precomputed), "periodic")
+_NAMES = (*(name for name, own in FAMILIES.items() if not (own.precomputed or own.learned)), "periodic")
 
 
 def finder(names: Sequence[str] | None) -> Finder | None:
@@ -28,13 +28,13 @@ def finder(names: Sequence[str] | None) -> Finder | None:
     def find(column: str) -> list[int]:
         assert names is not None
         if column not in (known := list(map(str, names))):
-            raise InputError(f"The kernel names the column {column!r}, which X lacks. {nearest(column, known)}")
+            raise InputError(f"The model names the column {column!r}, which X lacks. {nearest(column, known)}")
         return [known.index(column)]
 
     return None if names is None else find
 
 
-def located(columns: Any, seen: Sequence[int], find: Finder | None) -> list[int]:
+def located(columns: Any, seen: Sequence[int], find: Finder | None, subject: str = "kernel") -> list[int]:
     """Positions among the ``seen`` features, which are all that an enclosing kernel lets through."""
     found: list[str | int] = []
     for column in checked_columns(columns):
@@ -42,7 +42,7 @@ def located(columns: Any, seen: Sequence[int], find: Finder | None) -> list[int]
         if features and not set(features) <= set(seen):
             raise InputError(f"A kernel names the column {column!r}, which the kernel around it leaves out.")
         found += [column] if features is None else [seen.index(feature) for feature in features]
-    return positions(found, len(seen)).tolist()
+    return positions(found, len(seen), subject).tolist()
 
 
 def require_longitude_first(find: Finder) -> None:

@@ -80,6 +80,10 @@ class Family:
     make: Callable[[Mapping[str, Any], int], Kernel] | None = None
     default_gamma: float | None = None
     precomputed: bool = False
+    #: Whether tuning makes the kernel. ``make`` then gives one that costs as much, for the plan.
+    learned: bool = False
+    #: Whether it is an object or a nested kernel, whose scales and weights can all be learned.
+    composed: bool = False
 
     def gamma(self, given: float | None, features: int) -> float | None:
         if "gamma" not in self.takes:
@@ -109,6 +113,7 @@ FAMILIES = {
     "additive_chi2": Family((), lambda *_: similarity.AdditiveChi2()),
     "tanimoto": Family((), lambda *_: similarity.Tanimoto()),
     "precomputed": Family((), lambda *_: Precomputed(), precomputed=True),
+    "learned": Family((), lambda *_: Matern() + Matern(nu=0.5) + Laplacian(), learned=True),
 }
 
 
@@ -119,7 +124,9 @@ def _from_scikit_learn(kernel: Any) -> bool:
 def family(kernel: Any) -> Family:
     if isinstance(kernel, str):
         return FAMILIES.get(kernel, Family())
-    return Family() if isinstance(kernel, Kernel | dict) or _from_scikit_learn(kernel) else Family(("kernel_params",))
+    if isinstance(kernel, Kernel | dict):
+        return Family(composed=True)
+    return Family() if _from_scikit_learn(kernel) else Family(("kernel_params",))
 
 
 def names_taking(argument: str) -> tuple[str, ...]:
@@ -139,7 +146,8 @@ def check_arguments(kernel: Any, gamma: Any, length_scale: Any, kernel_params: A
         raise InputError("gamma and length_scale both set the kernel's width. Give only one.")
     if gamma is not None and (kernel == "matern" or isinstance(kernel, Kernel | dict)):
         raise InputError("The matern kernel and kernel objects take no gamma. Set the kernel's length_scale instead.")
-    if length_scale is not None and "length_scale" not in family(kernel).takes:
+    learns = isinstance(length_scale, str) and family(kernel).composed
+    if length_scale is not None and "length_scale" not in family(kernel).takes and not learns:
         raise InputError(
             f"length_scale applies to the kernels {names_taking('length_scale')}, not to {kernel!r}. Leave it out."
         )
@@ -150,7 +158,7 @@ def check_arguments(kernel: Any, gamma: Any, length_scale: Any, kernel_params: A
 def warn_of_idle_arguments(kernel: Any, arguments: Mapping[str, Any]) -> None:
     """Scikit-learn ignores these too, so they are no error."""
     for name, value in arguments.items():
-        if name not in family(kernel).takes and value not in (ARGUMENTS[name], {}):
+        if name not in family(kernel).takes and value not in (ARGUMENTS[name], {}, "auto", "per_feature"):
             message = f"{name}={value!r} has no effect with the kernel {kernel!r}. Leave it out."
             warnings.warn(message, SettingWarning, stacklevel=3)
     if _from_scikit_learn(kernel):
@@ -164,12 +172,14 @@ def warn_of_idle_arguments(kernel: Any, arguments: Mapping[str, Any]) -> None:
             )
 
 
-def make_kernel(kernel: Any, features: int, **given: Any) -> Kernel:
+def make_kernel(kernel: Any, features: int, planning: bool = False, **given: Any) -> Kernel:
     """``given`` are among ``ARGUMENTS``."""
     if unknown := given.keys() - ARGUMENTS.keys():
         raise TypeError(f"Unknown kernel argument {unknown.pop()!r}; there are {', '.join(ARGUMENTS)}.")
     arguments, own = ARGUMENTS | given, family(kernel)
     check_arguments(kernel, arguments["gamma"], arguments["length_scale"], arguments["kernel_params"])
+    if own.learned and not planning:
+        raise InputError("The learned kernel is made in a fit. Use the kernel_ of a fitted AutoKernelRegressor.")
     if own.make is None:
         if _from_scikit_learn(kernel):
             return BlockFunction(kernel)

@@ -26,6 +26,7 @@ for module in (
     "centres",
     "ingest",
     "spatial",
+    "tables",
 ):
     importlib.import_module(module)
 

@@ -102,6 +102,13 @@ def test_a_first_line_that_could_be_a_row_is_pointed_out(tmp_path, text):
         opened(tmp_path, text)
 
 
+@pytest.mark.parametrize("gap", ["n/a", "#DIV/0!", "-"])
+@pytest.mark.parametrize("rest", ["", ",1"])
+def test_a_gap_in_the_first_row_is_no_name_and_no_comment(tmp_path, gap, rest):
+    table = opened(tmp_path, f"{gap},1{rest}\n" + f"2,3{rest}\n" * 3, header=False)
+    np.testing.assert_array_equal(numbers(table, ["column_1"])[:, 0], [np.nan, 2, 2, 2])
+
+
 def test_a_header_is_not_read_as_a_row(tmp_path):
     with pytest.raises(InputError, match="line 1 has words above numbers"):
         opened(tmp_path, FRAME.to_csv(index=False), header=False)

@@ -11,7 +11,6 @@ import pyarrow as pa
 
 from krr_dask._data.arrays import BLOCK_BYTES
 from krr_dask._formats.facts import JsonRecord
-from krr_dask._model.model import probabilities
 from krr_dask._model.predict import Predictor
 from krr_dask._runtime.context import Context
 from krr_dask._tables.packing import pack_table, unpack_table
@@ -116,26 +115,22 @@ class Spool:
 def prediction_columns(
     predictor: Predictor, targets: list[str], values: Array, margin: Array | None, noise: bool = False
 ) -> dict[str, Array]:
-    """The output's columns for values from the predictor. ``margin`` is half the width of the intervals."""
+    """The output's columns for values from the predictor. ``margin`` is the intervals' half width in spreads."""
     model = predictor.model
-    f, latent = np.split(values, [len(model.intercept)], axis=1)
+    f, latent, spread = predictor.split(values)
     if model.classes is not None:
         columns = {"prediction": model.response(f)}
         if model.has_probabilities:
             columns |= {
                 f"probability_{label}": own
-                for label, own in zip(model.classes.tolist(), probabilities(f).T, strict=True)
+                for label, own in zip(model.classes.tolist(), model.probabilities(f).T, strict=True)
             }
         return columns
     groups = {"prediction": model.response(f)}
     if predictor.posterior is not None:
-        groups["std"] = model.in_target_units(latent, noise)
+        groups["std"] = model.in_target_units(f, latent, noise)
     if margin is not None:
-        lower = groups["prediction"] - margin
-        groups |= {
-            "lower": np.maximum(lower, model.settings.loss_traits.floor),
-            "upper": groups["prediction"] + margin,
-        }
+        groups["lower"], groups["upper"] = model.bounds(f, margin * spread)
     return {
         kind + f"_{name}" * (len(targets) > 1): group[:, i]
         for kind, group in groups.items()

@@ -72,7 +72,7 @@ def make_maps(context: Context, model: Model, dataset: Dataset) -> Maps | None:
     edges = [np.linspace(extent[0, axis], extent[1, axis], shape[1 - axis] + 1) for axis in range(2)]
     centres = np.meshgrid(*((own[1:] + own[:-1]) / 2 for own in edges))
     f, latent = np.split(_values(context, predictor, np.stack(centres, -1).reshape(-1, 2)), [len(model.alpha)], axis=1)
-    deviation = model.in_target_units(latent, False)[:, 0].reshape(shape) if latent.size else None
+    deviation = model.in_target_units(f, latent, False)[:, 0].reshape(shape) if latent.size else None
     residuals = None
     if test:
         errors = test.y[:, 0] - model.response(_values(context, plain, test.X))[:, 0]

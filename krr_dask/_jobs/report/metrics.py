@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from krr_dask._data.shuffle import mix, permuted
-from krr_dask._model.model import Model, class_codes, probabilities
+from krr_dask._model.model import Model, class_codes
 from krr_dask._types import Array
 
 #: Test rows that the AUC, the intervals' width and the plots come from, for one output.
@@ -92,7 +92,7 @@ def regression_metrics(
 
 def class_scores(model: Model, f: Array) -> Array:
     """A score for each class by which to rank the rows."""
-    return np.hstack([-f, f]) if f.shape[1] == 1 else probabilities(f) if model.has_probabilities else f
+    return np.hstack([-f, f]) if f.shape[1] == 1 else model.probabilities(f) if model.has_probabilities else f
 
 
 def classification_metrics(model: Model, stream: Iterable[Scored], sample: Sample) -> dict[str, Any]:
@@ -108,7 +108,7 @@ def classification_metrics(model: Model, stream: Iterable[Scored], sample: Sampl
         np.add.at(confusion, (actual[known], class_codes(f)[known]), w[known])
         weight += w.sum()
         if model.has_probabilities:
-            log_loss -= w @ np.log(np.maximum(probabilities(f)[np.arange(len(w)), actual] * known, 1e-15))
+            log_loss -= w @ np.log(np.maximum(model.probabilities(f)[np.arange(len(w)), actual] * known, 1e-15))
     scores, members = class_scores(model, sample.f), sample.y == np.arange(count)
     areas = [
         roc_auc_score(own, scores[:, i], sample_weight=sample.w)

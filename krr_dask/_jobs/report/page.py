@@ -15,7 +15,7 @@ from krr_dask._jobs.report.charts import COLOURS, Series, bars, figure, number_t
 from krr_dask._jobs.report.maps import Maps
 from krr_dask._jobs.report.metrics import Sample, class_scores
 from krr_dask._jobs.report.summary import Summary
-from krr_dask._model.model import Model, probabilities
+from krr_dask._model.model import Model
 
 _DOTS, _MOST_TARGETS, _MOST_CLASSES, _MOST_FEATURES = 2000, 4, 20, 25
 _NAMES = {"rmse": "RMSE", "mae": "MAE", "r2": "R²", "auc": "AUC", "mse": "mean squared error"}
@@ -100,7 +100,7 @@ def _classification(model: Model, sample: Sample, test: dict[str, Any]) -> Itera
             kept = np.unique(np.linspace(0, len(false) - 1, 300).astype(int))
             curves.append(Series(false[kept], true[kept], label=labels[number]))
             if model.has_probabilities:
-                chance = (probabilities(sample.f) if len(labels) == 2 else scores)[:, number]
+                chance = (model.probabilities(sample.f) if len(labels) == 2 else scores)[:, number]
                 bins = np.minimum((10 * chance).astype(int), 9)
                 weight, stated, seen = (np.bincount(bins, sample.w * values, 10) for values in (1, chance, member))
                 calibration.append(

@@ -14,6 +14,11 @@ def posterior_kind(model: Model, kriging: bool) -> type[Posterior]:
     """Raises if the model has none."""
     if model.classes is not None or not model.settings.is_ridge:
         raise InputError("A standard deviation is defined only for regression with the squared loss.")
+    if "kernel_weights" in model.arrays:
+        raise InputError(
+            "With weights_per_target each target has a kernel of its own, and there are no standard deviations. Fit "
+            "one target with its weighted sum to get them."
+        )
     if (traits := model.kernel.traits).precomputed or not traits.positive_definite:
         raise InputError(
             "A standard deviation needs k(x, x) from a positive definite kernel, and not a precomputed one."

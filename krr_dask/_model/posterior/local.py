@@ -141,7 +141,7 @@ class Surrounded(_Local):
         return len(self._alphas) * _SURROUNDING**2 * (costs.FUSED_ENTRY + _SURROUNDING / costs.FLOPS)
 
     def _places(self, X: Matrix) -> Array:
-        return self._geometry.embedded(self._geometry.chart(X))
+        return self._geometry.places(X)
 
     def _summarised(self) -> tuple[surroundings.Summary, Array, Array]:
         """With each point's row, and its place and terms."""

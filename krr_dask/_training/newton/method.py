@@ -82,7 +82,7 @@ class Newton:
             return scored
         return scored.map(partial(rowwise.tamed, smooth=self._loss.smoothed(width), reach=100 * self._spread))
 
-    def _start(self, warm: Solution | None) -> _Iterate:
+    def _start(self, warm: Array | None) -> _Iterate:
         context, zeros = self._context, np.zeros((self._solver.size, 1))
         width = 0.0
         if self._loss.smoothed(math.inf) is not self._loss:  # start with the curved part as wide as the targets
@@ -91,8 +91,8 @@ class Newton:
             )
             width = self._spread * steep["weight"] / (steep["rise"] or steep["weight"])
         if warm is not None:
-            image = self._solver.next_image(warm.coefficients)
-            return _Iterate(warm.coefficients, image, warm.intercept[0], self._alpha, width, history=np.zeros(0))
+            image = self._solver.next_image(warm[:-1])
+            return _Iterate(warm[:-1], image, warm[-1, 0], self._alpha, width, history=np.zeros(0))
         intercept = 0.0
         for sign in (1.0, -1.0) if self._settings.fit_intercept else ():
             along = self._rows.map(partial(rowwise.constant_values, values=np.array([intercept, sign])))
@@ -187,7 +187,7 @@ class Newton:
         self._context.journal.discard(f"{self._context.scope}step{now.steps}")
         return after, scored
 
-    def run(self, context: Context, warm: Solution | None = None) -> Solution:
+    def run(self, context: Context, warm: Array | None = None) -> Solution:
         self._context = context
         now = resumed(context, "newton", _Iterate) or self._start(warm)
         with context.progress.stage("Newton steps"):

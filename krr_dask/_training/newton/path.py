@@ -13,6 +13,7 @@ from krr_dask._settings import Settings
 from krr_dask._solvers.base import Solution, Solver
 from krr_dask._training.newton.method import Newton
 from krr_dask._training.newton.rowwise import robust_spread
+from krr_dask._training.newton.softmax import Softmax
 from krr_dask._types import Array
 
 _SAMPLE_ROWS, _SAMPLE_VALUES = 20_000, 1_000_000
@@ -28,15 +29,25 @@ def _joined(solutions: Sequence[Solution]) -> Solution:
     return max(solutions, key=lambda solution: solution.steps).replace(**columns)
 
 
-def newton_path(context: Context, settings: Settings, solver: Solver, rows: Rows, alphas: Array) -> Solution:
-    """Each target alone, its penalties from the largest down, each warm-starting the next."""
+def newton_path(
+    context: Context, settings: Settings, solver: Solver, rows: Rows, alphas: Array, start: Array | None = None
+) -> Solution:
+    """Each target alone, or a softmax's together. Penalties go from the largest down, each warm-starting the next.
+
+    ``start`` has coefficients and then an intercept for each target.
+    """
+    found, joint = {}, settings.is_joint(rows.targets)
     labels = sample(context, rows.map(Block.without_features), min(_SAMPLE_ROWS, _SAMPLE_VALUES // rows.targets), 0)
-    found = {}
-    for target in range(rows.targets):
-        own, warm = rows.map(partial(_one_target, column=target), targets=1), None
+    for target in range(1 if joint else rows.targets):
+        own = rows if joint else rows.map(partial(_one_target, column=target), targets=1)
+        warm = None if start is None else start[:, target : target + own.targets]
         spread = robust_spread(labels.y[:, target], labels.w)
         for position in np.argsort(-alphas[:, target], kind="stable").tolist():
-            newton = Newton(solver, own, settings, alphas[position, target], spread)
-            work = partial(newton.run, warm=warm)
-            warm = found[position, target] = once(context, f"target{target}-penalty{position}", Solution, work)
+            method = (
+                Softmax(solver, own, settings, alphas[position])
+                if joint
+                else Newton(solver, own, settings, alphas[position, target], spread)
+            )
+            solution = once(context, f"target{target}-penalty{position}", Solution, partial(method.run, warm=warm))
+            found[position, target], warm = solution, np.vstack([solution.coefficients, solution.intercept])
     return _joined([found[key] for key in sorted(found)])

@@ -1,0 +1,148 @@
+"""Estimators that need no hints: they code a raw table, and learn the kernel."""
+
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from krr_dask._data import named
+from krr_dask._data.aligned import Convert
+from krr_dask._estimators import inputs
+from krr_dask._estimators.convex import Classifier, Regressor
+from krr_dask._estimators.tuned import Tuned
+from krr_dask._estimators.uncertainty import Uncertain
+from krr_dask._model.model import Model
+from krr_dask._settings import LEARNED_TOL, Settings
+from krr_dask._specs import describe
+from krr_dask.errors import InputError
+
+
+class _Auto(Tuned):
+    kernel = "learned"
+    categorical: Any
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def _settings(self, parameters: dict[str, Any]) -> Settings:
+        own = {name: value for name, value in parameters.items() if name != "categorical"}
+        return super()._settings(own | {"kernel": self.kernel})
+
+    def _features(self, X: Any) -> inputs.Features:
+        from krr_dask._tables import frames
+
+        texts = [] if self.categorical is None else list(map(str, np.atleast_1d(self.categorical)))
+        if not (named.is_frame(X) and X.ndim == 2):
+            if texts:
+                raise InputError("categorical names columns of a data frame, but X is an array. Pass a data frame.")
+            if not isinstance(X := super()._features(X).X, np.ndarray):
+                return inputs.Features(X)
+            coding = frames.matrix_coding(X)
+            return inputs.Features(coding.encode(X, []), coding=coding)
+        lazy, coding = named.is_dask_frame(X), frames.frame_coding(X, texts)
+        validate_data(self, (X._meta if lazy else X.iloc[:0]).rename(columns=str), reset=True, skip_check_array=True)
+        convert = partial(frames.densely_encoded, coding=coding, quiet=True)
+        return inputs.Features(X if lazy else frames.encoded(X, coding, quiet=True), convert, coding)
+
+    def _coded(self, X: Any) -> tuple[Any, Convert]:
+        """After a fit on an array, columns go by position."""
+        check_is_fitted(self)
+        if hasattr(self, "feature_names_in_") or "job" in self._interface or "coding" not in self._interface:
+            return super()._coded(X)
+        X = inputs.features(self, named.received(X, "X"), reset=False)
+        return super()._coded(X.map_partitions(named.floats) if named.is_dask_frame(X) else X)
+
+    def _adopt(self, model: Model, interface: dict[str, Any], X: Any = None) -> Self:
+        super()._adopt(model, interface, X)
+        self.feature_importances_ = model.arrays["importances"]
+        self.n_features_in_ = len(self.feature_importances_)
+        return self
+
+    def _stored_parameters(self) -> dict[str, Any]:
+        return super()._stored_parameters() | {"categorical": describe(self.categorical)}
+
+
+class AutoKernelRegressor(_Auto, Regressor, Uncertain):
+    """Regression on a raw table, with a kernel that is learned from it.
+
+    It learns a warp and a scale for each feature, in a sum of Matérn and Laplacian terms, at a cost that does not grow
+    with the rows. Held-out rows, at most 2,000, choose the penalty and calibrate ``predict_interval``. Then it fits all
+    the rows as :class:`KernelRegressor` would. A job with ``kernel: learned`` makes the same model.
+
+    Parameters
+    ----------
+    effort : {"fast", "standard", "best"}
+        How long the kernel is learned.
+    loss, delta, quantile, epsilon, target_transform
+        As in :class:`KernelRegressor`.
+    categorical : list of str, optional
+        Numeric columns to treat as text. Text, dates and gaps are found unaided.
+    cv : int, float or splitter, optional
+        As in :class:`KernelRidgeCV`. The kernel is learned, and intervals are calibrated, on the first fold.
+    solver, n_components, tol, max_iter, memory_limit, work_dir, random_state, verbose
+        As in :class:`KernelRidge`.
+
+    Attributes
+    ----------
+    feature_importances_ : array of shape (columns,)
+        Each input column's share of the squared change in the predictions, when it is shuffled.
+    kernel_, alpha_, cv_results_
+        As in :class:`KernelRidgeCV`, with the attributes of :class:`KernelRidge`. The kernel sees the coded features.
+    """
+
+    def __init__(
+        self,
+        effort: str = "standard",
+        *,
+        loss: Any = "squared",
+        delta: float = 1.0,
+        quantile: float = 0.5,
+        epsilon: float = 0.1,
+        target_transform: str | None = None,
+        categorical: Any = None,
+        cv: Any = None,
+        solver: str = "auto",
+        n_components: int | None = None,
+        tol: float = LEARNED_TOL,
+        max_iter: int | None = None,
+        memory_limit: str | int | None = None,
+        work_dir: Any = None,
+        random_state: Any = 0,
+        verbose: int = 0,
+    ) -> None:
+        self._keep(locals())
+
+
+class AutoKernelClassifier(_Auto, Classifier):
+    """Classification on a raw table, as :class:`AutoKernelRegressor` does regression.
+
+    ``loss``, ``multi_class`` and ``class_weight`` are those of :class:`KernelClassifier`. With the logistic loss,
+    ``multi_class`` defaults to the softmax.
+    """
+
+    def __init__(
+        self,
+        effort: str = "standard",
+        *,
+        loss: Any = "logistic",
+        multi_class: str | None = None,
+        class_weight: Any = None,
+        categorical: Any = None,
+        cv: Any = None,
+        solver: str = "auto",
+        n_components: int | None = None,
+        tol: float = LEARNED_TOL,
+        max_iter: int | None = None,
+        memory_limit: str | int | None = None,
+        work_dir: Any = None,
+        random_state: Any = 0,
+        verbose: int = 0,
+    ) -> None:
+        self._keep(locals())
+
+    def _settings(self, parameters: dict[str, Any]) -> Settings:
+        joint = parameters["multi_class"] or ("softmax" if parameters["loss"] == "logistic" else "ovr")
+        return super()._settings(parameters | {"multi_class": joint})

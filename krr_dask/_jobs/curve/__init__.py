@@ -1,0 +1,1 @@
+"""Learning curves: test error against training rows."""

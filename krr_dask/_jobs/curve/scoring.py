@@ -1,0 +1,67 @@
+"""The test scores of models that share a basis, from one evaluation of the kernel at the test rows."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from krr_dask._data.rows import Rows, read_block
+from krr_dask._jobs.ingest.dataset import Dataset, Part
+from krr_dask._jobs.predict.spool import Predicted, Spool
+from krr_dask._jobs.report import metrics
+from krr_dask._model.model import Model
+from krr_dask._model.predict import Predictor
+from krr_dask._runtime.context import Context
+from krr_dask.errors import InputError
+
+
+def _side_by_side(models: list[Model]) -> Model:
+    """One model whose outputs are those of each in turn."""
+    last = models[-1]
+    return replace(
+        last,
+        coefficients=np.hstack([model.coefficients for model in models]),
+        intercept=np.concatenate([model.intercept for model in models]),
+        arrays={"trend": np.hstack([model.arrays["trend"] for model in models])} if last.trend else {},
+    )
+
+
+def _predict_rows(predictor: Predictor, part: Part, start: int, stop: int) -> Predicted:
+    """The targets and the weights follow the values."""
+    block = read_block(part.start, part, ()).take(slice(start, stop))
+    return np.column_stack([predictor(block.X), block.y]), pa.table({"w": block.w}), None
+
+
+def _spooled(context: Context, predictor: Predictor, test: Rows) -> Spool:
+    spool, shared, step = Spool(context), context.runner.share(predictor), predictor.task_rows()
+    tasks = [
+        (shared, part, start, start + step)
+        for part, count in zip(test.parts, np.diff(test.offsets).tolist(), strict=True)
+        for start in range(max(spool.done.rows - part.start, 0), count, step)
+    ]
+    spool.extend(context.runner.stream(_predict_rows, tasks), test.count)
+    return spool
+
+
+def scores_of(context: Context, models: list[Model], dataset: Dataset) -> list[dict[str, float]]:
+    """For each model, the scores that a job's metrics have, but for the coverage of its intervals."""
+    assert dataset.test is not None
+    spool, width = _spooled(context, Predictor(_side_by_side(models)), dataset.test), len(models[0].intercept)
+
+    def scored(number: int) -> Iterator[metrics.Scored]:
+        for values, table in spool:
+            f = values[:, number * width : (number + 1) * width]
+            yield f, values[:, len(models) * width :], table["w"].to_numpy()
+
+    found = []
+    with context.progress.stage("metrics"):
+        for number, model in enumerate(models):
+            if len((sample := metrics.take_sample(scored(number), dataset.test.count)).w) == 0:
+                raise InputError("No test row has weight, so there is no error to draw. Check data.weight.")
+            if model.classes is None:
+                own = metrics.regression_metrics(model, scored(number), sample, None, dataset.targets)
+            else:
+                own = metrics.classification_metrics(model, scored(number), sample)
+            found.append({name: value for name, value in own.items() if isinstance(value, float)})
+    return found

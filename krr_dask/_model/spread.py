@@ -1,0 +1,117 @@
+"""How large a row's error is likely to be: a small ridge regression on held-out rows, and its conformal scores."""
+
+import math
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+from krr_dask._data.rows import dense
+from krr_dask._linalg.factor import eigen
+from krr_dask._model.model import Model
+from krr_dask._tiles.base import spans
+from krr_dask._types import Array, Matrix
+from krr_dask.errors import InputError
+from krr_dask.kernels._bound import BoundKernel, Space
+from krr_dask.kernels._distance import Matern
+
+#: The shares of the model's own kernel, of one on the plain features, and of one on the prediction's rank.
+_OWN, _PLAIN, _LEVEL = 0.3, 0.3, 0.4
+_PENALTIES = np.logspace(-0.5, 4, 10)
+#: An error counts as at most this many times the expected one.
+_WILD, _ROUNDS = 5.0, 4
+
+
+def conformal_rank(count: int, level: float) -> int:
+    """Of the sorted score that a new one stays under with this probability. Past ``count``, there are too few."""
+    return math.ceil((count + 1) * level - 1e-9)
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    kernel: BoundKernel
+    centers: Array
+    #: The centres' values of f. With several targets, a row's rank is the mean of theirs.
+    values: Array
+
+    def _ranks(self, f: Array) -> Array:
+        steps = np.linspace(0, 1, len(self.values))
+        ranks = [np.interp(own, np.sort(known), steps) for own, known in zip(f.T, self.values.T, strict=True)]
+        return np.mean(ranks, axis=0)[:, None]
+
+    def matrix(self, X: Matrix, f: Array) -> Array:
+        Z, features = self.centers, self.centers.shape[1]
+        spreads = np.where(np.ptp(Z, axis=0) > 0, np.maximum(Z.std(axis=0), np.ptp(Z, axis=0) / 4), 1)
+        plain, level = (
+            Matern((spreads * math.sqrt(features)).tolist())._bound(Space(features)),
+            Matern(0.4)._bound(Space(1)),
+        )
+        matrix = self.kernel.tile(X, Z).matrix() * (_OWN / self.kernel.diagonal(Z[:1])[0])
+        matrix += _PLAIN * plain.tile(X, Z).matrix()
+        matrix += _LEVEL * level.tile(self._ranks(f), self._ranks(self.values)).matrix()
+        return matrix
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Its fields but the kernel are stored among a model's arrays."""
+
+    kernel: BoundKernel
+    centers: Array
+    values: Array
+    #: Of the logarithm of the error, for each target; the last row is the intercept.
+    coefficients: Array
+    #: Each held-out error over the spread that the other rows predict for it, sorted.
+    scores: Array
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [f"spread_{field.name}" for field in fields(cls)[1:]]
+
+    @classmethod
+    def of(cls, model: Model) -> "Spread | None":
+        return (
+            cls(model.kernel, *map(model.arrays.__getitem__, cls.names())) if "spread_scores" in model.arrays else None
+        )
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        return {name: getattr(self, name.removeprefix("spread_")) for name in self.names()}
+
+    @classmethod
+    def fitted(cls, kernel: BoundKernel, X: Matrix, f: Array, errors: Array, threads: int) -> "Spread":
+        """``f`` and the ``errors`` come from a model that saw none of these rows."""
+        inputs = _Inputs(kernel, dense(X), f)
+        values, vectors = eigen(inputs.matrix(X, f), threads)
+        inverses, targets = 1 / (values + _PENALTIES[:, None]), np.arange(f.shape[1])
+        diagonals, errors = inverses @ (vectors**2).T, errors + 1e-300
+        working = np.log(errors + 0.01 * errors.mean(axis=0))
+        for _ in range(_ROUNDS):
+            mean = working.mean(axis=0)
+            solved = vectors @ (inverses[:, :, None] * (vectors.T @ (working - mean)))
+            missed = solved / diagonals[:, :, None]
+            best = (missed**2).sum(axis=1).argmin(axis=0)
+            left_out = working - missed[best, :, targets].T
+            ratios = errors / np.exp(left_out)
+            # Fisher scoring for the mean error, which unlike the mean logarithm makes little of lucky hits.
+            working = left_out + np.minimum(ratios, _WILD) - 1
+        coefficients = np.vstack([solved[best, :, targets].T, mean])
+        return cls(kernel, inputs.centers, f, coefficients, np.sort(ratios, axis=0))
+
+    def __call__(self, X: Matrix, f: Array) -> Array:
+        inputs, out = _Inputs(self.kernel, self.centers, self.values), np.empty(f.shape)
+        for rows in spans(len(f), 512):
+            out[rows] = inputs.matrix(X[rows], f[rows]) @ self.coefficients[:-1]
+        return np.exp(out + self.coefficients[-1])
+
+    def serves(self, level: float) -> bool:
+        return conformal_rank(len(self.scores), level) <= len(self.scores)
+
+    def margin(self, level: float) -> Array:
+        """What the spread is multiplied by, for each target."""
+        if not self.serves(level):
+            count = len(self.scores)
+            raise InputError(
+                f"The {count:,} held-out rows support a level of at most {math.floor(1e4 * count / (count + 1)) / 1e4}"
+                f", not {level}. Ask for a lower level, or fit more rows."
+            )
+        return self.scores[conformal_rank(len(self.scores), level) - 1]

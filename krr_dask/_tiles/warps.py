@@ -1,0 +1,75 @@
+"""Piecewise linear functions of each feature, in a loop quick enough to run for every tile."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from krr_dask._data.rows import dense
+from krr_dask._tiles.compiling import compiled
+from krr_dask._types import Array, Matrix
+
+Table = Sequence[Sequence[float]]
+
+
+@compiled
+def _locate(X: Array, knots: Array, starts: Array, below: Array, shares: Array) -> None:
+    for i in range(len(X)):
+        for j in range(X.shape[1]):
+            x, low, size = X[i, j], starts[j], starts[j + 1] - starts[j] - 1
+            if size == 0:
+                below[i, j], shares[i, j] = low, 0.0
+                continue
+            while size > 1:
+                half = size >> 1
+                low, size = low + half * (knots[low + half] <= x), size - half
+            below[i, j], shares[i, j] = low, min(max((x - knots[low]) / (knots[low + 1] - knots[low]), 0.0), 1.0)
+
+
+@compiled
+def interpolated(values: Array, below: Array, shares: Array) -> Array:
+    out = np.empty_like(shares)
+    for i in range(len(out)):
+        for j in range(out.shape[1]):
+            low = values[below[i, j]]
+            out[i, j] = low + shares[i, j] * (values[min(below[i, j] + 1, len(values) - 1)] - low)
+    return out
+
+
+@dataclass(frozen=True)
+class Knots:
+    """Every feature's knots, end to end."""
+
+    places: Array
+    #: Where each feature's begin, and then their number.
+    starts: Array
+
+    @classmethod
+    def of(cls, knots: Sequence[Sequence[float] | Array]) -> "Knots":
+        return cls(np.concatenate(knots, dtype=float), np.cumsum([0, *map(len, knots)]))
+
+    def located(self, X: Matrix) -> tuple[Array, Array]:
+        """For each value, the knot that begins its piece, and how far along that piece it lies."""
+        below, shares = np.empty(X.shape, np.int32), np.empty(X.shape)
+        X = np.require(dense(X), np.float64, ["C", "W"])
+        _locate(X, np.array(self.places), np.array(self.starts), below, shares)
+        return below, shares
+
+
+@dataclass(frozen=True)
+class Warp:
+    knots: Knots
+    values: Array
+    matrix: Array | None
+
+    @classmethod
+    def of(cls, knots: Table, values: Table, matrix: Table | None) -> "Warp":
+        return cls(Knots.of(knots), np.concatenate(values, dtype=float), None if matrix is None else np.array(matrix))
+
+    @property
+    def width(self) -> int:
+        return len(self.knots.starts) - 1 if self.matrix is None else self.matrix.shape[1]
+
+    def __call__(self, X: Matrix) -> Array:
+        bent = interpolated(np.array(self.values), *self.knots.located(X))
+        return bent if self.matrix is None else bent @ self.matrix

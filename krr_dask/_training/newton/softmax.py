@@ -1,0 +1,197 @@
+"""The softmax loss, as a series of ridge problems that each serve all the classes.
+
+A row's curvature is a matrix, for which one number stands in, so the classes share their passes and factors. What that
+loses is made up by minimising the true objective over each new direction together with the last few steps.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from scipy.special import log_softmax, softmax, xlogy
+
+from krr_dask import _costs as costs
+from krr_dask._data.rows import Block, Rows
+from krr_dask._records import Record, stored
+from krr_dask._runtime.context import Context
+from krr_dask._runtime.passes import sum_blocks
+from krr_dask._runtime.stages import resumed
+from krr_dask._settings import Settings
+from krr_dask._solvers.base import Ridge, Solution, Solver
+from krr_dask._training.newton.method import DEFAULT_STEPS
+from krr_dask._types import Array, State
+
+_REMEMBERED = 3
+_LEAST_CURVATURE = 1e-9
+
+
+@dataclass(frozen=True)
+class _Iterate(Record):
+    #: Along the first axis: the model, and then its last steps.
+    coefficients: Array = stored("coefficients")
+    images: Array = stored("images")
+    intercepts: Array = stored("intercepts")
+    history: Array = stored("history")
+    objective: float = stored("objective", math.inf)
+    decrease: float = stored("decrease", math.inf)
+    #: Steps in a row that gained nothing.
+    idle: int = stored("idle", 0)
+
+
+def _values(block: Block) -> Array:
+    """By row, layer and class."""
+    assert block.f is not None
+    return block.f.reshape(len(block), -1, block.y.shape[1])
+
+
+def _quadratic_model(block: Block) -> Block:
+    f = _values(block)[:, 0]
+    p = softmax(f, axis=1)
+    slope = p - (block.y > 0)
+    # A confident mistake has little curvature, and would ask for an endless step.
+    curvature = np.maximum(2 * p * (1 - p), np.abs(slope) / 4).max(axis=1) + _LEAST_CURVATURE
+    return block.replace(f=f, y=f - slope / curvature[:, None], w=block.w * curvature / 2)
+
+
+def _along(block: Block, lengths: Array) -> State:
+    """The loss after steps of these lengths along the layers, with its derivatives in the lengths."""
+    block = block.take(block.w > 0)
+    values, own = _values(block) if len(block) else np.empty((0, len(lengths), block.y.shape[1])), block.y > 0
+    logs, directions = log_softmax(lengths @ values, axis=1), values[:, 1:]
+    p = np.exp(logs)
+    centred = directions - directions @ p[:, :, None]
+    return {
+        "value": -block.w @ (logs * own).sum(axis=1),
+        "gradient": -block.w @ (centred @ own[:, :, None])[:, :, 0],
+        "hessian": np.tensordot(centred * (block.w[:, None] * p)[:, None], centred, ([0, 2], [0, 2])),
+    }
+
+
+def _dual_point(block: Block) -> Block:
+    """From the model's own multipliers where it has them, since slopes would magnify errors by one over the penalty."""
+    own, w = block.y > 0, block.w[:, None]
+    p = softmax(_values(block)[:, 0], axis=1)
+    if block.linear is not None:
+        implied = np.maximum(own - 2 * np.divide(block.linear, w, out=np.zeros_like(p), where=w > 0), 0) + 1e-12 * p
+        p = implied / implied.sum(axis=1, keepdims=True)
+    return block.replace(f=np.hstack([_values(block)[:, 0], p]), linear=w * (own - p) / 2)
+
+
+def _slack(block: Block) -> State:
+    f, p = _values(block).transpose(1, 0, 2)
+    return {
+        "slack": block.w @ (xlogy(p, p) - p * log_softmax(f, axis=1)).sum(axis=1),
+        "slope": block.w @ (p - (block.y > 0)),
+        "curvature": block.w @ (p * (1 - p)),
+        "weight": block.w.sum(),
+    }
+
+
+class Softmax:
+    """Minimises ``-sum(w log softmax(f)[y]) + sum(alpha_c |f_c|^2)``, where the rows have +1 for their class."""
+
+    _context: Context
+
+    def __init__(self, solver: Solver, rows: Rows, settings: Settings, alphas: Array) -> None:
+        self._solver, self._rows, self._settings, self._alphas = solver, rows, settings, alphas
+
+    def _scored(self, images: Array, intercepts: Array) -> Rows:
+        return self._solver.scored(self._context, self._rows, np.hstack(list(images)), intercepts.ravel(), keep=True)
+
+    def _lengths(self, scored: Rows, products: Array) -> tuple[Array, float, float]:
+        """Newton's method on the layers' lengths, given their ``products`` in the penalty; and the objective twice."""
+
+        def measured(lengths: Array) -> State:
+            at = sum_blocks(self._context, scored, _along, lengths, row_seconds=costs.LOSS_ROW * self._rows.targets)
+            at["value"] += lengths @ products @ lengths
+            return at | {"gradient": at["gradient"] + 2 * (products @ lengths)[1:]}
+
+        lengths = np.eye(len(products))[0]
+        first = (now := measured(lengths))["value"]
+        for _ in range(8):
+            hessian = now["hessian"] + 2 * products[1:, 1:]
+            units = 1 / np.sqrt(np.maximum(hessian.diagonal(), 1e-300))
+            step = -units * (np.linalg.pinv(hessian * np.outer(units, units), 1e-10) @ (units * now["gradient"]))
+            if (promise := -step @ now["gradient"]) <= 0.02 * (first - now["value"]):
+                break
+            for share in 0.3 ** np.arange(8):
+                # Below the value's rounding, the quadratic model is the better judge.
+                trial = lengths + share * np.append(0, step)
+                if (then := measured(trial))["value"] < now["value"] or promise < 1e-12 * first:
+                    lengths, now = trial, then
+                    break
+        return lengths, first, now["value"]
+
+    def _step(self, now: _Iterate, scored: Rows, inner: float) -> _Iterate:
+        solver, name = self._solver, f"step{len(now.history)}"
+        problem = Ridge(
+            scored.map(_quadratic_model),
+            self._alphas[None],
+            self._settings.tol,
+            start=now.coefficients[0],
+            start_intercept=now.intercepts[0],
+            gap=inner / len(self._alphas),
+        )
+        target = solver.solved(self._context, name, problem)
+        direction = target.coefficients - now.coefficients[0]
+        news = direction, solver.image(direction), target.intercept - now.intercepts[0]
+        olds = now.coefficients, now.images, now.intercepts
+        layers = [np.insert(old, 1, new, axis=0) for old, new in zip(olds, news, strict=True)]
+        products = np.tensordot(layers[0] * self._alphas, layers[1], ([1, 2], [1, 2]))
+        lengths, before, after = self._lengths(self._scored(*layers[1:]), (products + products.T) / 2)
+        for own in layers:
+            own[1] = np.tensordot(lengths[1:], own[1:], 1)
+            own[0] += own[1]
+        idle = 0 if lengths[1:].any() else now.idle + 1
+        coefficients, images, intercepts = (own[: 1 + _REMEMBERED] for own in layers)
+        return _Iterate(coefficients, images, intercepts, now.history, after, before - after, idle)
+
+    def _gap(self, now: _Iterate, scored: Rows) -> tuple[float, float]:
+        """And the rows' weight. What an intercept's slopes miss a sum of zero by is charged to second order."""
+        solver, coefficients = self._solver, now.coefficients[0]
+        dual = solver.with_multipliers(scored, self._alphas * coefficients).map(_dual_point)
+        apart = solver.represent(self._context, dual) / self._alphas - coefficients
+        sums = sum_blocks(self._context, dual, _slack, row_seconds=costs.LOSS_ROW * self._rows.targets)
+        gap = sums["slack"] + np.vdot(apart * self._alphas, solver.image(apart))
+        if self._settings.fit_intercept:
+            gap += np.sum(sums["slope"] ** 2 / np.maximum(2 * sums["curvature"], 1e-12 * sums["weight"]))
+        return max(float(gap), 0.0), float(sums["weight"])
+
+    def _start(self, warm: Array | None) -> _Iterate:
+        if warm is not None:
+            image = self._solver.image(warm[:-1])
+            return _Iterate(warm[None, :-1], image[None], warm[-1:], np.zeros(0))
+        zeros = np.zeros((1, self._solver.size, self._rows.targets))
+        return _Iterate(zeros, zeros, zeros[:, 0], np.zeros(0))
+
+    def run(self, context: Context, warm: Array | None = None) -> Solution:
+        self._context, tol = context, self._settings.tol
+        now = resumed(context, "softmax", _Iterate) or self._start(warm)
+        with context.progress.stage("Newton steps"):
+            context.progress.resumed(len(now.history), "iteration")
+            while True:
+                scored, steps = self._scored(now.images[:1], now.intercepts[:1]), len(now.history)
+                last, gap = steps >= (self._settings.max_iter or DEFAULT_STEPS) or now.idle >= 3, math.inf
+                if last or (steps and now.decrease <= tol * now.objective):
+                    gap, weight = self._gap(now, scored)
+                    if last or gap <= tol * now.objective:
+                        break
+                inner = 0.02 * min(now.decrease, now.objective) * 1e-4**now.idle
+                now = self._step(now, scored, inner)
+                estimate = (gap if math.isfinite(gap) else now.decrease) / now.objective
+                now = now.replace(history=np.append(now.history, estimate))
+                context.record("softmax", now.to_state())
+                context.journal.discard(f"{context.scope}step{steps}")
+                context.progress.update(f"step {steps + 1}, relative gap about {estimate:.1e}")
+        each = partial(np.full, len(self._alphas))
+        return Solution(
+            coefficients=now.coefficients[0],
+            intercept=now.intercepts[0] - now.intercepts[0].mean(),
+            residual=each(gap / now.objective),
+            gap=each(gap / weight),
+            converged=each(gap <= tol * now.objective),
+            signal=each(np.nan),
+            steps=steps,
+            history=np.append(now.history, gap / now.objective),
+        )

@@ -1,0 +1,1 @@
+"""The learned kernel: a sum of terms, each on its own warps of the features."""
