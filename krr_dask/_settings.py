@@ -159,6 +159,7 @@ class Settings(Checked):
     preconditioner: Literal["auto", "low_rank", "neighbors"] = "auto"
     summation: Literal["auto", "direct", "tree"] = "auto"
     target_transform: Literal["log", "log1p"] | None = None
+    deviations: Literal["auto", "exact"] = "auto"
     effort: Literal["fast", "standard", "best"] = "standard"
 
     task: Literal["regression", "classification"] = "regression"

@@ -42,7 +42,7 @@ class DataWarning(UserWarning):
 
 
 class SettingWarning(UserWarning):
-    """A setting was given that has no effect."""
+    """A setting has no effect, or does not suit the data."""
 
 
 class TuningWarning(UserWarning):

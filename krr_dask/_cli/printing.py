@@ -52,14 +52,18 @@ def print_outcomes(outcomes: list[Outcome]) -> None:
         )
         if scores := _scores(fit):
             say(f"Test: {scores}")
+        for name, own in fit.baselines.items():
+            say(
+                f"A {name} model: " + ", ".join(f"{key} {value:.4g}" for key, value in own.items() if value is not None)
+            )
         say(f"Results are in {outcomes[0].output}; open report.html there.")
 
 
 def print_curve(curve: "Curve", folder: object) -> None:
-    from krr_dask._jobs.curve.page import cell_text
+    from krr_dask._jobs.report.document import value_text
 
     columns = curve.columns()
-    _print_table(list(columns), zip(*(map(cell_text, values) for values in columns.values()), strict=True))
+    _print_table(list(columns), zip(*(map(value_text, values) for values in columns.values()), strict=True))
     say(*filter(None, [curve.verdict()]), f"Results are in {folder}; open curve.html there.")
 
 
@@ -122,6 +126,8 @@ def print_manifest(manifest: "Manifest", as_json: bool) -> None:
         for name in ("kernel", "gamma", "length_scale", "loss", "lam", "fit_intercept", "standardize", "tol")
     }
     rows |= {
+        "kernel": "learned" if "importances" in manifest.digests else settings["kernel"],
+        "target_transform": settings.get("target_transform"),
         "trend": settings.get("trend"),
         "coordinates": settings.get("coordinates"),
         "nu": settings["nu"] if "nu" in family(settings["kernel"]).takes else None,

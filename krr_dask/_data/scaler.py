@@ -18,3 +18,6 @@ class Scaler:
                 return sparse.csr_matrix(X @ sparse.diags(1 / self.scale))
             X = X.toarray()
         return (X - self.mean) / self.scale
+
+    def back(self, X: Array, gradients: Array) -> Array:
+        return gradients / self.scale

@@ -80,7 +80,8 @@ def on_lazy_array(context: Context, prediction: Prediction, X: Any) -> Any:
     X, outline = dask_rows(X, None if is_dask(X) else min(zarr_block_rows(X), most)), prediction.outline
     chunks = (X.chunks[0], *((size,) for size in outline.shape[1:]))
     shared = dask.delayed(prediction, traverse=False)
-    return X.map_blocks(_on_lazy_block, shared, chunks=chunks, drop_axis=[1] * (outline.ndim == 1), meta=outline)
+    axes = {"drop_axis": [1] * (outline.ndim == 1), "new_axis": [2] if outline.ndim == 3 else None}
+    return X.map_blocks(_on_lazy_block, shared, chunks=chunks, meta=outline, **axes)
 
 
 def on_dask_frame(context: Context, prediction: Prediction, frame: Any, convert: Callable[[Any], Matrix]) -> Any:

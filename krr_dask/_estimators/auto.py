@@ -10,6 +10,7 @@ from krr_dask._data import named
 from krr_dask._data.aligned import Convert
 from krr_dask._estimators import inputs
 from krr_dask._estimators.convex import Classifier, Regressor
+from krr_dask._estimators.growing import Growing
 from krr_dask._estimators.tuned import Tuned
 from krr_dask._estimators.uncertainty import Uncertain
 from krr_dask._model.model import Model
@@ -65,7 +66,7 @@ class _Auto(Tuned):
         return super()._stored_parameters() | {"categorical": describe(self.categorical)}
 
 
-class AutoKernelRegressor(_Auto, Regressor, Uncertain):
+class AutoKernelRegressor(_Auto, Regressor, Uncertain, Growing):
     """Regression on a raw table, with a kernel that is learned from it.
 
     It learns a warp and a scale for each feature, in a sum of Matérn and Laplacian terms, at a cost that does not grow

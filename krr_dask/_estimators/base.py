@@ -3,6 +3,8 @@
 import copy
 import inspect
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, Self
 
@@ -23,10 +25,12 @@ from krr_dask._model.model import Model, ModelKind
 from krr_dask._model.predict import Predictor
 from krr_dask._model.spread import Spread
 from krr_dask._runtime.context import Context
+from krr_dask._runtime.notebook import notebook_bar
 from krr_dask._runtime.opening import open_context
 from krr_dask._runtime.progress import shown
 from krr_dask._settings import Settings
 from krr_dask._specs import describe
+from krr_dask._training import head_starts
 from krr_dask._training.fit import fit
 from krr_dask._training.problem import Data
 from krr_dask._types import Array
@@ -35,7 +39,19 @@ from krr_dask.kernels._composed import finder
 from krr_dask.kernels._named import family
 
 
+@contextmanager
+def working(settings: Settings) -> Iterator[Context]:
+    with (
+        shown(settings.verbose > 0),
+        open_context(settings.memory_limit) as context,
+        notebook_bar(context.progress, settings.verbose >= 0),
+    ):
+        yield context
+
+
 class KernelEstimator(BaseEstimator):
+    #: Whether rows can be added to its model.
+    _grows = False
     _model: Model
     #: JSON data that is stored with the model: whether y was one-dimensional, and what a job adds.
     _interface: dict[str, Any]
@@ -82,21 +98,24 @@ class KernelEstimator(BaseEstimator):
         values = aligned(values, converts, budget.threads, budget.worker_limit if budget.workers else budget.limit)
         return values if is_lazy(X) else values | {"X": X}
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any = None) -> Self:
+    def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any = None, **changes: Any) -> Self:
         before = dict(vars(self))
         try:
             given = inputs.received(X=X, y=y, sample_weight=sample_weight, groups=groups)
             names = inputs.names_of(given["X"], given["y"])
             parameters = inputs.named_parameters(self.get_params(deep=False), names)
-            settings = self._settings(parameters)
+            settings = self._settings(parameters | changes)
             inputs.require_targets(self, y)
             features = self._features(given["X"])
-            with shown(bool(settings.verbose)), open_context(settings.memory_limit) as context:
+            if "_model" in before:
+                head_starts.taken(self._model)
+            with working(settings) as context:
                 given = self._aligned(context, features.X, given, features.convert)
                 classes, y = self._targets(given["y"])
                 rows = rows_from_arrays(given["X"], y, inputs.weights(given["sample_weight"]))
                 data = Data(rows, classes, find=finder(getattr(self, "feature_names_in_", names.get("features"))))
-                data = replace(data, groups=list(features.coding.groups().values()) if features.coding else None)
+                groups = list(features.coding.groups().values()) if features.coding else None
+                data = replace(data, groups=groups, grows=self._grows)
                 with large_blocks_explained(data.rows):
                     model = self._train(context, data, self._by_class(settings, data), parameters, given)
         except BaseException:  # a failed fit leaves the earlier one whole
@@ -114,7 +133,7 @@ class KernelEstimator(BaseEstimator):
         if data.classes is None or data.outputs == 1:
             return settings
         name = "alpha" if settings.lam is None else "lam"
-        if named.labels(penalty := getattr(self, name), 0) is None:
+        if named.labels(penalty := getattr(self, name, None), 0) is None:
             return settings
         return settings.replace(**{name: named.vector(penalty, data.classes, name, "the classes").tolist()})
 
@@ -143,7 +162,8 @@ class KernelEstimator(BaseEstimator):
             constant, coefficients = model.trend.in_users_units(model.arrays["trend"])
             self.intercept_, self.trend_coef_ = self.intercept_ + self._shaped(constant), self._shaped(coefficients).T
         if model.kind.is_dual and (X is not None or isinstance(model.basis, KernelBasis)):
-            self.X_fit_ = _stored_rows(model) if X is None else X
+            if (rows := _stored_rows(model) if X is None else X) is not None:
+                self.X_fit_ = rows
         elif model.kind is ModelKind.CENTERS:
             self.centers_ = _stored_rows(model)
         return self
@@ -174,9 +194,13 @@ class KernelEstimator(BaseEstimator):
         """The last one with a posterior is kept, since that is costly to prepare."""
         if not with_std:
             return Predictor.of(self._model, False, context.budget)
-        if kriging not in (kept := getattr(self, "_predictors", {})):
-            kept = self._predictors = {kriging: Predictor.of(self._model, True, context.budget, kriging)}
-        return kept[kriging]
+        asked = Settings.checked(
+            {"deviations": getattr(self, "deviations", self._model.settings.deviations)}
+        ).deviations
+        if (key := (kriging, asked)) not in (kept := getattr(self, "_predictors", {})):
+            model = replace(self._model, settings=self._model.settings.replace(deviations=asked))
+            kept = self._predictors = {key: Predictor.of(model, True, context.budget, kriging)}
+        return kept[key]
 
     def _values(
         self,
@@ -187,9 +211,12 @@ class KernelEstimator(BaseEstimator):
         spread: Spread | None = None,
     ) -> Any:
         """The ``response`` to f, which the latent deviations or the spread follow if asked. Lazy for lazy input."""
+        return self._applied(X, lambda own: replace(self._predictor(own, with_std, kriging), spread=spread), response)
+
+    def _applied(self, X: Any, predictor: Callable[[Context], Predictor], response: Response) -> Any:
         X, convert = self._coded(X)
         with open_context(self.memory_limit) as context:
-            prediction = Prediction(replace(self._predictor(context, with_std, kriging), spread=spread), response)
+            prediction = Prediction(predictor(context), response)
             if named.is_dask_frame(X):
                 return applying.on_dask_frame(context, prediction, X, convert)
             if is_lazy(X):
@@ -200,14 +227,18 @@ class KernelEstimator(BaseEstimator):
         check_is_fitted(self)
         return self._model.response
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R², or a classifier's accuracy. Rows are paired as in ``fit``; y and the predictions are held in memory."""
-        check_is_fitted(self)
-        names, metric = self._interface.get("names", {}), accuracy_score if is_classifier(self) else r2_score
-        given = inputs.received(X=X, y=y, sample_weight=sample_weight)
+    def _like_fitted(self, X: Any, y: Any, sample_weight: Any) -> dict[str, Any]:
+        """With the targets in the fitted order."""
+        names, given = self._interface.get("names", {}), inputs.received(X=X, y=y, sample_weight=sample_weight)
         targets = names.get("targets", self._interface.get("targets"))
         if len(targets or ()) > 1:
             given["y"] = named.columns_like(given["y"], targets, names.get("target_dims"), "y", "the fitted targets")
+        return given
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R², or a classifier's accuracy. Rows are paired as in ``fit``; y and the predictions are held in memory."""
+        check_is_fitted(self)
+        given, metric = self._like_fitted(X, y, sample_weight), accuracy_score if is_classifier(self) else r2_score
         if not any(is_lazy(named.bare(value)) for value in given.values()):
             predicted = self.predict(given["X"])
             return metric(named.bare(given["y"]), predicted, sample_weight=named.bare(given["sample_weight"]))
@@ -257,8 +288,9 @@ class KernelEstimator(BaseEstimator):
 
 
 def _stored_rows(model: Model) -> Any:
+    """None for rows in storage that were added to."""
     assert isinstance(model.basis, KernelBasis)
     centers = model.basis.centers
     if centers.in_memory:
         return stack([centers.block(number).X for number in range(len(centers.parts))])
-    return dask_rows(centers.parts[0][0].array)
+    return dask_rows(centers.parts[0][0].array) if isinstance(centers.parts[0], tuple) else None

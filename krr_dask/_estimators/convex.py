@@ -8,13 +8,14 @@ from sklearn.utils.validation import check_is_fitted
 
 from krr_dask._estimators import inputs
 from krr_dask._estimators.base import KernelEstimator
+from krr_dask._estimators.gradients import Differentiable
 from krr_dask._loss_traits import loss_traits
 from krr_dask._model.model import Model
 from krr_dask._settings import Settings
 from krr_dask._types import Array
 
 
-class Regressor(MultiOutputMixin, RegressorMixin, KernelEstimator):
+class Regressor(MultiOutputMixin, RegressorMixin, Differentiable):
     loss: Any
 
     def __sklearn_tags__(self) -> Any:

@@ -8,6 +8,8 @@ from sklearn.base import MultiOutputMixin, RegressorMixin
 
 from krr_dask._estimators.applying import Response
 from krr_dask._estimators.base import KernelEstimator
+from krr_dask._estimators.gradients import Differentiable
+from krr_dask._estimators.growing import Growing
 from krr_dask._estimators.tuned import Tuned
 from krr_dask._estimators.uncertainty import Uncertain
 from krr_dask._types import Array
@@ -18,7 +20,7 @@ def _with_latent(response: Response, values: Array) -> Array:
     return np.hstack([response(f), latent])
 
 
-class _Ridge(MultiOutputMixin, RegressorMixin, Uncertain):
+class _Ridge(MultiOutputMixin, RegressorMixin, Uncertain, Differentiable, Growing):
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """Predict in one pass over X: a NumPy array, or a lazy Dask array for Dask or Zarr input.
 
@@ -77,6 +79,8 @@ class KernelRidge(_Ridge):
         How cg gets to the same answer. A tree serves one to three dimensions, in near-linear time.
     target_transform : {"log", "log1p"}, optional
         Fit a skewed target on this scale. Predictions come back in its own units, and estimate the median.
+    deviations : {"auto", "exact"}
+        With "exact", a cg model's standard deviations are within 5% of the dense solver's. It may be set after a fit.
 
     Attributes
     ----------
@@ -123,6 +127,7 @@ class KernelRidge(_Ridge):
         preconditioner: str = "auto",
         summation: str = "auto",
         target_transform: str | None = None,
+        deviations: str = "auto",
     ) -> None:
         self._keep(locals())
 
@@ -212,5 +217,6 @@ class KernelRidgeCV(Tuned, _Ridge):
         preconditioner: str = "auto",
         summation: str = "auto",
         target_transform: str | None = None,
+        deviations: str = "auto",
     ) -> None:
         self._keep(locals())

@@ -40,7 +40,8 @@ class Tuned(KernelEstimator):
             raise InputError("groups would be ignored with this cv. Pass a splitter such as GroupKFold as cv.")
         else:
             seed = settings.random_state if isinstance(settings.random_state, int | np.integer) else 0
-            made = folds.by_position(cv, count, int(seed), shuffle=settings.classifies or settings.family.learned)
+            learned = settings.family.learned  # it holds out the rows that a job would
+            made = folds.by_position(cv, count, int(seed) + learned, shuffle=settings.classifies or learned)
         identity = None if search.cv is None else made.description + made.identity
         share, divided = folds.training_share(cv, len(made.train)), made.parts is not None
         scheme = folds.Scheme(

@@ -20,7 +20,7 @@ from krr_dask.errors import ClusterError, InputError
 _log = logging.getLogger("krr_dask")
 
 
-def _clear(work: Location, kinds: str) -> None:
+def clear_work(work: Location, kinds: str) -> None:
     """Remove only what jobs put in a work folder: it may be one that the user has too."""
     for name in work.names():
         if re.fullmatch(rf"({kinds})-[0-9a-f]{{20}}|\.probe-\d+-[0-9a-f]{{32}}", name):
@@ -69,7 +69,7 @@ class _Batch:
             if metrics is None:
                 self._connect(job)
                 metrics, summary = run_job(job, inputs, lease, keeper.work, key in self._sharing, notes), "done"
-            _clear(job.work, "fit" if keeper is job else "fit|data|tiles")
+            clear_work(job.work, "fit" if keeper is job else "fit|data|tiles")
         status = 0 if metrics.converged else 3
         return Outcome(
             job.name, status, summary if status == 0 else f"{summary}, but not converged", job.output, metrics
@@ -90,7 +90,7 @@ class _Batch:
                 self._disconnect()
         self._users[key] -= 1
         if self._users[key] == 0 and key in self._keepers and key not in self._unfinished:
-            _clear(self._keepers[key].work, "fit|data|tiles")
+            clear_work(self._keepers[key].work, "fit|data|tiles")
         return outcome
 
 

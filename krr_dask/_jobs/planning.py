@@ -1,5 +1,6 @@
 """What a job will take, from its first rows and its size, without fitting."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from numbers import Integral
@@ -22,6 +23,7 @@ from krr_dask._runtime.opening import open_context
 from krr_dask._solvers.choice import METHODS
 from krr_dask._solvers.method import Plan
 from krr_dask._tables.coding import Coding
+from krr_dask._tables.deriving import with_levels
 from krr_dask._training.planning import plan_fit
 from krr_dask._training.problem import Data
 from krr_dask._tuning import folds
@@ -84,7 +86,15 @@ def outline(job: Job, source: Source) -> Data:
     layout, levels = source.layout([]), dict[str, list[str]]()
     part = parse(source, source.sample.first, layout, levels, Counts())
     coding = Coding([replace(column, levels=levels.get(column.name, [])) for column in layout.columns])
-    X = coding.encode(part["numbers"], list(part["codes"].T))
+    seen = {
+        own.name: Counter(np.array(own.levels, object)[code])
+        for own, code in zip(coding.texts, part["codes"].T, strict=True)
+    }
+    kept = with_levels(coding, seen, job.settings.family.learned)
+    X = kept.encode(
+        part["numbers"],
+        [np.minimum(code, len(own.levels) - 1) for own, code in zip(kept.texts, part["codes"].T, strict=True)],
+    )
     X = X if sparse.issparse(X) else np.nan_to_num(X)
     count = max(1, round(source.table.row_count() * (1 - (job.keys.data.test_fraction or 0))))
     offsets = even_offsets(count, min(block_rows(layout, levels), max(2048, count // 8)))
@@ -93,7 +103,7 @@ def outline(job: Job, source: Source) -> Data:
         [Block(0, X, part["y"], part["w"])] * (len(offsets) - 1), offsets, X.shape[1], part["y"].shape[1], width
     )
     classes = np.array(levels[layout.targets[0].name]) if job.settings.classifies else None
-    return Data(rows, classes, find=coding.features_of)
+    return Data(rows, classes, find=kept.features_of)
 
 
 def _around_the_fit(job: Job, plan: Plan, source: Source) -> float:

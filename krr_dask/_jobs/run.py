@@ -6,6 +6,7 @@ import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,9 @@ from krr_dask._jobs.ingest.staying import beside_readers
 from krr_dask._jobs.lease import Lease
 from krr_dask._jobs.outputs import finished, require_room
 from krr_dask._jobs.report.evaluate import Evaluation
+from krr_dask._jobs.report.explanation import Explanation, explained
 from krr_dask._jobs.report.maps import Maps, make_maps
+from krr_dask._jobs.report.metrics import conformal_margins
 from krr_dask._jobs.report.page import render_report
 from krr_dask._jobs.report.summary import FORMAT as SUMMARY_FORMAT
 from krr_dask._jobs.report.summary import PlanSummary, Summary, write_summary
@@ -32,6 +35,7 @@ from krr_dask._runtime.budget import PROCESS_BYTES
 from krr_dask._runtime.context import Context, digest
 from krr_dask._runtime.opening import open_context
 from krr_dask._runtime.progress import Progress
+from krr_dask._settings import Settings
 from krr_dask._solvers.method import Plan
 from krr_dask._storage.manifest import Interface, Interval
 from krr_dask._storage.model_settings import describe_settings
@@ -109,7 +113,7 @@ def open_inputs(job: Job, known: dict[str, str]) -> Inputs:
     return inputs
 
 
-def _identity(job: Job, inputs: Inputs) -> dict[str, str]:
+def job_identity(job: Job, inputs: Inputs) -> dict[str, str]:
     search, keys = job.search and search_identity(job.search), job.keys
     return {
         "data": inputs.content(),
@@ -122,23 +126,23 @@ def earlier_result(job: Job, inputs: Inputs, force: bool) -> Summary | None:
     data = job.keys.data
     targets = data.test_target, data.target["path"] if isinstance(data.target, dict) else None
     require_room(job.output, inputs.files + [job.location(path) for path in targets if path])
-    return None if force else finished(job.output, lambda: _identity(job, inputs))
+    return None if force else finished(job.output, lambda: job_identity(job, inputs))
 
 
-def _read(base: Context, job: Job, inputs: Inputs, shared: Location) -> tuple[Dataset, list[int], float]:
+def read_dataset(base: Context, job: Job, inputs: Inputs, shared: Location) -> tuple[Dataset, list[int], float]:
     """The rows, the sizes of the blocks in which the training file was parsed, and what a thread needs to read them."""
     with base.checkpointed(shared / f"data-{inputs.content()}", keep=True) as context:
         train = ingest(context, inputs.train, context.scratch / "train")
         test = ingest(context, inputs.test, context.scratch / "test", train) if inputs.test else None
         reader_bytes = max(data.reader_bytes for data in (train, test) if data)
         with beside_readers(context, reader_bytes) as reading:
-            dataset = make_dataset(reading, job.keys.data, job.keys.seed, train, test)
+            dataset = make_dataset(reading, job.keys.data, job.keys.seed, train, test, job.settings.family.learned)
     rows, tested = dataset.train.rows, f", testing on {dataset.test.count:,}" if dataset.test else ""
     _log.info("Training on %s rows of %s features%s.", f"{rows.count:,}", f"{rows.features:,}", tested)
     return dataset, train.sizes.tolist(), reader_bytes
 
 
-def _train(context: Context, job: Job, data: Data, plan: Plan) -> Model:
+def train_model(context: Context, job: Job, data: Data, plan: Plan) -> Model:
     if job.search is None:
         return fit(context, data, job.settings, [plan])
     return tune(context, data, job.settings, job.search, planning.fold_scheme(job, data.rows.count), [plan])
@@ -158,17 +162,22 @@ def _plan_and_folder(
     return plan, folder(plan)
 
 
-def _interface(job: Job, dataset: Dataset, evaluation: Evaluation | None, identity: dict[str, str]) -> Interface:
-    settings, columns = job.settings, dataset.coding.columns
-    interval = None
-    if evaluation and evaluation.margins is not None and job.keys.interval is not None:
-        interval = Interval(level=job.keys.interval, margin=evaluation.margins[2].tolist())
+def _estimator(settings: Settings) -> Any:
+    kind = "KernelClassifier" if settings.classifies else "KernelRegressor"
+    if settings.family.learned:
+        return f"Auto{kind}"
+    return "KernelRidge" if settings.is_ridge and not settings.classifies else kind
+
+
+def _interval(level: float | None, model: Model, evaluation: Evaluation | None) -> Interval | None:
+    margins = evaluation.margins if evaluation else conformal_margins(model, None, level)
+    return None if margins is None or level is None else Interval(level=level, margin=margins[2].tolist())
+
+
+def _interface(job: Job, dataset: Dataset, interval: Interval | None, identity: dict[str, str]) -> Interface:
+    columns = dataset.coding.columns
     return Interface(
-        estimator="KernelClassifier"
-        if settings.classifies
-        else "KernelRidge"
-        if settings.is_ridge
-        else "KernelRegressor",
+        estimator=_estimator(job.settings),
         parameters={},
         flat=len(dataset.targets) == 1,
         feature_names=None if any(c.kind == "vector" for c in columns) else [c.name for c in columns],
@@ -187,16 +196,19 @@ class _Result:
     fit_seconds: float
     evaluation: Evaluation | None
     maps: Maps | None
+    explanation: Explanation
     interface: Interface
 
 
 def _fit_and_test(context: Context, job: Job, dataset: Dataset, plan: Plan, identity: dict[str, str]) -> _Result:
     started = time.monotonic()
-    model = _train(context, job, dataset.train, plan)
+    model = train_model(context, job, dataset.train, plan)
     seconds = time.monotonic() - started
     evaluation = Evaluation(context, model, dataset, job.keys.interval) if dataset.test else None
-    maps = make_maps(context, model, dataset)
-    return _Result(dataset, plan, model, seconds, evaluation, maps, _interface(job, dataset, evaluation, identity))
+    with context.progress.stage("report"):
+        maps, explanation = make_maps(context, model, dataset), explained(context, model, dataset)
+    interface = _interface(job, dataset, _interval(job.keys.interval, model, evaluation), identity)
+    return _Result(dataset, plan, model, seconds, evaluation, maps, explanation, interface)
 
 
 def _write_model_and_predictions(context: Context, output: Location, result: _Result, lease: Lease) -> None:
@@ -242,14 +254,15 @@ def _summary(progress: Progress, result: _Result, seconds: float, notes: list[st
         "total_seconds": seconds,
         "stage_seconds": dict(progress.seconds),
         "notes": notes,
+        "baselines": result.explanation.baselines,
+        "importances": result.explanation.importances,
     }
     return Summary.model_validate(plain(values | ({"test": result.evaluation.metrics} if result.evaluation else {})))
 
 
 def _write_records(job: Job, result: _Result, summary: Summary) -> None:
-    report = render_report(
-        job, result.model, result.dataset, summary, result.evaluation.sample if result.evaluation else None, result.maps
-    )
+    sample = result.evaluation.sample if result.evaluation else None
+    report = render_report(job, result.model, result.dataset, summary, sample, result.maps, result.explanation)
     (job.output / "job.yaml").write(job.text().encode())
     (job.output / "report.html").write(report.encode())
     write_summary(job.output / "metrics.json", summary)
@@ -257,11 +270,11 @@ def _write_records(job: Job, result: _Result, summary: Summary) -> None:
 
 def run_job(job: Job, inputs: Inputs, lease: Lease, shared: Location, shares_tiles: bool, notes: list[str]) -> Summary:
     """Fit, test and publish. Parsed data goes under ``shared``; ``notes`` gathers the warnings meanwhile."""
-    identity, started = _identity(job, inputs), time.monotonic()
+    identity, started = job_identity(job, inputs), time.monotonic()
     with open_context(job.settings.memory_limit, PROCESS_BYTES) as base, ExitStack() as stack:
         base.runner.require(shared)
         base.runner.require(job.work)
-        dataset, sizes, reader_bytes = _read(base, job, inputs, shared)
+        dataset, sizes, reader_bytes = read_dataset(base, job, inputs, shared)
         base = stack.enter_context(beside_readers(base, reader_bytes))
         plans = planning.plan_job(base, job, dataset.train, inputs.train)
         plan, folder = _plan_and_folder(job, identity, dataset.train, plans, sizes)

@@ -24,11 +24,13 @@ from krr_dask._solvers.choice import exact_rows
 from krr_dask._space.geometry import LATITUDES, LONGITUDES
 from krr_dask._space.summation import MOST_DIMENSIONS
 from krr_dask._tables.cells import is_vector
-from krr_dask._tables.coding import MOST_LEVELS, Column
+from krr_dask._tables.coding import MOST_DISTINCT, Column
 from krr_dask._tables.file import Batch
 from krr_dask.errors import InputError
 
 _ROWS_READ = 1_000_000
+#: With wider or fewer rows, there is too much to learn a kernel from too little.
+_LEARNED_WIDTH, _LEARNED_ROWS = 500, 100
 #: Advice about a job's keys, as advice about the flags of init. In order.
 _AS_FLAGS = {
     r"data\.header: false in a job, or --no-header for predict": "--no-header",
@@ -61,17 +63,22 @@ data:
   split: random           # or {{group: COLUMN}} or {{time: COLUMN}}
 model:
   task: {task}
-{kernel}  # With no penalty (alpha or lam) and no width (gamma or length_scale), both are tuned.
+{kernel}  # What is not given, such as the penalty (alpha or lam), is tuned.
 {solver}  # memory_limit: 2GB
 {tune}# cluster: {{workers: 2, threads_per_worker: 1}}
 output: {output}
 """
 _PLAIN = {
     "features": "",
-    "kernel": "  kernel: rbf             # or matern, laplacian, linear, ...\n",
+    "kernel": "  kernel: rbf             # or learned, matern, laplacian, linear, ...\n",
     "solver": "",
     "tune": "",
 }
+_LEARNED = """\
+  kernel: learned         # or rbf, matern, laplacian, linear, ...
+  # effort: fast          # or standard, or best
+"""
+_SKEWED = "  # target_transform: log # the target is skewed; this predicts its median, with less relative error\n"
 _ON_GLOBE = """\
   coordinates: lonlat     # distances, and length_scale, are in km
   kernel: matern
@@ -168,13 +175,25 @@ def _globe(columns: list[Column], source: Source) -> list[str]:
     return names if np.all(np.abs(lon) <= 360) and np.all(np.abs(lat) <= 90) else []
 
 
+def _is_skewed(survey: _Survey) -> bool:
+    if [own.kind for own in survey.layout.targets] != ["number"]:
+        return False
+    (y,) = survey.source.reader.numbers(survey.source.sample.first, {survey.source.targets[0]: "number"})
+    y = y[np.isfinite(y)]
+    return bool(len(y) and y.min() > 0 and np.mean((y - y.mean()) ** 3) > 1.5 * y.std() ** 3)
+
+
 def _write(file: Path, fill: Callable[..., str], survey: _Survey, used: list[Column]) -> None:
     """In few dimensions, the plan of a first draft shows whether to ask for the exact solver."""
     location, regresses, parts = Location.of(file), not survey.layout.classifies, _PLAIN
+    rows = survey.source.table.row_count()
+    few = len(used) <= MOST_DIMENSIONS and rows > exact_rows(len(used))
     if globe := _globe(used, survey.source):
         parts = parts | {"features": f"  features: {_quoted(globe)}\n", "kernel": _ON_GLOBE}
+    elif sum(column.width for column in used) <= _LEARNED_WIDTH and rows >= _LEARNED_ROWS and not few:
+        parts = parts | {"kernel": _LEARNED + _SKEWED * _is_skewed(survey)}
     location.write(fill(**parts).encode())
-    if len(used) > MOST_DIMENSIONS or not (globe or survey.source.table.row_count() > exact_rows(len(used))):
+    if not (globe or few):
         return
     kriging = _KRIGING if globe and regresses else {}
     with suppress(InputError):
@@ -226,7 +245,7 @@ def write_starter(data: str, target: list[str], file: Path, options: dict[str, A
     )
     _write(file, fill, survey, used)
     notes = [f"Excluded {_listing(identifiers)}: row numbers, or text that rarely repeats."] * bool(identifiers)
-    notes += [f"Excluded {_listing(survey.crowded)}: text with over {MOST_LEVELS:,} levels."] * bool(survey.crowded)
+    notes += [f"Excluded {_listing(survey.crowded)}: text with over {MOST_DISTINCT:,} levels."] * bool(survey.crowded)
     if doubtful := [column.name for column in numbering if column in used]:
         notes.append(
             f"Kept {_listing(doubtful)}, with another whole number in each row. If that is an identifier, run again "

@@ -21,11 +21,14 @@ from krr_dask._space.summation import Summation, tree_of
 from krr_dask._tiles.base import FunctionTile, Tile, spans
 from krr_dask._tiles.distance import cosine_tile
 from krr_dask._types import Array, Matrix, Precision
+from krr_dask.errors import InputError
 from krr_dask.kernels._base import summands
-from krr_dask.kernels._bound import BoundKernel, Space
+from krr_dask.kernels._bound import BoundKernel, Space, weighted_rows
 
 #: Fewer rows than this are summed directly, which is quicker than cutting a tree.
 _FEWEST_FOR_TREE = 200
+#: About the most values that a gradient makes of the centres at a time.
+_GRADIENT_VALUES = 1 << 19
 
 
 class Basis(ABC):
@@ -35,6 +38,10 @@ class Basis(ABC):
 
     def product(self, X: Matrix, coefficients: Array) -> Array:
         return self.tile(X).product(coefficients)
+
+    @abstractmethod
+    def gradient(self, X: Array, coefficients: Array) -> Array:
+        """Of ``product``, by row, output and feature."""
 
     @property
     def entry_seconds(self) -> float:
@@ -67,6 +74,15 @@ class KernelBasis(Basis):
 
     def product(self, X: Matrix, coefficients: Array) -> Array:
         return self.operator.cross(X, coefficients)
+
+    def gradient(self, X: Array, coefficients: Array) -> Array:
+        rows, out = self.operator.rows, np.zeros((len(X), coefficients.shape[1], X.shape[1]))
+        step = int(np.clip(_GRADIENT_VALUES // (coefficients.shape[1] * (X.shape[1] + 1)), 64, 4096))
+        for number, own in enumerate(rows.slices):
+            block = rows.block(number)
+            for part in spans(block.shape[0], step):
+                out += self.kernel.gradient(X, dense(block[part]), coefficients[own][part])
+        return out
 
     @property
     def entry_seconds(self) -> float:
@@ -127,6 +143,10 @@ class BandedBasis(KernelBasis):
         parts = zip(self.terms, self.weights.T, strict=True)
         return np.sum([Direct(term, self.operator.rows).cross(X, coefficients) * own for term, own in parts], axis=0)
 
+    def gradient(self, X: Array, coefficients: Array) -> Array:
+        parts = zip(self.terms, self.weights.T, strict=True)
+        return np.sum([KernelBasis(term, self.centers).gradient(X, coefficients * own) for term, own in parts], axis=0)
+
 
 @dataclass(frozen=True)
 class FourierBasis(Basis):
@@ -138,6 +158,10 @@ class FourierBasis(Basis):
 
     def tile(self, X: Matrix, precision: Precision = np.float64) -> Tile:
         return cosine_tile(X, self.origin, self.frequencies, self.phases, precision)
+
+    def gradient(self, X: Array, coefficients: Array) -> Array:
+        tile = cosine_tile(X, self.origin, self.frequencies, self.phases + 0.25, np.float64)
+        return 2 * np.pi * np.hstack([weighted_rows(tile, own[:, None], self.frequencies) for own in coefficients.T])
 
 
 @dataclass(frozen=True)
@@ -159,6 +183,11 @@ class MapBasis(Basis):
     def product(self, X: Matrix, coefficients: Array) -> Array:
         step = max(128, (1 << 21) // len(coefficients))
         return np.concatenate([self.features(X[rows]) @ coefficients for rows in spans(X.shape[0], step)])
+
+    def gradient(self, X: Array, coefficients: Array) -> Array:
+        if self.kernel is None:
+            raise InputError("A precomputed kernel has no features to take a gradient in. Fit the features themselves.")
+        return self.kernel.map_gradient(X, coefficients)
 
 
 def held(X: Matrix) -> Rows:

@@ -4,23 +4,26 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from krr_dask._data.rows import Rows, dense
+from krr_dask._data.rows import Block, dense
 from krr_dask._model.model import Model
 from krr_dask._model.predict import Predictor
 from krr_dask._runtime.context import Context
-from krr_dask._runtime.passes import sample
-from krr_dask._types import Array
+from krr_dask._types import Array, Matrix
 
 #: Rows are fewer where their predictions would take one thread longer than this.
 _SECONDS, _FEWEST_ROWS, _MOST_ROWS = 0.6, 48, 1000
 
 
-def background(context: Context, model: Model, rows: Rows, copies: int) -> Array:
-    """Rows in random order, as many as can be predicted so many times over."""
+def affordable_rows(model: Model, copies: int) -> int:
+    """As many as can be predicted so many times over."""
     affordable = _SECONDS * max(1, model.facts.n_train / 5000) / (copies * Predictor(model).row_seconds)
-    block = sample(context, rows, int(np.clip(affordable, _FEWEST_ROWS, _MOST_ROWS)), 1)
-    X = dense(block.relevant().X if block.w.any() else block.X)
-    return X[np.random.default_rng(0).permutation(len(X))]
+    return int(np.clip(affordable, _FEWEST_ROWS, _MOST_ROWS))
+
+
+def shuffled(block: Block) -> Matrix:
+    """The rows that have weight."""
+    X = block.relevant().X if block.w.any() else block.X
+    return X[np.random.default_rng(0).permutation(X.shape[0])]
 
 
 def _outcome(predictor: Predictor, X: Array) -> Array:
@@ -30,19 +33,20 @@ def _outcome(predictor: Predictor, X: Array) -> Array:
 
 def outcomes(context: Context, model: Model, X: Array, changes: Iterable[tuple[list[int], Array]]) -> Iterator[Array]:
     """Predictions, or probabilities, after each change: some features, and the values that replace theirs."""
-    shared = context.runner.share(Predictor(model))
+    runner = context.runner.local if len(X) * Predictor(model).row_seconds < 0.05 else context.runner
+    shared = runner.share(Predictor(model))
 
     def changed(features: list[int], values: Array) -> tuple[Predictor, Array]:
         own = X.copy()
         own[:, features] = values
         return shared, own
 
-    return context.runner.stream(_outcome, (changed(*change) for change in changes))
+    return runner.stream(_outcome, (changed(*change) for change in changes))
 
 
-def importances(context: Context, model: Model, rows: Rows, groups: list[list[int]]) -> Array:
+def importances(context: Context, model: Model, pool: Matrix, groups: list[list[int]]) -> Array:
     """Each group's share of the squared change in the predictions, when its values are shuffled among the rows."""
-    X = background(context, model, rows, len(groups))
+    X = dense(pool[: affordable_rows(model, len(groups))])
     changes = ((own, np.roll(X[:, own], 1, axis=0)) for own in ([], *groups))
     with context.progress.stage("importances"):
         plain = next(found := outcomes(context, model, X, changes))

@@ -6,13 +6,15 @@ from enum import Enum, auto
 import numpy as np
 from scipy.special import log_expit, softmax
 
+from krr_dask._data.rows import dense
 from krr_dask._data.scaler import Scaler
 from krr_dask._formats.facts import Facts
-from krr_dask._model.basis import Basis
+from krr_dask._model.basis import Basis, KernelBasis
 from krr_dask._model.trend import Trend
 from krr_dask._settings import Settings
 from krr_dask._types import Array, Matrix
 from krr_dask.kernels._bound import BoundKernel, Space
+from krr_dask.losses import Loss
 
 
 class ModelKind(Enum):
@@ -64,13 +66,26 @@ class Model:
         f = self.basis.product(X, self.coefficients) + self.intercept
         return f if self.trend is None else f + self.trend.terms(X) @ self.arrays["trend"]
 
-    def slopes(self, f: Array) -> Array | float:
-        """Of a transformed target's prediction in f."""
-        return np.exp(f) if self.settings.transform else 1.0
+    def require_gradient(self) -> None:
+        """So that a kernel without one is refused before a lazy result is made."""
+        if isinstance(self.basis, KernelBasis):
+            self.kernel.gradient(point := dense(self.basis.centers.block(0).X[:1]), point, np.ones((1, 1)))
+        else:
+            self.basis.gradient(np.zeros((1, self.features)), self.coefficients)
+
+    def gradient(self, X: Array) -> Array:
+        """Of the prediction, by row, output and feature."""
+        found, loss = self.basis.gradient(X, self.coefficients), self.settings.make_loss()
+        if self.trend is not None:
+            found = found + self.trend.gradient(X, self.arrays["trend"])
+        if self.settings.transform is None and type(loss).prediction is Loss.prediction:
+            return found
+        f, step = self.decision(X), 1e-5  # a user's loss says nothing of its prediction's slope
+        return found * ((self.response(f + step) - self.response(f - step)) / (2 * step))[:, :, None]
 
     def in_target_units(self, f: Array, latent: Array, noise: bool) -> Array:
         """Deviations of the prediction, or with ``noise`` of a new observation; to first order under a transform."""
-        return self.slopes(f) * self.in_fitted_units(latent, noise)
+        return (np.exp(f) if self.settings.transform else 1.0) * self.in_fitted_units(latent, noise)
 
     def in_fitted_units(self, latent: Array, noise: bool) -> Array:
         """Deviations of f, or with ``noise`` of a new observation of weight one."""

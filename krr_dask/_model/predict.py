@@ -6,6 +6,7 @@ import numpy as np
 
 from krr_dask import _costs as costs
 from krr_dask._data.arrays import BLOCK_BYTES
+from krr_dask._data.rows import dense
 from krr_dask._data.sizes import size_text
 from krr_dask._model.model import Model, ModelKind
 from krr_dask._model.posterior import posterior_kind
@@ -27,7 +28,7 @@ class Predictor:
     @classmethod
     def of(cls, model: Model, with_std: bool, budget: Budget, kriging: bool = False) -> "Predictor":
         """With ``kriging``, deviations count the uncertainty of the intercept and the trend."""
-        kind = posterior_kind(model, kriging) if with_std else None
+        kind = posterior_kind(model, kriging, budget.worker if budget.workers else budget.driver) if with_std else None
         summing, spread = model.basis.working_bytes(len(model.intercept)), kind.held_bytes(model) if kind else 0
         if (needed := summing + spread) > budget.driver:
             fix = ", or fit with solver='cg'" * (model.kind is not ModelKind.LARGE_DUAL)
@@ -71,3 +72,19 @@ class Predictor:
         outputs = len(self.model.intercept)
         f, latent, spread = np.split(values, [outputs, outputs * (1 + (self.posterior is not None))], axis=1)
         return f, latent, spread if self.spread else 1.0
+
+
+@dataclass(frozen=True)
+class Gradients(Predictor):
+    """Gives each feature's slopes for all the outputs, feature after feature."""
+
+    @property
+    def row_seconds(self) -> float:
+        return 3 * super().row_seconds / self.model.basis.sum_share
+
+    @property
+    def width(self) -> int:
+        return len(self.model.intercept) * self.model.features
+
+    def __call__(self, X: Matrix) -> Array:
+        return self.model.gradient(dense(X)).swapaxes(1, 2).reshape(X.shape[0], self.width)

@@ -29,13 +29,24 @@ class Trend:
     def _pairs(self) -> tuple[Array, ...]:
         return np.triu_indices(len(self.columns) * self.quadratic)
 
-    def terms(self, X: Matrix) -> Array:
+    def _scaled(self, X: Matrix) -> Array:
         own = dense(X[:, self.columns]) - self.origin[self.columns]
         if self.wraps:
             own -= 360 * np.round(own / 360) * (self.columns == 0)
-        own /= self.scale[self.columns]
-        first, second = self._pairs()
+        return own / self.scale[self.columns]
+
+    def terms(self, X: Matrix) -> Array:
+        own, (first, second) = self._scaled(X), self._pairs()
         return np.hstack([own, own[:, first] * own[:, second]])
+
+    def gradient(self, X: Array, coefficients: Array) -> Array:
+        """By row, output and feature."""
+        count, outputs = len(self.columns), coefficients.shape[1]
+        products, out = np.zeros((count, count, outputs)), np.zeros((len(X), outputs, X.shape[1]))
+        products[self._pairs()] = coefficients[count:]
+        slopes = coefficients[:count] + np.tensordot(self._scaled(X), products + products.swapaxes(0, 1), 1)
+        out[:, :, self.columns] = slopes.swapaxes(1, 2) / self.scale[self.columns]
+        return out
 
     def in_users_units(self, coefficients: Array) -> tuple[Array, Array]:
         """What the intercept gains, and the coefficients of the features and their products as they were given."""

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 _log = logging.getLogger("krr_dask")
@@ -16,11 +16,25 @@ def duration_text(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
 
 
+def paced(count: int, things: str) -> Iterator[int]:
+    """``range(count)`` for like pieces of work, which tells the time left. One from a checkpoint takes none."""
+    spent = list[float]()
+    for number in range(count):
+        started = time.monotonic()
+        yield number
+        if (seconds := time.monotonic() - started) > _UPDATE_SECONDS / 4 and number + 1 < count:
+            spent.append(seconds)
+            left = duration_text(sum(spent) / len(spent) * (count - number - 1))
+            _log.info("Tried %d of %d %s; about %s left.", number + 1, count, things, left)
+
+
 class Progress:
     def __init__(self) -> None:
         #: Seconds by stage; a stage inside another is not counted twice.
         self.seconds: dict[str, float] = defaultdict(float)
         self.resumed_from = 0
+        #: Shows updates in place of the log: their text, and the share that is done if it is known.
+        self.bar: Callable[[str, float | None], None] | None = None
         self._stack: list[str] = []
         self._switched = self._shown = time.monotonic()
         self._first: tuple[float, float] | None = None
@@ -35,6 +49,8 @@ class Progress:
     def stage(self, name: str) -> Iterator[None]:
         self._charge()
         self._stack.append(name)
+        if self.bar:  # a factorisation has no updates of its own
+            self.update("begun")
         try:
             yield
         finally:
@@ -56,7 +72,11 @@ class Progress:
                 detail += f", about {duration_text(pace * (1 - fraction))} left"
         if now - self._shown >= _UPDATE_SECONDS:
             self._shown = now
-            _log.info("%s: %s", self._stack[-1] if self._stack else "working", detail, extra={"transient": True})
+            stage = self._stack[-1] if self._stack else "working"
+            if self.bar:
+                self.bar(f"{stage}: {detail}", fraction)
+            else:
+                _log.info("%s: %s", stage, detail, extra={"transient": True})
 
 
 @contextmanager

@@ -78,6 +78,10 @@ class Solver(ABC):
     keeps_scores = True
     #: Set if its plan found the data unsuited, and took this route in place of its own.
     route: str | None = None
+    #: What its last solve leaves for a fit with more rows, with ``nbytes``; at first, what an earlier fit left.
+    head_start: Any = None
+    #: Whether anyone will ask for that.
+    grows = False
 
     @property
     def facts(self) -> dict[str, Any]:

@@ -36,6 +36,14 @@ def in_space(angles: Array) -> Array:
     return np.column_stack([across * np.cos(lon), across * np.sin(lon), EARTH_KM * np.sin(angles[:, 1]), angles[:, 2:]])
 
 
+def in_degrees(angles: Array, gradients: Array) -> Array:
+    """From gradients in what ``in_space`` gives, by row and output, to those in degrees and the further columns."""
+    (lon, lat), (x, y, z) = angles.T[:2, :, None], gradients.transpose(2, 0, 1)[:3]
+    east = np.cos(lat) * (y * np.cos(lon) - x * np.sin(lon))
+    north = z * np.cos(lat) - np.sin(lat) * (x * np.cos(lon) + y * np.sin(lon))
+    return np.dstack([np.radians(EARTH_KM) * east, np.radians(EARTH_KM) * north, gradients[:, :, 3:]])
+
+
 @dataclass(frozen=True)
 class Distance:
     """``profile(metric(scales * (x - z)))`` on some columns. If ``spherical``, the first two are degrees."""

@@ -16,7 +16,8 @@ from krr_dask._storage.manifest import Manifest
 from krr_dask._types import Array, Matrix
 from krr_dask.kernels._bound import BoundKernel
 
-POSTERIOR_MATRICES = frozenset({"gram", "whitener"})
+#: What only deviations and added rows need.
+POSTERIOR_MATRICES = frozenset({"gram", "whitener", "targets", "target_sums", "totals", "triangle", "active_rows"})
 ARRAY_NAMES = (
     POSTERIOR_MATRICES
     | {"coefficients", "intercept", "alpha", "signal_variance", "mean", "scale", "weights", "linear"}

@@ -137,7 +137,7 @@ def level_codes(text: Any, levels: list[str]) -> Array:
     return pc.index_in(text, pa.array(levels, pa.string())).fill_null(other).to_numpy()
 
 
-def _cycles(days: Array) -> Array:
+def cycles_of(days: Array) -> Array:
     """Of days since 1970, which began on a Thursday."""
     day, year = 2 * np.pi * np.round(days % 1, 9), 2 * np.pi * days / 365.2425
     return np.column_stack([np.cos(day), np.sin(day), (np.floor(days) + 3) % 7, np.cos(year), np.sin(year)])
@@ -221,6 +221,13 @@ class Coding:
             found[names[owner]].append(feature)
         return found
 
+    def own_features(self) -> list[int | None]:
+        """For each input column, or each of a matrix's columns, the feature that holds it; None for a text."""
+        features = iter(range(self.numeric_width))
+        return [
+            None if own.kind == "text" else next(features) for own in self.columns for _ in range(max(own.width, 1))
+        ]
+
     def one_hot(self) -> Array:
         """Which features are levels of a text."""
         return self._sources() >= self.numeric_width
@@ -233,7 +240,7 @@ class Coding:
                 numbers.data = np.where(np.isnan(numbers.data), np.asarray(self.means)[numbers.indices], numbers.data)
             else:
                 numbers = np.where(np.isnan(numbers), self.means, numbers)
-        derived += [_cycles(dense(numbers[:, own : own + 1])[:, 0]) for own in self.cycles]
+        derived += [cycles_of(dense(numbers[:, own : own + 1])[:, 0]) for own in self.cycles]
         wide, blocks = sum(len(column.levels) for column in self.texts) > DENSE_LEVELS, [numbers, *derived]
         for column, code in zip(self.texts, codes, strict=True):
             rows = np.flatnonzero(code >= 0)

@@ -36,7 +36,9 @@ def added(left: Tile, right: Tile) -> Tile:
     return _Weighted((1.0, left), (1.0, right))
 
 
-def multiplied(left: Tile, right: Tile) -> Tile:
+def multiplied(left: Tile, right: Tile | None) -> Tile:
+    if right is None:
+        return left
     if isinstance(left, FusedTile) and isinstance(right, FusedTile) and left.joins(right):
         return left.then(loops.MULTIPLY, right)
     return FunctionTile(lambda rows: left.piece(rows) * right.piece(rows), *left.shape, left.precision)

@@ -57,7 +57,7 @@ def distance_tile(metric: int, profile: int, x: Matrix, z: Matrix, scale: Array,
         return SparseDistanceTile(profile, x, z, origin, scale)
     x, z = dense(x), dense(z)
     # The square root in Matern 1/2 turns a rounding error of 1e-16 near zero into 1e-8.
-    expands = metric == loops.SQUARED and profile != loops.MATERN_1
+    expands = metric == loops.SQUARED and profile not in (loops.MATERN_1, loops.CUSP)
     if expands and features >= WIDE_FEATURES:
         zs, z_norms = _centred(z, origin, scale, precision)
         if z_norms.max(initial=0) <= _EXPANDED_NORM:

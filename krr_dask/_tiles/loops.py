@@ -33,7 +33,8 @@ STRIP_ROWS = 4
 BAND_ROWS = 16
 #: The raw metrics subtract the features as they are and scale the difference, which loses no digits.
 INNER, SQUARED, MANHATTAN, RAW_SQUARED, RAW_MANHATTAN = range(5)
-EXPONENTIAL, MATERN_1, MATERN_3, MATERN_5, COSINE = range(5)
+#: ``CUSP`` is the first Matern profile over the distance, for its gradient, and zero at the cusp itself.
+EXPONENTIAL, MATERN_1, MATERN_3, MATERN_5, COSINE, CUSP = range(6)
 TERM, SCALE, ADD, MULTIPLY = range(4)
 #: The columns of a program: the operation, and for a term what it computes and where its arrays start.
 OPERATION, METRIC, PROFILE, FEATURES, X_AT, X_OFFSET_AT, Z_AT, Z_OFFSET_AT = range(8)
@@ -78,6 +79,10 @@ def apply_profile(profile: int, values: Array, start: int, stop: int) -> None:
     elif profile == COSINE:
         for i in range(start, stop, step):
             store(values, i, cosine_of_turns(load_wide(values, i)))
+    elif profile == CUSP:
+        for i in range(start, stop, step):
+            square = minimum(load_wide(values, i), 160000.0)
+            store(values, i, half_power(sqrt(square)) * sqrt(square) / (square + 1e-16))
     else:
         linear = 0.0 if profile == MATERN_1 else _LN2
         quadratic = _LN2 * _LN2 / 3 if profile == MATERN_5 else 0.0

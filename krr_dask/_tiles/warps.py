@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from krr_dask._tiles.compiling import compiled
 from krr_dask._types import Array, Matrix
 
 Table = Sequence[Sequence[float]]
+_SIDES: tuple[Any, ...] = "left", "right"
 
 
 @compiled
@@ -73,3 +75,13 @@ class Warp:
     def __call__(self, X: Matrix) -> Array:
         bent = interpolated(np.array(self.values), *self.knots.located(X))
         return bent if self.matrix is None else bent @ self.matrix
+
+    def back(self, X: Array, gradients: Array) -> Array:
+        """Gradients in the rows, from those in their places. At a knot, the slopes on its two sides are averaged."""
+        slopes, cuts = np.empty(X.shape), self.knots.starts[1:-1]
+        for feature, (knots, values) in enumerate(
+            zip(np.split(self.knots.places, cuts), np.split(self.values, cuts), strict=True)
+        ):
+            pieces = np.pad(np.diff(values) / np.diff(knots), 1)
+            slopes[:, feature] = sum(pieces[np.searchsorted(knots, X[:, feature], side)] for side in _SIDES) / 2
+        return slopes[:, None] * (gradients if self.matrix is None else gradients @ self.matrix.T)

@@ -10,10 +10,11 @@ from krr_dask._runtime.context import Context
 from krr_dask._settings import Settings
 from krr_dask._solvers.base import Exported, Solution, Solver
 from krr_dask._solvers.method import Plan
+from krr_dask._training import head_starts
 from krr_dask._training.newton.path import newton_path
 from krr_dask._training.planning import plan_fit
 from krr_dask._training.problem import Data, Problem, prepared
-from krr_dask._training.remarks import report
+from krr_dask._training.remarks import report, warn_of_unsuited_width
 from krr_dask._types import Array
 from krr_dask.errors import InputError
 
@@ -43,17 +44,23 @@ def _facts(
 
 
 def finish(context: Context, problem: Problem, solver: Solver, alphas: Array, start: Array | None = None) -> Model:
-    """Fit all the rows at one penalty for each target. ``start`` is as for ``newton_path``."""
+    """Fit all the rows at one penalty for each target. ``start`` is as for ``newton_path``, or an exact ridge's."""
     settings = problem.settings
     if settings.is_ridge:
-        solution = solver.solve_last(context, "final", problem.ridge(solver.rows, alphas[None]))
+        solver.grows = problem.grows
+        solution = solver.solve_last(context, "final", problem.ridge(solver.rows, alphas[None]).replace(start=start))
     else:
         solution = newton_path(context.within("final"), settings, solver, solver.rows, alphas[None], start)
     if not np.isfinite(solution.coefficients).all():
         raise InputError("The fit overflowed. Scale the features and the targets to moderate sizes.")
     exported = solver.export(context, solution.coefficients, settings.is_ridge and not settings.classifies)
     known = solver.facts | ({"route": solver.route} if solver.route else {})
-    return model_of(context, problem, solution, exported, alphas, **known)
+    if "target_sums" in exported.arrays:
+        exported.arrays["active_rows"] = np.array([problem.survey.active])
+    model = model_of(context, problem, solution, exported, alphas, **known)
+    if solver.head_start is not None:
+        head_starts.keep(model, solver.head_start, context.budget)
+    return model
 
 
 def model_of(
@@ -86,4 +93,5 @@ def fit(context: Context, data: Data, settings: Settings, plans: list[Plan] | No
     if settings.family.learned:
         raise InputError("The kernel 'learned' is made by tuning. Use AutoKernelRegressor or AutoKernelClassifier.")
     with prepared(context, data, settings, plans or plan_fit(context, data, settings)) as (context, problem):
+        warn_of_unsuited_width(data.rows, problem.kernel, settings)
         return finish(context, problem, problem.solver(context), problem.alphas())

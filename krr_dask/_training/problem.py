@@ -45,6 +45,9 @@ class Data:
     find: Finder | None = None
     #: The features of each input column, if that is not one each.
     groups: list[list[int]] | None = None
+    #: Whether more rows may be added to the model; and if these are such rows, the space that it was fitted in.
+    grows: bool = False
+    space: Space | None = None
 
     @property
     def outputs(self) -> int:
@@ -76,6 +79,7 @@ class Problem:
     seed: int
     #: Whether the settings' kernel has been learned.
     learned: bool = False
+    grows: bool = False
 
     @property
     def kernel(self) -> BoundKernel:
@@ -98,12 +102,14 @@ class Problem:
         given = settings.alpha if settings.lam is None else np.multiply(settings.lam, self.survey.weight)
         return np.broadcast_to(np.asarray(1.0 if given is None else given, dtype=float), targets).copy()
 
-    def solver(self, context: Context) -> Solver:
+    @property
+    def training(self) -> Training:
         # Newton's problems are about changes, which lie near zero.
         offset = self.survey.y_mean if self.settings.fit_intercept and self.settings.is_ridge else np.zeros(1)
-        return self.plan.prepare(
-            context, Training(self.rows, self.kernel, self.settings, self.seed, offset, self.trend)
-        )
+        return Training(self.rows, self.kernel, self.settings, self.seed, offset, self.trend)
+
+    def solver(self, context: Context) -> Solver:
+        return self.plan.prepare(context, self.training)
 
     def ridge(self, rows: Rows, alphas: Array) -> Ridge:
         return Ridge(rows, alphas, self.settings.tol, self.settings.max_iter or DEFAULT_STEPS)
@@ -199,6 +205,7 @@ def prepared(
     with ExitStack() as stack:
         context = _with_threads(stack, context, plan.request.budget.threads)
         facts, scaler = _surveyed(context, data, plan, settings, own_folder)
+        scaler = data.space.scaler if data.space else scaler
         if data.classes is not None:
             rows, facts = as_signs(rows, facts, data.classes, settings.class_weight)
         elif settings.fit_intercept:
@@ -220,6 +227,13 @@ def prepared(
         yield (
             context,
             Problem(
-                rows=rows, settings=settings, plan=plan, survey=facts, space=space, classes=data.classes, seed=seed
+                rows=rows,
+                settings=settings,
+                plan=plan,
+                survey=facts,
+                space=space,
+                classes=data.classes,
+                seed=seed,
+                grows=data.grows,
             ),
         )

@@ -8,12 +8,14 @@ import numpy as np
 from scipy.linalg import LinAlgWarning
 from sklearn.exceptions import ConvergenceWarning
 
+from krr_dask._data.rows import Rows
 from krr_dask._loss_traits import LOSSES
 from krr_dask._settings import Settings
 from krr_dask._solvers.base import Solution
 from krr_dask._solvers.choice import METHODS
 from krr_dask._solvers.method import Plan
 from krr_dask.errors import ApproximationWarning, SettingWarning
+from krr_dask.kernels._bound import BoundKernel
 from krr_dask.kernels._named import ARGUMENTS, warn_of_idle_arguments
 
 _log = logging.getLogger("krr_dask")
@@ -41,6 +43,28 @@ def _warn_of_idle_settings(settings: Settings, plan: Plan) -> None:
     for name, why in idle.items():
         if _is_set(settings, name):
             warnings.warn(f"{name} has no effect with {why}.", SettingWarning, stacklevel=2)
+
+
+def warn_of_unsuited_width(rows: Rows, kernel: BoundKernel, settings: Settings) -> None:
+    """If each row is unlike all the others, or all look the same. It compares a few rows with a block of them."""
+    if (geometry := kernel.traits.geometry) is None or rows.count < 50:
+        return
+    first, last = rows.block(0).X, rows.block(len(rows.parts) - 1).X
+    first = first[: max(64, min(2048, int(1e-4 / kernel.traits.entry_seconds)))]
+    few, units = (own[:: -(-own.shape[0] // 16)] for own in (first, last)), kernel.traits.variance
+    near, far = (kernel.tile(own, first).matrix() / units for own in few)
+    nearest = np.median(np.sort(near, axis=1)[:, -2:][:, 0])
+    # Among all the rows the nearest is closer, and the logarithm of the kernel falls as a square at most.
+    closer = (first.shape[0] / rows.count) ** (2 / len(geometry.columns))
+    if first.shape[0] >= 16 and nearest < max(1e-6 ** (1 / closer), 1e-100 * (closer > 0.1)):
+        seen, fix = "narrow that no row is like another, and predictions will be nearly constant", "Raise"
+    elif 1 - 1e-7 < min(near.min(), far.min()) < 1:
+        seen, fix = "wide that all the rows look alike", "Lower"
+    else:
+        return
+    scaling = "" if settings.standardize or settings.coordinates else ", or set standardize=True"
+    message = f"The kernel is so {seen}. {fix} length_scale, or tune it{scaling}."
+    warnings.warn(message, SettingWarning, stacklevel=2)
 
 
 def announce(plan: Plan, settings: Settings) -> None:

@@ -11,6 +11,7 @@ from krr_dask._data.rows import Block, Rows, Step
 from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import join, over_blocks, sum_blocks
+from krr_dask._runtime.progress import paced
 from krr_dask._runtime.stages import once
 from krr_dask._settings import CALIBRATION_ROWS, Search, Settings
 from krr_dask._solvers.base import Solver
@@ -134,7 +135,8 @@ def _scores(context: Context, problem: Problem, solver: Solver, folds: Folds | N
         return found.replace(values=values.reshape(-1, *grid.shape).swapaxes(0, 1))
 
     results = [
-        once(context, f"scores{number}", _Scores, partial(fold, number=number)) for number in range(len(folds.train))
+        once(context, f"scores{number}", _Scores, partial(fold, number=number))
+        for number in paced(len(folds.train), "folds")
     ]
     converged = np.all([own.converged for own in results], axis=0)
     return _Scores(np.stack([own.scores for own in results]), converged, results[0].values)

@@ -11,11 +11,12 @@ import numpy as np
 from krr_dask._data.rows import Block
 from krr_dask._formats.facts import BY_LIKELIHOOD, Tuning
 from krr_dask._formats.identity import search_identity
-from krr_dask._model.effects import importances
+from krr_dask._model.effects import affordable_rows, importances, shuffled
 from krr_dask._model.model import Model
 from krr_dask._model.spread import Spread
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import sample
+from krr_dask._runtime.progress import paced
 from krr_dask._runtime.stages import once
 from krr_dask._settings import Search, Settings
 from krr_dask._solvers.base import Solver
@@ -155,7 +156,7 @@ def _paths(context: Context, widths: _Widths, search: Search, folds: Folds | Non
     if search.by_likelihood:
         alphas, shape = np.array([widths.width.noise]), (1, widths.problems[0].rows.targets)
         return [Path(np.full((1, *shape), widths.width.cost), np.ones(shape, bool), alphas=alphas, grid=alphas)]
-    numbers = range(len(widths.values))
+    numbers = paced(len(widths.values), "widths")
     return [once(context, f"width{number}", Path, partial(path, number=number)) for number in numbers]
 
 
@@ -175,7 +176,8 @@ def _report(paths: list[Path], widths: list[dict[str, Any]], best: int, alphas: 
 def _explained(context: Context, data: Data, problem: Problem, model: Model, folds: Folds, f: Array) -> Model:
     """A learned kernel's model, with the importance of each column and what its intervals need."""
     groups = data.groups or [[feature] for feature in range(model.features)]
-    arrays = model.arrays | {"importances": importances(context, model, data.rows, groups)}
+    pool = shuffled(sample(context, data.rows, affordable_rows(model, len(groups)), 1))
+    arrays = model.arrays | {"importances": importances(context, model, pool, groups)}
     if problem.calibrates:
         with context.progress.stage("intervals"):
             held = witnesses(context, problem, lambda few: data.rows.map(few).map(folds.test[0]))
@@ -193,7 +195,13 @@ def _tuned(context: Context, data: Data, widths: _Widths, search: Search, folds:
     if problem.learned and folds:
         positions = (paths[best].alphas[:, None] == alphas).argmax(axis=0)
         values = np.asarray(paths[best].values)[positions, :, np.arange(len(alphas))].T
-        model = finish(context, problem, widths.solver(best), alphas, None if problem.calibrates else values)
+        model = finish(
+            context,
+            problem,
+            widths.solver(best),
+            alphas,
+            None if problem.calibrates or problem.settings.is_ridge else values,
+        )
         model = _explained(context, data, problem, model, folds, values)
     else:
         model = finish(context, problem, widths.solver(best), alphas)

@@ -15,12 +15,17 @@ from krr_dask.kernels._bound import BoundKernel, Traits, Transformed
 class OnColumns(Transformed):
     def __init__(self, inner: BoundKernel, columns: Array, features: int) -> None:
         self._columns, self._width = columns, features
-        super().__init__(inner, self._selected, inner.traits.spectrum and self._spectrum)
+        super().__init__(inner, self._selected, self._placed, inner.traits.spectrum and self._spectrum)
         geometry = inner.traits.geometry and inner.traits.geometry.on_columns(columns)
         self.traits = replace(self.traits, linear=False, geometry=geometry)
 
     def _selected(self, X: Matrix) -> Matrix:
         return X[:, self._columns]
+
+    def _placed(self, X: Array, gradients: Array) -> Array:
+        out = np.zeros((*gradients.shape[:2], self._width))
+        out[:, :, self._columns] = gradients
+        return out
 
     def _spectrum(self, count: int, random: np.random.Generator) -> Array:
         assert self._inner.traits.spectrum is not None
@@ -50,6 +55,12 @@ class Multiple(BoundKernel):
 
     def diagonal(self, X: Matrix) -> Array:
         return self._factor * self._inner.diagonal(X)
+
+    def gradient(self, X: Array, Z: Array, V: Array, factor: Tile | None = None) -> Array:
+        return self._factor * self._inner.gradient(X, Z, V, factor)
+
+    def map_gradient(self, X: Array, V: Array) -> Array:
+        return np.sqrt(self._factor) * self._inner.map_gradient(X, V)
 
 
 class Added(BoundKernel):
@@ -88,6 +99,15 @@ class Added(BoundKernel):
     def diagonal(self, X: Matrix) -> Array:
         return np.add(*(part.diagonal(X) for part in self._parts))
 
+    def gradient(self, X: Array, Z: Array, V: Array, factor: Tile | None = None) -> Array:
+        return np.add(*(part.gradient(X, Z, V, factor) for part in self._parts))
+
+    def map_gradient(self, X: Array, V: Array) -> Array:
+        left, right = self._parts
+        assert left.traits.feature_map is not None
+        width = left.traits.feature_map(X[:1]).shape[1]
+        return left.map_gradient(X, V[:width]) + right.map_gradient(X, V[width:])
+
 
 class Multiplied(BoundKernel):
     def __init__(self, left: BoundKernel, right: BoundKernel) -> None:
@@ -111,3 +131,7 @@ class Multiplied(BoundKernel):
 
     def diagonal(self, X: Matrix) -> Array:
         return np.multiply(*(part.diagonal(X) for part in self._parts))
+
+    def gradient(self, X: Array, Z: Array, V: Array, factor: Tile | None = None) -> Array:
+        pairs = self._parts, self._parts[::-1]
+        return np.add(*(a.gradient(X, Z, V, combined.multiplied(b.tile(X, Z), factor)) for a, b in pairs))

@@ -12,8 +12,14 @@ from krr_dask._tiles.base import FunctionTile, Tile, spans
 from krr_dask._types import Array, Matrix, Precision
 from krr_dask.errors import InputError
 
+_NO_GRADIENT = (
+    "The gradient of a precomputed kernel, a FeatureMap or a kernel of your own is not known. Use one of the built-in "
+    "kernels, or finite differences."
+)
 #: Draws ``(count, features)`` angular frequencies from a stationary kernel's Fourier transform.
 Spectrum = Callable[[int, np.random.Generator], Array]
+#: Takes rows, and gradients in what a transform makes of them, to gradients in the rows. All are dense.
+Pullback = Callable[[Array, Array], Array]
 
 
 @dataclass(frozen=True)
@@ -82,6 +88,19 @@ class BoundKernel(ABC):
             return np.full(X.shape[0], self.traits.variance)
         return np.concatenate([np.diag(self.tile(X[rows], X[rows]).matrix()) for rows in spans(X.shape[0], 32)])
 
+    def gradient(self, X: Array, Z: Array, V: Array, factor: Tile | None = None) -> Array:
+        """``sum_j factor[i, j] dk(x_i, z_j)/dx_i V[j]``, by row, column of V and feature."""
+        raise InputError(_NO_GRADIENT)
+
+    def map_gradient(self, X: Array, V: Array) -> Array:
+        """The same of ``feature_map(x_i) @ V``."""
+        raise InputError(_NO_GRADIENT)
+
+
+def weighted_rows(tile: Tile, V: Array, Z: Array) -> Array:
+    """``sum_j tile[i, j] V[j, c] Z[j, f]``, in one product."""
+    return tile.product((V[:, :, None] * Z[:, None]).reshape(len(Z), -1)).reshape(tile.shape[0], V.shape[1], -1)
+
 
 @dataclass
 class Blockwise(BoundKernel):
@@ -117,9 +136,13 @@ class Transformed(BoundKernel):
     """A kernel of ``transform(x)``. Only the maker knows the ``spectrum`` of the result, if it has one."""
 
     def __init__(
-        self, inner: BoundKernel, transform: Callable[[Matrix], Matrix], spectrum: Spectrum | None = None
+        self,
+        inner: BoundKernel,
+        transform: Callable[[Matrix], Matrix],
+        back: Pullback,
+        spectrum: Spectrum | None = None,
     ) -> None:
-        self._inner, self._transform, own = inner, transform, inner.traits
+        self._inner, self._transform, self._back, own = inner, transform, back, inner.traits
         self.traits = replace(own, spectrum=spectrum, geometry=None, feature_map=own.feature_map and self._features)
 
     def _features(self, X: Matrix) -> Matrix:
@@ -132,7 +155,13 @@ class Transformed(BoundKernel):
     def diagonal(self, X: Matrix) -> Array:
         return self._inner.diagonal(self._transform(X))
 
+    def gradient(self, X: Array, Z: Array, V: Array, factor: Tile | None = None) -> Array:
+        return self._back(X, self._inner.gradient(self._transform(X), self._transform(Z), V, factor))
+
+    def map_gradient(self, X: Array, V: Array) -> Array:
+        return self._back(X, self._inner.map_gradient(self._transform(X), V))
+
 
 def standardized(kernel: BoundKernel, space: Space) -> BoundKernel:
     """For a kernel that cannot fold the scaling into its own parameters."""
-    return kernel if space.scaler is None else Transformed(kernel, space.scaler.apply)
+    return kernel if space.scaler is None else Transformed(kernel, space.scaler.apply, space.scaler.back)

@@ -10,16 +10,25 @@ import numpy as np
 
 from krr_dask import _costs as costs
 from krr_dask._data.named import labels
-from krr_dask._space.geometry import Distance, Geometry
+from krr_dask._space.geometry import Distance, Geometry, in_degrees
 from krr_dask._tiles import loops
-from krr_dask._tiles.base import Tile
-from krr_dask._tiles.distance import WIDE_FEATURES, distance_tile
+from krr_dask._tiles.base import Tile, spans
+from krr_dask._tiles.combined import multiplied
+from krr_dask._tiles.distance import WIDE_FEATURES, distance_tile, middle
+from krr_dask._tiles.signs import Signs
 from krr_dask._types import Array, Matrix, Precision
 from krr_dask.errors import InputError
 from krr_dask.kernels._base import Builtin
-from krr_dask.kernels._bound import BoundKernel, Space, Traits
+from krr_dask.kernels._bound import BoundKernel, Space, Traits, weighted_rows
 
-_LOG2_E = math.log2(math.e)
+_LOG2_E, _LN2 = math.log2(math.e), math.log(2)
+#: A profile's slope in the distance, over minus the distance, is a multiple of another profile.
+_SLOPES = {
+    loops.EXPONENTIAL: (loops.EXPONENTIAL, 2 * _LN2),
+    loops.MATERN_1: (loops.CUSP, _LN2),
+    loops.MATERN_3: (loops.MATERN_1, _LN2**2),
+    loops.MATERN_5: (loops.MATERN_3, _LN2**2 / 3),
+}
 #: Wider rows are not taken for points in space.
 _MOST_COORDINATES = 2048
 
@@ -48,6 +57,22 @@ def per_feature(kernel: Builtin, name: str, features: int) -> Array:
     if values.ndim and len(values) != features:
         raise InputError(f"{name} has {len(values)} values for {features} features. Give one, or one each.")
     return np.broadcast_to(values, features)
+
+
+def _gradient(metric: int, profile: int, X: Array, Z: Array, units: Array, V: Array, factor: Tile | None) -> Array:
+    """Of ``distance_tile``. At a kink it is the mean of the slopes on the two sides."""
+    if metric == loops.MANHATTAN:
+        signs, out = Signs(Z), np.empty((len(X), V.shape[1], X.shape[1]))
+        tile = multiplied(distance_tile(metric, profile, X, Z, units, np.float64), factor)
+        for rows in spans(len(X), 32):
+            piece = tile.piece(rows)
+            for column, values in enumerate(np.ascontiguousarray(V.T)):
+                out[rows, column] = signs.sums(X[rows], piece, values)
+        return -_LN2 * units * out
+    (slope, size), origin = _SLOPES[profile], middle(Z)
+    tile = multiplied(distance_tile(metric, slope, X, Z, units, np.float64), factor)
+    sums = weighted_rows(tile, V, np.column_stack([Z - origin, np.ones(len(Z))]))
+    return size * units**2 * (sums[:, :, :-1] - (X - origin)[:, None] * sums[:, :, -1:])
 
 
 class Radial(BoundKernel):
@@ -85,6 +110,9 @@ class Radial(BoundKernel):
     def tile(self, X: Matrix, Z: Matrix, precision: Precision = np.float64) -> Tile:
         return distance_tile(self._metric, self._profile, X, Z, self._factor / self._scales, precision)
 
+    def gradient(self, X: Array, Z: Array, V: Array, factor: Tile | None = None) -> Array:
+        return _gradient(self._metric, self._profile, X, Z, self._factor / self._scales, V, factor)
+
 
 class Chordal(BoundKernel):
     """A radial kernel whose longitude and latitude stand for a place on the globe, in km."""
@@ -113,6 +141,13 @@ class Chordal(BoundKernel):
         geometry, term = self._geometry, self._term
         x, z = geometry.places(X), geometry.places(Z)
         return distance_tile(term.metric, term.profile, x, z, geometry.embedded_units, precision)
+
+    def gradient(self, X: Array, Z: Array, V: Array, factor: Tile | None = None) -> Array:
+        geometry, term, out = self._geometry, self._term, np.empty((len(X), V.shape[1], X.shape[1]))
+        x, z = geometry.places(X), geometry.places(Z)
+        spatial = _gradient(term.metric, term.profile, x, z, geometry.embedded_units, V, factor)
+        out[:, :, geometry.columns] = in_degrees(geometry.chart(X), spatial)
+        return out
 
 
 @dataclass(frozen=True, repr=False)

@@ -18,6 +18,11 @@ def _on_circles(periods: Array, X: Matrix) -> Array:
     return np.hstack([np.cos(angles), np.sin(angles)])
 
 
+def _along_circles(periods: Array, X: Array, gradients: Array) -> Array:
+    (cosines, sines), (across, up) = np.split(_on_circles(periods, X)[:, None], 2, 2), np.split(gradients, 2, 2)
+    return 2 * np.pi / periods * (up * cosines - across * sines)
+
+
 def _harmonics(periods: Array, scales: Array, count: int, random: np.random.Generator) -> Array:
     """The kernel is the characteristic function of a difference of two Poisson counts."""
     up, down = random.poisson(0.5 / scales**2, (2, count, len(scales)))
@@ -42,4 +47,9 @@ class Periodic(Builtin):
     def _form(self, space: Space) -> BoundKernel:
         periods, scales = (per_feature(self, name, space.features) for name in ("period", "length_scale"))
         circles = RBF(np.tile(scales, 2).tolist())._form(Space(2 * space.features))
-        return Transformed(circles, partial(_on_circles, periods), partial(_harmonics, periods, scales))
+        return Transformed(
+            circles,
+            partial(_on_circles, periods),
+            partial(_along_circles, periods),
+            partial(_harmonics, periods, scales),
+        )

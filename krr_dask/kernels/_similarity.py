@@ -14,12 +14,12 @@ from sklearn.utils.extmath import row_norms, safe_sparse_dot
 
 from krr_dask import _costs as costs
 from krr_dask._data.rows import dense
-from krr_dask._tiles.base import Tile
+from krr_dask._tiles.base import Tile, spans
 from krr_dask._tiles.inner import FactoredTile
 from krr_dask._types import Array, Matrix, Precision
 from krr_dask.errors import InputError
 from krr_dask.kernels._base import Builtin
-from krr_dask.kernels._bound import Blockwise, BoundKernel, Space, Traits, standardized
+from krr_dask.kernels._bound import Blockwise, BoundKernel, Space, Traits, standardized, weighted_rows
 
 
 def _inner(X: Matrix, Z: Matrix) -> Array:
@@ -44,6 +44,12 @@ class _Factored(BoundKernel):
 
     def diagonal(self, X: Matrix) -> Array:
         return row_norms(X, squared=True)
+
+    def gradient(self, X: Array, Z: Array, V: Array, factor: Tile | None = None) -> Array:
+        return self.map_gradient(X, Z.T @ V) if factor is None else weighted_rows(factor, V, Z)
+
+    def map_gradient(self, X: Array, V: Array) -> Array:
+        return np.broadcast_to(V.T, (len(X), *V.T.shape))
 
 
 class Linear(Builtin):
@@ -76,6 +82,26 @@ class FeatureMap(Builtin):
         return standardized(Blockwise(traits, self._values, self), space)
 
 
+class _Differentiable(Blockwise):
+    label: "_Formula"
+
+    def gradient(self, X: Array, Z: Array, V: Array, factor: Tile | None = None) -> Array:
+        out = np.empty((len(X), V.shape[1], X.shape[1]))
+        for rows in spans(len(X), 128):
+            out[rows] = self.label._gradient(X[rows], Z, V, 1.0 if factor is None else factor.piece(rows))
+        return out
+
+
+def _by_inner(slopes: Array, Z: Array, V: Array) -> Array:
+    """The gradient through ``x . z``, given the kernel's slopes in that."""
+    return np.stack([slopes @ (own[:, None] * Z) for own in V.T], axis=1)
+
+
+def _by_norm(slopes: Array, X: Array, V: Array) -> Array:
+    """The same through ``x . x``."""
+    return 2 * (slopes @ V)[:, :, None] * X[:, None]
+
+
 class _Formula(Builtin):
     """A kernel that is a NumPy formula on two blocks."""
 
@@ -84,12 +110,16 @@ class _Formula(Builtin):
     @abstractmethod
     def _values(self, X: Matrix, Z: Matrix) -> Array: ...
 
+    @abstractmethod
+    def _gradient(self, X: Array, Z: Array, V: Array, factor: Array | float) -> Array:
+        """As ``BoundKernel.gradient``."""
+
     def _rank(self, features: int) -> float:
         return np.inf
 
     def _form(self, space: Space) -> BoundKernel:
         traits = Traits(costs.BLOCK_ENTRY + self._FEATURE_SECONDS * space.stored_width, rank=self._rank(space.features))
-        return standardized(Blockwise(traits, self._values, self), space)
+        return standardized(_Differentiable(traits, self._values, self), space)
 
 
 class Cosine(_Formula):
@@ -97,6 +127,11 @@ class Cosine(_Formula):
 
     def _values(self, X: Matrix, Z: Matrix) -> Array:
         return _inner(normalize(X), normalize(Z))
+
+    def _gradient(self, X: Array, Z: Array, V: Array, factor: Array | float) -> Array:
+        units, norms = normalize(X)[:, None], row_norms(X)[:, None, None]
+        pull = _by_inner(factor * np.ones((len(X), len(Z))), normalize(Z), V)
+        return (pull - units * np.sum(pull * units, axis=2, keepdims=True)) / np.where(norms > 0, norms, np.inf)
 
 
 @dataclass(frozen=True, repr=False)
@@ -114,6 +149,10 @@ class Polynomial(_Formula):
                 return base**self.degree
             square = base * base  # many times faster than pow
             return square if self.degree == 2 else square * (base if self.degree == 3 else square)
+
+    def _gradient(self, X: Array, Z: Array, V: Array, factor: Array | float) -> Array:
+        lower = Polynomial(self.gamma, self.degree - 1 if self.degree else 0, self.coef0)._values(X, Z)
+        return self.degree * self.gamma * _by_inner(factor * lower, Z, V)
 
     def _rank(self, features: int) -> float:
         return float(comb(features + self.degree, self.degree)) if self.positive_definite else np.inf
@@ -133,6 +172,9 @@ class Sigmoid(_Formula):
     def _values(self, X: Matrix, Z: Matrix) -> Array:
         return np.tanh(self.gamma * _inner(X, Z) + self.coef0)
 
+    def _gradient(self, X: Array, Z: Array, V: Array, factor: Array | float) -> Array:
+        return self.gamma * _by_inner(factor * (1 - self._values(X, Z) ** 2), Z, V)
+
     @property
     def positive_definite(self) -> bool:
         return False
@@ -145,6 +187,11 @@ class Tanimoto(_Formula):
         inner = _inner(X, Z)
         union = row_norms(X, squared=True)[:, None] + row_norms(Z, squared=True) - inner
         return np.divide(inner, union, out=np.ones(inner.shape), where=union > 0)
+
+    def _gradient(self, X: Array, Z: Array, V: Array, factor: Array | float) -> Array:
+        values, squares = self._values(X, Z), row_norms(X, squared=True)[:, None] + row_norms(Z, squared=True)
+        shares = factor * (1 + values) / np.where(squares > 0, squares, np.inf)  # over the union
+        return _by_inner(shares * (1 + values), Z, V) - _by_norm(shares * values, X, V)
 
 
 class AdditiveChi2(_Formula):
@@ -161,6 +208,10 @@ class AdditiveChi2(_Formula):
             )
         return additive_chi2_kernel(X, Z)
 
+    def _gradient(self, X: Array, Z: Array, V: Array, factor: Array | float) -> Array:
+        sums = ((x[:, None] + z, z) for x, z in zip(X.T, Z.T, strict=True))
+        return np.dstack([(factor * (4 * (z / np.where(own > 0, own, 1)) ** 2 - 1)) @ V for own, z in sums])
+
     @property
     def positive_definite(self) -> bool:
         return False
@@ -175,3 +226,6 @@ class Chi2(_Formula):
 
     def _values(self, X: Matrix, Z: Matrix) -> Array:
         return np.exp(self.gamma * AdditiveChi2()._values(X, Z))
+
+    def _gradient(self, X: Array, Z: Array, V: Array, factor: Array | float) -> Array:
+        return self.gamma * AdditiveChi2()._gradient(X, Z, V, factor * self._values(X, Z))

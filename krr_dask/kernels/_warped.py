@@ -12,7 +12,7 @@ from krr_dask.kernels._bound import BoundKernel, Space, Transformed
 
 class _Bent(Transformed):
     def __init__(self, inner: BoundKernel, warp: Warp) -> None:
-        super().__init__(inner, warp)
+        super().__init__(inner, warp, warp.back)
         self.traits = replace(self.traits, linear=False, origin_free=False, given_as_map=False)
 
 

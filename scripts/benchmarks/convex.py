@@ -74,3 +74,4 @@ def hinge(report):
     report.run("krr_dask, tol 1e-3", ours, tol=1e-3, **settings)
     peer = report.run("SVC", svc_on_magic)
     report.target("accuracy's distance from SVC's", abs(own["accuracy"] - peer["accuracy"]), most=0.001)
+    report.target("time over SVC's", own["seconds"] / peer["seconds"], most=1)

@@ -27,6 +27,7 @@ for module in (
     "ingest",
     "spatial",
     "tables",
+    "working",
 ):
     importlib.import_module(module)
 

@@ -110,6 +110,35 @@ def test_the_hinge_on_thousands_of_rows_reaches_svc_in_tens_of_steps():
     assert reached == pytest.approx(dual, rel=2e-6)
 
 
+@pytest.mark.parametrize("intercept", [True, False])
+def test_the_dual_of_the_hinge_agrees_with_newtons_method(intercept, monkeypatch):
+    monkeypatch.setattr("krr_dask._training.hinge._SET_ROWS", 64)
+    X, y = smooth_data(300, noise=0.5)
+    w = np.random.default_rng(0).integers(0, 3, 300)
+    model = KernelClassifier(0.3, loss="hinge", gamma=0.5, fit_intercept=intercept, tol=1e-10)
+    newton = model.set_params(max_iter=300).fit(X, y > 0, w).decision_function(X)
+    monkeypatch.setattr("krr_dask._training.newton.method.Newton._start", None)
+    np.testing.assert_allclose(model.set_params(max_iter=None).fit(X, y > 0, w).decision_function(X), newton, atol=1e-4)
+
+
+def test_newtons_method_takes_over_where_the_dual_is_slow(monkeypatch):
+    (X, y), model = smooth_data(100), KernelClassifier(0.3, loss="hinge", tol=1e-9)
+    expected = model.fit(X, y > 0).decision_function(X)
+    monkeypatch.setattr("krr_dask._training.hinge._descend", lambda *_: None)
+    np.testing.assert_allclose(model.fit(X, y > 0).decision_function(X), expected, atol=1e-3)
+
+
+def test_the_softmax_is_multinomial_logistic_regression():
+    from sklearn.linear_model import LogisticRegression
+
+    X, y = smooth_data(200, targets=4, noise=0.5)
+    y, w = np.array(list("abcd"))[y.argmax(axis=1)], np.random.default_rng(0).integers(0, 3, 200)
+    expected = LogisticRegression(C=2, tol=1e-12, max_iter=1000).fit(X, y, w).predict_proba(X)
+    for solver in ("dense", "cg", "primal"):
+        model = KernelClassifier(0.25, kernel="linear", multi_class="softmax", solver=solver, tol=1e-11).fit(X, y, w)
+        np.testing.assert_allclose(model.predict_proba(X), expected, atol=2e-5, err_msg=solver)
+
+
 def test_the_gap_bounds_the_error_of_a_loose_fit():
     model = KernelRegressor(ALPHA, loss="epsilon_insensitive", gamma=0.5, tol=0.05).fit(X, Y, W)
     c = model.dual_coef_

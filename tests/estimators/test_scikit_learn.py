@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from sklearn.kernel_ridge import KernelRidge as SklearnKernelRidge
@@ -7,8 +9,18 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
 import krr_dask
-from krr_dask import KernelClassifier, KernelRegressor, KernelRidge, KernelRidgeCV
+from krr_dask import (
+    AutoKernelClassifier,
+    AutoKernelRegressor,
+    KernelClassifier,
+    KernelClassifierCV,
+    KernelRegressor,
+    KernelRegressorCV,
+    KernelRidge,
+    KernelRidgeCV,
+)
 from krr_dask._settings import Search, Settings
+from krr_dask._tuning.learned.descent import EFFORTS
 from tests.reference import smooth_data
 
 
@@ -23,11 +35,18 @@ from tests.reference import smooth_data
         KernelRegressor(),
         KernelRegressor(loss="huber"),
         KernelClassifier(),
+        pytest.param(AutoKernelRegressor("fast"), marks=pytest.mark.heavy),
+        pytest.param(AutoKernelClassifier("fast", tol=1e-2), marks=pytest.mark.heavy),
     ],
     ids=repr,
 )
-def test_check_estimator(estimator):
-    results = check_estimator(estimator, on_fail=None)
+def test_check_estimator(estimator, monkeypatch):
+    monkeypatch.setitem(EFFORTS, "fast", replace(EFFORTS["fast"], steps=10))
+    # Random batches of weighted rows are not those of repeated ones.
+    unlike = {f"check_sample_weight_equivalence_on_{kind}_data": "batches" for kind in ("dense", "sparse")}
+    results = check_estimator(
+        estimator, on_fail=None, expected_failed_checks=unlike if estimator.kernel == "learned" else None
+    )
     assert len(results) > 40
     assert [(r["check_name"], r["exception"]) for r in results if r["status"] == "failed"] == []
 
@@ -44,19 +63,25 @@ def test_a_pipeline_in_a_grid_search_chooses_as_scikit_learn_does():
 
 OF_LOSSES = {"delta", "quantile", "epsilon"}
 #: The settings that each estimator leaves out, and the defaults in which it follows scikit-learn and not a job.
+RIDGE, TUNED = {"loss", "class_weight", "multi_class", *OF_LOSSES}, {"alpha", "lam"}
+REGRESSOR, CLASSIFIER = {"class_weight", "multi_class", "deviations"}, {"target_transform", "deviations", *OF_LOSSES}
 CONSTRUCTORS = {
-    KernelRidge: ({"loss", "class_weight", *OF_LOSSES}, {"kernel": "linear", "fit_intercept": False}),
-    KernelRidgeCV: ({"alpha", "lam", "loss", "class_weight", *OF_LOSSES}, {"fit_intercept": False}),
-    KernelRegressor: ({"class_weight"}, {}),
-    KernelClassifier: (OF_LOSSES, {"loss": "logistic"}),
+    KernelRidge: (RIDGE, {"kernel": "linear", "fit_intercept": False}),
+    KernelRidgeCV: (RIDGE | TUNED, {"fit_intercept": False}),
+    KernelRegressor: (REGRESSOR, {}),
+    KernelClassifier: (CLASSIFIER, {"loss": "logistic"}),
+    KernelRegressorCV: (REGRESSOR | TUNED | {"weights_per_target"}, {}),
+    KernelClassifierCV: (CLASSIFIER | TUNED | {"weights_per_target"}, {"loss": "logistic"}),
 }
 
 
 @pytest.mark.parametrize("kind", CONSTRUCTORS)
 def test_constructors_follow_the_declared_settings(kind):
     absent, own = CONSTRUCTORS[kind]
-    declared = Settings.model_fields | (Search.model_fields if kind is KernelRidgeCV else {})
-    expected = {name: field.default for name, field in declared.items() if name not in {"task", *absent}} | own
+    declared = Settings.model_fields | (Search.model_fields if kind.__name__.endswith("CV") else {})
+    expected = {
+        name: field.default for name, field in declared.items() if name not in {"task", "effort", *absent}
+    } | own
     assert kind().get_params() == expected
 
 

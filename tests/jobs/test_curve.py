@@ -133,7 +133,7 @@ def test_cg_resumes_at_the_next_size_from_the_last_solution(space, monkeypatch):
 
 
 def test_separate_sizes_have_their_own_scaling_and_resume(space, monkeypatch):
-    fits = spy(monkeypatch, points, "_train", fail_at=2)
+    fits = spy(monkeypatch, points, "train_model", fail_at=2)
     curve(space, "--separate", model={"standardize": True}, status=1)
     found = curve(space, "--separate", model={"standardize": True})
     np.testing.assert_allclose(found["rmse"], expected(standardize=True), rtol=1e-9)
@@ -149,7 +149,7 @@ def test_classes_are_scored_as_a_logistic_regression_is(space):
 
 
 def test_the_largest_set_is_tuned_once_or_taken_from_the_finished_job(space, monkeypatch):
-    tune, tunings = {"alphas": [1e-4, 0.03, 100], "gammas": [1e-3, 0.1, 30]}, spy(monkeypatch, points, "_train")
+    tune, tunings = {"alphas": [1e-4, 0.03, 100], "gammas": [1e-3, 0.1, 30]}, spy(monkeypatch, points, "train_model")
     fresh = curve(space, tune=tune)
     space.command("run", job(space, tune=tune))
     truth = expected(alpha=space.metrics["alpha"], gamma=space.metrics["gamma"])

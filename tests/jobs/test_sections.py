@@ -165,7 +165,7 @@ def test_levels_are_limited_across_sections_and_late_ones_shrink_the_blocks(tmp_
     NUMBERS.assign(shop=[f"s{at // 12}" for at in range(1200)]).to_csv(tmp_path / "d.csv", index=False)
     assert as_in_turn(tmp_path, "d.csv").data.sizes.max() <= 1.5 * 4 * 16
     shutil.rmtree(tmp_path / "ingest")
-    monkeypatch.setattr("krr_dask._jobs.ingest.parsing.MOST_LEVELS", 80)
+    monkeypatch.setattr("krr_dask._jobs.ingest.parsing.MOST_DISTINCT", 80)
     with pytest.raises(InputError, match="'shop' has more than 80 levels"):
         parsed(tmp_path, "d.csv")
 

@@ -237,7 +237,7 @@ SWAPPED = pd.DataFrame(field(30)[0], columns=["Latitude", "Longitude"])
     ("model", "X", "message"),
     [
         (KernelRidge(trend="cubic"), SWAPPED, "'quadratic' or a list"),
-        (KernelRidge(trend=["height"]), SWAPPED, "The trend names the column 'height'"),
+        (KernelRidge(trend=["height"]), SWAPPED, "names the column 'height'"),
         (KernelRidge(trend="quadratic"), field(30, 7)[0], "35 terms for 30 rows"),
         (KernelRidge(trend="linear", kernel="rbf", solver="nystrom"), SWAPPED, "solver='exact'"),
         (KernelRegressor(trend="linear", loss="huber"), SWAPPED, "squared loss"),

@@ -140,7 +140,7 @@ def test_input_overwritten_during_parsing_is_an_error_and_leaves_no_mixed_rows(s
     save(x)
     monkeypatch.setattr(staging, "block_rows", lambda *_: 500)
     monkeypatch.setattr(staging, "parse", overwriting)
-    monkeypatch.setattr("krr_dask._jobs.batch._clear", lambda *_: None)
+    monkeypatch.setattr("krr_dask._jobs.batch.clear_work", lambda *_: None)
     assert f"{path} changed while it was being read" in space.run(**job, status=2)
     save(x)
     space.run(**job)

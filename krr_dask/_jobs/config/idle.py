@@ -14,7 +14,7 @@ def _is_set(section: Checked | None, key: str) -> bool:
 
 def warn_of_idle_keys(job: Job, reads_text: bool) -> None:
     keys, data, cluster, idle = job.keys, job.keys.data, job.keys.cluster, dict[str, str]()
-    if _is_set(keys, "interval") and not (data.test or data.test_fraction):
+    if _is_set(keys, "interval") and not (data.test or data.test_fraction or job.settings.family.learned):
         idle["interval"] = "without test rows. Set data.test_fraction"
     elif _is_set(keys, "interval") and (job.settings.classifies or not job.settings.loss_traits.central):
         losses = ", ".join(name for name, own in LOSSES.items() if own.regresses and own.central)

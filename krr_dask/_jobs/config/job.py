@@ -21,7 +21,7 @@ from krr_dask._jobs.config.schema import SECTIONS, JobKeys, keys_of
 from krr_dask._loss_traits import loss_traits
 from krr_dask._runtime.budget import parse_memory
 from krr_dask._runtime.context import digest
-from krr_dask._settings import Search, Settings, problems
+from krr_dask._settings import LEARNED_TOL, Search, Settings, problems
 from krr_dask._specs import build, describe
 from krr_dask.errors import InputError
 from krr_dask.kernels._composed import terms
@@ -138,6 +138,11 @@ def _filled(data: dict[str, Any], folder: Path) -> dict[str, Any]:
         if not loss_traits(model.get("loss")).regresses:
             model.setdefault("task", "classification")
         model.setdefault("loss", "logistic" if model.get("task") == "classification" else "squared")
+        if family(model.get("kernel")).learned:
+            model.setdefault("tol", LEARNED_TOL)
+            model.setdefault("multi_class", "softmax" if model["loss"] == "logistic" else "ovr")
+            if isinstance(sources, dict):
+                sources.setdefault("missing", "mean")
         model.setdefault(
             "standardize", any("length_scale" in family(term).takes for term in terms(model.get("kernel", "rbf")))
         )
@@ -207,7 +212,7 @@ def _resolved(name: str, keys: JobKeys) -> Job:
         **changes, random_state=keys.seed if settings.random_state is None else settings.random_state
     )
     untold = all(getattr(settings, key) is None for key in ("alpha", "lam", "gamma", "length_scale"))
-    if search is None and (untold or isinstance(settings.length_scale, str)):
+    if search is None and (untold or settings.family.learned or isinstance(settings.length_scale, str)):
         search = Search()
     if search is not None:
         if isinstance(search.cv, list | dict):

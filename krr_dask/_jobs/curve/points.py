@@ -16,7 +16,7 @@ from krr_dask._jobs.curve.scoring import scores_of
 from krr_dask._jobs.curve.sharing import shared_plans
 from krr_dask._jobs.ingest.dataset import Dataset
 from krr_dask._jobs.ingest.source import Source
-from krr_dask._jobs.run import _train
+from krr_dask._jobs.run import train_model
 from krr_dask._model.model import Model
 from krr_dask._runtime.context import Context, digest
 from krr_dask._settings import OPERATIONAL, Settings
@@ -82,7 +82,7 @@ class Fitting:
         data, plans = self.plans_alone(size)
         _log.info("%s on %s rows.", "Tuning" if self.job.search else "Fitting", f"{size:,}")
         with self._stage(data, self.job.settings, plans, "alone") as (context, plan):
-            model = _train(context, self.job, data, plan)
+            model = train_model(context, self.job, data, plan)
             return model, self._points(context, [model], [size])[0]
 
     def _finished_model(self, location: Location) -> Model | None:

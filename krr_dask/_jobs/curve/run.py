@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from krr_dask._data.location import Location
 from krr_dask._jobs import planning
-from krr_dask._jobs.batch import _clear
+from krr_dask._jobs.batch import clear_work
 from krr_dask._jobs.cluster import connected
 from krr_dask._jobs.config.job import Job
 from krr_dask._jobs.curve.nesting import resolved_sizes
@@ -15,7 +15,7 @@ from krr_dask._jobs.curve.record import FORMAT, Curve, read_curve, write_curve
 from krr_dask._jobs.ingest.staying import beside_readers
 from krr_dask._jobs.lease import Lease
 from krr_dask._jobs.outcome import noted
-from krr_dask._jobs.run import Inputs, _identity, _read
+from krr_dask._jobs.run import Inputs, job_identity, read_dataset
 from krr_dask._runtime.budget import PROCESS_BYTES
 from krr_dask._runtime.context import digest, full_disk_explained
 from krr_dask._runtime.opening import open_context
@@ -57,7 +57,7 @@ def _separately(fitting: Fitting, curve: Curve, sizes: list[int], notes: list[st
         points = [*curve.points, fitting.alone(size)[1]]
         curve = curve.model_copy(update={"points": points, "notes": list(dict.fromkeys(curve.notes + notes))})
         write_curve(file, curve)
-        _clear(fitting.job.work, "fit")
+        clear_work(fitting.job.work, "fit")
     return curve
 
 
@@ -72,13 +72,13 @@ def _made(
     job = inputs.job
     with open_context(job.settings.memory_limit, PROCESS_BYTES) as base, ExitStack() as stack:
         base.runner.require(job.work)
-        dataset, _, reader_bytes = _read(base, job, inputs, job.work)
+        dataset, _, reader_bytes = read_dataset(base, job, inputs, job.work)
         assert dataset.test is not None
         sizes, context = (
             resolved_sizes(asked, dataset.train.rows.count),
             stack.enter_context(beside_readers(base, reader_bytes)),
         )
-        fitting = Fitting(context, job, inputs.train, dataset, _identity(job, inputs))
+        fitting = Fitting(context, job, inputs.train, dataset, job_identity(job, inputs))
         curve = Curve(
             format=FORMAT,
             version=__version__,
@@ -103,7 +103,7 @@ def make_curve(job: Job, sizes: list[int | str] | None, separate: bool, force: b
     with noted() as notes, full_disk_explained():
         inputs = Inputs(own, *planning.open_sources(own), {})
         with Lease(folder) as lease, connected(job.keys.cluster):
-            identity = _identity(own, inputs) | {"options": digest(sizes, separate)}
+            identity = job_identity(own, inputs) | {"options": digest(sizes, separate)}
             if (curve := _finished(folder, inputs, identity, force)) is None:
                 curve = _made(inputs, job.output / "model.zarr", identity, sizes, separate, notes)
                 lease.confirm()
@@ -111,5 +111,5 @@ def make_curve(job: Job, sizes: list[int | str] | None, separate: bool, force: b
             # These follow from the record, so a run that stopped between them is made good.
             (folder / _TABLE).write(as_csv(curve).encode())
             (folder / _PAGE).write(as_page(curve, job.output.name).encode())
-            _clear(own.work, "fit|data|tiles")
+            clear_work(own.work, "fit|data|tiles")
     return curve

@@ -52,7 +52,7 @@ def scores_of(context: Context, models: list[Model], dataset: Dataset) -> list[d
     def scored(number: int) -> Iterator[metrics.Scored]:
         for values, table in spool:
             f = values[:, number * width : (number + 1) * width]
-            yield f, values[:, len(models) * width :], table["w"].to_numpy()
+            yield metrics.Scored(f, values[:, len(models) * width :], table["w"].to_numpy())
 
     found = []
     with context.progress.stage("metrics"):

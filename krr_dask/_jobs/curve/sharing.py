@@ -14,7 +14,7 @@ from krr_dask._settings import Settings
 from krr_dask._solvers.base import Ridge, Solution, Solver
 from krr_dask._solvers.exact.dense import DensePlan, DenseSolver
 from krr_dask._solvers.exact.dual import Dual, DualAnswer
-from krr_dask._solvers.features.one_pass import GramSolver, QRSolver, _OnePassSolver
+from krr_dask._solvers.features.one_pass import GramSolver, OnePassSolver, QRSolver
 from krr_dask._solvers.features.planning import FeaturePlan
 from krr_dask._solvers.method import Plan, Training
 from krr_dask._tiles.base import spans
@@ -92,7 +92,7 @@ class _LeadingBlocksPlan(DensePlan):
         return LeadingBlocks(context, training, self)
 
 
-class RunningSums(_OnePassSolver):
+class RunningSums(OnePassSolver):
     """Each row goes into the summary once, with the first set that holds it."""
 
     def solve_first(self, outer: Context, context: Context, size: int, problem: Ridge) -> Solution:

@@ -1,7 +1,7 @@
 """Ingested blocks as training and test rows, coded by what the training rows alone hold."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,8 @@ from krr_dask._jobs.ingest.split import Split, make_split
 from krr_dask._jobs.ingest.tally import Tally, tally_of
 from krr_dask._runtime.context import Context
 from krr_dask._tables.cells import note
-from krr_dask._tables.coding import Coding, Column
+from krr_dask._tables.coding import OTHER_LEVEL, Coding, Column
+from krr_dask._tables.deriving import report_pools, with_derived, with_levels
 from krr_dask._training.problem import Data
 from krr_dask._types import Array
 
@@ -83,7 +84,7 @@ def _typed_labels(labels: list[str]) -> Array:
 
 def _recode(appearing: list[str], kept: list[str]) -> Array:
     positions = {level: position for position, level in enumerate(kept)}
-    return np.array([positions.get(level, -1) for level in appearing], np.intp)
+    return np.array([positions.get(level, positions.get(OTHER_LEVEL, -1)) for level in appearing], np.intp)
 
 
 def _rows(data: Ingested, side: _Side, sizes: Array) -> Rows | None:
@@ -98,17 +99,31 @@ def _rows(data: Ingested, side: _Side, sizes: Array) -> Rows | None:
     return Rows(parts, np.unique(starts), block.X.shape[1], block.y.shape[1], width)
 
 
-def _kept_levels(train: Ingested, tally: Tally) -> tuple[dict[str, list[str]], Array | None]:
-    """The levels that the training rows have, sorted, and the classes if there are any."""
-    kept = {
-        name: sorted(np.array(train.levels[name], object)[seen[: len(train.levels[name])] > 0])
+def _level_counts(train: Ingested, tally: Tally) -> dict[str, dict[str, int]]:
+    """The training rows of each level that has any."""
+    return {
+        name: {level: rows for level, rows in zip(train.levels[name], seen.tolist(), strict=False) if rows}
         for name, seen in zip(train.layout.texts, tally.levels[0], strict=True)
     }
+
+
+def _coding(keys: DataKeys, train: Ingested, tally: Tally, learned: bool) -> Coding:
+    means, counts = tally.means if keys.missing == "mean" else [], _level_counts(train, tally)
+    coding = Coding(train.layout.columns, keys.missing, means, list(keys.na_values), train.conventions)
+    report_pools(coding := with_levels(coding, counts, learned), counts)
+    return (
+        with_derived(coding, np.array(tally.means), np.array(tally.present < tally.sizes.sum())) if learned else coding
+    )
+
+
+def _kept_levels(train: Ingested, tally: Tally, coding: Coding) -> tuple[dict[str, list[str]], Array | None]:
+    """Of each text, the labels of any classes included; and those classes."""
+    kept = {column.name: column.levels for column in coding.texts}
     if not train.layout.classifies:
         return kept, None
     target = train.layout.texts[-1]
-    classes = _typed_labels(kept[target])
-    return kept | {target: [kept[target][i] for i in np.argsort(classes)]}, np.sort(classes)
+    classes = _typed_labels(labels := sorted(_level_counts(train, tally)[target]))
+    return kept | {target: [labels[i] for i in np.argsort(classes)]}, np.sort(classes)
 
 
 def _side(data: Ingested, split: Split, is_test: bool, coding: Coding, kept: dict[str, list[str]]) -> _Side:
@@ -147,22 +162,26 @@ def _target_names(targets: list[Column]) -> list[str]:
     return [t.name.strip() if t.width == 1 else f"{t.name.strip()}{i}" for t in targets for i in range(t.width)]
 
 
-def make_dataset(context: Context, keys: DataKeys, seed: int, train: Ingested, test: Ingested | None) -> Dataset:
-    with_means = keys.missing == "mean"
+def make_dataset(
+    context: Context, keys: DataKeys, seed: int, train: Ingested, test: Ingested | None, learned: bool
+) -> Dataset:
+    """The ``learned`` kernel gets fewer levels, and features for gaps and for the cycles of dates."""
     with context.progress.stage("ingest"):
         split = make_split(context, train, keys.split_by[0], keys.test_fraction, seed)
-        tally = tally_of(context, train, split, with_means)
+        tally = tally_of(context, train, split, learned or keys.missing == "mean", "means" if learned else "tally")
         tested, test_split, test_tally = train, split, tally
         if test is not None:  # all of its rows are test rows
             tested, test_split = test, Split("random", int(test.sizes.sum()), seed, -1)
             test_tally = tally_of(context, test, test_split, False)
-    kept, classes = _kept_levels(train, tally)
-    columns = [replace(column, levels=kept.get(column.name, [])) for column in train.layout.columns]
-    coding = Coding(columns, keys.missing, tally.means if with_means else [], list(keys.na_values), train.conventions)
+    coding = _coding(keys, train, tally, learned)
+    kept, classes = _kept_levels(train, tally, coding)
     counts = _report_gaps([train] if test is None else [train, test])
     _report_unseen(tested, test_tally, kept)
     train_rows = _rows(train, _side(train, split, False, coding, kept), tally.sizes)
     test_rows = _rows(tested, _side(tested, test_split, True, coding, kept), tested.sizes - test_tally.sizes)
     assert train_rows is not None
     targets = _target_names(train.layout.targets)
-    return Dataset(Data(train_rows, classes, coding.one_hot(), coding.features_of), test_rows, coding, targets, counts)
+    groups = list(coding.groups().values()) if learned else None
+    return Dataset(
+        Data(train_rows, classes, coding.one_hot(), coding.features_of, groups), test_rows, coding, targets, counts
+    )

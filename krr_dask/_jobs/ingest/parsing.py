@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from krr_dask._jobs.ingest.layout import Layout
 from krr_dask._jobs.ingest.source import Source
-from krr_dask._tables.coding import MOST_LEVELS, Gaps, level_codes, read_features
+from krr_dask._tables.coding import MOST_DISTINCT, MOST_LEVELS, Gaps, level_codes, read_features
 from krr_dask._tables.file import Batch
 from krr_dask._tables.packing import copied_columns
 from krr_dask._types import Array, State
@@ -49,14 +49,14 @@ def add_levels(source: Source, levels: dict[str, list[str]], name: str, found: l
     known = levels.setdefault(name, [])
     seen = set(known)
     known += [level for level in found if level not in seen]
-    if len(known) > MOST_LEVELS:
+    if len(known) > (most := MOST_LEVELS if name in source.targets else MOST_DISTINCT):
         fix = (
             "Is the task regression?"
             if name in source.targets
             else "Group its rare levels, or list it under data.exclude."
         )
         raise TooManyLevelsError(
-            f"The column {name!r} has more than {MOST_LEVELS:,} levels by {where}, past the limit. {fix}",
+            f"The column {name!r} has more than {most:,} levels by {where}, past the limit. {fix}",
             name,
         )
 

@@ -63,8 +63,8 @@ def _tally(blocks: list[Placed], split: Split, shape: tuple[int, ...], classifie
     return tally
 
 
-def tally_of(context: Context, data: Ingested, split: Split, with_means: bool) -> Tally:
-    name, texts = f"{data.name}-tally-{split.kind}-{split.seed}-{split.threshold}", data.layout.texts
+def tally_of(context: Context, data: Ingested, split: Split, with_means: bool, label: str = "tally") -> Tally:
+    name, texts = f"{data.name}-{label}-{split.kind}-{split.seed}-{split.threshold}", data.layout.texts
     shape = 2, len(texts), max((len(data.levels[text]) for text in texts), default=0)
     saved = context.load(name)
     tally = Tally.from_state(saved) if saved else Tally(np.zeros(0, np.int64), np.zeros(shape, np.int64))

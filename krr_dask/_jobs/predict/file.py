@@ -19,6 +19,7 @@ from krr_dask._jobs.predict.matching import match_columns, named_coding
 from krr_dask._jobs.predict.reading import Reader, in_sections
 from krr_dask._jobs.predict.spool import Spool, check_copied, prediction_columns
 from krr_dask._model.predict import Predictor
+from krr_dask._model.spread import Spread
 from krr_dask._runtime.budget import PROCESS_BYTES, Budget
 from krr_dask._runtime.context import Context, digest
 from krr_dask._runtime.opening import open_context
@@ -47,13 +48,13 @@ class _Prediction:
     def __init__(self, table: Table, predictor: Predictor, interface: Interface, keep: list[str], noise: bool) -> None:
         self._table, self._predictor, self._noise = table, predictor, noise
         self.keep = table.header.matching(keep, "column to keep")
-        self._coding = match_columns(named_coding(interface), predictor.model.features, table, self.keep)
+        self._coding = match_columns(interface, predictor.model.features, table, self.keep)
         self.names = list(dict.fromkeys([column.name for column in self._coding.columns] + self.keep))
         table.require(self.names)
         outputs = len(predictor.model.intercept)
         self._targets = interface.targets or [str(number) for number in range(outputs)]
         self._margin = None if interface.interval is None else np.array(interface.interval.margin, float)
-        columns = self._columns(np.empty((0, outputs * (1 + (predictor.posterior is not None)))))
+        columns = self._columns(np.empty((0, predictor.width)))
         check_copied(self.keep, columns)
         self._shape = table.row_count() or 1, len(columns) + len(self.keep)
 
@@ -125,7 +126,8 @@ def _open_model(
     hold = min(spare / 4, budget.worker / 2) if budget.workers else spare / 2
     model, manifest = open_model(location, trust, hold, with_std)
     left = replace(budget, reserved=budget.limit - spare)
-    return Predictor.of(model, with_std, left, noise or model.trend is not None), manifest
+    predictor = Predictor.of(model, with_std, left, noise or model.trend is not None)
+    return replace(predictor, spread=Spread.of(model) if manifest.interface.interval else None), manifest
 
 
 def _open_table(

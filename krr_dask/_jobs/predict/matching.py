@@ -126,15 +126,19 @@ def _number_features(table: Table, trained: Positions, features: int) -> None:
     table.number_as(own._replace(first=first, width=features, dense=own.dense and features <= 2 * own.width))
 
 
-def match_columns(coding: Coding | None, features: int, table: Table, keep: list[str]) -> Coding:
+def match_columns(interface: Interface, features: int, table: Table, keep: list[str]) -> Coding:
     """By name where the model and the file both have names, and by position only where one has none."""
+    coding = named_coding(interface)
+    features = features if coding is None or coding.texts else coding.numeric_width
     matrix, trained = (
         [Column(MATRIX, "vector", features)],
         Positions.from_conventions(coding.conventions if coding else {}),
     )
     _number_features(table, trained, features)
-    if coding is None:
-        return Coding(matrix) if _has_matrix(table) else _by_position(features, table, keep)
+    if coding is None or not (interface.job or interface.feature_names):
+        return replace(
+            coding or Coding([]), columns=matrix if _has_matrix(table) else _by_position(features, table, keep).columns
+        )
     named = all(table.header.has(column.name) for column in coding.columns)
     if not (named or coding.texts) and _has_matrix(table):
         note(f"{table.location} holds a matrix without column names, so its columns are taken in the model's order.")

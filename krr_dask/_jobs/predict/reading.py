@@ -83,8 +83,7 @@ def _start(pieces: list[Piece]) -> tuple[int, int]:
 
 def _groups(readers: Readers, table: Table, reader: Reader, predictor: Predictor) -> list[list[Piece]]:
     """Sections, if each is little enough work for one task. A slow model leaves the driver time to read."""
-    values = len(predictor.model.intercept) * (1 + (predictor.posterior is not None))
-    most = min(_RESULT_BYTES / (8 * values + 32 * len(reader.keep)), _RESULT_SECONDS / predictor.row_seconds)
+    most = min(_RESULT_BYTES / (8 * predictor.width + 32 * len(reader.keep)), _RESULT_SECONDS / predictor.row_seconds)
     groups = divided(readers.stream, table, reader.names, reader.row_bytes)
 
     def rows(piece: Piece) -> int:

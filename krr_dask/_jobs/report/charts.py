@@ -144,10 +144,11 @@ def heat_map(title: str, names: Sequence[str], extent: Array, values: Array, sca
 
 
 def bars(title: str, values: dict[str, float], unit: str = "") -> str:
-    longest = max(values.values(), default=0) or 1
+    low, high = min(0, *values.values(), 0), max(values.values(), default=0)
+    span = high - low or 1
     rows = (
-        f'<tr><th>{escape(name)}</th><td class="bar"><div style="width:{100 * value / longest:.1f}%"></div></td>'
-        f"<td>{value:,.{0 if value >= 100 else 2}f}{unit}</td></tr>"
+        f'<tr><th>{escape(name)}</th><td class="bar"><div style="width:{100 * (value - low) / span:.1f}%"></div></td>'
+        f"<td>{f'{value:,.1f}' if unit else number_text(value)}{unit}</td></tr>"
         for name, value in values.items()
     )
     return figure(title, f"<table>{''.join(rows)}</table>")

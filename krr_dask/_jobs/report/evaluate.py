@@ -1,6 +1,7 @@
 """Predicting a job's test rows, scoring them, and calibrating intervals on them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from krr_dask._jobs.predict.spool import Predicted, Spool, prediction_columns
 from krr_dask._jobs.report import metrics
 from krr_dask._model.model import Model
 from krr_dask._model.predict import Predictor
+from krr_dask._model.spread import Spread
 from krr_dask._runtime.context import Context
 from krr_dask._tables.cells import note
 
@@ -54,7 +56,8 @@ def _predict_rows(predictor: Predictor, share: Share) -> Predicted:
 class Evaluation:
     def __init__(self, context: Context, model: Model, dataset: Dataset, level: float | None) -> None:
         assert dataset.test is not None
-        self._dataset, self._predictor, self._spool = dataset, Predictor(model), Spool(context)
+        self._dataset, self._spool = dataset, Spool(context)
+        self._predictor = Predictor(model, spread=Spread.of(model) if level else None)
         shared = context.runner.share(self._predictor)
         shares = _shares(dataset.test, self._spool.done.rows, self._predictor.task_rows())
         self._spool.extend(context.runner.stream(_predict_rows, ((shared, own) for own in shares)), dataset.test.count)
@@ -62,6 +65,12 @@ class Evaluation:
             self.sample = metrics.take_sample(self._scored(), dataset.test.count)
             self.margins = metrics.conformal_margins(model, self.sample, level)
             self.metrics: dict[str, Any] = {}
+            if self.margins is not None:
+                self.sample = replace(
+                    self.sample,
+                    covered=model.errors(self.sample.f, self.sample.y)
+                    <= self.margins[self.sample.half] * self.sample.spread,
+                )
             if len(self.sample.w) == 0:
                 note("No test row has weight, so there are no test metrics.")
             elif model.classes is None:
@@ -81,9 +90,9 @@ class Evaluation:
         return table.select(range(at)), np.column_stack([column.to_numpy() for column in table.columns[at:]])
 
     def _scored(self) -> Iterator[metrics.Scored]:
-        for f, table in self._spool:
-            labels = self._split(table)[1]
-            yield f, labels[:, :-1], labels[:, -1]
+        for values, table in self._spool:
+            labels, (f, _, spread) = self._split(table)[1], self._predictor.split(values)
+            yield metrics.Scored(f, labels[:, :-1], labels[:, -1], spread)
 
     def tables(self) -> Iterator[Any]:
         """Identifiers, the actual targets, and the prediction columns."""

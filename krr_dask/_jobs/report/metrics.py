@@ -1,22 +1,28 @@
 """Test metrics from a stream of predictions: exact sums, and a bounded sample for ranks and plots."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from krr_dask._data.shuffle import mix, permuted
 from krr_dask._model.model import Model, class_codes
+from krr_dask._model.spread import Spread, conformal_rank
 from krr_dask._types import Array
 
 #: Test rows that the AUC, the intervals' width and the plots come from, for one output.
 SAMPLE_ROWS = 200_000
 #: With many outputs the sample has fewer rows, down to what an interval needs.
 _SAMPLE_VALUES, _USUAL_ROWS, _LEAST_ROWS = 2_000_000, 2000, 500
-#: Values of f, targets and weights.
-Scored = tuple[Array, Array, Array]
+
+
+class Scored(NamedTuple):
+    f: Array
+    y: Array
+    w: Array
+    #: What each row's margin is multiplied by.
+    spread: Array | float = 1.0
 
 
 @dataclass(frozen=True)
@@ -24,7 +30,10 @@ class Sample:
     f: Array
     y: Array
     w: Array
+    spread: Array
     half: Array
+    #: Whether each target lies in its interval, once those are known.
+    covered: Array | None = None
 
 
 def halves(first: int, count: int) -> Array:
@@ -34,21 +43,28 @@ def halves(first: int, count: int) -> Array:
 
 def take_sample(stream: Iterable[Scored], total: int) -> Sample:
     parts, first = [], 0
-    for f, y, w in stream:
+    for f, y, w, spread in stream:
         rows = max(SAMPLE_ROWS // f.shape[1], min(_USUAL_ROWS, _SAMPLE_VALUES // f.shape[1]), _LEAST_ROWS)
         own = (permuted(np.arange(first, first + len(w)), total, 0) < rows) & (w > 0)
-        parts.append((f[own], y[own], w[own], halves(first, len(w))[own]))
+        parts.append((f[own], y[own], w[own], (spread * np.ones((len(w), 1)))[own], halves(first, len(w))[own]))
         first += len(w)
     return Sample(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def conformal_margins(model: Model, sample: Sample, level: float | None) -> Array | None:
-    """Half-widths for rows of each half, each from the *other* half's errors, then the one from all the rows."""
+def conformal_margins(model: Model, sample: Sample | None, level: float | None) -> Array | None:
+    """Half-widths for rows of each half, each from the *other* half's errors, then the one from all the rows.
+
+    A learned kernel's are in units of its spread, and come from rows that its fit held out.
+    """
     if level is None or model.classes is not None or not model.settings.loss_traits.central:
         return None
-    errors, margins = np.abs(sample.y - model.response(sample.f)), []
+    if spread := Spread.of(model):
+        return np.tile(spread.margin(level), (3, 1)) if spread.serves(level) else None
+    if sample is None:
+        return None
+    errors, margins = model.errors(sample.f, sample.y), []
     for own in (errors[sample.half == 1], errors[sample.half == 0], errors):
-        rank = math.ceil((len(own) + 1) * level - 1e-9)
+        rank = conformal_rank(len(own), level)
         if rank > len(own):
             return None
         own.sort(axis=0)
@@ -62,7 +78,7 @@ def regression_metrics(
     """Weighted means. With several targets, each figure is the mean of theirs."""
     sums: dict[str, Any] = {}
     loss, centre, weight, first = model.settings.make_loss(), sample.y.mean(axis=0), 0.0, 0
-    for f, y, w in stream:
+    for f, y, w, spread in stream:
         predicted = model.response(f)
         terms = {
             "mse": (y - predicted) ** 2,
@@ -71,8 +87,8 @@ def regression_metrics(
             "square": (y - centre) ** 2,
         }
         if margins is not None:
-            terms["coverage"] = terms["mae"] <= margins[halves(first, len(w))]
-        terms |= model.settings.loss_traits.test_terms(loss, f, y)
+            terms["coverage"] = model.errors(f, y) <= margins[halves(first, len(w))] * spread
+        terms |= model.settings.loss_traits.test_terms(loss, predicted if model.settings.transform else f, y)
         sums = {name: sums.get(name, 0) + w @ values for name, values in terms.items()}
         weight, first = weight + w.sum(), first + len(w)
     means = {name: total / weight for name, total in sums.items()}
@@ -102,7 +118,7 @@ def classification_metrics(model: Model, stream: Iterable[Scored], sample: Sampl
     assert model.classes is not None
     count, weight, log_loss = len(model.classes), 0.0, 0.0
     confusion = np.zeros((count, count))
-    for f, y, w in stream:
+    for f, y, w, _ in stream:
         actual = y[:, 0].astype(np.intp)
         known = actual >= 0
         np.add.at(confusion, (actual[known], class_codes(f)[known]), w[known])

@@ -42,6 +42,9 @@ class Summary(FitSummary):
     #: The scores by name; which there are depends on the task and the loss.
     test: dict[str, Any] = {}
     notes: list[str]
+    #: The scores of a constant and a linear model, and each input column's share of the model's variation.
+    baselines: dict[str, dict[str, Number]] = {}
+    importances: dict[str, Number] = {}
 
     @property
     def scores(self) -> dict[str, float]:

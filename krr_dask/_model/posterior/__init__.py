@@ -2,15 +2,27 @@
 
 from krr_dask._model.model import Model, ModelKind
 from krr_dask._model.posterior.base import Posterior
+from krr_dask._model.posterior.iterated import Iterated
 from krr_dask._model.posterior.local import Nearest, Surrounded
 from krr_dask._model.posterior.whole import Dense, Features
 from krr_dask.errors import InputError
 
 #: Past this size the two m x m matrices of the posterior are not kept with a model.
 MOST_COMPONENTS = 8192
+#: A cg model's ``predict_std`` is exact unasked up to the first size. Up to the second, that may take a factorisation.
+EXACT_ROWS, _FACTORISED_ROWS = 10_000, 30_000
 
 
-def posterior_kind(model: Model, kriging: bool) -> type[Posterior]:
+def _of_cg(model: Model, kriging: bool, memory: float) -> type[Posterior]:
+    rows, exact = len(model.coefficients), model.settings.deviations == "exact"
+    if not exact and (kriging or model.facts.tree_check) and Surrounded.serves(model):
+        return Surrounded
+    if not (exact or (kriging and rows <= EXACT_ROWS)):
+        return Nearest
+    return Dense if rows <= _FACTORISED_ROWS and 1.5 * Dense.held_bytes(model) <= memory else Iterated
+
+
+def posterior_kind(model: Model, kriging: bool, memory: float) -> type[Posterior]:
     """Raises if the model has none."""
     if model.classes is not None or not model.settings.is_ridge:
         raise InputError("A standard deviation is defined only for regression with the squared loss.")
@@ -29,5 +41,5 @@ def posterior_kind(model: Model, kriging: bool) -> type[Posterior]:
             "route. Fit with fewer, and with route='gram' or 'cg'."
         )
     if model.kind is ModelKind.LARGE_DUAL:
-        return Surrounded if (kriging or model.facts.tree_check) and Surrounded.serves(model) else Nearest
+        return _of_cg(model, kriging, memory)
     return Dense if model.kind.is_dual else Features

@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from krr_dask._data.rows import loaded
 from krr_dask._linalg import cg
 from krr_dask._operators.base import EXACT, ROUGH, Allowance, Operator
 from krr_dask._records import Record, stored
@@ -15,12 +14,13 @@ from krr_dask._solvers.base import Ridge, Solution, iterate
 from krr_dask._solvers.exact.dual import Dual, DualAnswer, ExactPlan, ExactSolver
 from krr_dask._solvers.method import Training
 from krr_dask._solvers.preconditioners.base import Inverse, Preconditioner, Target
-from krr_dask._tiles.base import spans
-from krr_dask._types import Array, Matrix
-from krr_dask.kernels._bound import BoundKernel
+from krr_dask._solvers.preconditioners.low_rank import Kept
+from krr_dask._types import Array
 
 #: Where sums are not direct: the error of a step's product over its norm, and that of a true residual over its goal.
 _STEP_ERROR, _DOUBT = 3e-3, 0.1
+#: An earlier preconditioner serves up to this many times its rows.
+_STILL_SUITS = 1.3
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,6 @@ def _magnitudes(operator: Operator, scale: Array) -> tuple[float, float]:
     points = operator.rows.take(index)
     sample = operator.kernel.tile(points, points).matrix() * np.outer(scale[index], scale[index])
     return float(np.linalg.eigvalsh(sample)[-1] * count / len(index)), float(np.linalg.norm(sample) / len(index))
-
-
-def _columns_task(kernel: BoundKernel, block: Any, Z: Matrix, values: Array) -> Array:
-    return kernel.tile(loaded(block), Z).product(values)
 
 
 class _System:
@@ -106,15 +102,6 @@ class ConjugateSolver(ExactSolver):
         super().__init__(context, training, plan)
         self._preconditioner = preconditioner
 
-    def _columns_product(self, index: Array, values: Array) -> Array:
-        """``K[:, index] @ values`` for sorted positions."""
-        kernel, rows = self.operator.kernel, self.operator.rows
-        out = np.zeros((rows.count, values.shape[1]))
-        for part in spans(len(index), int(rows.offsets[1])):
-            Z = rows.tasks.share(rows.take(index[part]))
-            out += np.vstack(rows.tasks.map(_columns_task, ((kernel, block, Z, values[part]) for block in rows.shared)))
-        return out
-
     def next_image(self, coefficients: Array) -> Array:
         operator = self.operator
         last, image = self._last_image or np.zeros((2, *coefficients.shape))
@@ -122,7 +109,7 @@ class ConjugateSolver(ExactSolver):
         cheap = len(changed) * self.size * operator.kernel.traits.entry_seconds < 0.6 * operator.pass_seconds()
         # An update keeps the rounding errors of what it cancels.
         if cheap and np.abs(last).max() <= 10 * np.abs(coefficients).max():
-            image = image + self._columns_product(changed, coefficients[changed] - last[changed])
+            image = image + self.columns_product(changed, coefficients[changed] - last[changed])
         else:
             image = operator.product(coefficients)
         self._last_image = coefficients.copy(), image
@@ -152,9 +139,17 @@ class ConjugateSolver(ExactSolver):
             top=top,
             reduction=aim.reduction,
             pass_seconds=operator.pass_seconds(ROUGH if aim.fast else EXACT, len(dual.shifts)),
+            grows=self.grows,
         )
+        earlier, self.head_start = self.head_start, None
         with context.progress.stage("preconditioner"):
-            return self._preconditioner.build(context, target)
+            if isinstance(earlier, Kept) and operator.rows.count <= _STILL_SUITS * earlier.first_rows:
+                inverse: Inverse = earlier.grown(context, target).inverse(context)
+            else:
+                del earlier
+                inverse = self._preconditioner.build(context, target)
+        self.head_start = getattr(inverse, "kept", None)
+        return inverse
 
     def _solve(self, context: Context, dual: Dual, problem: Ridge) -> DualAnswer:
         if not dual.active.any():

@@ -6,6 +6,7 @@ import numpy as np
 
 from krr_dask import _costs as costs
 from krr_dask._data.sizes import size_text
+from krr_dask._linalg.bordered import Bordered
 from krr_dask._linalg.factor import (
     CHOLESKY_PENALTIES,
     EPSILON,
@@ -132,18 +133,44 @@ class DenseSolver(ExactSolver):
     def image(self, coefficients: Array) -> Array:
         return self._with_trend(self._whole().__matmul__, coefficients)
 
+    def _border(self, context: Context, dual: Dual, first: int) -> Array:
+        """The weighted matrix from this row on."""
+        kernel, rows = self.operator.kernel, self.operator.rows.restricted(dual.active)
+        with context.progress.stage("kernel matrix"):
+            new = rows.take(np.arange(first, rows.count))
+            parts = context.runner.local.map(lambda own: kernel.tile(new, rows.block(own)).matrix(), zip(rows.occupied))
+        return np.hstack(parts) * dual.scale * dual.scale[first:, None]
+
+    def _factorised(self, context: Context, dual: Dual, shift: float) -> Bordered | Array:
+        """The system's factor, or if it has none, the matrix."""
+        earlier, self.head_start, threads = self.head_start, None, context.budget.threads
+        if isinstance(earlier, Bordered) and earlier.shift == shift and len(earlier) < len(dual.scale):
+            border = self._border(context, dual, len(earlier))
+            with context.progress.stage("factorisation"):
+                if factor := earlier.extended(border, threads):
+                    return factor
+        del earlier
+        matrix = self._weighted(context, dual.active, dual.scale)
+        with context.progress.stage("factorisation"):
+            return Bordered(shift).extended(matrix, threads) or matrix
+
     def _solve(self, context: Context, dual: Dual, problem: Ridge) -> DualAnswer:
-        matrix, right, shifts = self._weighted(context, dual.active, dual.scale), dual.right, dual.shifts
-        count, threads = len(shifts), context.budget.threads
+        right, shifts, count, threads = dual.right, dual.shifts, len(dual.shifts), context.budget.threads
         distinct, position = np.unique(shifts, return_inverse=True)
-        basis, rank = dual.free.basis, dual.free.rank
+        basis, rank, alone = dual.free.basis, dual.free.rank, len(distinct) == 1 and len(dual.scale) > 0
+        matrix = (
+            self._factorised(context, dual, distinct[0]) if alone else self._weighted(context, dual.active, dual.scale)
+        )
         if rank:  # extra columns for each penalty eliminate the unpenalised terms
             right = np.hstack([right, np.tile(basis, len(distinct))])
             shifts = np.concatenate([shifts, np.repeat(distinct, rank)])
         with context.progress.stage("factorisation"):
-            by_eigen = len(distinct) > CHOLESKY_PENALTIES and self._repeated
-            solved = (solve_by_eigen if by_eigen else solve_shifted)(matrix, right, shifts, threads)
-            if solved is None:
+            solve = solve_by_eigen if len(distinct) > CHOLESKY_PENALTIES and self._repeated else solve_shifted
+            if isinstance(matrix, Bordered):
+                solved = matrix.solve(right)
+            elif not alone and (found := solve(matrix, right, shifts, threads)) is not None:
+                solved = found
+            else:
                 if 4 * matrix.nbytes > context.budget.driver:
                     raise BudgetError(
                         "The kernel matrix plus the penalty is singular or indefinite, and a least-squares solution "
@@ -155,7 +182,8 @@ class DenseSolver(ExactSolver):
         for number, extra in enumerate(np.split(solved[:, count:], len(distinct), axis=1) if rank else ()):
             own = position == number
             u[:, own] -= extra @ (np.linalg.pinv(basis.T @ extra) @ (basis.T @ u[:, own] - dual.total[:, own]))
-        remainder = dual.right - matrix @ u - dual.shifts * u
+        remainder = dual.right - (matrix.times(u) if isinstance(matrix, Bordered) else matrix @ u + dual.shifts * u)
+        self.head_start = matrix if self.grows and isinstance(matrix, Bordered) else None
         return DualAnswer(u, remainder, dual.norms(remainder) <= problem.tol * dual.reference)
 
     def leave_one_out(self, context: Context, alphas: Array) -> Array:

@@ -10,10 +10,11 @@ from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from krr_dask._data.rows import Block, Rows
+from krr_dask._data.rows import Block, Rows, loaded
 from krr_dask._linalg.span import Span
 from krr_dask._model.basis import KernelBasis, MapBasis
 from krr_dask._operators.base import OperatorPlan
@@ -22,8 +23,10 @@ from krr_dask._plan.shape import Shape
 from krr_dask._runtime.context import Context
 from krr_dask._solvers.base import Exported, Ridge, Solution, Solver, per_column, relative
 from krr_dask._solvers.method import Plan, Training
-from krr_dask._types import Array
+from krr_dask._tiles.base import spans
+from krr_dask._types import Array, Matrix
 from krr_dask.errors import SettingWarning
+from krr_dask.kernels._bound import BoundKernel
 
 EXACT_SETTINGS = ("tiles", "tile_dir", "block_size", "trend")
 
@@ -98,6 +101,10 @@ class DualAnswer:
     doubt: Array | float = 0.0
 
 
+def _columns_task(kernel: BoundKernel, block: Any, Z: Matrix, values: Array) -> Array:
+    return kernel.tile(loaded(block), Z).product(values)
+
+
 class ExactSolver(Solver):
     """A column of its coefficients has one for each row, and then those of the trend."""
 
@@ -159,6 +166,15 @@ class ExactSolver(Solver):
     def image(self, coefficients: Array) -> Array:
         return self._with_trend(self.operator.product, coefficients)
 
+    def columns_product(self, index: Array, values: Array) -> Array:
+        """``K[:, index] @ values`` for sorted positions."""
+        kernel, rows = self.operator.kernel, self.operator.rows
+        out = np.zeros((rows.count, values.shape[1]))
+        for part in spans(len(index), int(rows.offsets[1])):
+            Z = rows.tasks.share(rows.take(index[part]))
+            out += np.vstack(rows.tasks.map(_columns_task, ((kernel, block, Z, values[part]) for block in rows.shared)))
+        return out
+
     def scored(self, context: Context, rows: Rows, image: Array, intercept: Array, keep: bool = False) -> Rows:
         return rows.map(partial(Block.replace, f=image + intercept))
 
@@ -171,7 +187,8 @@ class ExactSolver(Solver):
         return linear
 
     def export(self, context: Context, coefficients: Array, with_posterior: bool) -> Exported:
-        kernel, store, arrays = self.operator.kernel, self.operator.rows, {"weights": self.rows.block(0).w}
+        kernel, store, labels = self.operator.kernel, self.operator.rows, self.rows.block(0)
+        arrays = {"weights": labels.w} | ({"targets": labels.y} if with_posterior else {})
         if self._terms.size:
             active = arrays["weights"] > 0
             _warn_of_dependent_terms(

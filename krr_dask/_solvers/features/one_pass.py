@@ -15,13 +15,15 @@ from krr_dask._linalg.factor import CHOLESKY_PENALTIES, EPSILON, add_gram, mirro
 from krr_dask._linalg.threads import blas_threads
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import reduce_blocks
-from krr_dask._solvers.base import Ridge, Solution, over_penalty, per_column, relative
+from krr_dask._solvers.base import Exported, Ridge, Solution, over_penalty, per_column, relative
 from krr_dask._solvers.features.base import Features, FeatureSolver, Whitening
 from krr_dask._tiles.base import spans
 from krr_dask._types import Array, State
 
 #: Rows that go into the Gram matrix or the QR factor at once.
 PIECE_ROWS = 1024
+#: For more penalties than this, one singular value decomposition stands in for a QR factorisation for each.
+_QR_PENALTIES = 3
 
 
 def _weighted_pieces(
@@ -66,12 +68,15 @@ def _qr_summary(blocks: Iterable[Block], features: Features, offset: Array, targ
     return {"matrix": np.vstack([triangle, np.zeros((order - len(triangle), order))]), "linear": linear}
 
 
-class _OnePassSolver(FeatureSolver):
+class OnePassSolver(FeatureSolver):
     """A summary describes ``sqrt(w) [1, Phi, y]``; the leading column gives the intercept."""
 
     _summarise: Any
     _shared: Any = None
     _parts: list[State] | None = None
+    #: The summary of the rows that a model has already seen; and what the last solve leaves a model of its own.
+    _earlier: State | None = None
+    _left: dict[str, Array] | None = None
 
     @abstractmethod
     def _merged(self, first: State, second: State) -> State:
@@ -114,8 +119,39 @@ class _OnePassSolver(FeatureSolver):
         else:
             summary = self._summary(context, problem.rows, "summary", problem)
         with context.progress.stage("factorisation"):
+            if self._earlier is not None:
+                summary, self._earlier = self._merged(summary, self._earlier), None
+            self._left = None if problem.gap else self._kept(summary)
             linear = summary["linear"] + np.vstack([0 * pull[:1], pull])
             return self._solve(context, summary | {"linear": linear}, problem)
+
+    def _kept(self, summary: State) -> dict[str, Array]:
+        """For each target: its offset, its column above the targets' own rows, its own part, and the rounding."""
+        top, rest = np.split(summary["matrix"][:, 1 + self.size :], [1 + self.size])
+        lines = self.offset, top, self._own_parts(rest), summary.get("rounding", 0.0)
+        return {"target_sums": np.vstack([own * np.ones(top.shape[1]) for own in lines])}
+
+    @abstractmethod
+    def _own_parts(self, corner: Array) -> Array:
+        """A diagonal that can stand in for the targets' corner of a summary, since each is fitted alone."""
+
+    @abstractmethod
+    def _features_part(self, arrays: dict[str, Array], corner: Array) -> None:
+        """Fill in the corner of a summary that the targets have no part in, from a model's arrays."""
+
+    def continue_from(self, arrays: dict[str, Array]) -> None:
+        """Count the rows that the model with these arrays was fitted on."""
+        sums, size = arrays["target_sums"], 1 + self.size
+        matrix, self.offset = np.zeros((size + sums.shape[1],) * 2), sums[0]
+        matrix[:, size:] = np.vstack([sums[1:-2], np.diag(sums[-2])])
+        self._features_part(arrays, matrix[:size, :size])
+        self._earlier = {"matrix": matrix, "linear": 0 * sums[1:-2], "rounding": sums[-1, 0]}
+
+    def export(self, context: Context, coefficients: Array, with_posterior: bool) -> Exported:
+        exported = super().export(context, coefficients, with_posterior)
+        if "gram" in exported.arrays and self._left is not None:
+            exported.arrays.update(self._left)
+        return exported
 
     def solve_fold(self, context: Context, number: int, problem: Ridge, parts: Sequence[Step] | None) -> Solution:
         if parts is None:
@@ -154,7 +190,7 @@ class _OnePassSolver(FeatureSolver):
         )
 
 
-class GramSolver(_OnePassSolver):
+class GramSolver(OnePassSolver):
     """The normal equations of whitened features, whose condition is no worse than the exact system's."""
 
     _summarise = staticmethod(_gram_summary)
@@ -208,6 +244,16 @@ class GramSolver(_OnePassSolver):
         linear[1:] = whitening.products(linear[1:])
         return {"matrix": matrix, "linear": linear, "rounding": float(gain * typical)}
 
+    def _own_parts(self, corner: Array) -> Array:
+        return corner.diagonal()
+
+    def _features_part(self, arrays: dict[str, Array], corner: Array) -> None:
+        corner[1:, 1:] = arrays["gram"]
+        corner[0] = corner[:, 0] = arrays["totals"]
+
+    def _kept(self, summary: State) -> dict[str, Array]:
+        return super()._kept(summary) | {"totals": summary["matrix"][0, : 1 + self.size].copy()}
+
     def _merged(self, first: State, second: State) -> State:
         sums = {name: np.add(second[name], first[name], out=second[name]) for name in ("matrix", "linear")}
         return sums | {"rounding": first.get("rounding", 0.0) + second.get("rounding", 0.0)}
@@ -242,10 +288,19 @@ class GramSolver(_OnePassSolver):
         )
 
 
-class QRSolver(_OnePassSolver):
+class QRSolver(OnePassSolver):
     """Streamed QR, which does not square the condition number of raw features."""
 
     _summarise = staticmethod(_qr_summary)
+
+    def _own_parts(self, corner: Array) -> Array:
+        return np.linalg.norm(corner, axis=0)
+
+    def _features_part(self, arrays: dict[str, Array], corner: Array) -> None:
+        corner[:] = arrays["triangle"]
+
+    def _kept(self, summary: State) -> dict[str, Array]:
+        return super()._kept(summary) | {"triangle": summary["matrix"][: 1 + self.size, : 1 + self.size].copy()}
 
     def _merged(self, first: State, second: State) -> State:
         return {"matrix": _triangle(first["matrix"], second["matrix"]), "linear": first["linear"] + second["linear"]}
@@ -261,7 +316,14 @@ class QRSolver(_OnePassSolver):
         design, y = raw[first:], per_column(matrix[first:, 1 + size :], alphas)
         pull = per_column(linear[1:] - np.outer(mean, linear[0]), alphas)
         beta, singular, lengths = np.empty((size, len(shifts))), False, np.linalg.norm(raw, axis=0)
-        for shift in np.unique(shifts):
+        left = np.ones(len(shifts), bool)
+        if len(np.unique(shifts)) > _QR_PENALTIES:
+            with blas_threads(context.budget.threads):
+                rotation, values, vectors = np.linalg.svd(design[:size])
+                left = shifts + values[-1] ** 2 <= 1e-12 * values[0] ** 2  # where it would lose digits that QR keeps
+                rotated = values[:, None] * (rotation.T @ y[:size]) + (vectors @ pull if pull.any() else 0)
+                beta = vectors.T @ (rotated / np.maximum(values[:, None] ** 2 + shifts, 1e-300))
+        for shift in np.unique(shifts[left]):
             own = shifts == shift
             penalty = np.sqrt(shift) * np.eye(size, size + own.sum())
             triangle = _triangle(np.hstack([design, y[:, own]]), penalty)[:size]

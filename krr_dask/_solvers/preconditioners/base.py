@@ -42,6 +42,8 @@ class Target:
     top: float
     reduction: float
     pass_seconds: float
+    #: Whether rows may be added later.
+    grows: bool = False
 
 
 class Inverse(Protocol):

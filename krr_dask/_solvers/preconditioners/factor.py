@@ -7,12 +7,14 @@ be stored *halved*, as the upper 16 bits of each float32. F is whatever is store
 """
 
 from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from krr_dask._data.location import Location
 from krr_dask._linalg.factor import mirror_upper, pivoted_whitener
 from krr_dask._operators.rows import RowStore
+from krr_dask._runtime.runner import Runner
 from krr_dask._solvers.preconditioners import panels
 from krr_dask._solvers.preconditioners.panels import Extension, Panels, Recipe, Sums
 from krr_dask._types import Array, Precision
@@ -22,6 +24,26 @@ from krr_dask.kernels._bound import BoundKernel
 PANEL_COLUMNS = 384
 #: Pivots below this share of what their diagonal entry was when the precision began are rounding noise.
 _NOISE = {np.float32: 1e-5, np.float64: 1e-13}
+
+
+@dataclass(frozen=True)
+class Sharded:
+    """A complete factor, for products."""
+
+    runner: Runner
+    #: Of each shard; and the rows of each of its blocks.
+    parts: list[Panels]
+    rows: list[list[slice]]
+    precision: Precision
+
+    def transposed_product(self, vectors: Array) -> Array:
+        vectors = vectors.astype(self.precision)
+        tasks = zip(self.parts, ([vectors[own] for own in shard] for shard in self.rows), strict=True)
+        return sum(self.runner.map(panels.transposed_product, tasks), np.zeros((1, 1)))
+
+    def product(self, vectors: Array) -> Array:
+        vectors = np.ascontiguousarray(vectors, self.precision)
+        return np.vstack(self.runner.map(panels.product, ((own, vectors) for own in self.parts)))
 
 
 class LowRankFactor:
@@ -38,6 +60,8 @@ class LowRankFactor:
         self.remaining = self._diagonal.copy()
         self._noise = _NOISE[precision] * self._diagonal
         self.rank = self.row_bytes = 0
+        #: How each panel was made, while all of them are in this process's memory and someone wants to know.
+        self.extensions: list[Extension] | None = None
 
     @property
     def entry_bytes(self) -> int:
@@ -107,6 +131,10 @@ class LowRankFactor:
         rows, runner, order = self._rows, self._rows.tasks, np.argsort(recipe.index)
         pivots = rows.take(recipe.index[order])[np.argsort(order)]
         extension = runner.share(Extension(self._kernel, pivots, recipe, folder, resident))
+        if self.extensions is not None:
+            self.extensions = (
+                [*self.extensions, replace(extension, folder=None)] if resident and not runner.remote else None
+            )
         shards = list(zip(self._shards, self._panels, strict=True))
         tasks = ((extension, rows.handles(i), self._scales(i), own) for i, own in shards)
         made = runner.hold(panels.new_panel, tasks, spread=self.rank == 0)
@@ -127,11 +155,7 @@ class LowRankFactor:
         mirror_upper(gram)
         return gram
 
-    def transposed_product(self, vectors: Array) -> Array:
-        vectors = vectors.astype(self._first)
-        tasks = zip(self._panels, ([vectors[self._slices[i]] for i in shard] for shard in self._shards), strict=True)
-        return sum(self._rows.tasks.map(panels.transposed_product, tasks), np.zeros((1, 1)))
-
-    def product(self, vectors: Array) -> Array:
-        vectors = np.ascontiguousarray(vectors, self._first)
-        return np.vstack(self._rows.tasks.map(panels.product, ((own, vectors) for own in self._panels)))
+    @property
+    def sharded(self) -> Sharded:
+        rows = [[self._slices[i] for i in shard] for shard in self._shards]
+        return Sharded(self._rows.tasks, self._panels, rows, self._first)

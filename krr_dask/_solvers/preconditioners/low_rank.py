@@ -4,19 +4,22 @@ import hashlib
 import itertools
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from krr_dask import _costs as costs
-from krr_dask._linalg.factor import ShiftedInverse
+from krr_dask._data.rows import loaded
+from krr_dask._linalg.factor import ShiftedInverse, add_gram, mirror_upper
+from krr_dask._linalg.threads import blas_threads
 from krr_dask._plan.shape import Request
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.stages import resumed
 from krr_dask._solvers.preconditioners.base import Inverse, Preconditioner, Room, Target
-from krr_dask._solvers.preconditioners.factor import PANEL_COLUMNS, LowRankFactor
+from krr_dask._solvers.preconditioners.factor import PANEL_COLUMNS, LowRankFactor, Sharded
 from krr_dask._solvers.preconditioners.growth import Growth, usual_rank
-from krr_dask._solvers.preconditioners.panels import Recipe
+from krr_dask._solvers.preconditioners.panels import Extension, Recipe
 from krr_dask._types import Array
 from krr_dask.kernels._bound import Traits
 
@@ -31,14 +34,57 @@ class _Woodbury:
 
     name = "low_rank"
 
-    def __init__(self, factor: LowRankFactor, shifts: Array, threads: int) -> None:
-        self._factor, self._core, self.rank = factor, ShiftedInverse(factor.take_gram(), shifts, threads), factor.rank
+    def __init__(self, factor: Sharded, gram: Array, shifts: Array, threads: int) -> None:
+        self._factor, self._core, self.rank = factor, ShiftedInverse(gram, shifts, threads), len(gram)
+        self.kept: Kept | None = None
 
     def __call__(self, vectors: Array, columns: Array) -> Array:
         if self.rank == 0:
             return vectors.copy()
         vectors = vectors / np.maximum(np.abs(vectors).max(axis=0), 1e-300)
         return vectors - self._factor.product(self._core(self._factor.transposed_product(vectors), columns))
+
+
+@dataclass(frozen=True)
+class Kept:
+    """A factor that serves again when rows are added, which only takes their own part of it."""
+
+    factor: Sharded
+    extensions: list[Extension]
+    gram: Array
+    shifts: Array
+    #: The rows that it was made for, and a row's bytes in it.
+    first_rows: int
+    row_bytes: int
+
+    @property
+    def rows(self) -> int:
+        return self.factor.rows[-1][-1].stop
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.row_bytes + 2 * self.gram.nbytes
+
+    def inverse(self, context: Context) -> _Woodbury:
+        made = _Woodbury(
+            replace(self.factor, runner=context.runner.local), self.gram, self.shifts, context.budget.threads
+        )
+        made.kept = self
+        return made
+
+    def grown(self, context: Context, target: Target) -> "Kept":
+        parts, rows, gram = list(self.factor.parts), list(self.factor.rows), self.gram.copy()
+        for start in range(self.rows, target.rows.count, 2048):
+            own, made = slice(start, min(start + 2048, target.rows.count)), list[Any]()
+            X, scale = target.rows.take(np.arange(own.start, own.stop)), target.scale[own].astype(self.factor.precision)
+            with blas_threads(context.budget.threads):
+                for extension in self.extensions:
+                    made.append(extension.of_block([0, X, None], scale, made))
+                add_gram(gram, np.hstack(list(map(loaded, made)), dtype=float))
+            parts.append([[panel] for panel in made])
+            rows.append([own])
+        mirror_upper(gram)
+        return replace(self, factor=replace(self.factor, parts=parts, rows=rows), gram=gram)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,9 +151,13 @@ class LowRank(Preconditioner):
     def build(self, context: Context, target: Target) -> Inverse:
         growth = Growth(context, target, self.max_rank, self.factor_bytes)
         factor = growth.start(target.rows.on_driver() if self.on_driver else target.rows)
+        factor.extensions = [] if target.grows else None
         self._grow(context, factor, growth)
         _log.debug("Preconditioner of rank %d, with %d bytes a row.", factor.rank, factor.row_bytes)
-        return _Woodbury(factor, growth.shifts(target.shifts), context.budget.threads)
+        parts = factor.take_gram(), growth.shifts(target.shifts)
+        if factor.extensions:
+            return Kept(factor.sharded, factor.extensions, *parts, target.rows.count, factor.row_bytes).inverse(context)
+        return _Woodbury(factor.sharded, *parts, context.budget.threads)
 
     def _grow(self, context: Context, factor: LowRankFactor, growth: Growth) -> None:
         """Add panels while they pay, within the plan. Recipes from a checkpoint are replayed as far as they fit."""

@@ -1,6 +1,6 @@
 """Newton's method for each target and penalty."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -11,6 +11,7 @@ from krr_dask._runtime.passes import sample
 from krr_dask._runtime.stages import once
 from krr_dask._settings import Settings
 from krr_dask._solvers.base import Solution, Solver
+from krr_dask._training import hinge
 from krr_dask._training.newton.method import Newton
 from krr_dask._training.newton.rowwise import robust_spread
 from krr_dask._training.newton.softmax import Softmax
@@ -27,6 +28,21 @@ def _joined(solutions: Sequence[Solution]) -> Solution:
     names = ("coefficients", "intercept", "residual", "gap", "converged", "signal")
     columns = {name: np.concatenate([getattr(solution, name) for solution in solutions], axis=-1) for name in names}
     return max(solutions, key=lambda solution: solution.steps).replace(**columns)
+
+
+def _dual_first(
+    context: Context,
+    solver: Solver,
+    rows: Rows,
+    settings: Settings,
+    alpha: float,
+    newton: Callable[[Context], Solution],
+) -> Solution:
+    if context.load("newton") is None:
+        found = hinge.decomposed(context, solver, rows.block(0), settings, alpha)
+        if found.converged.all():
+            return found
+    return newton(context)
 
 
 def newton_path(
@@ -48,6 +64,11 @@ def newton_path(
                 if joint
                 else Newton(solver, own, settings, alphas[position, target], spread)
             )
-            solution = once(context, f"target{target}-penalty{position}", Solution, partial(method.run, warm=warm))
+            run = partial(method.run, warm=warm)
+            if hinge.serves(solver, settings):
+                run = partial(
+                    _dual_first, solver=solver, rows=own, settings=settings, alpha=alphas[position, target], newton=run
+                )
+            solution = once(context, f"target{target}-penalty{position}", Solution, run)
             found[position, target], warm = solution, np.vstack([solution.coefficients, solution.intercept])
     return _joined([found[key] for key in sorted(found)])

@@ -23,7 +23,7 @@ from krr_dask._training.newton.method import DEFAULT_STEPS
 from krr_dask._types import Array, State
 
 _REMEMBERED = 3
-_LEAST_CURVATURE = 1e-9
+_LEAST_CURVATURE, _TETHER = 1e-9, 0.3
 
 
 @dataclass(frozen=True)
@@ -99,18 +99,19 @@ class Softmax:
     def _scored(self, images: Array, intercepts: Array) -> Rows:
         return self._solver.scored(self._context, self._rows, np.hstack(list(images)), intercepts.ravel(), keep=True)
 
-    def _lengths(self, scored: Rows, products: Array) -> tuple[Array, float, float]:
-        """Newton's method on the layers' lengths, given their ``products`` in the penalty; and the objective twice."""
+    def _lengths(self, scored: Rows, products: Array, tether: Array) -> tuple[Array, float, float]:
+        """Newton's method on the layers' lengths, given their ``products`` in the penalty. And the objective twice."""
+        plain = np.eye(len(products))[:2].sum(axis=0)
 
         def measured(lengths: Array) -> State:
             at = sum_blocks(self._context, scored, _along, lengths, row_seconds=costs.LOSS_ROW * self._rows.targets)
-            at["value"] += lengths @ products @ lengths
-            return at | {"gradient": at["gradient"] + 2 * (products @ lengths)[1:]}
+            at["value"] += lengths @ products @ lengths + (away := lengths - plain) @ tether @ away
+            return at | {"gradient": at["gradient"] + 2 * (products @ lengths + tether @ away)[1:]}
 
         lengths = np.eye(len(products))[0]
         first = (now := measured(lengths))["value"]
         for _ in range(8):
-            hessian = now["hessian"] + 2 * products[1:, 1:]
+            hessian = now["hessian"] + 2 * (products + tether)[1:, 1:]
             units = 1 / np.sqrt(np.maximum(hessian.diagonal(), 1e-300))
             step = -units * (np.linalg.pinv(hessian * np.outer(units, units), 1e-10) @ (units * now["gradient"]))
             if (promise := -step @ now["gradient"]) <= 0.02 * (first - now["value"]):
@@ -122,6 +123,14 @@ class Softmax:
                     lengths, now = trial, then
                     break
         return lengths, first, now["value"]
+
+    def _tether(self, layers: Array) -> Array:
+        """A cost of straying from the plain step. Without it, coefficients that leave f alone would grow unchecked."""
+        if not self._rows.labels_only:
+            return np.zeros((len(layers),) * 2)
+        w = self._rows.block(0).w[:, None]
+        multipliers = layers * self._alphas * np.divide(1, np.sqrt(w), out=np.zeros(w.shape), where=w > 0)
+        return _TETHER * np.tensordot(multipliers, multipliers, ([1, 2], [1, 2]))
 
     def _step(self, now: _Iterate, scored: Rows, inner: float) -> _Iterate:
         solver, name = self._solver, f"step{len(now.history)}"
@@ -139,7 +148,9 @@ class Softmax:
         olds = now.coefficients, now.images, now.intercepts
         layers = [np.insert(old, 1, new, axis=0) for old, new in zip(olds, news, strict=True)]
         products = np.tensordot(layers[0] * self._alphas, layers[1], ([1, 2], [1, 2]))
-        lengths, before, after = self._lengths(self._scored(*layers[1:]), (products + products.T) / 2)
+        lengths, before, after = self._lengths(
+            self._scored(*layers[1:]), (products + products.T) / 2, self._tether(layers[0])
+        )
         for own in layers:
             own[1] = np.tensordot(lengths[1:], own[1:], 1)
             own[0] += own[1]

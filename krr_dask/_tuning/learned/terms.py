@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from krr_dask._tiles.compiling import compiled
+from krr_dask._tiles.signs import Signs
 from krr_dask._tiles.warps import Knots, Warp, interpolated
 from krr_dask._types import Array
 from krr_dask.kernels._base import Kernel, Scaled
@@ -45,17 +45,6 @@ def _first_rises(column: Array, knots: Array) -> Array:
     ordered, unit = np.sort(column), np.abs(knots).max()
     ranks = (np.searchsorted(ordered, knots) + np.searchsorted(ordered, knots, "right")) / (2 * len(column))
     return np.append(np.diff(knots / unit) / (column / unit).std() + math.sqrt(12) * np.diff(ranks), 0) / 2
-
-
-@compiled
-def _signed_sums(weights: Array, lines: Array, out: Array) -> None:
-    """``out[i, j] = sum_k weights[i, k] sign(lines[j, i] - lines[j, k])``, for symmetric weights."""
-    for j in range(len(lines)):
-        line, total = lines[j], out[j]
-        for k in range(len(line)):
-            own, at = weights[k], line[k]
-            for i in range(len(line)):
-                total[i] += (own[i] if line[i] > at else np.float32(0)) - (own[i] if line[i] < at else np.float32(0))
 
 
 class Term:
@@ -113,9 +102,8 @@ class Term:
     def _pull(self, M: Array, values: Array, Z: Array) -> Array:
         """The gradient in the places."""
         if self._radial.order == 1:
-            sums = np.zeros(Z.T.shape, np.float32)
-            _signed_sums((M * values).astype(np.float32), np.ascontiguousarray(Z.T, np.float32), sums)
-            return sums.mean(axis=1, dtype=float) - sums.T
+            sums = Signs(points := Z.astype(np.float32)).sums(points, M, values)
+            return sums.mean(axis=0, dtype=float) - sums
         norms = np.einsum("ij,ij->i", Z, Z)
         weights = M * self._radial.slope(values, np.sqrt(np.maximum(norms + norms[:, None] - 2 * Z @ Z.T, 0)))
         return 2 * (weights @ Z - weights.sum(axis=1)[:, None] * Z)

@@ -1,0 +1,35 @@
+"""Gradients of a regression's predictions."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from sklearn.utils.validation import check_is_fitted
+
+from krr_dask._estimators.base import KernelEstimator
+from krr_dask._model.predict import Gradients
+from krr_dask._types import Array
+
+
+def _by_column(features: list[int | None], outputs: int, flat: bool, values: Array) -> Array:
+    slopes = values.reshape(len(values), -1, outputs)[:, [own or 0 for own in features]]
+    slopes[:, [own is None for own in features]] = np.nan
+    return slopes[:, :, 0] if flat else slopes
+
+
+class Differentiable(KernelEstimator):
+    def predict_gradient(self, X: Any) -> Any:
+        """The prediction's slope in each feature, in the user's units: rows by features, and by targets if several.
+
+        At a kink it is the mean of the two sides'. A text column has NaN, and a date the slope of a day with its
+        cycles held still. Lazy for Dask or Zarr input.
+        """
+        check_is_fitted(self)
+        model, features = self._model, list[int | None](range(self._model.features))
+        model.require_gradient()
+        if "coding" in self._interface:
+            from krr_dask._tables.coding import Coding
+
+            features = Coding.from_json(self._interface["coding"]).own_features()
+        shaped = partial(_by_column, features, len(model.intercept), self._interface["flat"])
+        return self._applied(X, lambda _: Gradients(model), shaped)

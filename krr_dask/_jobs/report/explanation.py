@@ -1,0 +1,116 @@
+"""What a report says of any model: its baselines, each column's importance, and the main columns' effects."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from krr_dask._data.rows import dense
+from krr_dask._jobs.ingest.dataset import Dataset
+from krr_dask._jobs.report.baselines import baselines
+from krr_dask._jobs.report.charts import COLOURS, Series, bars, plot
+from krr_dask._model.effects import affordable_rows, importances, outcomes, shuffled
+from krr_dask._model.model import Model
+from krr_dask._runtime.context import Context
+from krr_dask._runtime.passes import sample
+from krr_dask._tables.coding import Coding, cycles_of
+from krr_dask._types import Array, Matrix
+
+#: Baselines are fitted and scored on samples of at most this many rows and values.
+_ROWS, _VALUES = 20_000, 500_000
+#: A model with more input columns, or features, than this is not taken apart.
+_MOST_COLUMNS, _MOST_FEATURES = 200, 2000
+#: Effects are drawn for so many columns, at so many values each, if they have this share of the importance.
+_MAIN_COLUMNS, _POINTS, _LEAST_SHARE = 4, 16, 0.01
+
+
+@dataclass(frozen=True)
+class _Sweep:
+    """Values to give some features in turn, and what they are called: numbers on an axis, or levels."""
+
+    title: str
+    axis: str
+    ticks: Array
+    features: list[int]
+    values: Array
+
+
+@dataclass(frozen=True)
+class Explanation:
+    baselines: dict[str, dict[str, float]] = field(default_factory=dict)
+    #: The rows on which they were fitted and scored.
+    rows: tuple[int, int] = (0, 0)
+    #: In falling order.
+    importances: dict[str, float] = field(default_factory=dict)
+    #: Figures.
+    effects: list[str] = field(default_factory=list)
+
+
+def _cycle_sweeps(name: str, features: list[int], X: Array) -> Iterator[_Sweep]:
+    hours, weekdays, days = np.arange(24.0), np.arange(7.0), np.linspace(0, 365, _POINTS)
+    for cycle, axis, ticks, at, own in (
+        ("time of day", "hour", hours, hours / 24, slice(0, 2)),
+        ("weekday", "days since Monday", weekdays, weekdays + 4, slice(2, 3)),
+        ("season", "day of the year", days, days, slice(3, 5)),
+    ):
+        if np.ptp(X[:, features[own]], axis=0).max() > 0.1:
+            yield _Sweep(f"{name}, {cycle}", axis, ticks, features[own], cycles_of(at)[:, own])
+
+
+def _sweeps(coding: Coding, name: str, features: list[int], X: Array) -> Iterator[_Sweep]:
+    kinds, first = {column.name: column.kind for column in coding.columns}, features[0]
+    if kinds.get(name) == "text":
+        shown = np.sort(np.argsort(-X[:, features].sum(axis=0), kind="stable")[:_POINTS])
+        levels = np.array([own[len(name) + 1 :] for own in np.array(coding.feature_names())[features][shown]])
+        yield _Sweep(name, "", levels, features, np.eye(len(features))[shown])
+    elif kinds.get(name) != "vector":
+        values = np.unique(np.quantile(X[:, first], np.linspace(0.01, 0.99, _POINTS), method="nearest"))
+        origin = np.floor(values[0]) if kinds.get(name) == "date" and 24 < abs(values[-1]) < 1e6 else 0
+        axis = f"days since {np.datetime64(int(origin), 'D')}" if origin else name
+        own = features[: 1 + (first in coding.flags)]  # with its flag for a gap, which is cleared
+        yield _Sweep(name, axis, values - origin, own, np.outer(values, np.eye(len(own))[0]))
+        if first in coding.cycles:
+            yield from _cycle_sweeps(name, features[len(own) :], X)
+
+
+def _effect(model: Model, targets: list[str], sweep: _Sweep, means: Array) -> str:
+    """``means`` go by value and output."""
+    title, what, labels = f"Effect of {sweep.title}", f"mean predicted {targets[0]}", [""]
+    if model.classes is not None:
+        what, labels = "mean probability" if model.has_probabilities else "mean score", list(map(str, model.classes))
+        if len(labels) == 2 or not sweep.axis:
+            what, labels, means = f"{what} of {labels[-1]}", [""], means[:, -1:]
+    if not sweep.axis:
+        return bars(f"{title}: {what}", dict(zip(sweep.ticks.tolist(), means[:, 0].tolist(), strict=True)))
+    lines = zip(means.T, labels[: len(COLOURS)], strict=False)
+    return plot(title, sweep.axis, what, [Series(sweep.ticks, own, "marked", label) for own, label in lines])
+
+
+def _effects(context: Context, model: Model, dataset: Dataset, pool: Matrix, main: dict[str, list[int]]) -> list[str]:
+    """Partial dependence: the mean outcome when every row is given the same value of one column."""
+    X, figures = dense(pool[:2000]), []
+    sweeps = [own for name, features in main.items() for own in _sweeps(dataset.coding, name, features, X)]
+    few = X[: min(200, affordable_rows(model, sum(len(own.ticks) for own in sweeps) or 1))]
+    for sweep in sweeps:
+        found = outcomes(context, model, few, ((sweep.features, values) for values in sweep.values))
+        figures.append(_effect(model, dataset.targets, sweep, np.array([own.mean(axis=0) for own in found])))
+    return figures
+
+
+def explained(context: Context, model: Model, dataset: Dataset) -> Explanation:
+    if model.kernel.traits.precomputed or model.features > _MOST_FEATURES:
+        return Explanation()
+    count = min(_ROWS, _VALUES // (model.features + len(model.intercept)))
+    train, test = (
+        sample(context, dataset.train.rows, count, 1),
+        dataset.test and sample(context, dataset.test, count, 1),
+    )
+    scores = baselines(train, test, model.classes is not None) if test else {}
+    rows, groups, pool = (len(train), len(test or ())), dataset.coding.groups(), shuffled(train)
+    if (shares := model.arrays.get("importances")) is None:
+        if len(groups) > _MOST_COLUMNS:
+            return Explanation(scores, rows)
+        shares = importances(context, model, pool, list(groups.values()))
+    ranked = dict(sorted(zip(groups, shares.tolist(), strict=True), key=lambda pair: -pair[1]))
+    main = {name: groups[name] for name in list(ranked)[:_MAIN_COLUMNS] if ranked[name] >= _LEAST_SHARE}
+    return Explanation(scores, rows, ranked, _effects(context, model, dataset, pool, main))

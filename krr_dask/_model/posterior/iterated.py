@@ -1,0 +1,124 @@
+"""The posterior of a cg model from all its rows, in memory that is linear in them.
+
+With A = s K s + alpha and b = s k(x), any u bounds the variance from above by k(x, x) - 2 u'b + u'A u. That is too
+large by r'A^-1 r for the residual r, which is at most r'P^-1 r for a preconditioner P below A. So CG can stop as soon
+as the bound is known to be close.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from krr_dask import _costs as costs
+from krr_dask._linalg.factor import EPSILON, cholesky_solve, pivoted_whitener, shifted_cholesky
+from krr_dask._model.basis import KernelBasis
+from krr_dask._model.made_once import MadeOnce
+from krr_dask._model.model import Model
+from krr_dask._model.posterior.base import Parts, Posterior
+from krr_dask._operators.rows import RowStore
+from krr_dask._tiles.base import spans
+from krr_dask._types import Array, Matrix
+from krr_dask.errors import ApproximationWarning
+
+#: The share of a variance by which its bound may be too large: 3% of a deviation.
+_SLACK = 0.06
+_RANK, _MOST_STEPS = 1024, 2000
+#: From what a solve has explained of each column, how much it may leave.
+Allowed = Callable[[Array], Array]
+
+
+def _dots(a: Array, b: Array) -> Array:
+    return np.einsum("ij,ij->j", a, b)
+
+
+def _inverse_root(matrix: Array) -> Array:
+    """R with ``R matrix R' = I``, on the directions that rounding leaves."""
+    units = 1 / np.sqrt(np.maximum(matrix.diagonal(), 1e-300))
+    values, vectors = np.linalg.eigh((matrix + matrix.T) / 2 * np.outer(units, units))
+    kept = values > 1e-11 * values.max(initial=0)
+    return (vectors[:, kept] / np.sqrt(values[kept])).T * units
+
+
+class Iterated(Posterior):
+    STEP = 64
+
+    def __init__(self, model: Model, kriging: bool, threads: int) -> None:
+        super().__init__(model, kriging, threads)
+        assert isinstance(model.basis, KernelBasis)
+        self._rows, self._scale = RowStore.of(model.basis.centers), np.sqrt(model.arrays["weights"])[:, None]
+        self._made = MadeOnce[tuple[Array, list[Array], list[tuple[Array, Array]]]]()
+
+    @classmethod
+    def held_bytes(cls, model: Model) -> float:
+        rows = len(model.coefficients)
+        return 8.0 * (rows * (_RANK + 16 * cls.STEP) + min(rows, _RANK) ** 2 * (3 + len(np.unique(model.alpha))))
+
+    @property
+    def row_seconds(self) -> float:
+        entry = self._kernel.traits.entry_seconds / self.STEP + 2 / costs.FLOPS
+        return 20 * len(self._alphas) * self._rows.count**2 * entry
+
+    def _cross(self, X: Matrix, right: Array | None = None) -> Array:
+        """``s k(rows, X)``, perhaps times a matrix."""
+
+        def of_block(block: Matrix) -> Array:
+            tiles = (self._kernel.tile(block[rows], X) for rows in spans(block.shape[0], 1024))
+            return np.vstack([own.matrix() if right is None else own.matrix() @ right for own in tiles])
+
+        values = self._rows.mapped(of_block)
+        values *= self._scale
+        return values
+
+    def _solved(self, right: Array, alpha: float, factor: Array, core: Array, allowed: Allowed) -> tuple[Array, Array]:
+        """u and A u."""
+        u, residual, direction, last = (
+            np.zeros(right.shape),
+            right.copy(),
+            np.zeros(right.shape),
+            np.ones(right.shape[1]),
+        )
+        for _ in range(_MOST_STEPS):
+            step = (residual - factor @ cholesky_solve(core, factor.T @ residual)) / alpha
+            excess = _dots(residual, step)
+            if not (own := excess > allowed(_dots(u, right + residual))).any():
+                break
+            direction[:, own] = p = step[:, own] + direction[:, own] * (excess[own] / last[own])
+            direction[:, ~own], last[own], scaled = 0, excess[own], self._scale * p
+            image = self._rows.mapped(lambda X, v=scaled: self._model.basis.product(X, v))  # type: ignore[misc]
+            image = self._scale * image + alpha * p
+            length = excess[own] / _dots(p, image)
+            u[:, own] += length * p
+            residual[:, own] -= length * image
+        else:
+            message = (
+                f"After {_MOST_STEPS:,} steps the deviations may still be too large. Raise alpha, or memory_limit."
+            )
+            warnings.warn(message, ApproximationWarning, stacklevel=2)
+        return u, right - residual
+
+    def _shifts(self, factor: Array) -> Array:
+        """A penalty below the rounding error is raised to it, which keeps a variance on the safe side."""
+        return np.maximum(self._alphas, 8 * EPSILON * np.einsum("ij,ij", factor, factor))
+
+    def _prepared(self) -> tuple[Array, list[Array], list[tuple[Array, Array]]]:
+        """The preconditioner's factor and cores; and for the terms H, A^-1 H and the inverse root of H' A^-1 H."""
+        active = np.flatnonzero(self._scale)
+        Z = self._rows.take(np.sort(np.random.default_rng(0).choice(active, min(_RANK, len(active)), replace=False)))
+        matrix = self._kernel.tile(Z, Z).matrix()
+        kept, whitener = pivoted_whitener(matrix, 1e-10 * matrix.diagonal().max(), 1)
+        factor, terms = self._cross(Z[kept], whitener.T), self._scale * self._rows.mapped(self._terms)
+        gram, cores, free = factor.T @ factor, [], []
+        for alpha in self._shifts(factor):
+            cores.append(shifted_cholesky(gram, alpha, 1))
+            solved = self._solved(terms, alpha, factor, cores[-1], lambda explained: 1e-6 * explained)[0]
+            free.append((solved, _inverse_root(terms.T @ solved)))
+        return factor, cores, free
+
+    def _parts(self, X: Matrix, memory: float) -> Iterator[Parts]:
+        (factor, cores, free), right, prior = self._made.get(self._prepared), self._cross(X), self._prior(X)
+        for alpha, core, (solved, root) in zip(self._shifts(factor), cores, free, strict=True):
+            u, image = self._solved(
+                right, alpha, factor, core, lambda own: _SLACK * np.maximum(prior - own, 1e-12 * prior)
+            )
+            yield _inverse_root(u.T @ image) @ (u.T @ right), root @ (self._terms(X).T - solved.T @ right)

@@ -1,0 +1,141 @@
+"""Adding rows to a ridge model, with its kernel, penalty, scaling and any centres kept."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import sparse
+
+from krr_dask._data.arrays import rows_from_arrays
+from krr_dask._data.rows import Block, Deferred, Rows, dense
+from krr_dask._linalg.bordered import Bordered
+from krr_dask._model.basis import KernelBasis, held
+from krr_dask._model.model import Model
+from krr_dask._plan.shape import Work
+from krr_dask._runtime.context import Context, digest
+from krr_dask._runtime.passes import join
+from krr_dask._settings import Settings
+from krr_dask._solvers.features.base import Features, Whitening
+from krr_dask._solvers.features.one_pass import OnePassSolver
+from krr_dask._solvers.features.planning import FeaturePlan
+from krr_dask._solvers.method import Plan
+from krr_dask._training import head_starts
+from krr_dask._training.fit import finish
+from krr_dask._training.planning import plan_fit
+from krr_dask._training.problem import Data, prepared
+from krr_dask._types import Array
+from krr_dask.errors import BudgetError, InputError
+from krr_dask.kernels._bound import Space
+
+#: A factor is extended by up to this share of its rows, and so many times, before a fresh one is quicker.
+_MOST_ADDED, _MOST_PANELS = 0.3, 200
+
+
+def require_growable(model: Model) -> None:
+    if not model.settings.is_ridge or model.kernel.traits.precomputed or "kernel_weights" in model.arrays:
+        raise InputError(
+            "partial_fit needs the squared loss, and neither a precomputed kernel nor weights_per_target. Call fit "
+            "with all the rows."
+        )
+    if not model.arrays.keys() & {"targets", "target_sums"}:
+        if model.kind.is_dual or (model.facts.route in ("gram", "qr") and "gram" in model.arrays):
+            raise InputError("This model is from a release that kept too little to add rows to it. Fit it again.")
+        raise InputError(
+            f"With {len(model.coefficients):,} components on the {model.facts.route} route, this model kept no sums "
+            "of its rows to add to. Fit it with route='gram' and at most 8,192 components."
+        )
+
+
+@dataclass(frozen=True)
+class _Part(Deferred):
+    """A block at another place, perhaps with other labels, and as sparse or dense as the model's rows."""
+
+    rows: Rows
+    start: int
+    is_sparse: bool
+    labels: tuple[Array, Array] | None
+
+    def load(self) -> Block:
+        block = self.rows.block(0)
+        X = sparse.csr_matrix(block.X) if self.is_sparse else dense(block.X)
+        return Block(self.start, X, *(self.labels or (block.y, block.w)))
+
+
+def _all_rows(model: Model, new: Rows) -> Rows:
+    assert isinstance(model.basis, KernelBasis)
+    old, y, w, parts = model.basis.centers, model.arrays["targets"], model.arrays["weights"], []
+    y = model.settings.transform.inverse(y) if model.settings.transform else y
+    is_sparse = sparse.issparse(old.block(0).X)
+    for rows, before in ((old, 0), (new, old.count)):
+        for number, part in enumerate(rows.parts):
+            own = slice(*(bounds := rows.offsets[number : number + 2]).tolist())
+            alone = rows.replace(parts=[part], offsets=bounds, steps=())
+            parts.append(_Part(alone, before + own.start, is_sparse, None if before else (y[own], w[own])))
+    if old.in_memory and new.in_memory:
+        whole = join([part.load() for part in parts])
+        return rows_from_arrays(whole.X, whole.y, whole.w)
+    width = (old.sparse_width or 1.0) if is_sparse else None
+    return Rows(parts, np.append(old.offsets, old.count + new.offsets[1:]), new.features, new.targets, width)
+
+
+def _exact_plans(context: Context, model: Model, data: Data, settings: Settings, earlier: object) -> list[Plan]:
+    """A dense model stays so while its factor can be extended. No exact model turns into an approximation."""
+    fits = isinstance(earlier, Bordered) and len(earlier.panels) < _MOST_PANELS
+    if fits and data.rows.count <= (1 + _MOST_ADDED) * len(model.coefficients):
+        with suppress(BudgetError):
+            plans = plan_fit(context, data, settings.replace(solver="dense"))
+            return [replace(plan, reason="the factor of the earlier rows could be extended") for plan in plans]
+    return plan_fit(context, data, settings.replace(solver="exact") if settings.solver == "auto" else settings)
+
+
+def _exact(context: Context, model: Model, data: Data, settings: Settings, name: str) -> Model:
+    data, earlier = replace(data, rows=_all_rows(model, data.rows)), head_starts.taken(model)
+    plans = _exact_plans(context, model, data, settings, earlier)
+    with prepared(context, data, settings, plans, name) as (context, problem):
+        solver, start = problem.solver(context), None
+        if problem.plan.method.name == model.facts.solver:
+            solver.head_start = earlier
+        del earlier
+        if problem.plan.iterates:
+            start = np.pad(model.coefficients, [(0, data.rows.count - len(model.coefficients)), (0, 0)])
+        return finish(context, problem, solver, model.alpha, start)
+
+
+def _features(model: Model) -> Features:
+    arrays, basis = model.arrays, model.basis
+    whitening, size = Whitening(arrays["amplitude"][0], arrays.get("whitener")), len(arrays["gram"])
+    if not isinstance(basis, KernelBasis):
+        return Features(basis, whitening, size, basis.entry_seconds)
+    used = KernelBasis(basis.kernel, held(basis.centers.block(0).X[arrays["kept"]]))
+    return Features(used, whitening, size, basis.entry_seconds, full=basis, kept=arrays["kept"])
+
+
+def _summed(context: Context, model: Model, data: Data, settings: Settings, name: str) -> Model:
+    """The sums of the new rows are added to the model's."""
+    features = _features(model)
+    same = settings.replace(solver=model.facts.solver, route="gram", n_components=features.size)
+    if features.full is not None:
+        same = same.replace(centers=features.full.centers.block(0).X)
+    plan = plan_fit(context, data, same, Work(folds=1, share=1, divided=True))[0]
+    assert isinstance(plan, FeaturePlan) and issubclass(plan.solver, OnePassSolver)
+    quiet = settings.replace(solver=model.facts.solver)
+    with prepared(context, data, quiet, [replace(plan, reason=model.facts.reason)], name) as (context, problem):
+        solver = plan.solver(context, problem.training, features, plan.passes)
+        solver.continue_from(model.arrays)
+        survey = replace(problem.survey, active=problem.survey.active + int(model.arrays["active_rows"][0]))
+        return finish(context, replace(problem, survey=survey), solver, model.alpha)
+
+
+def grown(context: Context, model: Model, rows: Rows, operational: dict[str, object]) -> Model:
+    if rows.targets != len(model.alpha):
+        raise InputError(f"y has {rows.targets} targets, but the model has {len(model.alpha)}. Give it the same.")
+    settings = model.settings.replace(**operational, lam=None, alpha=model.alpha.tolist())
+    data = Data(rows, grows=True, space=Space(model.features, model.scaler))
+    name = digest(model.facts.n_train, model.coefficients[:: -(-len(model.coefficients) // 500), 0].tolist())
+    later = (_exact if model.kind.is_dual else _summed)(context, model, data, settings, name)
+    facts = {"n_train": model.facts.n_train + rows.count} | (
+        {"tuning": model.facts.tuning} if model.facts.tuning else {}
+    )
+    learned = {key: own for key, own in model.arrays.items() if key == "importances" or key.startswith("spread_")}
+    given = settings.replace(alpha=model.settings.alpha) if model.settings.lam is None else settings
+    return replace(later, settings=given, facts=later.facts.model_copy(update=facts), arrays=later.arrays | learned)
