@@ -12,7 +12,7 @@ from krr_dask._types import Array
 
 def _triangular(factor: Array, right: Array, transposed: bool) -> Array:
     if right.shape[1] > 2:
-        return scipy.linalg.blas.dtrsm(1.0, factor.T, right, lower=0, trans_a=not transposed)
+        return scipy.linalg.blas.dtrsm(1.0, factor.T, right.T, side=1, lower=0, trans_a=transposed).T
     return np.column_stack([scipy.linalg.blas.dtrsv(factor.T, own, lower=0, trans=not transposed) for own in right.T])
 
 

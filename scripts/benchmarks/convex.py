@@ -70,7 +70,7 @@ def svc_on_magic():
 def hinge(report):
     """The exact hinge loss on 15,000 rows of magic, beside SVC, which stops at a gap of about 1e-3."""
     settings = {"data": MAGIC, "estimator": "KernelClassifier", "loss": "hinge", "alpha": 0.05, "gamma": 0.1}
-    own = report.run("krr_dask", ours, **settings)
+    own = report.run("krr_dask", ours, repeats=2, **settings)
     report.run("krr_dask, tol 1e-3", ours, tol=1e-3, **settings)
     peer = report.run("SVC", svc_on_magic)
     report.target("accuracy's distance from SVC's", abs(own["accuracy"] - peer["accuracy"]), most=0.001)

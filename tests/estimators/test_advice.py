@@ -10,7 +10,7 @@ import pytest
 from krr_dask import KernelRidge, KernelRidgeCV
 from krr_dask._model import posterior
 from krr_dask.errors import SettingWarning
-from tests.reference import field, kriging, rbf, ridge, smooth_data
+from tests.reference import field, kriging, rbf, smooth_data
 
 X, Y = smooth_data(500, 6)
 
@@ -59,11 +59,3 @@ def test_cg_gives_the_dense_deviations_when_asked(factorised, monkeypatch):
     unasked = model.predict_std(Z) / np.sqrt(full.diagonal())
     for ratios in (unasked, model.set_params(deviations="exact").predict(Z, return_std=True)[1] / latent):
         assert 0.999 < ratios.min() <= ratios.max() < 1.035
-
-
-def test_many_penalties_on_the_primal():
-    alphas, y = np.logspace(-3, 3, 6), np.outer(Y, np.arange(1, 7))
-    found = KernelRidge(alphas, fit_intercept=True).fit(X, y).predict(X)
-    for own, target, alpha in zip(found.T, y.T, alphas, strict=True):
-        c, b = ridge(X @ X.T, target, alpha, intercept=True)
-        np.testing.assert_allclose(own, X @ X.T @ c + b, atol=1e-7)

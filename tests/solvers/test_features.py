@@ -120,3 +120,15 @@ def test_auto_warns_when_it_approximates_whatever_the_budget():
     for limit in ("400MB", "8GB"):
         with pytest.warns(ApproximationWarning, match="2,400 components"):
             assert KernelRidge(kernel="rbf", memory_limit=limit).fit(X, y).solver_ == "nystrom"
+
+
+@pytest.mark.parametrize("apart", [1, 1e-7])
+def test_the_primal_keeps_its_digits_with_many_targets_and_penalties(apart):
+    X, y = smooth_data(2500, 6, targets=70)
+    X[:, 0], alphas = X[:, 1] + apart * X[:, 0], np.logspace(-16, 2, 70)
+    model, centred = KernelRidge(alphas, fit_intercept=True).fit(X, y), X - X.mean(axis=0)
+    for target, alpha in enumerate(alphas):
+        rows = np.vstack([centred, np.sqrt(alpha) * np.eye(6)])
+        expected, left, *_ = np.linalg.lstsq(rows, np.append(y[:, target], np.zeros(6)))
+        np.testing.assert_allclose(model.coef_[target], expected, atol=1e-6 * np.abs(expected).max())
+        assert model.signal_variance_[target] == pytest.approx(left[0] / alpha / 2500)

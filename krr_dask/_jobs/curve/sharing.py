@@ -14,8 +14,9 @@ from krr_dask._settings import Settings
 from krr_dask._solvers.base import Ridge, Solution, Solver
 from krr_dask._solvers.exact.dense import DensePlan, DenseSolver
 from krr_dask._solvers.exact.dual import Dual, DualAnswer
-from krr_dask._solvers.features.one_pass import GramSolver, OnePassSolver, QRSolver
+from krr_dask._solvers.features.one_pass import GramSolver, OnePassSolver
 from krr_dask._solvers.features.planning import FeaturePlan
+from krr_dask._solvers.features.qr import QRSolver
 from krr_dask._solvers.method import Plan, Training
 from krr_dask._tiles.base import spans
 from krr_dask._training.planning import plan_fit

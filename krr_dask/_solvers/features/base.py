@@ -111,7 +111,7 @@ class FeatureSolver(Solver):
             self.rows = persist(context, training.rows) if passes.resident else training.rows
         self.features, self.size, self.passes, self.keeps_scores = features, features.size, passes, passes.resident
         self.intercept, self.offset = training.settings.fit_intercept, training.offset
-        self._row_seconds = features.size * features.entry_seconds
+        self._row_seconds, self._threads = features.size * features.entry_seconds, context.budget.threads
 
     @abstractmethod
     def _solve_rows(self, context: Context, problem: Ridge, pull: Array) -> Solution:

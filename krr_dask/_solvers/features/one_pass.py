@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import scipy.linalg
 
 from krr_dask import _costs as costs
 from krr_dask._data.rows import Block, Rows, Step
@@ -22,11 +21,9 @@ from krr_dask._types import Array, State
 
 #: Rows that go into the Gram matrix or the QR factor at once.
 PIECE_ROWS = 1024
-#: For more penalties than this, one singular value decomposition stands in for a QR factorisation for each.
-_QR_PENALTIES = 3
 
 
-def _weighted_pieces(
+def weighted_pieces(
     blocks: Iterable[Block], features: Features, offset: Array, linear: Array, step: int
 ) -> Iterator[Array]:
     """Pieces of ``sqrt(w) [1, Phi, y]``. On the way, ``[1, Phi]' linear`` is added to ``linear``."""
@@ -50,22 +47,9 @@ def _weighted_pieces(
 def _gram_summary(blocks: Iterable[Block], features: Features, offset: Array, targets: int) -> State:
     order = 1 + features.size + targets
     gram, linear = np.zeros((order, order)), np.zeros((1 + features.size, targets))
-    for piece in _weighted_pieces(blocks, features, offset, linear, PIECE_ROWS):
+    for piece in weighted_pieces(blocks, features, offset, linear, PIECE_ROWS):
         add_gram(gram, piece)
     return {"matrix": gram, "linear": linear}
-
-
-def _triangle(*parts: Array) -> Array:
-    return np.asarray(np.linalg.qr(np.vstack(parts), mode="r"))
-
-
-def _qr_summary(blocks: Iterable[Block], features: Features, offset: Array, targets: int) -> State:
-    order = 1 + features.size + targets
-    triangle, linear = np.zeros((0, order)), np.zeros((1 + features.size, targets))
-    for piece in _weighted_pieces(blocks, features, offset, linear, max(4 * PIECE_ROWS, 2 * order)):
-        triangle = _triangle(triangle, piece)
-    # Zero rows go last, where they cannot disturb the triangle.
-    return {"matrix": np.vstack([triangle, np.zeros((order - len(triangle), order))]), "linear": linear}
 
 
 class OnePassSolver(FeatureSolver):
@@ -283,61 +267,6 @@ class GramSolver(OnePassSolver):
         objective = per_column(matrix.diagonal()[inner.stop :] - total * centre, alphas) - np.einsum(
             "ij,ij->j", right, beta
         )
-        return self._solution(
-            beta, per_column(centre, alphas) - mean @ beta, norms, right, objective, weight, problem, singular
-        )
-
-
-class QRSolver(OnePassSolver):
-    """Streamed QR, which does not square the condition number of raw features."""
-
-    _summarise = staticmethod(_qr_summary)
-
-    def _own_parts(self, corner: Array) -> Array:
-        return np.linalg.norm(corner, axis=0)
-
-    def _features_part(self, arrays: dict[str, Array], corner: Array) -> None:
-        corner[:] = arrays["triangle"]
-
-    def _kept(self, summary: State) -> dict[str, Array]:
-        return super()._kept(summary) | {"triangle": summary["matrix"][: 1 + self.size, : 1 + self.size].copy()}
-
-    def _merged(self, first: State, second: State) -> State:
-        return {"matrix": _triangle(first["matrix"], second["matrix"]), "linear": first["linear"] + second["linear"]}
-
-    def _solve(self, context: Context, summary: State, problem: Ridge) -> Solution:
-        alphas = problem.alphas
-        matrix, linear, size, shifts = summary["matrix"], summary["linear"], self.size, alphas.ravel()
-        weight, raw = matrix[0, 0] ** 2, matrix[:, 1 : 1 + size]
-        self._gram, self._totals = raw.T @ raw, matrix[0, 0] * matrix[0, : 1 + size]
-        mean, centre, first = np.zeros(size), np.zeros(alphas.shape[1]), 0
-        if self.intercept:  # without its first row, the triangle is that of the centred columns
-            mean, centre, first = raw[0] / matrix[0, 0], matrix[0, 1 + size :] / matrix[0, 0] + linear[0] / weight, 1
-        design, y = raw[first:], per_column(matrix[first:, 1 + size :], alphas)
-        pull = per_column(linear[1:] - np.outer(mean, linear[0]), alphas)
-        beta, singular, lengths = np.empty((size, len(shifts))), False, np.linalg.norm(raw, axis=0)
-        left = np.ones(len(shifts), bool)
-        if len(np.unique(shifts)) > _QR_PENALTIES:
-            with blas_threads(context.budget.threads):
-                rotation, values, vectors = np.linalg.svd(design[:size])
-                left = shifts + values[-1] ** 2 <= 1e-12 * values[0] ** 2  # where it would lose digits that QR keeps
-                rotated = values[:, None] * (rotation.T @ y[:size]) + (vectors @ pull if pull.any() else 0)
-                beta = vectors.T @ (rotated / np.maximum(values[:, None] ** 2 + shifts, 1e-300))
-        for shift in np.unique(shifts[left]):
-            own = shifts == shift
-            penalty = np.sqrt(shift) * np.eye(size, size + own.sum())
-            triangle = _triangle(np.hstack([design, y[:, own]]), penalty)[:size]
-            r, z = triangle[:, :size], triangle[:, size:]
-            if shift > 0 or np.all(np.abs(r.diagonal()) > 1000 * EPSILON * lengths):
-                beta[:, own] = scipy.linalg.solve_triangular(
-                    r, z + scipy.linalg.solve_triangular(r, pull[:, own], trans="T")
-                )
-            else:
-                cutoff = 1000 * EPSILON * lengths.max() / max(np.abs(r).max(), 1e-300)
-                beta[:, own], singular = scipy.linalg.lstsq(r, z, cond=cutoff)[0] if cutoff < 1 else 0, True
-        errors = y - design @ beta
-        norms, right = np.linalg.norm(design.T @ errors + pull - shifts * beta, axis=0), design.T @ y + pull
-        objective = (errors**2).sum(axis=0) + shifts * (beta**2).sum(axis=0)
         return self._solution(
             beta, per_column(centre, alphas) - mean @ beta, norms, right, objective, weight, problem, singular
         )

@@ -6,8 +6,9 @@ from krr_dask._plan.memory import Needs
 from krr_dask._plan.shape import Request
 from krr_dask._runtime.context import Context
 from krr_dask._solvers.features.base import Features, Whitening
-from krr_dask._solvers.features.one_pass import PIECE_ROWS, QRSolver
+from krr_dask._solvers.features.one_pass import PIECE_ROWS
 from krr_dask._solvers.features.planning import FeatureMethod, FeaturePlan, one_pass
+from krr_dask._solvers.features.qr import QRSolver
 from krr_dask._solvers.method import Plan, Training
 
 

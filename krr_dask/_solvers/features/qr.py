@@ -1,0 +1,145 @@
+"""Streamed QR, which does not square the condition number of raw features.
+
+With many targets or penalties, the normal equations stand in wherever that number is small enough to be squared.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+import scipy.linalg
+
+from krr_dask._data.rows import Block
+from krr_dask._linalg.factor import EPSILON, SAFE_ORDER, eigen
+from krr_dask._linalg.threads import blas_threads
+from krr_dask._runtime.context import Context
+from krr_dask._solvers.base import Ridge, Solution, per_column
+from krr_dask._solvers.features.base import Features
+from krr_dask._solvers.features.one_pass import PIECE_ROWS, OnePassSolver, weighted_pieces
+from krr_dask._types import Array, State
+
+_MANY_TARGETS, _MANY_PENALTIES = 64, 4
+#: The most that the normal equations' condition number may be.
+_CONDITION = 1e7
+
+
+def _by_cholesky(rows: Array, size: int) -> Array | None:
+    """Each target keeps only the norm of what the features leave of it. None if that would lose digits."""
+    used = rows[rows[:, :size].any(axis=1)]
+    if len(used) < size:
+        return None
+    products = used[:, :size].T @ used
+    factor, failed = scipy.linalg.lapack.dpotrf(products[:, :size])
+    if failed:
+        return None
+    inverse = scipy.linalg.lapack.dtrtri(factor)[0]
+    top, squares = inverse.T @ products[:, size:], np.einsum("ij,ij->j", rows[:, size:], rows[:, size:])
+    left = squares - np.einsum("ij,ij->j", top, top)
+    if np.einsum("ij,ij,i", inverse, inverse, products.diagonal()) > _CONDITION or np.any(left < 1e-4 * squares):
+        return None
+    return np.block([[factor, top], [np.zeros((len(left), size)), np.diag(np.sqrt(left))]])
+
+
+def _triangle(*parts: Array, targets: int = 0) -> Array:
+    """The R of the stacked rows, whose last columns may be ``targets``."""
+    rows = np.vstack(parts)
+    if targets >= _MANY_TARGETS:
+        rows = rows[rows.any(axis=1)]
+        if (found := _by_cholesky(rows, rows.shape[1] - targets)) is not None:
+            return found
+    return np.asarray(np.linalg.qr(rows, mode="r"))
+
+
+def _square(triangle: Array) -> Array:
+    """Zero rows go last, where they cannot disturb the triangle."""
+    return np.pad(triangle, [(0, triangle.shape[1] - len(triangle)), (0, 0)])
+
+
+def _qr_summary(blocks: Iterable[Block], features: Features, offset: Array, targets: int) -> State:
+    order = 1 + features.size + targets
+    waiting, linear = [np.zeros((0, order))], np.zeros((1 + features.size, targets))
+    for piece in weighted_pieces(blocks, features, offset, linear, max(4 * PIECE_ROWS, 2 * order)):
+        if sum(map(len, waiting := [*waiting, piece])) > order:  # fewer rows take no more room than their triangle
+            waiting = [_triangle(*waiting, targets=targets)]
+    return {
+        "matrix": _square(waiting[0] if len(waiting) == 1 else _triangle(*waiting, targets=targets)),
+        "linear": linear,
+    }
+
+
+def _by_eigen(design: Array, y: Array, pull: Array, alphas: Array, threads: int) -> tuple[Array, Array, Array] | None:
+    """As ``_by_qr``, from one decomposition. None if that would lose digits."""
+    shifts = alphas.ravel()
+    with blas_threads(threads if 256 < len(design) <= SAFE_ORDER else 1):
+        gram, right = design.T @ design, design.T @ y
+        values, vectors = eigen(gram, threads)
+        if values[-1] > _CONDITION * (values[0] + shifts.min()) or values[-1] <= 0:
+            return None
+        rotated, lost = vectors.T @ (right + pull), vectors.T @ (right - pull) if pull.any() else None
+        z = rotated[:, None] / (values[:, None, None] + alphas)
+        beta = vectors @ z.reshape(len(z), -1)
+        if len(alphas) == 1:
+            norms = np.linalg.norm(gram @ beta + shifts * beta - right - pull, axis=0)
+        else:  # for a path, a bound from the decomposition's own errors costs far less
+            norms = np.linalg.norm(gram @ vectors - vectors * values) * np.sqrt(np.einsum("ij,ij->j", beta, beta))
+            norms += per_column(np.linalg.norm(vectors @ rotated - right - pull, axis=0), alphas)
+    gained = np.einsum("ipt,it->pt", z, rotated if lost is None else lost)
+    return beta, norms, np.maximum((y**2).sum(axis=0) - gained, 0).ravel()
+
+
+def _by_qr(design: Array, y: Array, pull: Array, alphas: Array, lengths: Array) -> tuple[tuple[Array, ...], bool]:
+    """The coefficients, their residuals' norms and the objectives; and whether any system was singular."""
+    size, shifts, y, pull = design.shape[1], alphas.ravel(), per_column(y, alphas), per_column(pull, alphas)
+    beta, singular = np.empty((size, len(shifts))), False
+    for shift in np.unique(shifts):
+        own = shifts == shift
+        penalty = np.sqrt(shift) * np.eye(size, size + own.sum())
+        triangle = _triangle(np.hstack([design, y[:, own]]), penalty)[:size]
+        r, z = triangle[:, :size], triangle[:, size:]
+        if shift > 0 or np.all(np.abs(r.diagonal()) > 1000 * EPSILON * lengths):
+            beta[:, own] = scipy.linalg.solve_triangular(
+                r, z + scipy.linalg.solve_triangular(r, pull[:, own], trans="T")
+            )
+        else:
+            cutoff = 1000 * EPSILON * lengths.max() / max(np.abs(r).max(), 1e-300)
+            beta[:, own], singular = scipy.linalg.lstsq(r, z, cond=cutoff)[0] if cutoff < 1 else 0, True
+    errors = y - design @ beta
+    norms = np.linalg.norm(design.T @ errors + pull - shifts * beta, axis=0)
+    return (beta, norms, (errors**2).sum(axis=0) + shifts * (beta**2).sum(axis=0)), singular
+
+
+class QRSolver(OnePassSolver):
+    _summarise = staticmethod(_qr_summary)
+
+    def _own_parts(self, corner: Array) -> Array:
+        return np.linalg.norm(corner, axis=0)
+
+    def _features_part(self, arrays: dict[str, Array], corner: Array) -> None:
+        corner[:] = arrays["triangle"]
+
+    def _kept(self, summary: State) -> dict[str, Array]:
+        return super()._kept(summary) | {"triangle": summary["matrix"][: 1 + self.size, : 1 + self.size].copy()}
+
+    def _merged(self, first: State, second: State) -> State:
+        with blas_threads(self._threads if len(first["matrix"]) in range(512, SAFE_ORDER) else 1):
+            matrix = _triangle(first["matrix"], second["matrix"], targets=first["linear"].shape[1])
+        return {"matrix": _square(matrix), "linear": first["linear"] + second["linear"]}
+
+    def _solve(self, context: Context, summary: State, problem: Ridge) -> Solution:
+        matrix, linear, size, alphas = summary["matrix"], summary["linear"], self.size, problem.alphas
+        weight, raw = matrix[0, 0] ** 2, matrix[: 1 + size, 1 : 1 + size]
+        self._gram, self._totals = raw.T @ raw, matrix[0, 0] * matrix[0, : 1 + size]
+        mean, centre, first = np.zeros(size), np.zeros(alphas.shape[1]), 0
+        if self.intercept:  # without its first row, the triangle is that of the centred columns
+            mean, centre, first = raw[0] / matrix[0, 0], matrix[0, 1 + size :] / matrix[0, 0] + linear[0] / weight, 1
+        y, rest = np.split(matrix[first:, 1 + size :], [1 + size - first])
+        design, pull, singular = raw[first:], linear[1:] - np.outer(mean, linear[0]), False
+        many = alphas.shape[1] >= _MANY_TARGETS or len(np.unique(alphas)) >= _MANY_PENALTIES
+        found: tuple[Array, ...] | None = _by_eigen(design, y, pull, alphas, context.budget.threads) if many else None
+        if found is None:
+            found, singular = _by_qr(design, y, pull, alphas, np.linalg.norm(raw, axis=0))
+        beta, norms, objective = found
+        objective += per_column((rest**2).sum(axis=0), alphas)
+        right = per_column(np.linalg.norm(design.T @ y + pull, axis=0)[None], alphas)
+        return self._solution(
+            beta, per_column(centre, alphas) - mean @ beta, norms, right, objective, weight, problem, singular
+        )
