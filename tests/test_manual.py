@@ -3,17 +3,43 @@
 import re
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from krr_dask._jobs.config.job import load_jobs
 from krr_dask._jobs.config.schema import SECTIONS, JobKeys, keys_of
+from scripts import make_pictures, make_reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def examples(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    text = "" if page.name == "examples.md" else page.read_text("utf-8")
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", make_pictures.PICTURES)
+def test_the_worked_examples_at_a_small_size(name, space, monkeypatch):
+    monkeypatch.chdir(space.folder)
+    pd.read_csv(ROOT / "configs/data/diamonds.csv.gz")[::150].to_csv("diamonds.csv.gz", index=False)
+    blocks = [
+        (language, re.sub(r"rows = [\d_]+", "rows = 1600", code).replace("n_components: 1500", "n_components: 500"))
+        for language, code in make_pictures.examples()[name]
+    ]
+    make_pictures.follow(blocks, space.command)
+    assert next(space.folder.glob("runs/*/report.html")).stat().st_size > 5000
+
+
+def test_the_readmes_commands(space, monkeypatch):
+    monkeypatch.chdir(space.folder)
+    make_pictures.follow([("sh", examples(PAGES[0], "sh")[0])], space.command)
+    assert list(pd.read_csv("predictions.csv")) == ["prediction", "lower", "upper"]
+
+
+def test_the_reference_follows_the_docstrings():
+    assert make_reference.PAGE.read_text("utf-8") == make_reference.page(), "run scripts/make_reference.py"
 
 
 @pytest.mark.filterwarnings("ignore::krr_dask.errors.TuningWarning")
@@ -50,5 +76,5 @@ def test_every_key_is_documented():
 def test_links_lead_somewhere():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
-            content = (page.parent / target if target else page).read_text("utf-8").lower()
-            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in content, (page, target, anchor)
+            content = (page.parent / target if target else page).read_bytes().lower()
+            assert not anchor or f"# {anchor.replace('-', ' ')}\n".encode() in content, (page, target, anchor)
