@@ -21,10 +21,14 @@ from krr_dask.losses import Logistic, Loss
 
 #: Settings that change how a fit runs but not its answer.
 OPERATIONAL = frozenset({"memory_limit", "work_dir", "tile_dir", "tiles", "preconditioner", "verbose"})
-#: Where a fit with the learned kernel differs from others by default.
-LEARNED_TOL, _LEARNED_HOLD_OUT = 1e-4, 0.15
+_LEARNED_HOLD_OUT = 0.15
 #: The most held-out rows from which intervals are calibrated.
 CALIBRATION_ROWS = 2000
+
+
+def learned_defaults(effort: Any, loss: Any) -> dict[str, Any]:
+    """Where a fit with the learned kernel differs from others."""
+    return {"tol": 1e-3 if effort == "fast" else 1e-4, "multi_class": "softmax" if loss == "logistic" else "ovr"}
 
 
 def _numbers(positive: bool, many: bool | None) -> BeforeValidator:

@@ -14,7 +14,7 @@ from krr_dask._estimators.growing import Growing
 from krr_dask._estimators.tuned import Tuned
 from krr_dask._estimators.uncertainty import Uncertain
 from krr_dask._model.model import Model
-from krr_dask._settings import LEARNED_TOL, Settings
+from krr_dask._settings import Settings, learned_defaults
 from krr_dask._specs import describe
 from krr_dask.errors import InputError
 
@@ -22,6 +22,7 @@ from krr_dask.errors import InputError
 class _Auto(Tuned):
     kernel = "learned"
     categorical: Any
+    tol: float | None
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -30,7 +31,10 @@ class _Auto(Tuned):
 
     def _settings(self, parameters: dict[str, Any]) -> Settings:
         own = {name: value for name, value in parameters.items() if name != "categorical"}
-        return super()._settings(own | {"kernel": self.kernel})
+        defaults = {
+            name: value for name, value in learned_defaults(own["effort"], own["loss"]).items() if own.get(name) is None
+        }
+        return super()._settings(own | defaults | {"kernel": self.kernel})
 
     def _features(self, X: Any) -> inputs.Features:
         from krr_dask._tables import frames
@@ -63,7 +67,7 @@ class _Auto(Tuned):
         return self
 
     def _stored_parameters(self) -> dict[str, Any]:
-        return super()._stored_parameters() | {"categorical": describe(self.categorical)}
+        return super()._stored_parameters() | describe({"categorical": self.categorical, "tol": self.tol})
 
 
 class AutoKernelRegressor(_Auto, Regressor, Uncertain, Growing):
@@ -84,7 +88,7 @@ class AutoKernelRegressor(_Auto, Regressor, Uncertain, Growing):
     cv : int, float or splitter, optional
         As in :class:`KernelRidgeCV`. The kernel is learned, and intervals are calibrated, on the first fold.
     solver, n_components, tol, max_iter, memory_limit, work_dir, random_state, verbose
-        As in :class:`KernelRidge`.
+        As in :class:`KernelRidge`, but ``tol`` defaults to 1e-4, or to 1e-3 if the effort is "fast".
 
     Attributes
     ----------
@@ -107,7 +111,7 @@ class AutoKernelRegressor(_Auto, Regressor, Uncertain, Growing):
         cv: Any = None,
         solver: str = "auto",
         n_components: int | None = None,
-        tol: float = LEARNED_TOL,
+        tol: float | None = None,
         max_iter: int | None = None,
         memory_limit: str | int | None = None,
         work_dir: Any = None,
@@ -135,7 +139,7 @@ class AutoKernelClassifier(_Auto, Classifier):
         cv: Any = None,
         solver: str = "auto",
         n_components: int | None = None,
-        tol: float = LEARNED_TOL,
+        tol: float | None = None,
         max_iter: int | None = None,
         memory_limit: str | int | None = None,
         work_dir: Any = None,
@@ -143,7 +147,3 @@ class AutoKernelClassifier(_Auto, Classifier):
         verbose: int = 0,
     ) -> None:
         self._keep(locals())
-
-    def _settings(self, parameters: dict[str, Any]) -> Settings:
-        joint = parameters["multi_class"] or ("softmax" if parameters["loss"] == "logistic" else "ovr")
-        return super()._settings(parameters | {"multi_class": joint})

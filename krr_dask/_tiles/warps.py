@@ -38,6 +38,20 @@ def interpolated(values: Array, below: Array, shares: Array) -> Array:
     return out
 
 
+@compiled
+def _bend(lines: Array, knots: Array, starts: Array, values: Array, out: Array) -> None:
+    """For a line of each feature. Adding up every piece's part runs on vectors, and so beats a search for one."""
+    for feature in range(len(lines)):
+        line, own = lines[feature], out[feature]
+        own[:] = values[starts[feature]]
+        for piece in range(starts[feature], starts[feature + 1] - 1):
+            low, length = knots[piece], knots[piece + 1] - knots[piece]
+            slope = (values[piece + 1] - values[piece]) / length
+            for i in range(len(line)):
+                along = line[i] - low if line[i] > low else 0.0
+                own[i] += slope * (along if along < length else length)
+
+
 @dataclass(frozen=True)
 class Knots:
     """Every feature's knots, end to end."""
@@ -73,8 +87,11 @@ class Warp:
         return len(self.knots.starts) - 1 if self.matrix is None else self.matrix.shape[1]
 
     def __call__(self, X: Matrix) -> Array:
-        bent = interpolated(np.array(self.values), *self.knots.located(X))
-        return bent if self.matrix is None else bent @ self.matrix
+        lines, knots = np.array(dense(X).T, np.float64, order="C"), self.knots
+        _bend(
+            lines, np.array(knots.places), np.array(knots.starts), np.array(self.values), bent := np.empty(lines.shape)
+        )
+        return bent.T if self.matrix is None else bent.T @ self.matrix
 
     def back(self, X: Array, gradients: Array) -> Array:
         """Gradients in the rows, from those in their places. At a knot, the slopes on its two sides are averaged."""

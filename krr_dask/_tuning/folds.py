@@ -41,9 +41,9 @@ class Scheme:
     identity: str | None
 
 
-def thinned(block: Block, share: float) -> Block:
+def thinned(block: Block, share: float, seed: int = 11) -> Block:
     """With weight left on about this share of the rows, which their positions decide."""
-    return block.replace(w=block.w * (mix(block.index, 11) >> np.uint64(11) < share * 2.0**53))
+    return block.replace(w=block.w * (mix(block.index, seed) >> np.uint64(11) < share * 2.0**53))
 
 
 def training_share(cv: Any, count: int) -> float:

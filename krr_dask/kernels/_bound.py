@@ -150,7 +150,8 @@ class Transformed(BoundKernel):
         return self._inner.traits.feature_map(self._transform(X))
 
     def tile(self, X: Matrix, Z: Matrix, precision: Precision = np.float64) -> Tile:
-        return self._inner.tile(self._transform(X), self._transform(Z), precision)
+        x = self._transform(X)
+        return self._inner.tile(x, x if Z is X else self._transform(Z), precision)
 
     def diagonal(self, X: Matrix) -> Array:
         return self._inner.diagonal(self._transform(X))

@@ -21,7 +21,7 @@ from krr_dask._jobs.config.schema import SECTIONS, JobKeys, keys_of
 from krr_dask._loss_traits import loss_traits
 from krr_dask._runtime.budget import parse_memory
 from krr_dask._runtime.context import digest
-from krr_dask._settings import LEARNED_TOL, Search, Settings, problems
+from krr_dask._settings import Search, Settings, learned_defaults, problems
 from krr_dask._specs import build, describe
 from krr_dask.errors import InputError
 from krr_dask.kernels._composed import terms
@@ -139,8 +139,7 @@ def _filled(data: dict[str, Any], folder: Path) -> dict[str, Any]:
             model.setdefault("task", "classification")
         model.setdefault("loss", "logistic" if model.get("task") == "classification" else "squared")
         if family(model.get("kernel")).learned:
-            model.setdefault("tol", LEARNED_TOL)
-            model.setdefault("multi_class", "softmax" if model["loss"] == "logistic" else "ovr")
+            model.update(learned_defaults(model.get("effort"), model["loss"]) | model)
             if isinstance(sources, dict):
                 sources.setdefault("missing", "mean")
         model.setdefault(
