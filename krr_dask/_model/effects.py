@@ -11,7 +11,7 @@ from krr_dask._runtime.context import Context
 from krr_dask._types import Array, Matrix
 
 #: Rows are fewer where their predictions would take one thread longer than this.
-_SECONDS, _FEWEST_ROWS, _MOST_ROWS = 0.25, 48, 1000
+_SECONDS, _FEWEST_ROWS, _MOST_ROWS = 0.12, 48, 1000
 
 
 def affordable_rows(model: Model, copies: int) -> int:

@@ -19,6 +19,7 @@ from krr_dask._training.newton.path import newton_path
 from krr_dask._training.problem import Problem
 from krr_dask._tuning.evidence import GRID_ROWS, noise_ratio, weighted_sample
 from krr_dask._tuning.folds import Folds, thinned
+from krr_dask._tuning.learned.descent import EFFORTS
 from krr_dask._tuning.scores import held_out_scores, metric_name
 from krr_dask._types import Array, State
 from krr_dask.errors import InputError
@@ -29,9 +30,8 @@ _RIDGE_GRID = np.logspace(-2.5, 2, 10)
 _NEWTON_GRID = np.logspace(-3, 1, 5)
 #: The learned kernel comes with a better guess. The smallest four wait.
 _LEARNED_GRID = np.logspace(-2.5, 1, 8)
-_ROUGH_RESIDUAL, _ROUGH_GAP = 1e-3, 1e-2
-#: With little effort, a fold trains on this share of its rows, if that leaves about so many.
-_FAST_SHARE, _FAST_ROWS = 0.45, 2000
+#: A fold of the learned kernel is not thinned to fewer rows than about this.
+_FEWEST_ROWS = 1500
 #: A mean squared error that falls by less than this share from one penalty to the next has levelled off.
 _LEVEL = 2e-3
 
@@ -105,19 +105,17 @@ def _scores(context: Context, problem: Problem, solver: Solver, folds: Folds | N
     if folds is None:
         scores = solver.leave_one_out(context, alphas)
         return _Scores(scores[None], np.isfinite(scores))
+    effort = EFFORTS[problem.settings.effort]
+    share, rough = effort.ridge if problem.settings.is_ridge else effort.others
     if problem.learned:  # its grid is coarse, and its held-out rows few
-        rough = (_ROUGH_RESIDUAL if problem.settings.is_ridge else _ROUGH_GAP) * (
-            5 if problem.settings.effort == "fast" else 1
-        )
-        rough = max(problem.settings.tol, rough)
-        problem = replace(problem, settings=problem.settings.replace(tol=rough))
+        problem = replace(problem, settings=problem.settings.replace(tol=max(problem.settings.tol, rough)))
     grid = np.repeat(alphas[:, None], problem.rows.targets, axis=1)
 
     def fold(inner: Context, number: int) -> _Scores:
         _log.info("Fold %d of %d, with alpha from %.3g to %.3g.", number + 1, len(folds.train), grid.min(), grid.max())
         train = solver.rows.map(folds.train[number])
-        if problem.learned and problem.settings.effort == "fast":
-            train = train.map(partial(thinned, share=max(_FAST_SHARE, _FAST_ROWS / problem.survey.active), seed=12))
+        if problem.learned:
+            train = train.map(partial(thinned, share=max(share, _FEWEST_ROWS / problem.survey.active), seed=12))
         if problem.survey.active < problem.rows.count and sum_blocks(inner, train, _weight)["weight"] == 0:
             raise InputError("A fold leaves no row with weight to train on. Use fewer folds, or shuffle the rows.")
         if problem.settings.is_ridge:  # the parts' summaries outlive a fold, so they go in the width's scope

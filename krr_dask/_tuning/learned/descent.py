@@ -35,14 +35,17 @@ class Effort:
     rows: int
     steps: int
     rate: float
+    #: The penalty is chosen with a share of a fold's rows, and a tolerance: for ridge, and for other losses.
+    ridge: tuple[float, float]
+    others: tuple[float, float]
 
 
 _TWO = Form(Matern(), 8, mixes=True), Form(Laplacian(), 24)
 _THREE = Form(Matern(nu=2.5), 8, mixes=True), Form(Matern(nu=0.5), 8), Form(Laplacian(), 24)
 EFFORTS = {
-    "fast": Effort(_TWO, 200, 60, 0.2),
-    "standard": Effort(_THREE, 256, 160, 0.14),
-    "best": Effort(_THREE, 512, 500, 0.08),
+    "fast": Effort(_TWO, 160, 50, 0.22, (0.25, 8e-3), (0.3, 5e-2)),
+    "standard": Effort(_THREE, 256, 120, 0.16, (0.55, 3e-3), (1, 1e-2)),
+    "best": Effort(_THREE, 512, 500, 0.08, (1, 1e-3), (1, 3e-3)),
 }
 #: Batches come from a sample of at most this many rows and values.
 _POOL_ROWS, _POOL_VALUES, _MOST_TARGETS = 60_000, 3_000_000, 64
