@@ -43,7 +43,7 @@ class Effort:
 _TWO = Form(Matern(), 8, mixes=True), Form(Laplacian(), 24)
 _THREE = Form(Matern(nu=2.5), 8, mixes=True), Form(Matern(nu=0.5), 8), Form(Laplacian(), 24)
 EFFORTS = {
-    "fast": Effort(_TWO, 160, 50, 0.22, (0.25, 8e-3), (0.3, 5e-2)),
+    "fast": Effort(_TWO, 160, 50, 0.22, (0.25, 8e-3), (0.25, 5e-2)),
     "standard": Effort(_THREE, 256, 120, 0.16, (0.55, 3e-3), (1, 1e-2)),
     "best": Effort(_THREE, 512, 500, 0.08, (1, 1e-3), (1, 3e-3)),
 }

@@ -16,8 +16,9 @@ from krr_dask.kernels._warped import Warped
 
 #: The priors' deviations: of a feature's log scale, a piece's log slope, its change to the next, and a mixing entry.
 _SCALE, _SLOPE, _BEND, _MIXING = 2.0, 1.0, 1.0, 0.3
-#: Mixing entries are many, so each moves more slowly; and with more features than this there are none.
-_MIXING_RATE, _MOST_MIXED = 0.3, 160
+#: Mixing entries are many, so each moves more slowly. Past the first number of features they are also held ever closer
+#: to zero, or their noise would swamp a sharp effect of one feature. Past the second there are none.
+_MIXING_RATE, _FREELY_MIXED, _MOST_MIXED = 0.3, 26, 160
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,8 @@ class Term:
         self._owners = np.repeat(np.arange(features), np.diff(self._knots.starts))
         mixed = features**2 * (form.mixes and 1 < features <= _MOST_MIXED)
         self._ends = np.cumsum([1, 1, features, len(self._first)])
-        self.rates = np.append(np.ones(self._ends[-1]), np.full(mixed, _MIXING_RATE))
+        self._freedom = min(1, _FREELY_MIXED / features) ** 2
+        self.rates = np.append(np.ones(self._ends[-1]), np.full(mixed, _MIXING_RATE * self._freedom))
         # Of the levels of a text, few differ between any two rows.
         counts = np.diff(self._knots.starts)
         width = max(np.sum(counts > 2) + math.sqrt(np.sum(counts == 2)), 1)
@@ -112,7 +114,7 @@ class Term:
         _, _, scales, slopes, mixing = np.split(point, self._ends)
         bends = np.diff(slopes) * (self._first[1:] * self._first[:-1] > 0) / _BEND**2
         smoothing = slopes / _SLOPE**2 - np.diff(bends, prepend=0, append=0)
-        return np.concatenate([[0, 0], scales / _SCALE**2, smoothing, mixing / _MIXING**2])
+        return np.concatenate([[0, 0], scales / _SCALE**2, smoothing, mixing / (_MIXING * self._freedom) ** 2])
 
     def kernel(self, point: Array, total: float) -> Kernel:
         """With its share of the ``total`` variance."""
