@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from krr_dask import KernelClassifier, KernelRidge, KernelRidgeCV, load_model
+from krr_dask import AutoKernelRegressor, KernelClassifier, KernelRidge, KernelRidgeCV, kernels, load_model
 from krr_dask._jobs import run
 from krr_dask._jobs.batch import run_batch
 
@@ -31,6 +31,26 @@ MODELS = {
     "centred": KernelRidge(0.1, fit_intercept=True),
     "classifier": KernelClassifier(0.1),
 }
+
+
+def later_models(folder, table):
+    """For each: the method to call, whether on the raw table, and its answer."""
+    raw = table.drop(columns="y").assign(colour=["red"] * 6 + list("abcdefghijklmn"), a=table.a.where(table.a > 0))
+    raw.assign(day=pd.date_range("2024-01-01", periods=20, freq="31h")).to_csv(folder / "raw.csv", index=False)
+    raw, found = pd.read_csv(folder / "raw.csv"), {}
+    banded = KernelRidgeCV(kernel=kernels.Linear(columns=[0]) + kernels.RBF(2), weights_per_target=True)
+    for label, model, method in (
+        ("learned", AutoKernelRegressor("fast", target_transform="log", cv=0.5).fit(raw, y + 9), "predict_interval"),
+        ("banded", banded.fit(X, np.column_stack([y, X[:, 0]])), "predict"),
+        ("softmax", KernelClassifier(0.1, multi_class="softmax").fit(X, np.arange(20) % 3), "predict_proba"),
+    ):
+        model.save(folder / f"{label}.zarr")
+        found[label] = (
+            method,
+            label == "learned",
+            np.asarray(getattr(model, method)(raw if label == "learned" else X)).tolist(),
+        )
+    return found
 
 
 def main(archive):
@@ -59,7 +79,8 @@ def main(archive):
         for page in ("job.yaml", "report.html"):  # they hold this folder's path
             (folder / "finished" / page).unlink()
         expected["job"] = load_model(folder / "finished/model.zarr").predict(table).tolist()
-        (folder / "expected.json").write_text(json.dumps({"X": X.tolist(), "y": y.tolist(), "answers": expected}))
+        stored = {"X": X.tolist(), "y": y.tolist(), "answers": expected, "calls": later_models(folder, table)}
+        (folder / "expected.json").write_text(json.dumps(stored))
         shutil.make_archive(archive.removesuffix(".zip"), "zip", folder)
 
 

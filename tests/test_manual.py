@@ -44,6 +44,7 @@ def test_the_reference_follows_the_docstrings():
 
 @pytest.mark.filterwarnings("ignore::krr_dask.errors.TuningWarning")
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page, "python")], ids=lambda page: page.name)
+@pytest.mark.heavy
 def test_python_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(examples(page, "python"))

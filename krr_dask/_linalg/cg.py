@@ -3,6 +3,8 @@
 Columns share each product but keep their own scalars. Products run in float32 while that helps: before
 their rounding errors catch up with the running residual, it is replaced by the true one in float64, and
 the search directions are kept. Only a true residual can end a column.
+
+Block CG would save about a tenth of the steps, which is less than its extra columns add to each product.
 """
 
 from dataclasses import dataclass

@@ -94,4 +94,10 @@ def deviations(report):
             for solver in ("cg", "dense")
         )
         report.add(f"krr_dask {name}", median=float(np.median(bound / exact)), most=float(np.max(bound / exact)))
+        model = KernelRidge(
+            alpha, kernel="rbf", gamma=gamma, solver="cg", deviations="exact", memory_limit="300MB"
+        ).fit(X, y)
+        seconds, asked = timed(lambda model=model, at=at: model.predict(at, return_std=True)[1])
+        report.add(f"krr_dask {name}, exact without a factorisation", seconds=seconds)
+        report.target(f"{name}: the most that it is then off by", float(np.abs(asked / exact - 1).max()), most=0.05)
         report.target(f"{name}: least ratio", float(np.min(bound / exact)), least=1 - 1e-9)

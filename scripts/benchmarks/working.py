@@ -1,9 +1,13 @@
 """Working with a model: gradients, added rows, many small fits, and many targets."""
 
+import tempfile
+from pathlib import Path
+
 import datasets
 import numpy as np
+import pandas as pd
 from contenders import load, warm_up
-from harness import case, has_peer, timed
+from harness import case, has_peer, krr_dask, measured, timed, write_job
 
 QM7 = {"kernel": "laplacian", "length_scale": 4000, "alpha": 1e-8}
 KIN = {"kernel": "rbf", "gamma": 0.15, "alpha": 0.01}
@@ -79,10 +83,10 @@ def small_search(who):
     import sklearn.kernel_ridge
     from sklearn.model_selection import GridSearchCV
 
-    import krr_dask
+    from krr_dask import KernelRidge
 
     X, y, _, _ = load(("kin40k", 800))
-    model = (krr_dask if who == "krr_dask" else sklearn.kernel_ridge).KernelRidge(kernel="rbf")
+    model = (KernelRidge if who == "krr_dask" else sklearn.kernel_ridge.KernelRidge)(kernel="rbf")
     search = GridSearchCV(model, {"alpha": [1e-3, 1e-2, 0.1, 1], "gamma": [0.03, 0.1, 0.3]})
     return {"seconds": timed(lambda: search.fit(X, y), 3)[0], "score": search.best_score_}
 
@@ -156,3 +160,18 @@ def banded_ridge(report):
         peer = report.run("himalaya", banded_fit, who="himalaya")
         report.target("test R2 less himalaya's", own["r2"] - peer["r2"], least=0)
         report.target("time over himalaya's", own["seconds"] / peer["seconds"], most=0.5)
+
+
+@case
+def qm7_curve(report):
+    """krr-dask curve on QM7, up to 5,680 rows, beside a job of those rows alone."""
+    data = {"train": datasets.path("qm7.parquet").absolute(), "target": "y", "test_fraction": 0.2}
+    with tempfile.TemporaryDirectory() as folder:
+        job = write_job(folder, "qm7", data, QM7 | {"standardize": False})
+        seconds, peak, _ = measured(krr_dask("curve", job))
+        found = pd.read_csv(Path(folder) / "qm7/curve/curve.csv")
+        report.add(
+            "krr_dask, curve", seconds=seconds, peak_gb=peak, rows=found.rows.tolist(), mae=found.mae.round(2).tolist()
+        )
+        report.job("krr_dask, one job", job)
+    report.target("MAE in kcal/mol", float(found.mae.iloc[-1]), 3.2, 3.7)

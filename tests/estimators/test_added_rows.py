@@ -16,6 +16,7 @@ from krr_dask._training import head_starts
 from krr_dask.errors import InputError
 from tests.reference import rbf, ridge, smooth_data
 
+pytestmark = pytest.mark.heavy
 X, Y = smooth_data(640, targets=2)
 X, Y, W = X * [1, 2, 3, 4] + 5, Y + 7, np.random.default_rng(0).integers(0, 3, 640).astype(float)
 RBF = {"alpha": 0.1, "kernel": "rbf", "gamma": 0.05, "fit_intercept": True, "random_state": 0}

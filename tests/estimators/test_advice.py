@@ -12,6 +12,7 @@ from krr_dask._model import posterior
 from krr_dask.errors import SettingWarning
 from tests.reference import field, kriging, rbf, smooth_data
 
+pytestmark = pytest.mark.heavy
 X, Y = smooth_data(500, 6)
 
 
@@ -57,5 +58,10 @@ def test_cg_gives_the_dense_deviations_when_asked(factorised, monkeypatch):
     assert np.median(model.predict(Z, return_std=True)[1] / latent) > 1.3
     full = kriging(lambda a, b: rbf(a, b, 0.1), lambda a: np.c_[np.ones(len(a)), a], X, Y, 0.01, Z)[1]
     unasked = model.predict_std(Z) / np.sqrt(full.diagonal())
-    for ratios in (unasked, model.set_params(deviations="exact").predict(Z, return_std=True)[1] / latent):
+    model.set_params(deviations="exact")
+    for ratios in (
+        unasked,
+        model.predict(Z, return_std=True)[1] / latent,
+        model.predict_std(Z) / np.sqrt(full.diagonal()),
+    ):
         assert 0.999 < ratios.min() <= ratios.max() < 1.035

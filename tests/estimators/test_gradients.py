@@ -12,6 +12,7 @@ from krr_dask.kernels import RBF, Laplacian, Linear, Matern, Periodic, Warped
 from tests import user_code
 from tests.reference import smooth_data
 
+pytestmark = pytest.mark.heavy
 X, Y = smooth_data(150, 3, targets=2)
 X = np.abs(X) * [1, 10, 0.3] + [0, 40, 0]
 AT = X[:21] * 1.003 + 0.01

@@ -111,6 +111,7 @@ def test_the_hinge_on_thousands_of_rows_reaches_svc_in_tens_of_steps():
 
 
 @pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.heavy
 def test_the_dual_of_the_hinge_agrees_with_newtons_method(intercept, monkeypatch):
     monkeypatch.setattr("krr_dask._training.hinge._SET_ROWS", 64)
     X, y = smooth_data(300, noise=0.5)
@@ -121,6 +122,7 @@ def test_the_dual_of_the_hinge_agrees_with_newtons_method(intercept, monkeypatch
     np.testing.assert_allclose(model.set_params(max_iter=None).fit(X, y > 0, w).decision_function(X), newton, atol=1e-4)
 
 
+@pytest.mark.heavy
 def test_newtons_method_takes_over_where_the_dual_is_slow(monkeypatch):
     (X, y), model = smooth_data(100), KernelClassifier(0.3, loss="hinge", tol=1e-9)
     expected = model.fit(X, y > 0).decision_function(X)
@@ -128,6 +130,7 @@ def test_newtons_method_takes_over_where_the_dual_is_slow(monkeypatch):
     np.testing.assert_allclose(model.fit(X, y > 0).decision_function(X), expected, atol=1e-3)
 
 
+@pytest.mark.heavy
 def test_the_softmax_is_multinomial_logistic_regression():
     from sklearn.linear_model import LogisticRegression
 

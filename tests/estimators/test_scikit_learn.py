@@ -30,7 +30,7 @@ from tests.reference import smooth_data
     [
         KernelRidge(),
         KernelRidge(kernel="rbf"),
-        KernelRidgeCV(),
+        pytest.param(KernelRidgeCV(), marks=pytest.mark.heavy),
         KernelRidgeCV([0.1, 1], cv=3),
         KernelRegressor(),
         KernelRegressor(loss="huber"),

@@ -19,6 +19,7 @@ from krr_dask._solvers.exact.conjugate import ConjugateSolver
 from krr_dask._solvers.features import one_pass
 from tests.conftest import Workspace
 
+pytestmark = pytest.mark.heavy
 SIZES = [30, 75, 160]
 RANDOM = np.random.default_rng(0)
 FRAME = pd.DataFrame(RANDOM.normal(size=(200, 2)) * [1, 2], columns=["a", "b"])

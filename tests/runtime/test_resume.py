@@ -224,14 +224,16 @@ def test_work_that_followed_from_a_lost_seed_is_not_used(tmp_path, recorder):
     np.testing.assert_allclose(model.predict(X), Ridge(0.1, fit_intercept=False).fit(features, Y).predict(features))
 
 
-def test_a_loss_with_kinks_resumes_in_mid_narrowing(tmp_path, recorder):
-    model = KernelClassifier(loss="hinge", solver="cg", work_dir=tmp_path, **RBF)
+@pytest.mark.parametrize(("stage", "steps", "max_iter"), [("newton", 12, 300), ("hinge", 3, None)])
+@pytest.mark.heavy
+def test_a_loss_with_kinks_resumes_halfway(tmp_path, recorder, stage, steps, max_iter):
+    model = KernelClassifier(loss="hinge", solver="cg", max_iter=max_iter, work_dir=tmp_path, **RBF)
     expected = model.fit(X[:1000], Y[:1000] > 0).decision_function(X)
-    recorder.stop_at("newton", 12)
+    recorder.stop_at(stage, steps)
     with pytest.raises(KeyboardInterrupt):
         model.fit(X[:1000], Y[:1000] > 0)
     np.testing.assert_allclose(model.fit(X[:1000], Y[:1000] > 0).decision_function(X), expected, atol=2e-5)
-    assert model._model.facts.resumed_from == 12
+    assert model._model.facts.resumed_from == steps
 
 
 def test_a_damaged_checkpoint_falls_back_and_other_data_starts_afresh(tmp_path, recorder):

@@ -103,7 +103,8 @@ def test_deviations_of_many_rows_are_sound_in_a_large_gap(nu, alpha):
     np.testing.assert_allclose(joint, covariance[np.ix_(near, near)], atol=0.03 * covariance.diagonal()[near].max())
 
 
-def test_deviations_in_many_dimensions_are_upper_bounds():
+def test_deviations_in_many_dimensions_are_upper_bounds(monkeypatch):
+    monkeypatch.setattr("krr_dask._model.posterior._UNASKED_ROWS", 0)
     (X, y), places = field(1200, 5), field(30, 5, seed=1)[0]
     exact = np.sqrt(kriging(EXPONENTIAL, powers(1), X, y, 0.05, places)[1].diagonal())
     model = KernelRidge(0.05, trend="linear", solver="cg", **KERNEL).fit(X, y)

@@ -40,6 +40,11 @@ def test_models(stored, space):
             model.predict_proba(stored["X"]) if name == "classifier" else model.predict(stored["X"], return_std=True)
         )
         np.testing.assert_allclose(found, expected, atol=1e-9, err_msg=name)
+    for name, (method, raw, expected) in stored.get("calls", {}).items():
+        rows = pd.read_csv(space.folder / "raw.csv") if raw else stored["X"]
+        np.testing.assert_allclose(
+            getattr(load_model(space.folder / f"{name}.zarr"), method)(rows), expected, atol=1e-9
+        )
 
 
 def test_the_tile_store_is_reused(stored, space):

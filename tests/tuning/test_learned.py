@@ -99,6 +99,7 @@ def test_the_job_that_init_writes_makes_the_same_model_and_explains_it(model, sp
     assert float(levels[1][1]) - float(levels[0][1]) == pytest.approx(2, abs=0.15)
 
 
+@pytest.mark.heavy
 def test_the_descent_follows_the_true_leave_one_out_error():
     random = np.random.default_rng(0)
     pool = Block(0, random.normal(size=(40, 3)), random.normal(size=(40, 2)), random.uniform(0.5, 2, 40))
@@ -121,6 +122,7 @@ def test_the_descent_follows_the_true_leave_one_out_error():
     assert gradient @ direction == pytest.approx(expected, rel=1e-3)
 
 
+@pytest.mark.heavy
 def test_learning_resumes_where_it_stopped(brief, tmp_path, monkeypatch):
     expected, rounds, advance = AutoKernelRegressor("fast").fit(X[:300], Y[:300]).predict(X), [], descent._Learner.round
 
@@ -139,6 +141,7 @@ def test_learning_resumes_where_it_stopped(brief, tmp_path, monkeypatch):
     assert rounds == [0, 10, 10]
 
 
+@pytest.mark.heavy
 def test_classes_get_calibrated_probabilities(brief, space):
     classes = np.digitize(Y, [10, 13])
     chances = AutoKernelClassifier("fast").fit(X[:500], classes[:500]).predict_proba(X[500:])
@@ -149,6 +152,7 @@ def test_classes_get_calibrated_probabilities(brief, space):
     np.testing.assert_allclose(load_model(space.out / "model.zarr").predict_proba(X[500:]), chances, atol=1e-2)
 
 
+@pytest.mark.heavy
 def test_fifty_thousand_levels_are_pooled(brief, space):
     frame = pd.DataFrame({"town": [f"t{own}" if own < 50_000 else "abc"[own % 3] for own in range(53_000)]})
     frame["y"] = (frame.town == "a") + 0.01 * np.random.default_rng(0).normal(size=len(frame))

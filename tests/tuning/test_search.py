@@ -9,7 +9,7 @@ from sklearn.model_selection import GroupKFold, KFold, LeaveOneOut, ShuffleSplit
 
 from krr_dask import KernelRidge, KernelRidgeCV, kernels
 from krr_dask._linalg import factor
-from krr_dask._solvers.features import one_pass
+from krr_dask._solvers.features import qr
 from krr_dask._tuning import path
 from krr_dask._tuning.evidence import _Evidence
 from krr_dask.errors import TuningWarning
@@ -17,7 +17,7 @@ from krr_dask.kernels._binding import bind
 from krr_dask.kernels._bound import Space
 from tests.reference import EXACT_MODELS, every_row_solvers, rbf, ridge, smooth_data
 
-pytestmark = pytest.mark.filterwarnings("ignore::krr_dask.errors.TuningWarning")
+pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore::krr_dask.errors.TuningWarning")]
 X, Y = smooth_data(90, targets=2)
 W, K, GROUPS = np.random.default_rng(0).random(90) + 0.1, rbf(X, X, 0.3), np.arange(90) % 7
 ALPHAS = np.logspace(-3, 1, 10)
@@ -59,8 +59,8 @@ def test_fold_scores_equal_refits(solver, cv):
 
 
 def test_the_primal_summarises_each_row_once_for_all_folds_and_the_refit(monkeypatch):
-    seen, pieces = [], one_pass._weighted_pieces
-    monkeypatch.setattr(one_pass, "_weighted_pieces", lambda *a: (seen.append(len(p)) or p for p in pieces(*a)))
+    seen, pieces = [], qr.weighted_pieces
+    monkeypatch.setattr(qr, "weighted_pieces", lambda *a: (seen.append(len(p)) or p for p in pieces(*a)))
     model = KernelRidgeCV(ALPHAS, kernel="linear", fit_intercept=True, cv=5).fit(X, Y)
     errors = [
         [np.mean((Ridge(a).fit(X[i], Y[i]).predict(X[j]) - Y[j]) ** 2) for i, j in KFold(5).split(X)] for a in ALPHAS

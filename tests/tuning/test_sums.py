@@ -9,6 +9,7 @@ from krr_dask.errors import InputError, TuningWarning
 from krr_dask.kernels import RBF, Linear, Matern
 from tests.reference import ridge
 
+pytestmark = pytest.mark.heavy
 RANDOM = np.random.default_rng(0)
 X = RANDOM.normal(size=(400, 4)) * [50, 1, 1, 1]
 NOISE, W = 0.1 * RANDOM.normal(size=(400, 3)), RANDOM.integers(0, 3, 400)

@@ -9,17 +9,18 @@ from krr_dask.errors import InputError
 
 #: Past this size the two m x m matrices of the posterior are not kept with a model.
 MOST_COMPONENTS = 8192
-#: A cg model's ``predict_std`` is exact unasked up to the first size. Up to the second, that may take a factorisation.
-EXACT_ROWS, _FACTORISED_ROWS = 10_000, 30_000
+#: The most rows that are factorised for a cg model: for ``predict_std``, and when exact deviations are asked for.
+_UNASKED_ROWS, _FACTORISED_ROWS = 10_000, 30_000
 
 
 def _of_cg(model: Model, kriging: bool, memory: float) -> type[Posterior]:
     rows, exact = len(model.coefficients), model.settings.deviations == "exact"
     if not exact and (kriging or model.facts.tree_check) and Surrounded.serves(model):
         return Surrounded
-    if not (exact or (kriging and rows <= EXACT_ROWS)):
-        return Nearest
-    return Dense if rows <= _FACTORISED_ROWS and 1.5 * Dense.held_bytes(model) <= memory else Iterated
+    most = _FACTORISED_ROWS if exact else _UNASKED_ROWS * kriging
+    if rows <= most and 1.5 * Dense.held_bytes(model) <= memory:
+        return Dense
+    return Iterated if exact else Nearest
 
 
 def posterior_kind(model: Model, kriging: bool, memory: float) -> type[Posterior]:

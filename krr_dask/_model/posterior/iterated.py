@@ -19,7 +19,7 @@ from krr_dask._model.posterior.base import Parts, Posterior
 from krr_dask._operators.rows import RowStore
 from krr_dask._tiles.base import spans
 from krr_dask._types import Array, Matrix
-from krr_dask.errors import ApproximationWarning
+from krr_dask.errors import ApproximationWarning, BudgetError
 
 #: The share of a variance by which its bound may be too large: 3% of a deviation.
 _SLACK = 0.06
@@ -116,6 +116,8 @@ class Iterated(Posterior):
         return factor, cores, free
 
     def _parts(self, X: Matrix, memory: float) -> Iterator[Parts]:
+        if (most := memory / (8 * 10 * self._rows.count)) < X.shape[0]:
+            raise BudgetError(f"The memory limit leaves room for the exact covariance of {most:,.0f} rows. Raise it.")
         (factor, cores, free), right, prior = self._made.get(self._prepared), self._cross(X), self._prior(X)
         for alpha, core, (solved, root) in zip(self._shifts(factor), cores, free, strict=True):
             u, image = self._solved(

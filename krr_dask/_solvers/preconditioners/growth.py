@@ -16,7 +16,7 @@ _LIKELY_STEPS = 70
 
 
 def usual_rank(rows: float, most: int) -> float:
-    """About where the factor stops repaying its cost."""
+    """About where the factor stops repaying its cost. The optimum is flat: a third more or less changes little."""
     return min(most, 2000 + 4 * math.sqrt(rows))
 
 
