@@ -13,7 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 #: For each example: its report, the starts of the captions to show, and the picture's height.
 PICTURES = {
-    "table": ("diamonds", ("Beside", "Importance", "Effect of carat", "Coverage"), 640),
+    "table": ("diamonds", ("Beside", "Importance", "Effect of carat", "Coverage"), 680),
     "map": ("map", ("Prediction", "Standard deviation"), 400),
     "cluster": ("large", ("Convergence", "Time by stage"), 390),
 }

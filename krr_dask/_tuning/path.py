@@ -32,6 +32,8 @@ _NEWTON_GRID = np.logspace(-3, 1, 5)
 _LEARNED_GRID = np.logspace(-2.5, 1, 8)
 #: A fold of the learned kernel is not thinned to fewer rows than about this.
 _FEWEST_ROWS = 1500
+#: The best penalty hardly moves with more rows than this, and classes have no intervals to calibrate.
+_MOST_CLASS_ROWS = 18_000
 #: A mean squared error that falls by less than this share from one penalty to the next has levelled off.
 _LEVEL = 2e-3
 
@@ -107,6 +109,8 @@ def _scores(context: Context, problem: Problem, solver: Solver, folds: Folds | N
         return _Scores(scores[None], np.isfinite(scores))
     effort = EFFORTS[problem.settings.effort]
     share, rough = effort.ridge if problem.settings.is_ridge else effort.others
+    if problem.classes is not None:
+        share = min(share, _MOST_CLASS_ROWS / problem.survey.active)
     if problem.learned:  # its grid is coarse, and its held-out rows few
         problem = replace(problem, settings=problem.settings.replace(tol=max(problem.settings.tol, rough)))
     grid = np.repeat(alphas[:, None], problem.rows.targets, axis=1)

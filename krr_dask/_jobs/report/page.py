@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from html import escape
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from krr_dask._jobs.report.metrics import Sample
 from krr_dask._jobs.report.summary import Summary
 from krr_dask._jobs.report.tested import classification_figures, regression_figures
 from krr_dask._model.model import Model
+from krr_dask.kernels._base import summands
 
 _MOST_FEATURES = 25
 
@@ -60,6 +62,13 @@ def _tuning(tuning: Tuning, features: list[str]) -> Iterator[str]:
         yield bars("Relevance: each feature's spread over its learned length scale", dict(ranked[:_MOST_FEATURES]))
 
 
+def _learned(kernel: Any) -> str:
+    """A sum of scaled and warped terms."""
+    terms: list[Any] = summands(kernel)
+    names = ((own.factor, type(own.kernel.kernel).__name__, getattr(own.kernel.kernel, "nu", "")) for own in terms)
+    return "learned: " + " + ".join(f"{share:.2f} {name} {nu}".strip() for share, name, nu in names)
+
+
 def _fit(job: Job, model: Model, metrics: Summary) -> Iterator[str]:
     settings, plan, measure = (
         model.settings,
@@ -68,7 +77,7 @@ def _fit(job: Job, model: Model, metrics: Summary) -> Iterator[str]:
     )
     kernel, loss = (value if isinstance(value, str) else repr(value) for value in (settings.kernel, settings.loss))
     rows = {
-        "kernel": f"learned: {kernel}" if job.settings.family.learned else kernel,
+        "kernel": _learned(settings.kernel) if job.settings.family.learned else kernel,
         "loss": loss,
         "coordinates": settings.coordinates and "degrees, with distances in km",
         "trend": settings.trend,
