@@ -127,7 +127,7 @@ def test_neighbours_are_the_nearest_earlier_rows():
         assert found[row].tolist() == nearest + [row] * (9 - len(nearest))
 
 
-@pytest.mark.parametrize(("alpha", "nu", "power", "steps"), [(1e-4, 0.5, 1, 14), (3.0, 0.5, 1, 14), (0.01, 1.5, 4, 20)])
+@pytest.mark.parametrize(("alpha", "nu", "power", "steps"), [(1e-4, 0.5, 1, 14), (3.0, 0.5, 1, 14), (0.01, 1.5, 4, 14)])
 def test_noise_and_clusters_cost_few_steps(alpha, nu, power, steps):
     X, y = field(30_000)
     model = KernelRidge(alpha, kernel="matern", length_scale=0.3, nu=nu).fit(X**power, y)
