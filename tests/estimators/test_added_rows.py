@@ -85,6 +85,13 @@ def test_lazy_sparse_and_reused_buffers(tmp_path, monkeypatch):
     np.testing.assert_allclose(load_model(tmp_path / "m.zarr").predict(X), expected, atol=1e-8)
 
 
+def test_a_later_change_of_y_does_not_reach_the_model():
+    model = KernelRidge(**RBF).fit(X[:100], y := Y[:100].copy())
+    y[:] = 0
+    expected = KernelRidge(**RBF).fit(X[:110], Y[:110]).predict(X)
+    np.testing.assert_allclose(model.partial_fit(X[100:110], Y[100:110]).predict(X), expected, atol=1e-9)
+
+
 def test_a_jobs_model_takes_raw_rows(space):
     space.run(data={"test_fraction": None})
     model, frame = load_model(space.out / "model.zarr"), pd.read_csv(space.folder / "houses.csv")[:1]

@@ -188,7 +188,7 @@ class ExactSolver(Solver):
 
     def export(self, context: Context, coefficients: Array, with_posterior: bool) -> Exported:
         kernel, store, labels = self.operator.kernel, self.operator.rows, self.rows.block(0)
-        arrays = {"weights": labels.w} | ({"targets": labels.y} if with_posterior else {})
+        arrays = {"weights": labels.w} | ({"targets": np.require(labels.y, requirements="O")} if with_posterior else {})
         if self._terms.size:
             active = arrays["weights"] > 0
             _warn_of_dependent_terms(
