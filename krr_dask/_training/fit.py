@@ -93,5 +93,5 @@ def fit(context: Context, data: Data, settings: Settings, plans: list[Plan] | No
     if settings.family.learned:
         raise InputError("The kernel 'learned' is made by tuning. Use AutoKernelRegressor or AutoKernelClassifier.")
     with prepared(context, data, settings, plans or plan_fit(context, data, settings)) as (context, problem):
-        warn_of_unsuited_width(data.rows, problem.kernel, settings)
+        warn_of_unsuited_width(context, data.rows, problem.kernel, settings)
         return finish(context, problem, problem.solver(context), problem.alphas())

@@ -3,17 +3,21 @@
 import logging
 import math
 import warnings
+from collections.abc import Iterable
 
 import numpy as np
 from scipy.linalg import LinAlgWarning
 from sklearn.exceptions import ConvergenceWarning
 
-from krr_dask._data.rows import Rows
+from krr_dask._data.rows import Block, Rows
 from krr_dask._loss_traits import LOSSES
+from krr_dask._runtime.context import Context
+from krr_dask._runtime.passes import over_blocks
 from krr_dask._settings import Settings
 from krr_dask._solvers.base import Solution
 from krr_dask._solvers.choice import METHODS
 from krr_dask._solvers.method import Plan
+from krr_dask._types import Matrix
 from krr_dask.errors import ApproximationWarning, SettingWarning
 from krr_dask.kernels._bound import BoundKernel
 from krr_dask.kernels._named import ARGUMENTS, warn_of_idle_arguments
@@ -45,12 +49,26 @@ def _warn_of_idle_settings(settings: Settings, plan: Plan) -> None:
             warnings.warn(f"{name} has no effect with {why}.", SettingWarning, stacklevel=2)
 
 
-def warn_of_unsuited_width(rows: Rows, kernel: BoundKernel, settings: Settings) -> None:
+def _head(blocks: Iterable[Block], count: int) -> Matrix:
+    return next(iter(blocks)).X[:count].copy()
+
+
+def _ends(context: Context, rows: Rows, count: int) -> list[Matrix]:
+    """The first rows of the first and of the last block. Tasks read them, since only workers may see lazy input."""
+    ends = [
+        rows.replace(parts=rows.parts[at : at + 1], offsets=rows.offsets[at : at + 2])
+        for at in (0, len(rows.parts) - 1)
+    ]
+    if rows.in_memory:
+        return [own.block(0).X[:count] for own in ends]
+    return [next(over_blocks(context, own, _head, count))[1] for own in ends]
+
+
+def warn_of_unsuited_width(context: Context, rows: Rows, kernel: BoundKernel, settings: Settings) -> None:
     """If each row is unlike all the others, or all look the same. It compares a few rows with a block of them."""
     if (geometry := kernel.traits.geometry) is None or rows.count < 50:
         return
-    first, last = rows.block(0).X, rows.block(len(rows.parts) - 1).X
-    first = first[: max(64, min(2048, int(1e-4 / kernel.traits.entry_seconds)))]
+    first, last = _ends(context, rows, max(64, min(2048, int(1e-4 / kernel.traits.entry_seconds))))
     few, units = (own[:: -(-own.shape[0] // 16)] for own in (first, last)), kernel.traits.variance
     near, far = (kernel.tile(own, first).matrix() / units for own in few)
     nearest = np.median(np.sort(near, axis=1)[:, -2:][:, 0])

@@ -4,6 +4,7 @@ import sys
 import warnings
 from types import SimpleNamespace
 
+import dask.array as da
 import numpy as np
 import pytest
 
@@ -19,7 +20,7 @@ X, Y = smooth_data(500, 6)
 @pytest.mark.parametrize(("factor", "word"), [(300, "narrow"), (1e-5, "wide")])
 def test_a_width_far_from_the_datas_draws_a_hint(factor, word):
     with pytest.warns(SettingWarning, match=f"so {word}.*standardize=True"):
-        KernelRidge(kernel="rbf").fit(X * factor, Y)
+        KernelRidge(kernel="rbf").fit(da.from_array(X * factor, (200, 6)) if factor > 1 else X * factor, Y)
     with warnings.catch_warnings(action="error"):
         KernelRidge(kernel="rbf", standardize=True).fit(X * factor, Y)
         KernelRidge(kernel="matern", length_scale=0.02).fit(*field(2000))

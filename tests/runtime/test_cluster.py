@@ -147,7 +147,7 @@ def test_a_factor_on_workers_is_the_threads_factor_and_sends_the_driver_one_sum_
         factor = grown(context.runner)
         assert fetched == [3, 1, 3, 1]  # the diagonal, a sum, the pivots' rows, a sum
         F = factor.sharded.product(np.eye(80))
-        np.testing.assert_allclose(F, grown(context.runner.local).product(np.eye(80)), atol=1e-9)
+        np.testing.assert_allclose(F, grown(context.runner.local).sharded.product(np.eye(80)), atol=1e-9)
         np.testing.assert_allclose(factor.sharded.transposed_product(F), F.T @ F, atol=1e-8)
     np.testing.assert_allclose(factor.take_gram(), F.T @ F, atol=1e-8)
     np.testing.assert_allclose(factor.remaining, scale**2 - (F**2).sum(axis=1), atol=1e-8)
