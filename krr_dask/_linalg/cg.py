@@ -65,10 +65,10 @@ class CGState(Record):
 
 
 def _norms(vectors: Array) -> Array:
-    return np.sqrt(_dots(vectors, vectors))
+    return np.sqrt(column_dots(vectors, vectors))
 
 
-def _dots(a: Array, b: Array) -> Array:
+def column_dots(a: Array, b: Array) -> Array:
     return np.einsum("ij,ij->j", a, b)
 
 
@@ -108,14 +108,14 @@ def _step(system: System, state: CGState, columns: Array) -> CGState:
     residual = state.residual[:, columns]
     direction = system.precondition(residual, columns)
     # Conjugating explicitly tolerates a rounded preconditioner and a replaced residual.
-    direction = direction - state.direction[:, columns] * _dots(direction, state.conjugate[:, columns])
+    direction = direction - state.direction[:, columns] * column_dots(direction, state.conjugate[:, columns])
     # Unit directions keep float32 products clear of overflow and underflow, whatever the targets' scale.
     direction /= np.maximum(np.abs(direction).max(axis=0), 1e-300)
     product = system.apply(direction, columns, state.fast)
-    curvature = _dots(direction, product)
+    curvature = column_dots(direction, product)
     sound = curvature > 0
     curvature = np.where(sound, curvature, np.inf)
-    length = _dots(direction, residual) / curvature
+    length = column_dots(direction, residual) / curvature
     residuals = _with(state.residual, columns, residual - length * product)
     worst = np.max(_norms(residuals)[state.open] / np.maximum(state.goal[state.open], 1e-300))
     return state.replace(

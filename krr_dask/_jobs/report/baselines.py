@@ -42,13 +42,13 @@ def baselines(train: Block, test: Block, classifies: bool) -> dict[str, dict[str
     models = {"constant": DummyClassifier() if classifies else DummyRegressor()}
     if outputs * train.X.shape[1] <= _MOST_COEFFICIENTS:
         models["linear"] = LogisticRegression(max_iter=_STEPS) if classifies else Ridge()
+    seen, unseen = scaler.transform(train.X), scaler.transform(test.X)
     for name, model in models.items():
         with warnings.catch_warnings(record=True, action="always") as caught:
-            model.fit(scaler.transform(train.X), train.y[:, 0] if classifies else train.y, train.w / train.w.mean())
+            model.fit(seen, train.y[:, 0] if classifies else train.y, train.w / train.w.mean())
         name += ", not converged" * any(issubclass(own.category, ConvergenceWarning) for own in caught)
-        X = scaler.transform(test.X)
         if classifies:
-            found[name] = _classification(model.classes_, model.predict_proba(X), test)
+            found[name] = _classification(model.classes_, model.predict_proba(unseen), test)
         else:
-            found[name] = _regression(model.predict(X), test)
+            found[name] = _regression(model.predict(unseen), test)
     return found

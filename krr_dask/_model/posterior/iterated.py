@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from krr_dask import _costs as costs
+from krr_dask._linalg.cg import column_dots
 from krr_dask._linalg.factor import EPSILON, cholesky_solve, pivoted_whitener, shifted_cholesky
 from krr_dask._model.basis import KernelBasis
 from krr_dask._model.made_once import MadeOnce
@@ -26,10 +27,6 @@ _SLACK = 0.06
 _RANK, _MOST_STEPS = 1024, 2000
 #: From what a solve has explained of each column, how much it may leave.
 Allowed = Callable[[Array], Array]
-
-
-def _dots(a: Array, b: Array) -> Array:
-    return np.einsum("ij,ij->j", a, b)
 
 
 def _inverse_root(matrix: Array) -> Array:
@@ -80,14 +77,14 @@ class Iterated(Posterior):
         )
         for _ in range(_MOST_STEPS):
             step = (residual - factor @ cholesky_solve(core, factor.T @ residual)) / alpha
-            excess = _dots(residual, step)
-            if not (own := excess > allowed(_dots(u, right + residual))).any():
+            excess = column_dots(residual, step)
+            if not (own := excess > allowed(column_dots(u, right + residual))).any():
                 break
             direction[:, own] = p = step[:, own] + direction[:, own] * (excess[own] / last[own])
             direction[:, ~own], last[own], scaled = 0, excess[own], self._scale * p
             image = self._rows.mapped(lambda X, v=scaled: self._model.basis.product(X, v))  # type: ignore[misc]
             image = self._scale * image + alpha * p
-            length = excess[own] / _dots(p, image)
+            length = excess[own] / column_dots(p, image)
             u[:, own] += length * p
             residual[:, own] -= length * image
         else:

@@ -140,25 +140,24 @@ class Surrounded(_Local):
     def row_seconds(self) -> float:
         return len(self._alphas) * _SURROUNDING**2 * (costs.FUSED_ENTRY + _SURROUNDING / costs.FLOPS)
 
-    def _places(self, X: Matrix) -> Array:
-        return self._geometry.places(X)
-
     def _summarised(self) -> tuple[surroundings.Summary, Array, Array]:
         """With each point's row, and its place and terms."""
         active, units = np.flatnonzero(self._weights), self._geometry.embedded_units
-        values = self._rows.mapped(lambda X: np.hstack([self._places(X), self._terms(X)]))
+        values = self._rows.mapped(lambda X: np.hstack([self._geometry.places(X), self._terms(X)]))
         summary = surroundings.summarised(values[active, : len(units)] * units, self._weights[active])
         return summary, active[summary.tree.order], values
 
     def _joint_sets(self, X: Matrix) -> Iterator[tuple[int, Array, Array]]:
-        (summary, rows, _), places = self._made.get(self._summarised), self._places(X) * self._geometry.embedded_units
+        summary, rows, _ = self._made.get(self._summarised)
+        places = self._geometry.places(X) * self._geometry.embedded_units
         for each in _halving(2 * _SURROUNDING):
             index, weights = surroundings.around_all(summary, places, each)
             order = np.argsort(rows[index])
             yield each, rows[index[order]], weights[order]
 
     def _variance(self, X: Matrix) -> Array:
-        (summary, rows, values), places, geometry = self._made.get(self._summarised), self._places(X), self._geometry
+        summary, rows, values = self._made.get(self._summarised)
+        places, geometry = self._geometry.places(X), self._geometry
         index, weights = surroundings.around_each(summary, places * geometry.embedded_units, _SURROUNDING)
         own = np.hstack([places, self._terms(X)])[:, None]
         given = np.concatenate([values[rows[index]], own], axis=1).reshape(-1, values.shape[1])
