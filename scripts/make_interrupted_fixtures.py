@@ -1,4 +1,7 @@
-"""Write the work folders of fits that were interrupted in each stage. Run it with the release that is to be kept."""
+"""Write the work folders of fits that were interrupted in each stage. Run it with the release that is to be kept.
+
+Its arguments are the archive, and then the labels of the cases to keep, if not all are wanted.
+"""
 
 import json
 import shutil
@@ -10,6 +13,7 @@ from unittest import mock
 
 import numpy as np
 import pandas as pd
+from sklearn.base import is_classifier
 
 import krr_dask
 from krr_dask._jobs.batch import run_batch
@@ -27,11 +31,18 @@ FITS = {
     "fourier": ("KernelRidge", 2500, NYSTROM | {"alpha": 0.1, "solver": "random_features"}, "summary", 1),
     "newton": ("KernelRegressor", 150, {"alpha": 0.1, "loss": "quantile", "gamma": 0.3, "tol": 1e-9}, "newton", 3),
     "tuning": ("KernelRidgeCV", 150, {"alphas": [0.001, 0.1, 10], "gammas": [0.03, 0.3], "cv": 3}, "scores1", 2),
+    "sampled": ("KernelRidge", 5000, NYSTROM | {"alpha": 50, "route": "sampled", "n_components": 10}, "cg", 2),
+    "tiled": ("KernelRidge", 2500, NYSTROM | {"alpha": 0.1, "route": "tiled", "tol": 1e-10}, "cg", 2),
+    "softmax": ("KernelClassifier", 200, {"alpha": 0.1, "multi_class": "softmax", "tol": 1e-9}, "softmax", 2),
+    "learning": ("AutoKernelRegressor", 300, {"effort": "fast"}, "descent", 2),
+    "learned-path": ("AutoKernelRegressor", 300, {"effort": "fast"}, "scores0", 1),
+    "learned-softmax": ("AutoKernelClassifier", 200, {"effort": "fast"}, "final.target0-penalty0.softmax", 1),
 }
 JOBS = {
     "job-cg": (600, CG | {"alpha": 0.1, "memory_limit": "439MB"}, "cg", 4),
     "job-gram": (5000, NYSTROM | {"alpha": 0.1}, "summary", 1),
     "job-newton": (2500, NYSTROM | {"alpha": 0.1, "loss": "huber", "delta": 0.2, "tol": 1e-10}, "newton", 2),
+    "job-learning": (300, {"kernel": "learned", "effort": "fast"}, "descent", 2),
 }
 
 
@@ -57,26 +68,30 @@ def interrupted(ending, count):
         raise SystemExit(f"The fit ended before checkpoint {ending}.")
 
 
-def main(archive):
+def main(archive, *labels):
+    fits, jobs = ({label: cases[label] for label in labels or cases if label in cases} for cases in (FITS, JOBS))
     random = np.random.default_rng(0)
     X = np.round(4 * random.normal(size=(5000, 4))) / 4
     y = np.round(16 * (np.sin(X[:, 0] + X[:, 1]) + 0.2 * random.normal(size=5000))) / 16
     with tempfile.TemporaryDirectory() as name, tempfile.TemporaryDirectory() as spare:
         folder, expected = Path(name), {"fits": {}, "jobs": {}}
         np.savez(folder / "data.npz", X=X, y=y)
-        for label, (estimator, rows, parameters, *stop) in FITS.items():
+        for label, (estimator, rows, parameters, *stop) in fits.items():
             model = getattr(krr_dask, estimator)(**parameters, work_dir=folder / label)
+            classifies = is_classifier(model)
+            targets = np.digitize(y[:rows], [-0.4, 0.4]) if classifies else y[:rows]
             with interrupted(*stop):
-                model.fit(X[:rows], y[:rows])
-            model.set_params(work_dir=shutil.copytree(folder / label, Path(spare) / label)).fit(X[:rows], y[:rows])
+                model.fit(X[:rows], targets)
+            model.set_params(work_dir=shutil.copytree(folder / label, Path(spare) / label)).fit(X[:rows], targets)
+            predict = model.predict_proba if classifies else model.predict
             expected["fits"][label] = {
                 "estimator": estimator,
                 "rows": rows,
                 "parameters": parameters,
-                "answer": model.predict(X[-20:]).tolist(),
+                "answer": predict(X[-20:]).tolist(),
             }
         table = pd.DataFrame(X, columns=list("abcd")).assign(y=y)
-        for label, (rows, model, *stop) in JOBS.items():
+        for label, (rows, model, *stop) in jobs.items():
             table[:rows].to_csv(folder / f"{label}.csv", index=False)
             data = {"train": f"{label}.csv", "target": "y", "test_fraction": 0.1}
             (folder / f"{label}.yaml").write_text(json.dumps({"data": data, "model": model, "output": label}))
@@ -89,4 +104,4 @@ def main(archive):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -1,6 +1,7 @@
 """What an earlier release stored still opens. The archives come from scripts/make_*fixtures.py and never change."""
 
 import json
+import pickle
 import re
 import shutil
 import zipfile
@@ -9,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
+from sklearn.base import is_classifier
 
 import krr_dask
 from krr_dask import KernelRidge, load_model
@@ -74,6 +77,11 @@ def interrupted(kind):
     ]
 
 
+def resumed_tolerance(label):
+    """The steps that learn a kernel take sums in float32, whose rounding differs between processors."""
+    return 1e-3 if "learn" in label else 1e-7
+
+
 @pytest.mark.filterwarnings("ignore::krr_dask.errors.TuningWarning")
 @pytest.mark.parametrize(("archive", "label", "expected"), interrupted("fits"))
 def test_an_interrupted_fit_resumes(tmp_path, monkeypatch, archive, label, expected):
@@ -84,7 +92,11 @@ def test_an_interrupted_fit_resumes(tmp_path, monkeypatch, archive, label, expec
     found, load = set(), Journal.load
     monkeypatch.setattr(Journal, "load", lambda self, name: (state := load(self, name)) and (found.add(name) or state))
     model = getattr(krr_dask, expected["estimator"])(**expected["parameters"], work_dir=tmp_path / label)
-    np.testing.assert_allclose(model.fit(X[:rows], y[:rows]).predict(X[-20:]), expected["answer"], atol=1e-7)
+    if is_classifier(model):
+        answer = model.fit(X[:rows], np.digitize(y[:rows], [-0.4, 0.4])).predict_proba(X[-20:])
+    else:
+        answer = model.fit(X[:rows], y[:rows]).predict(X[-20:])
+    np.testing.assert_allclose(answer, expected["answer"], atol=resumed_tolerance(label))
     # A stage's parts are not needed once its own result is there.
     assert found == {name for name in stored if not re.search(r"\.(fold|step)\d$", name)}
     assert not list((tmp_path / label).iterdir())
@@ -98,7 +110,52 @@ def test_an_interrupted_job_resumes(space, monkeypatch, archive, label, expected
     assert json.loads((space.folder / label / "metrics.json").read_text())["resumed_from"] > 0
     with np.load(space.folder / "data.npz") as data:
         found = load_model(space.folder / label / "model.zarr").predict(data["X"][-20:])
-    np.testing.assert_allclose(found, expected, atol=1e-7)
+    np.testing.assert_allclose(found, expected, atol=resumed_tolerance(label))
+
+
+def kept(pattern):
+    """Each archive's cases, by their labels."""
+    return [
+        pytest.param(archive, label, expected, id=f"{archive.stem}-{label}")
+        for archive in sorted(FIXTURES.glob(pattern))
+        for label, expected in json.loads(zipfile.Path(archive, "expected.json").read_text()).items()
+    ]
+
+
+@pytest.mark.parametrize(("archive", "label", "flags"), kept("jobs-*.zip"))
+def test_a_finished_job_is_kept_and_predicts_as_it_did(space, monkeypatch, archive, label, flags):
+    shutil.unpack_archive(archive, folder := space.folder)
+    monkeypatch.delattr(staging, "parse")
+    assert "Already finished" in space.command("run", folder / f"{label}.yaml")
+    space.command("inspect", folder / label / "model.zarr")
+    space.command("predict", folder / label / "model.zarr", folder / "shops.csv", "-o", folder / "now.csv", *flags)
+    expected = pd.read_csv(folder / f"{label}.csv")
+    pd.testing.assert_frame_equal(pd.read_csv(folder / "now.csv")[list(expected)], expected, rtol=1e-6)
+
+
+def test_a_finished_curve_is_kept(space):
+    shutil.unpack_archive(FIXTURES / "jobs-2.zip", space.folder)
+    stored = (record := space.folder / "given/curve/curve.json").read_bytes()
+    assert "each doubling lowers the rmse by 3%" in space.command("curve", space.folder / "given.yaml")
+    assert record.read_bytes() == stored
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("archive", "label", "expected"), kept("pickles-*.zip"))
+def test_a_pickled_estimator_answers_grows_and_is_saved(tmp_path, archive, label, expected):
+    shutil.unpack_archive(archive, tmp_path)
+    with np.load(tmp_path / "data.npz") as data:
+        X, y = data["X"], data[expected["target"]]
+    inputs = {"array": X, "sparse": sparse.csr_matrix(np.abs(X)), "gram": X @ X.T}
+    rows = pd.read_csv(tmp_path / "table.csv") if expected["input"] == "table" else inputs[expected["input"]]
+    model, unfitted = (pickle.loads((tmp_path / f"{label}{end}.pickle").read_bytes()) for end in ("", "-unfitted"))
+    assert unfitted.get_params() == model.get_params()
+    model.save(tmp_path / "model.zarr")
+    for copy in (model, pickle.loads(pickle.dumps(model)), load_model(tmp_path / "model.zarr")):
+        for method, answer in expected["answers"].items():
+            np.testing.assert_allclose(getattr(copy, method)(rows[:8]), answer, atol=1e-6, err_msg=method)
+    if "grown" in expected:
+        np.testing.assert_allclose(model.partial_fit(rows[:10], y[:10]).predict(rows[:8]), expected["grown"], atol=1e-6)
 
 
 def test_a_later_setting_counts_only_where_it_is_set():
