@@ -72,6 +72,21 @@ class _Input:
     signatures: Sequence[Array] = ()
 
 
+def _require_room(name: str, size: float, limit: float) -> None:
+    if size > limit:
+        raise BudgetError(
+            f"One partition of {name} takes {size_text(size)}, but the memory limit is {size_text(limit)}. "
+            "Save or repartition it in smaller parts, or raise the limit."
+        )
+
+
+def _within_limit(partition: Any, convert: Convert, name: str, limit: float) -> Array:
+    """Convert a partition, but refuse one whose array would pass the limit before that is made."""
+    outline = convert(partition.iloc[:0])
+    _require_room(name, len(partition) * outline.itemsize * int(np.prod(outline.shape[1:])), limit)
+    return convert(partition)
+
+
 def _converted(*partitions: Any, converts: Sequence[Convert]) -> tuple[Any, ...]:
     return tuple((convert(part), part.index) for convert, part in zip(converts, partitions, strict=True))
 
@@ -126,11 +141,7 @@ def _from_array(name: str, array: Any, graph: Graph) -> _Input:
 
 def _facts(block: tuple[Any, Any], name: str, limit: float) -> tuple[Array, _Index | None]:
     values, index = block
-    if (size := getattr(values, "nbytes", 0)) > limit:
-        raise BudgetError(
-            f"One partition of {name} takes {size_text(size)}, but the memory limit is {size_text(limit)}. "
-            "Save or repartition it in smaller parts, or raise the limit."
-        )
+    _require_room(name, getattr(values, "nbytes", 0), limit)
     return signature(values), None if index is None else _Index.of(index)
 
 
@@ -205,6 +216,9 @@ def aligned(
     if not any(map(is_dask, given.values())):
         return given
     graph: Graph = {}
+    converts = {
+        name: partial(_within_limit, convert=convert, name=name, limit=limit) for name, convert in converts.items()
+    }
     with graphs.repeatable_shuffles():
         lazy = _from_frames({name: value for name, value in given.items() if is_dask_frame(value)}, converts, graph)
     lazy += [_from_array(name, v, graph) for name, v in given.items() if is_dask(v) and not is_dask_frame(v)]

@@ -13,14 +13,13 @@ from scipy import sparse
 
 from krr_dask._data import graphs
 from krr_dask._data.checks import library
-from krr_dask._data.rows import Deferred, Rows, even_offsets, loaded
+from krr_dask._data.converted import ConvertedRows
+from krr_dask._data.rows import BLOCK_BYTES, Deferred, Rows, even_offsets, loaded
 from krr_dask._data.sizes import size_text
 from krr_dask._data.unchanged import unchanged
 from krr_dask._data.zarr_input import decoded, encoding, warn_of_absent_chunks
 from krr_dask._types import Array
 from krr_dask.errors import BudgetError, InputError
-
-BLOCK_BYTES = 8 << 20
 
 
 def is_dask(value: Any) -> bool:
@@ -147,6 +146,12 @@ def _parts(arrays: tuple[Any, Any, Any], offsets: Array) -> list[Any]:
     return parts
 
 
+def _sparse_width(X: Any) -> float | None:
+    if isinstance(X, ConvertedRows):
+        return X.sparse_width
+    return X.nnz / X.shape[0] if sparse.issparse(X) else None
+
+
 def rows_from_arrays(X: Any, y: Any = None, weights: Any = None) -> Rows:
     """Lazy arrays must have been through ``opened`` and ``aligned``. Values are checked later, block by block."""
     if len(X.shape) != 2 or 0 in X.shape:
@@ -165,7 +170,7 @@ def rows_from_arrays(X: Any, y: Any = None, weights: Any = None) -> Rows:
             raise InputError(
                 f"{name} holds {array.dtype} values, not real numbers. Code text as numbers, or use a job."
             )
-    width = X.nnz / count if sparse.issparse(X) else None
+    width = _sparse_width(X)
     if is_dask(X):
         offsets = np.unique(np.cumsum([0, *X.chunks[0]]))
     else:
@@ -173,7 +178,8 @@ def rows_from_arrays(X: Any, y: Any = None, weights: Any = None) -> Rows:
         offsets = even_offsets(count, step)
     parts = _parts((X, y, weights), offsets)
     targets = 0 if y is None else int(np.prod(y.shape[1:]))
-    return Rows(parts, offsets, features, targets, width, in_memory=not any(map(is_lazy, (X, y, weights))))
+    in_memory = not (isinstance(X, ConvertedRows) or any(map(is_lazy, (X, y, weights))))
+    return Rows(parts, offsets, features, targets, width, in_memory)
 
 
 @contextmanager

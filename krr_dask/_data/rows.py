@@ -11,6 +11,8 @@ from scipy import sparse
 
 from krr_dask._types import Array, Matrix
 
+BLOCK_BYTES = 8 << 20
+
 
 def dense(X: Matrix) -> Array:
     return X.toarray() if sparse.issparse(X) else X

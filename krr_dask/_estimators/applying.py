@@ -1,6 +1,6 @@
 """Applying a function of rows to any input: at once for arrays in memory, and lazily for Dask and Zarr."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 
 from krr_dask._data.arrays import BLOCK_BYTES, dask_rows, is_dask, zarr_block_rows
 from krr_dask._data.checks import require_finite
+from krr_dask._data.converted import ConvertedRows
 from krr_dask._data.rows import as_float
 from krr_dask._linalg.threads import serial_blas
 from krr_dask._model.predict import Predictor
@@ -56,19 +57,32 @@ def _on_lazy_block(X: Matrix, prediction: Prediction, block_info: Any = None) ->
     return prediction(X.tocsr() if hasattr(X, "tocsr") else X, block_info[0]["array-location"][0][0])
 
 
+def _pieces(X: Matrix | ConvertedRows, step: int) -> Iterator[tuple[Matrix, int]]:
+    """Yield at most ``step`` rows at a time, each with the position of its first row."""
+    blocks = X.blocks() if isinstance(X, ConvertedRows) else [(slice(0, X.shape[0]), X)]
+    for block_rows, block in blocks:
+        for rows in spans(block.shape[0], step):
+            yield block[rows], block_rows.start + rows.start
+
+
 def _on_partition(partition: Any, prediction: Prediction, convert: Callable[[Any], Matrix]) -> Array:
-    return prediction(convert(partition))
+    out = prediction.empty(len(partition))
+    for rows, block in ConvertedRows(partition, convert, prediction.predictor.model.features).blocks():
+        out[rows] = prediction(block, rows.start)
+    return out
 
 
-def in_memory(context: Context, prediction: Prediction, X: Matrix) -> Array:
+def in_memory(context: Context, prediction: Prediction, X: Matrix | ConvertedRows) -> Array:
     count, runner = X.shape[0], context.runner
     if count * prediction.predictor.row_seconds < 0.01:
         runner = runner.local
     step = min(prediction.step(X.shape[1]), max(256, -(-count // (2 * runner.threads))))
     shared, out = runner.share(prediction), prediction.empty(count)
-    tasks = ((shared, X[rows], rows.start) for rows in spans(count, step))
-    for rows, values in zip(spans(count, step), runner.stream(_on_block, tasks), strict=True):
-        out[rows] = values
+    tasks = ((shared, piece, first_row) for piece, first_row in _pieces(X, step))
+    done = 0
+    for values in runner.stream(_on_block, tasks):
+        out[done : done + len(values)] = values
+        done += len(values)
     return out
 
 

@@ -40,17 +40,19 @@ class _Auto(Tuned):
         from krr_dask._tables import frames
 
         texts = [] if self.categorical is None else list(map(str, np.atleast_1d(self.categorical)))
+        most_bytes = inputs.bytes_made_at_once(self)
         if not (named.is_frame(X) and X.ndim == 2):
             if texts:
                 raise InputError("categorical names columns of a data frame, but X is an array. Pass a data frame.")
-            if not isinstance(X := super()._features(X).X, np.ndarray):
+            X = super()._features(X).X
+            if not isinstance(X, np.ndarray):
                 return inputs.Features(X)
             coding = frames.matrix_coding(X)
-            return inputs.Features(coding.encode(X, []), coding=coding)
+            return inputs.Features(frames.coded_matrix(X, coding, most_bytes), coding=coding)
         lazy, coding = named.is_dask_frame(X), frames.frame_coding(X, texts)
         validate_data(self, (X._meta if lazy else X.iloc[:0]).rename(columns=str), reset=True, skip_check_array=True)
         convert = partial(frames.densely_encoded, coding=coding, quiet=True)
-        return inputs.Features(X if lazy else frames.encoded(X, coding, quiet=True), convert, coding)
+        return inputs.Features(X if lazy else frames.coded_frame(X, coding, most_bytes, quiet=True), convert, coding)
 
     def _coded(self, X: Any) -> tuple[Any, Convert]:
         """After a fit on an array, columns go by position."""

@@ -13,12 +13,17 @@ from sklearn.utils.validation import column_or_1d, validate_data
 
 from krr_dask._data import named
 from krr_dask._data.aligned import Convert
-from krr_dask._data.arrays import dask_rows, is_lazy, opened
+from krr_dask._data.arrays import BLOCK_BYTES, dask_rows, is_lazy, opened
+from krr_dask._data.converted import ConvertedRows
+from krr_dask._runtime.budget import default_memory, parse_memory
 from krr_dask._types import Array
 from krr_dask.errors import InputError
 
 if TYPE_CHECKING:
     from krr_dask._tables.coding import Coding
+
+#: Features are made at once if they take at most this share of the memory limit, and otherwise a block at a time.
+_SHARE_MADE_AT_ONCE = 0.05
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,21 @@ def _like_x(value: Any, names: dict[str, list[str]], what: str) -> Any:
     return value.to_numpy() if what == "length_scales" and named.is_frame(value) else value
 
 
+def bytes_made_at_once(estimator: Any) -> float:
+    """Return the size of the largest array of features that may be made before there is a plan."""
+    limit = estimator.memory_limit
+    return _SHARE_MADE_AT_ONCE * (default_memory() if limit is None else parse_memory(limit))
+
+
+def _needs_large_copy(estimator: Any, X: Any) -> bool:
+    """Tell whether X is a dense pandas frame whose array would be new, and too large to make at once."""
+    if not named.is_frame(X) or X.ndim != 2 or 8 * X.size <= BLOCK_BYTES or hasattr(X, "sparse"):
+        return False
+    head = X.iloc[:2]
+    is_view = head.dtypes.iloc[0].kind in "biuf" and np.may_share_memory(head.to_numpy(), head.to_numpy())
+    return not is_view and 8 * X.size > bytes_made_at_once(estimator)
+
+
 def features(estimator: Any, X: Any, reset: bool) -> Any:
     """X as an array or a Dask frame, with its width and names recorded or checked. Values are checked by block."""
     X = opened(named.bare(X), "X")
@@ -77,6 +97,9 @@ def features(estimator: Any, X: Any, reset: bool) -> Any:
         outline = X._meta if named.is_dask_frame(X) else np.empty((0, X.shape[1]))
         validate_data(estimator, outline, reset=reset, skip_check_array=True)
         return X
+    if _needs_large_copy(estimator, X):
+        validate_data(estimator, X, reset=reset, skip_check_array=True)
+        return ConvertedRows(X, named.floats, X.shape[1])
     X = validate_data(estimator, _numeric(X), reset=reset, accept_sparse="csr", ensure_all_finite=False)
     if sparse.issparse(X) and not X.has_canonical_format:
         X = X.copy()

@@ -232,6 +232,17 @@ class Coding:
         """Which features are levels of a text."""
         return self._sources() >= self.numeric_width
 
+    @property
+    def is_sparse(self) -> bool:
+        """Whether the levels are so many that the features are held sparse."""
+        return sum(len(column.levels) for column in self.texts) > DENSE_LEVELS
+
+    @property
+    def row_bytes(self) -> float:
+        """The most that the features of one row take."""
+        one_hot = self.one_hot()
+        return 12.0 * (np.sum(~one_hot) + len(self.texts)) if self.is_sparse else 8.0 * len(one_hot)
+
     def encode(self, numbers: Matrix, codes: list[Array]) -> Matrix:
         """A code of -1, for a level not seen in training, gives all zeros."""
         derived = [np.isnan(dense(numbers[:, self.flags])).astype(float)] if self.flags else []
@@ -241,12 +252,24 @@ class Coding:
             else:
                 numbers = np.where(np.isnan(numbers), self.means, numbers)
         derived += [cycles_of(dense(numbers[:, own : own + 1])[:, 0]) for own in self.cycles]
-        wide, blocks = sum(len(column.levels) for column in self.texts) > DENSE_LEVELS, [numbers, *derived]
+        rows, blocks = numbers.shape[0], [numbers, *derived]
+        if self.texts and not (self.is_sparse or sparse.issparse(numbers)):
+            return self._dense_features(side_by_side(blocks, rows), codes)
         for column, code in zip(self.texts, codes, strict=True):
-            rows = np.flatnonzero(code >= 0)
-            block = sparse.csr_matrix((np.ones(len(rows)), (rows, code[rows])), shape=(len(code), len(column.levels)))
-            blocks.append(block if wide else dense(block))
-        return side_by_side(blocks, numbers.shape[0])
+            known = np.flatnonzero(code >= 0)
+            blocks.append(sparse.csr_matrix((np.ones(len(known)), (known, code[known])), (rows, len(column.levels))))
+        return side_by_side(blocks, rows)
+
+    def _dense_features(self, numbers: Array, codes: list[Array]) -> Array:
+        """Write the numbers and each text's levels straight into one array."""
+        rows, start = numbers.shape
+        features = np.zeros((rows, start + sum(len(column.levels) for column in self.texts)))
+        features[:, :start] = numbers
+        for column, code in zip(self.texts, codes, strict=True):
+            known = np.flatnonzero(code >= 0)
+            features[known, start + code[known]] = 1
+            start += len(column.levels)
+        return features
 
     def apply(self, reader: CellReader, batch: Batch, blank: Array, counts: Counter) -> tuple[Matrix, Array]:
         """The features of the rows that can be predicted, and which rows those are. ``counts`` gathers the oddities."""

@@ -1,6 +1,7 @@
 """Raw data frames: the coding that suits one, and one as the input of a model that has a coding."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,8 +16,9 @@ from sklearn.utils import check_array
 from krr_dask._data import named
 from krr_dask._data.aligned import Convert
 from krr_dask._data.arrays import dask_rows, is_lazy, opened
-from krr_dask._data.rows import as_float, dense
-from krr_dask._tables.cells import CellReader
+from krr_dask._data.converted import ConvertedRows, row_slices
+from krr_dask._data.rows import BLOCK_BYTES, as_float, dense
+from krr_dask._tables.cells import CellReader, Known
 from krr_dask._tables.coding import Coding, Column, Gaps, read_features
 from krr_dask._tables.deriving import report_pools, with_derived, with_levels
 from krr_dask._tables.file import Batch
@@ -37,28 +39,61 @@ def _arrow(series: pd.Series) -> Any:
     return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
 
 
-def _batch(frame: pd.DataFrame, names: list[str]) -> Batch:
+def _batch(frame: pd.DataFrame, names: list[str], first_row: int = 0) -> Batch:
     header = Header(list(map(str, frame.columns)), "The data frame")
     columns = {name: _arrow(frame.iloc[:, header.position(name)]) for name in names}
-    return Batch(columns, len(frame), 0, "The data frame's row")
+    return Batch(columns, len(frame), first_row, "The data frame's row")
 
 
 def _reader(coding: Coding) -> CellReader:
     return CellReader(Dialect(na_values=coding.na_values), fallback=coding.conventions)
 
 
-def encoded(frame: pd.DataFrame, coding: Coding, quiet: bool = False) -> Matrix:
-    batch, counts = _batch(frame, [column.name for column in coding.columns]), Counter[str]()
+def _block_reader(frame: pd.DataFrame, coding: Coding) -> CellReader:
+    """Return a reader that knows how the whole frame writes dates and numbers, which one block may leave open."""
+    reader = _reader(coding)
+    kinds = {column.name: column.kind for column in coding.numeric}
+    with suppress(InputError):  # the block that holds the fault names its row
+        reader.numbers(_batch(_head(frame), list(kinds)), kinds)
+    return reader
+
+
+def _features(frame: pd.DataFrame, coding: Coding, reader: CellReader, counts: Counter, first_row: int = 0) -> Matrix:
+    batch = _batch(frame, [column.name for column in coding.columns], first_row)
     if len(frame) == 0:
         return np.empty((0, len(coding.one_hot())))
-    X, _ = coding.apply(_reader(coding), batch, np.zeros(len(frame), bool), counts)
+    return coding.apply(reader, batch, np.zeros(len(frame), bool), counts)[0]
+
+
+def _features_again(frame: pd.DataFrame, coding: Coding, known: Known) -> Matrix:
+    """Code rows that have been checked already, and so warn of nothing."""
+    return _features(frame, coding, _reader(coding).knowing(known), Counter())
+
+
+def _checked_blocks(frame: pd.DataFrame, coding: Coding, counts: Counter) -> ConvertedRows:
+    """Go through a large frame once, so that its faults are raised and its oddities counted before any work."""
+    reader, stored_values = _block_reader(frame, coding), 0
+    for rows in row_slices(len(frame), coding.row_bytes):
+        stored_values += _features(frame.iloc[rows], coding, reader, counts, rows.start).size
+    convert = partial(_features_again, coding=coding, known=reader.known_at())
+    sparse_width = stored_values / len(frame) if coding.is_sparse else None
+    return ConvertedRows(frame, convert, len(coding.one_hot()), sparse_width)
+
+
+def coded_frame(frame: pd.DataFrame, coding: Coding, most_bytes: float, quiet: bool = False) -> Matrix | ConvertedRows:
+    """Return a frame's features: at once if they take at most ``most_bytes``, and otherwise a block at a time."""
+    counts = Counter[str]()
+    if len(frame) * coding.row_bytes <= most_bytes:
+        X = _features(frame, coding, _reader(coding), counts)
+    else:
+        X = _checked_blocks(frame, coding, counts)
     if not quiet:
         coding.report(counts)
     return X
 
 
 def densely_encoded(frame: pd.DataFrame, coding: Coding, quiet: bool = False) -> Array:
-    return dense(encoded(frame, coding, quiet))
+    return dense(coded_frame(frame, coding, np.inf, quiet))
 
 
 def _first_coding(head: pd.DataFrame, categorical: list[str]) -> Coding:
@@ -84,19 +119,26 @@ def _first_coding(head: pd.DataFrame, categorical: list[str]) -> Coding:
 
 
 def _tally(frame: pd.DataFrame, coding: Coding) -> tuple[Array, dict[str, Counter]]:
-    """The sum, the number and the gaps of each numeric feature's values; and the rows of each text's levels."""
-    if len(frame) == 0:
-        return np.zeros((3, coding.numeric_width)), {column.name: Counter() for column in coding.texts}
-    batch = _batch(frame, [column.name for column in coding.columns])
-    numbers, texts = read_features(_reader(coding), batch, coding.columns, Gaps(batch, np.zeros(len(frame), bool)))
-    counted = (pc.value_counts(text).flatten() for text in texts)
-    counts = [Counter(dict(zip(levels.to_pylist(), rows.to_pylist(), strict=True))) for levels, rows in counted]
-    return _sums(numbers), {column.name: own for column, own in zip(coding.texts, counts, strict=True)}
+    """Return the sum, the number and the gaps of each numeric feature's values, and the rows of each text's levels."""
+    sums = np.zeros((3, coding.numeric_width))
+    counts = {column.name: Counter[str]() for column in coding.texts}
+    reader, names = _block_reader(frame, coding), [column.name for column in coding.columns]
+    for rows in row_slices(len(frame), 8 * (coding.numeric_width + len(coding.texts))):
+        batch = _batch(frame.iloc[rows], names, rows.start)
+        numbers, texts = read_features(reader, batch, coding.columns, Gaps(batch, np.zeros(batch.count, bool)))
+        sums = _added(sums, numbers)
+        for level_rows, text in zip(counts.values(), texts, strict=True):
+            levels, sizes = pc.value_counts(text).flatten()
+            level_rows.update(dict(zip(levels.to_pylist(), sizes.to_pylist(), strict=True)))
+    return sums, counts
 
 
-def _sums(numbers: Array) -> Array:
+def _added(sums: Array, numbers: Array) -> Array:
+    """Add a block to the sums, the numbers and the gaps of the columns' values."""
     gaps = np.isnan(numbers).sum(axis=0)
-    return np.array([np.nansum(numbers, axis=0, dtype=float), len(numbers) - gaps, gaps])
+    # Going on from the total rounds as one sum of all the rows does. Checkpoints are found by the filled-in values.
+    terms = np.vstack([sums[0], numbers]) if sums[0].any() else numbers
+    return np.array([np.nansum(terms, axis=0, dtype=float), sums[1] + len(numbers) - gaps, sums[2] + gaps])
 
 
 def _filled(coding: Coding, sums: Array) -> Coding:
@@ -128,12 +170,21 @@ def _head(frame: Any) -> pd.DataFrame:
 
 
 def matrix_coding(X: Array) -> Coding:
-    """The same for an array, which may have gaps."""
-    return _filled(Coding([Column("X", "vector", X.shape[1])], "mean"), _sums(np.where(np.isinf(X), 0, X)))
+    """Return the learned kernel's coding of an array, which may have gaps."""
+    sums = np.zeros((3, X.shape[1]))
+    for rows in row_slices(len(X), 8 * X.shape[1]):
+        sums = _added(sums, np.where(np.isinf(X[rows]), 0, X[rows]))
+    return _filled(Coding([Column("X", "vector", X.shape[1])], "mean"), sums)
 
 
 def _on_block(numbers: Matrix, coding: Coding) -> Array:
     return dense(coding.encode(as_float(dense(numbers)), []))
+
+
+def coded_matrix(X: Array | ConvertedRows, coding: Coding, most_bytes: float) -> Array | ConvertedRows:
+    """Return the features of a dense matrix, as ``coded_frame`` does those of a frame."""
+    coded = ConvertedRows(X, partial(_on_block, coding=coding), len(coding.one_hot()))
+    return coded.load() if len(X) * coding.row_bytes <= most_bytes else coded
 
 
 def coded_input(stored: dict[str, Any], X: Any) -> tuple[Any, Convert]:
@@ -146,7 +197,7 @@ def coded_input(stored: dict[str, Any], X: Any) -> tuple[Any, Convert]:
     coding, width = replace(coding, missing="error") if coding.missing == "drop" else coding, coding.numeric_width
     convert, names = partial(densely_encoded, coding=coding), [column.name for column in coding.columns]
     if isinstance(X, pd.DataFrame):
-        return encoded(X, coding), convert
+        return coded_frame(X, coding, BLOCK_BYTES), convert
     if named.is_dask_frame(X) and X.ndim == 2:
         convert(X._meta)
         return X, convert
@@ -157,12 +208,16 @@ def coded_input(stored: dict[str, Any], X: Any) -> tuple[Any, Convert]:
         raise InputError(
             f"This model takes a data frame with the columns {names}; got an array of shape {np.shape(X)}."
         )
-    X = X if is_lazy(X) else check_array(X, accept_sparse="csr", ensure_all_finite=False)
-    if is_lazy(X) and (coding.flags or coding.cycles):
-        X, encode = dask_rows(X), partial(_on_block, coding=coding)
-        return X.map_blocks(encode, chunks=(X.chunks[0], (len(coding.one_hot()),)), meta=np.empty((0, 0))), convert
-    if sparse.issparse(X) and (coding.flags or coding.cycles):
-        X = X.astype(float)  # a copy, which is filled in
-        return coding.encode(X, []), convert
-    plain = isinstance(X, np.ndarray) or sparse.issparse(X) and not coding.means
-    return coding.encode(X, []) if plain else X, convert
+    derives = bool(coding.flags or coding.cycles)
+    if is_lazy(X):
+        if derives:
+            X, encode = dask_rows(X), partial(_on_block, coding=coding)
+            X = X.map_blocks(encode, chunks=(X.chunks[0], (len(coding.one_hot()),)), meta=np.empty((0, 0)))
+        return X, convert
+    if not isinstance(X, ConvertedRows):
+        X = check_array(X, accept_sparse="csr", ensure_all_finite=False)
+    if not sparse.issparse(X):
+        return coded_matrix(X, coding, BLOCK_BYTES), convert
+    if derives:
+        X = coding.encode(X.astype(float), [])  # a copy, which is filled in
+    return X, convert
