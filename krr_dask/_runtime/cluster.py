@@ -25,6 +25,7 @@ from krr_dask._data.arrays import GraphBlock
 from krr_dask._data.location import Location
 from krr_dask._data.rows import Block
 from krr_dask._linalg.threads import serial_blas
+from krr_dask._runtime.restrictions import caller_places_tasks
 from krr_dask._runtime.runner import Runner
 from krr_dask._runtime.watch import Watch
 from krr_dask._tiles.base import spans
@@ -133,6 +134,11 @@ class ClusterRunner(Runner):
     remote = True
 
     def __init__(self, client: Any, wait: float, local_threads: int) -> None:
+        if client.asynchronous:
+            raise ClusterError(
+                "The active Dask client is asynchronous, and this call would block its event loop. Use a Client "
+                "without asynchronous=True, or call from a thread: await asyncio.to_thread(model.fit, X, y)."
+            )
         self._client, self._wait, self._local = client, wait, Runner(local_threads)
         self._probes: dict[Location, Location] = {}
         self._watch, self._result_bytes = Watch(client, wait), math.inf
@@ -218,7 +224,7 @@ class ClusterRunner(Runner):
         def again(arguments: tuple) -> Any:
             return self._send(function, [arguments])[0]
 
-        seats = itertools.cycle(self._watch.seats if spread else ())
+        seats = itertools.cycle(self._watch.seats if spread and not caller_places_tasks() else ())
         futures = [future for batch in _batches(tasks) for future in self._send(function, batch, seats)]
         return [_Submitted(future, functools.partial(again, own)) for future, own in zip(futures, tasks, strict=True)]
 

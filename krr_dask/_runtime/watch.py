@@ -3,17 +3,19 @@
 import time
 from typing import Any
 
+from krr_dask._runtime.restrictions import Restrictions
 from krr_dask.errors import ClusterError
 
 #: A worker that has sent no heartbeat for this long does not count as working.
 _SILENT_SECONDS = 15.0
 _SILENT = "not answering"
+_EXCLUDED = "ruled out by dask.annotate"
 #: Stands for the memory of a worker that has no limit.
 _AMPLE_BYTES = 1e12
 
 
 class Watch:
-    """The sizes are those of the last survey that found a working worker."""
+    """The sizes are those of the last survey that found a working worker, among those that tasks may run on."""
 
     def __init__(self, client: Any, wait: float) -> None:
         self._client, self._wait = client, wait
@@ -23,6 +25,8 @@ class Watch:
         self._beat = (-1.0, 0.0)
         self._states: dict[str, str] = {}
         self._busy: set[str] = set()
+        self._restrictions = Restrictions.current()
+        self._excluded: list[str] = []
 
     def _ask(self, question: str, **arguments: Any) -> Any:
         try:
@@ -39,6 +43,9 @@ class Watch:
     def survey(self) -> bool:
         """Whether any worker can take tasks."""
         workers = self._ask("identity", n_workers=-1)["workers"]
+        self._excluded = [address for address in workers if not self._restrictions.admits(address, workers[address])]
+        for address in self._excluded:
+            del workers[address]
         # Heartbeats carry the scheduler's clock, so compare them with each other unless they stand still.
         beat, now = max((worker["last_seen"] for worker in workers.values()), default=0.0), time.monotonic()
         if beat != self._beat[0]:
@@ -77,7 +84,8 @@ class Watch:
 
     def give_up_after(self, since: float, problem: str) -> None:
         if time.monotonic() - since > self._wait:
-            stuck = "; ".join(f"{address} is {state}" for address, state in self._states.items() if state != "running")
+            states = self._states | dict.fromkeys(self._excluded, _EXCLUDED)
+            stuck = "; ".join(f"{address} is {state}" for address, state in states.items() if state != "running")
             raise ClusterError(
                 f"{problem} for {self._wait:g} s{f' ({stuck})' if stuck else ''}. Start workers, give paused ones "
                 "more memory, or wait longer (cluster.wait in a job, the Dask setting krr-dask.wait in Python)."
