@@ -1,7 +1,7 @@
 """The commands' results on standard output. Users' text is never read as markup."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
@@ -15,7 +15,7 @@ from krr_dask._runtime.progress import duration_text
 if TYPE_CHECKING:
     from krr_dask._jobs.curve.record import Curve
     from krr_dask._jobs.planning import Forecast
-    from krr_dask._jobs.report.summary import Summary
+    from krr_dask._jobs.report.summary import NewRows, Summary
     from krr_dask._storage.manifest import Manifest
 
 
@@ -32,31 +32,78 @@ def _print_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     say("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
-def _scores(summary: "Summary") -> str:
-    return ", ".join(f"{name} {value:.4g}" for name, value in summary.scores.items())
+def _scores(scores: Mapping[str, float | None]) -> str:
+    return ", ".join(f"{name} {value:.4g}" for name, value in scores.items() if value is not None)
+
+
+def _test_sets(summaries: Sequence["Summary"]) -> list[str]:
+    """Number each job's test rows. Jobs of earlier releases kept no digest of them, and count as apart."""
+    numbers: dict[object, int] = {}
+    labels = []
+    for summary in summaries:
+        if summary.scores:
+            number = numbers.setdefault(summary.test_rows or tuple(summary.job.values()), len(numbers) + 1)
+            labels.append(f"set {number}")
+        else:
+            labels.append("")
+    return labels
+
+
+def _print_batch(outcomes: list[Outcome]) -> None:
+    summaries = [outcome.metrics for outcome in outcomes if outcome.metrics]
+    columns = {
+        "solver": [summary.solver for summary in summaries],
+        "fit": [duration_text(summary.fit_seconds) for summary in summaries],
+        "test": [_scores(summary.scores) for summary in summaries],
+    }
+    if any(summary.new_rows for summary in summaries):
+        columns["without repeats"] = [
+            _scores(summary.new_rows.test if summary.new_rows else {}) for summary in summaries
+        ]
+    test_sets = _test_sets(summaries)
+    rows_differ = len(set(test_sets) - {""}) > 1
+    if rows_differ:
+        columns["test rows"] = test_sets
+    finished, rows = zip(*columns.values(), strict=True), []
+    for outcome in outcomes:
+        figures = next(finished) if outcome.metrics else [""] * len(columns)
+        rows.append([outcome.name, str(outcome.status), *figures, outcome.summary])
+    _print_table(["job", "status", *columns, "outcome"], rows)
+    if rows_differ:
+        say("Compare scores only between jobs that have the same set of test rows.")
+
+
+def _score_lines(title: str, scored: "Summary | NewRows") -> Iterator[str]:
+    if scored.scores:
+        yield f"{title}: {_scores(scored.scores)}"
+    for name, scores in scored.baselines.items():
+        yield f"A {name} model: {_scores(scores)}"
+
+
+def _print_job(outcome: Outcome, summary: "Summary") -> None:
+    from krr_dask._jobs.report.verdicts import tie_remark
+
+    steps = "1 iteration" if summary.iterations == 1 else f"{summary.iterations} iterations"
+    say(
+        f"{outcome.summary.capitalize()}: {summary.solver} on {summary.n_train:,} rows in "
+        f"{duration_text(summary.fit_seconds)}, {steps}, residual {summary.residual or 0:.1e}."
+    )
+    if summary.runs > 1:
+        say(f"The whole job took {duration_text(summary.total_seconds)}. Both times add up its {summary.runs} runs.")
+    say(*_score_lines("Test", summary))
+    if tie := tie_remark(summary.comparison):
+        say(tie)
+    if summary.new_rows:
+        title = f"The {summary.new_rows.n_test:,} of {summary.n_test:,} test rows that repeat no training row"
+        say(*_score_lines(title, summary.new_rows))
+    say(f"Results are in {outcome.output}; open report.html there.")
 
 
 def print_outcomes(outcomes: list[Outcome]) -> None:
     if len(outcomes) > 1:
-        rows = []
-        for outcome in outcomes:
-            fit = outcome.metrics
-            figures = [fit.solver, duration_text(fit.fit_seconds), _scores(fit)] if fit else ["", "", ""]
-            rows.append([outcome.name, str(outcome.status), *figures, outcome.summary])
-        _print_table(["job", "status", "solver", "fit", "test", "outcome"], rows)
-    elif fit := outcomes[0].metrics:
-        say(
-            f"{outcomes[0].summary.capitalize()}: {fit.solver} on {fit.n_train:,} rows in "
-            f"{duration_text(fit.fit_seconds)}, "
-            f"{fit.iterations} iteration{'s' * (fit.iterations != 1)}, residual {fit.residual or 0:.1e}."
-        )
-        if scores := _scores(fit):
-            say(f"Test: {scores}")
-        for name, own in fit.baselines.items():
-            say(
-                f"A {name} model: " + ", ".join(f"{key} {value:.4g}" for key, value in own.items() if value is not None)
-            )
-        say(f"Results are in {outcomes[0].output}; open report.html there.")
+        _print_batch(outcomes)
+    elif outcomes[0].metrics:
+        _print_job(outcomes[0], outcomes[0].metrics)
 
 
 def print_curve(curve: "Curve", folder: object) -> None:
@@ -150,6 +197,7 @@ def print_manifest(manifest: "Manifest", as_json: bool) -> None:
         "summation": facts.tree_check and facts.tree_check.text,
         "tuned by": facts.tuning and facts.tuning.cv,
         "interval": interface.interval and f"{interface.interval.level:g}",
+        "interval width": interface.scaled_interval and "follows the standard deviation",
     }
     rows |= {"format": f"{manifest.format}, written by krr_dask {manifest.written_by}"}
     _print_table(["", ""], ([name, _value(value)] for name, value in rows.items() if value is not None))

@@ -2,10 +2,9 @@
 
 import dataclasses
 import logging
-import time
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from krr_dask._formats.identity import DATA_KEYS, counted_keys, kernel_identity,
 from krr_dask._jobs import planning
 from krr_dask._jobs.config.idle import warn_of_idle_keys
 from krr_dask._jobs.config.job import Job
+from krr_dask._jobs.fitted import keep_fit, kept_fit
 from krr_dask._jobs.ingest.dataset import Dataset, make_dataset
 from krr_dask._jobs.ingest.readers import Readers
 from krr_dask._jobs.ingest.reading import ingest
@@ -23,21 +23,23 @@ from krr_dask._jobs.ingest.source import Source
 from krr_dask._jobs.ingest.staying import beside_readers
 from krr_dask._jobs.lease import Lease
 from krr_dask._jobs.outputs import finished, require_room
-from krr_dask._jobs.report.evaluate import Evaluation
-from krr_dask._jobs.report.explanation import Explanation, explained
+from krr_dask._jobs.report.baselines import Baselines, fit_baselines
+from krr_dask._jobs.report.evaluate import Evaluation, learned_interval
+from krr_dask._jobs.report.explanation import Explanation, explained, training_sample
 from krr_dask._jobs.report.maps import Maps, make_maps
-from krr_dask._jobs.report.metrics import conformal_margins
 from krr_dask._jobs.report.page import render_report
 from krr_dask._jobs.report.summary import FORMAT as SUMMARY_FORMAT
 from krr_dask._jobs.report.summary import PlanSummary, Summary, write_summary
+from krr_dask._jobs.timing import Stopwatch, Times
 from krr_dask._model.model import Model
 from krr_dask._runtime.budget import PROCESS_BYTES
 from krr_dask._runtime.context import Context, digest
 from krr_dask._runtime.opening import open_context
 from krr_dask._runtime.progress import Progress
+from krr_dask._runtime.stages import once
 from krr_dask._settings import Settings
 from krr_dask._solvers.method import Plan
-from krr_dask._storage.manifest import Interface, Interval
+from krr_dask._storage.manifest import Interface
 from krr_dask._storage.model_settings import describe_settings
 from krr_dask._storage.model_store import save_model
 from krr_dask._tables.cells import note
@@ -45,6 +47,7 @@ from krr_dask._tables.writers import fits_one_file, write_tables
 from krr_dask._training.fit import fit
 from krr_dask._training.problem import Data, begun
 from krr_dask._tuning.search import tune
+from krr_dask._types import State
 from krr_dask._version import __version__
 
 #: Of the blocks in a work folder.
@@ -169,12 +172,8 @@ def _estimator(settings: Settings) -> Any:
     return "KernelRidge" if settings.is_ridge and not settings.classifies else kind
 
 
-def _interval(level: float | None, model: Model, evaluation: Evaluation | None) -> Interval | None:
-    margins = evaluation.margins if evaluation else conformal_margins(model, None, level)
-    return None if margins is None or level is None else Interval(level=level, margin=margins[2].tolist())
-
-
-def _interface(job: Job, dataset: Dataset, interval: Interval | None, identity: dict[str, str]) -> Interface:
+def _interface(job: Job, dataset: Dataset, identity: dict[str, str]) -> Interface:
+    """Describe the model's input and output, as yet without intervals."""
     columns = dataset.coding.columns
     return Interface(
         estimator=_estimator(job.settings),
@@ -183,7 +182,7 @@ def _interface(job: Job, dataset: Dataset, interval: Interval | None, identity: 
         feature_names=None if any(c.kind == "vector" for c in columns) else [c.name for c in columns],
         coding=dataset.coding.to_json(),
         targets=dataset.targets,
-        interval=interval,
+        interval=None,
         job=identity,
     )
 
@@ -193,22 +192,48 @@ class _Result:
     dataset: Dataset
     plan: Plan
     model: Model
-    fit_seconds: float
     evaluation: Evaluation | None
     maps: Maps | None
     explanation: Explanation
     interface: Interface
 
 
-def _fit_and_test(context: Context, job: Job, dataset: Dataset, plan: Plan, identity: dict[str, str]) -> _Result:
-    started = time.monotonic()
-    model = train_model(context, job, dataset.train, plan)
-    seconds = time.monotonic() - started
-    evaluation = Evaluation(context, model, dataset, job.keys.interval) if dataset.test else None
+def _fitted_model(
+    context: Context, job: Job, dataset: Dataset, plan: Plan, interface: Interface, watch: Stopwatch, notes: list[str]
+) -> Model:
+    model = kept_fit(context)
+    if model is None:
+        earlier_notes = len(notes)
+        with watch.fitting():
+            model = train_model(context, job, dataset.train, plan)
+        keep_fit(context, model, interface.to_json(), notes[earlier_notes:])
+    return model
+
+
+def _maps(context: Context, model: Model, dataset: Dataset) -> Maps | None:
+    def made(inner: Context) -> State:
+        maps = make_maps(inner, model, dataset)
+        return {} if maps is None else maps.to_state()
+
+    state = context.once("maps", made)
+    return Maps.from_state(state) if state else None
+
+
+def _tested(context: Context, job: Job, dataset: Dataset, plan: Plan, model: Model, interface: Interface) -> _Result:
+    sample, evaluation = cache(partial(training_sample, context, model, dataset)), None
+    intervals: dict[str, Any] = {"interval": learned_interval(model, job.keys.interval)}
+    if dataset.test:
+        with context.progress.stage("baselines"):
+            baselines = once(context, "baselines", Baselines, lambda _: fit_baselines(model, sample()))
+        evaluation = Evaluation(context, model, dataset, baselines, job.keys.interval)
+        intervals["interval"] = evaluation.interval
+        if evaluation.scaled_interval is not None:
+            intervals["scaled_interval"] = evaluation.scaled_interval
     with context.progress.stage("report"):
-        maps, explanation = make_maps(context, model, dataset), explained(context, model, dataset)
-    interface = _interface(job, dataset, _interval(job.keys.interval, model, evaluation), identity)
-    return _Result(dataset, plan, model, seconds, evaluation, maps, explanation, interface)
+        maps = _maps(context, model, dataset)
+        state = context.once("explanation", lambda inner: explained(inner, model, dataset, sample()).to_state())
+    explanation = Explanation.from_state(state)
+    return _Result(dataset, plan, model, evaluation, maps, explanation, interface.model_copy(update=intervals))
 
 
 def _write_model_and_predictions(context: Context, output: Location, result: _Result, lease: Lease) -> None:
@@ -226,7 +251,18 @@ def _write_model_and_predictions(context: Context, output: Location, result: _Re
             write_tables(output / "predictions.parquet", "parquet", tables, draft, context.budget.driver)
 
 
-def _summary(progress: Progress, result: _Result, seconds: float, notes: list[str]) -> Summary:
+def _test_values(evaluation: Evaluation | None) -> dict[str, Any]:
+    if evaluation is None:
+        return {"baselines": {}}
+    return vars(evaluation.scores) | {
+        "baseline_rows": evaluation.baselines.rows,
+        "test_rows": evaluation.digest,
+        "repeated_test_rows": evaluation.repeats,
+        "new_rows": evaluation.new_rows,
+    }
+
+
+def _summary(progress: Progress, result: _Result, times: Times, notes: list[str]) -> Summary:
     model, dataset, plan = result.model, result.dataset, result.plan.cost
     values = model.facts.model_dump(exclude_unset=True) | {
         "format": SUMMARY_FORMAT,
@@ -243,6 +279,7 @@ def _summary(progress: Progress, result: _Result, seconds: float, notes: list[st
         "dropped_rows": dataset.counts["dropped"],
         "filled_rows": dataset.counts["filled"],
         "interval": result.interface.interval,
+        "scaled_interval": result.interface.scaled_interval,
         "plan": PlanSummary(
             memory=plan.memory,
             worker_memory=plan.worker_memory,
@@ -250,14 +287,10 @@ def _summary(progress: Progress, result: _Result, seconds: float, notes: list[st
             passes=round(plan.passes),
             seconds=plan.seconds,
         ),
-        "fit_seconds": result.fit_seconds,
-        "total_seconds": seconds,
-        "stage_seconds": dict(progress.seconds),
         "notes": notes,
-        "baselines": result.explanation.baselines,
         "importances": result.explanation.importances,
     }
-    return Summary.model_validate(plain(values | ({"test": result.evaluation.metrics} if result.evaluation else {})))
+    return Summary.model_validate(plain(values | times.to_json() | _test_values(result.evaluation)))
 
 
 def _write_records(job: Job, result: _Result, summary: Summary) -> None:
@@ -270,8 +303,10 @@ def _write_records(job: Job, result: _Result, summary: Summary) -> None:
 
 def run_job(job: Job, inputs: Inputs, lease: Lease, shared: Location, shares_tiles: bool, notes: list[str]) -> Summary:
     """Fit, test and publish. Parsed data goes under ``shared``; ``notes`` gathers the warnings meanwhile."""
-    identity, started = job_identity(job, inputs), time.monotonic()
+    identity = job_identity(job, inputs)
     with open_context(job.settings.memory_limit, PROCESS_BYTES) as base, ExitStack() as stack:
+        times_file = shared / f"data-{inputs.content()}" / f"times-{digest(identity, job.output.name)}.json"
+        watch = Stopwatch(times_file, base.progress)
         base.runner.require(shared)
         base.runner.require(job.work)
         dataset, sizes, reader_bytes = read_dataset(base, job, inputs, shared)
@@ -280,8 +315,11 @@ def run_job(job: Job, inputs: Inputs, lease: Lease, shared: Location, shares_til
         plan, folder = _plan_and_folder(job, identity, dataset.train, plans, sizes)
         base = dataclasses.replace(base, shared_tiles=shared / f"tiles-{inputs.content()}" if shares_tiles else None)
         with base.checkpointed(folder, keep=True) as context:
-            result = _fit_and_test(context, job, dataset, plan, identity)
+            interface = _interface(job, dataset, identity)
+            model = _fitted_model(context, job, dataset, plan, interface, watch, notes)
+            result = _tested(context, job, dataset, plan, model, interface)
             _write_model_and_predictions(context, job.output, result, lease)
-        summary = _summary(base.progress, result, time.monotonic() - started, notes)
+        summary = _summary(base.progress, result, watch.times(), notes)
         _write_records(job, result, summary)
+        watch.discard()
     return summary

@@ -92,7 +92,7 @@ class Context:
 
     @contextmanager
     def _journaled(self, folder: Location) -> Iterator["Context"]:
-        journal = Journal(folder / "checkpoints")
+        journal = Journal(folder / "checkpoints", self.progress.on_checkpoint)
         try:
             yield dataclasses.replace(self, scratch=folder, journal=journal, scope="")
         except BaseException:

@@ -18,8 +18,8 @@ class Journal:
     Recorded states must not be changed afterwards: they are written later, perhaps by an interrupt.
     """
 
-    def __init__(self, folder: Location | None) -> None:
-        self._folder = folder
+    def __init__(self, folder: Location | None, on_flush: Callable[[], None] | None = None) -> None:
+        self._folder, self._on_flush = folder, on_flush
         self._pending: dict[str, State] = {}
         self._generations: dict[str, list[int]] = {}
         self._due = time.monotonic() + 1
@@ -77,6 +77,8 @@ class Journal:
             del self._pending[name]
             while len(kept) > 2:
                 self._file(name, kept.pop(0)).remove()
+        if self._on_flush is not None:
+            self._on_flush()
         cost = time.monotonic() - started
         self.seconds += cost
         # Every second while that is nearly free, every eight at most, and never above 4% of the time.

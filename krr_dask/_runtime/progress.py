@@ -35,6 +35,8 @@ class Progress:
         self.resumed_from = 0
         #: Shows updates in place of the log: their text, and the share that is done if it is known.
         self.bar: Callable[[str, float | None], None] | None = None
+        #: Called whenever checkpoints have been written.
+        self.on_checkpoint: Callable[[], None] | None = None
         self._stack: list[str] = []
         self._switched = self._shown = time.monotonic()
         self._first: tuple[float, float] | None = None
@@ -44,6 +46,13 @@ class Progress:
         if self._stack:
             self.seconds[self._stack[-1]] += now - self._switched
         self._switched, self._first = now, None
+
+    def seconds_so_far(self) -> dict[str, float]:
+        """Return the seconds by stage, with those of the stage that is under way."""
+        seconds = self.seconds.copy()
+        if self._stack:
+            seconds[self._stack[-1]] += time.monotonic() - self._switched
+        return dict(seconds)
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:

@@ -21,6 +21,19 @@ class Interval(JsonRecord):
     margin: list[Number]
 
 
+#: Exact deviations, or those that condition each place on its neighbours and on one row for each farther box.
+DeviationMethod = Literal["exact", "neighbors"]
+
+
+class ScaledInterval(JsonRecord):
+    """Half widths at the level of the ``Interval``, in units of the deviation of a new observation."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    deviations: DeviationMethod
+    margin: list[Number]
+
+
 class Interface(JsonRecord):
     """How input becomes features and values become predictions. An unknown key could change the answer."""
 
@@ -42,6 +55,8 @@ class Interface(JsonRecord):
     coding: dict[str, Any] | None = None
     targets: list[str] | None = None
     interval: Interval | None = None
+    #: It is written only where there is one, since earlier releases refuse a model that has this key.
+    scaled_interval: ScaledInterval | None = None
     job: dict[str, str] | None = None
 
 

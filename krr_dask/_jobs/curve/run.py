@@ -12,13 +12,16 @@ from krr_dask._jobs.curve.nesting import resolved_sizes
 from krr_dask._jobs.curve.page import as_csv, as_page
 from krr_dask._jobs.curve.points import Fitting
 from krr_dask._jobs.curve.record import FORMAT, Curve, read_curve, write_curve
+from krr_dask._jobs.ingest.dataset import Dataset
 from krr_dask._jobs.ingest.staying import beside_readers
 from krr_dask._jobs.lease import Lease
 from krr_dask._jobs.outcome import noted
+from krr_dask._jobs.report.repeats import count_repeats, find_repeats, hash_rows, repeats_text
 from krr_dask._jobs.run import Inputs, job_identity, read_dataset
 from krr_dask._runtime.budget import PROCESS_BYTES
-from krr_dask._runtime.context import digest, full_disk_explained
+from krr_dask._runtime.context import Context, digest, full_disk_explained
 from krr_dask._runtime.opening import open_context
+from krr_dask._tables.cells import note
 from krr_dask._version import __version__
 from krr_dask.errors import InputError
 
@@ -61,6 +64,17 @@ def _separately(fitting: Fitting, curve: Curve, sizes: list[int], notes: list[st
     return curve
 
 
+def _warn_of_repeats(context: Context, dataset: Dataset, folder: Location) -> None:
+    assert dataset.test is not None
+    with context.checkpointed(folder, keep=True) as inner:
+        repeats = count_repeats(find_repeats(inner, dataset.train.rows, hash_rows(inner, dataset.test, "test-keys")))
+    if repeats:
+        note(
+            f"{repeats_text(repeats, dataset.test.count)} A larger set holds more of them, so the curve may fall "
+            "faster than it would on new rows."
+        )
+
+
 def _made(
     inputs: Inputs,
     model: Location,
@@ -79,6 +93,7 @@ def _made(
             stack.enter_context(beside_readers(base, reader_bytes)),
         )
         fitting = Fitting(context, job, inputs.train, dataset, job_identity(job, inputs))
+        _warn_of_repeats(context, dataset, job.work / f"data-{identity['data']}" / f"repeats-{digest(identity)}")
         curve = Curve(
             format=FORMAT,
             version=__version__,

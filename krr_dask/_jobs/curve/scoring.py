@@ -57,11 +57,8 @@ def scores_of(context: Context, models: list[Model], dataset: Dataset) -> list[d
     found = []
     with context.progress.stage("metrics"):
         for number, model in enumerate(models):
-            if len((sample := metrics.take_sample(scored(number), dataset.test.count)).w) == 0:
+            sample = metrics.take_sample(scored(number), dataset.test.count)
+            if len(sample) == 0:
                 raise InputError("No test row has weight, so there is no error to draw. Check data.weight.")
-            if model.classes is None:
-                own = metrics.regression_metrics(model, scored(number), sample, None, dataset.targets)
-            else:
-                own = metrics.classification_metrics(model, scored(number), sample)
-            found.append({name: value for name, value in own.items() if isinstance(value, float)})
+            found.append(metrics.single_scores(metrics.model_metrics(model, scored(number), sample, dataset.targets)))
     return found

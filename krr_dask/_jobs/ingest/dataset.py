@@ -65,6 +65,8 @@ class Dataset:
     coding: Coding
     targets: list[str]
     counts: dict[str, int]
+    #: Whether the blocks' keys are groups.
+    grouped: bool = False
 
 
 def _typed_labels(labels: list[str]) -> Array:
@@ -182,6 +184,5 @@ def make_dataset(
     assert train_rows is not None
     targets = _target_names(train.layout.targets)
     groups = list(coding.groups().values()) if learned else None
-    return Dataset(
-        Data(train_rows, classes, coding.one_hot(), coding.features_of, groups), test_rows, coding, targets, counts
-    )
+    data = Data(train_rows, classes, coding.one_hot(), coding.features_of, groups)
+    return Dataset(data, test_rows, coding, targets, counts, grouped=split.kind == "group")

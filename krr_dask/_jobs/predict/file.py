@@ -15,6 +15,7 @@ from krr_dask._data.location import Location
 from krr_dask._data.sizes import size_text
 from krr_dask._formats.identity import TEXT_KEYS, counted
 from krr_dask._jobs.lease import Lease
+from krr_dask._jobs.predict.deviations import ScaledPredictor, with_scaled_intervals
 from krr_dask._jobs.predict.matching import match_columns, named_coding
 from krr_dask._jobs.predict.reading import Reader, in_sections
 from krr_dask._jobs.predict.spool import Spool, check_copied, prediction_columns
@@ -23,7 +24,7 @@ from krr_dask._model.spread import Spread
 from krr_dask._runtime.budget import PROCESS_BYTES, Budget
 from krr_dask._runtime.context import Context, digest
 from krr_dask._runtime.opening import open_context
-from krr_dask._storage.manifest import Interface, Manifest
+from krr_dask._storage.manifest import Interface, Manifest, read_manifest
 from krr_dask._storage.model_reading import coefficient_bytes, open_model
 from krr_dask._tables.dialect import Dialect
 from krr_dask._tables.grid import GridFile, xarray_for
@@ -53,7 +54,8 @@ class _Prediction:
         table.require(self.names)
         outputs = len(predictor.model.intercept)
         self._targets = interface.targets or [str(number) for number in range(outputs)]
-        self._margin = None if interface.interval is None else np.array(interface.interval.margin, float)
+        interval = interface.scaled_interval if isinstance(predictor, ScaledPredictor) else interface.interval
+        self._margin = None if interval is None else np.array(interval.margin, float)
         columns = self._columns(np.empty((0, predictor.width)))
         check_copied(self.keep, columns)
         self._shape = table.row_count() or 1, len(columns) + len(self.keep)
@@ -124,10 +126,14 @@ def _open_model(
     budget: Budget, spare: float, location: Location, trust: bool, with_std: bool, noise: bool
 ) -> tuple[Predictor, Manifest]:
     hold = min(spare / 4, budget.worker / 2) if budget.workers else spare / 2
-    model, manifest = open_model(location, trust, hold, with_std)
-    left = replace(budget, reserved=budget.limit - spare)
-    predictor = Predictor.of(model, with_std, left, noise or model.trend is not None)
-    return replace(predictor, spread=Spread.of(model) if manifest.interface.interval else None), manifest
+    is_scaled = read_manifest(location).interface.scaled_interval is not None
+    model, manifest = open_model(location, trust, hold, with_std or is_scaled)
+    interface, left = manifest.interface, replace(budget, reserved=budget.limit - spare)
+    kriging = noise or model.trend is not None
+    predictor = Predictor.of(model, with_std, left, kriging)
+    if interface.scaled_interval is not None:
+        return with_scaled_intervals(predictor, interface.scaled_interval.deviations, left, kriging), manifest
+    return replace(predictor, spread=Spread.of(model) if interface.interval else None), manifest
 
 
 def _open_table(
@@ -192,6 +198,8 @@ def predict_file(
             "noise" if noise else with_std,
             text_format,
         )
+        if isinstance(predictor, ScaledPredictor):  # a run with less memory spools fewer columns
+            key = digest(key, "scaled")
         with _work_beside(output, key) as (lease, folder), base.checkpointed(folder, keep=True) as context:
             spool = prediction.spooled(context, spare / 2)
             lease.confirm()

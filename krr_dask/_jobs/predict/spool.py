@@ -57,9 +57,11 @@ def _predict(predictor: Predictor, X: Matrix) -> Array:
 
 
 class Spool:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        state = context.load("predictions")
+    """Values and a table for each row. The ``name`` is its folder's and its checkpoint's; time goes to ``stage``."""
+
+    def __init__(self, context: Context, name: str = "predictions", stage: str = "prediction") -> None:
+        self._context, self._name, self._stage = context, name, stage
+        state = context.load(name)
         self.done = Checkpoint.from_state(state) if state else Checkpoint()
         try:
             deque(self, maxlen=0)
@@ -68,7 +70,7 @@ class Spool:
         self._inherited = self.done.files
 
     def _file(self, number: int) -> Any:
-        return self._context.scratch / f"predictions/{number:08d}.npz"
+        return self._context.scratch / f"{self._name}/{number:08d}.npz"
 
     def __iter__(self) -> Iterator[tuple[Array, Any]]:
         for number in range(self.done.files):
@@ -79,7 +81,7 @@ class Spool:
         joined = pa.concat_tables(tables, promote_options="permissive")
         self._file(self.done.files).write_arrays({"values": np.concatenate(values), "table": pack_table(joined)})
         self.done = Checkpoint(self.done.files + 1, self.done.rows + len(joined), reading)
-        self._context.record("predictions", self.done.to_state())
+        self._context.record(self._name, self.done.to_state())
 
     def fill(self, predictor: Predictor, items: Callable[[Checkpoint], Iterator[Item]], total: int) -> None:
         """``items`` yields the rows that follow a checkpoint. Each item should be about one task's work."""
@@ -96,7 +98,7 @@ class Spool:
     def extend(self, results: Iterator[Predicted], total: int) -> None:
         """Keep the predictions of the rows that follow ``done``."""
         context = self._context
-        with context.progress.stage("prediction"):
+        with context.progress.stage(self._stage):
             context.progress.resumed(self._inherited * (self.done.rows < total), "block")
             self._inherited = 0
             values, tables, size, due = list[Array](), list[Any](), 0, time.monotonic() + _FILE_SECONDS

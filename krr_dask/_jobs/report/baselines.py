@@ -1,54 +1,121 @@
-"""What a constant and a linear model score, so that a model's own score means something."""
+"""A constant and a linear model, whose scores on the test rows give a model's own score its meaning."""
 
 import warnings
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
-from sklearn import metrics
-from sklearn.dummy import DummyClassifier, DummyRegressor
+from scipy.special import softmax
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.preprocessing import StandardScaler
 
 from krr_dask._data.rows import Block
-from krr_dask._types import Array
+from krr_dask._model.model import Model
+from krr_dask._records import Record, stored
+from krr_dask._types import Array, Matrix
+from krr_dask.losses import Quantile
 
 _STEPS = 200
 #: With more coefficients than this, the linear model is left out.
 _MOST_COEFFICIENTS = 20_000
 
 
-def _regression(predicted: Array, test: Block) -> dict[str, float]:
-    scores = {"rmse": metrics.root_mean_squared_error, "r2": metrics.r2_score, "mae": metrics.mean_absolute_error}
-    return {name: float(score(test.y, predicted, sample_weight=test.w)) for name, score in scores.items()}
+@dataclass(frozen=True)
+class Baselines(Record):
+    """Both predict a column for each target, or a probability for each of the job's classes."""
+
+    #: The rows on which they were fitted. With none, there are no baselines.
+    rows: int = stored("rows")
+    constant: Array = stored("constant")
+    #: The linear model's, by feature and column. There are no columns if it is left out.
+    coefficients: Array = stored("coefficients")
+    intercept: Array = stored("intercept")
+    #: The features' means, which are taken off first to keep their digits.
+    origin: Array = stored("origin")
+    classifies: bool = stored("classifies")
+    converged: bool = stored("converged")
+
+    def linear(self, X: Matrix) -> Array:
+        """Return the linear model's predictions, or no columns if there is none."""
+        if self.intercept.size == 0:
+            return np.empty((X.shape[0], 0))
+        values = (X if sparse.issparse(X) else X - self.origin) @ self.coefficients + self.intercept
+        return softmax(values, axis=1) if self.classifies else values
+
+    def predictions(self, linear: Array) -> dict[str, Array]:
+        """Return each baseline's predictions by its name, given what ``linear`` made of the same rows."""
+        found = {}
+        if self.rows:
+            found["constant"] = np.broadcast_to(self.constant, (len(linear), len(self.constant)))
+        if self.intercept.size:
+            found["linear" if self.converged else "linear, not converged"] = linear
+        return found
 
 
-def _classification(classes: Array, chances: Array, test: Block) -> dict[str, float]:
-    """As in a job's metrics, a label that training never saw is always missed."""
-    given = (chances * (test.y == classes)).sum(axis=1)
-    return {
-        "accuracy": float(np.average(classes[chances.argmax(axis=1)] == test.y[:, 0], weights=test.w)),
-        "log_loss": float(np.average(-np.log(np.maximum(given, 1e-15)), weights=test.w)),
-    }
+def wanted_quantile(model: Model) -> float | None:
+    """Return the quantile that the model predicts, if it has that loss."""
+    loss = model.settings.make_loss()
+    return loss.quantile if isinstance(loss, Quantile) else None
 
 
-def baselines(train: Block, test: Block, classifies: bool) -> dict[str, dict[str, float]]:
-    """The linear model is ridge or logistic regression with a unit penalty, on standardised features."""
-    train, test = train.relevant(), test.relevant()
+def _quantiles(values: Array, weights: Array, level: float) -> Array:
+    order = np.argsort(values, axis=0)
+    below = (np.cumsum(weights[order], axis=0) < level * weights.sum()).sum(axis=0)
+    columns = np.arange(values.shape[1])
+    return values[order[np.minimum(below, len(values) - 1), columns], columns]
+
+
+def _constant(model: Model, train: Block) -> Array:
+    if model.classes is not None:
+        return np.bincount(train.y[:, 0].astype(np.intp), train.w, len(model.classes)) / train.w.sum()
+    quantile = wanted_quantile(model)
+    return np.average(train.y, axis=0, weights=train.w) if quantile is None else _quantiles(train.y, train.w, quantile)
+
+
+def _ridge(X: Matrix, train: Block, quantile: float | None) -> tuple[Array, Array]:
+    """For a quantile, the line is moved until that share of the targets lies below it."""
+    ridge = Ridge().fit(X, train.y, train.w / train.w.mean())
+    coefficients, intercept = np.atleast_2d(ridge.coef_).T, np.atleast_1d(ridge.intercept_)
+    if quantile is not None:
+        intercept = _quantiles(train.y - X @ coefficients, train.w, quantile)
+    return coefficients, intercept
+
+
+def _logistic(X: Matrix, train: Block, classes: int) -> tuple[Array, Array]:
+    """Return a softmax over all the classes, in which those that the sample lacks have no chance."""
+    fitted = LogisticRegression(max_iter=_STEPS).fit(X, train.y[:, 0].astype(np.intp), train.w / train.w.mean())
+    coefficients, intercept = np.zeros((X.shape[1], classes)), np.full(classes, -np.inf)
+    intercept[fitted.classes_] = 0
+    # Of two classes, only the second has coefficients.
+    columns = fitted.classes_[-len(fitted.coef_) :]
+    coefficients[:, columns], intercept[columns] = fitted.coef_.T, fitted.intercept_
+    return coefficients, intercept
+
+
+def fit_baselines(model: Model, train: Block) -> Baselines:
+    """Fit both to a sample of the training rows. If the sample has no features, only the constant is fitted.
+
+    The linear model is ridge or logistic regression with a unit penalty, on standardised features.
+    """
+    train, classifies, nothing = train.relevant(), model.classes is not None, np.zeros(0)
+    baselines = Baselines(0, nothing, nothing, nothing, nothing, classifies, converged=True)
     outputs = len(np.unique(train.y)) if classifies else train.y.shape[1]
-    if min(len(train), len(test)) < 2 or outputs <= classifies:
-        return {}
-    scaler, found = StandardScaler(with_mean=not sparse.issparse(train.X)).fit(train.X), {}
-    models = {"constant": DummyClassifier() if classifies else DummyRegressor()}
-    if outputs * train.X.shape[1] <= _MOST_COEFFICIENTS:
-        models["linear"] = LogisticRegression(max_iter=_STEPS) if classifies else Ridge()
-    seen, unseen = scaler.transform(train.X), scaler.transform(test.X)
-    for name, model in models.items():
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            model.fit(seen, train.y[:, 0] if classifies else train.y, train.w / train.w.mean())
-        name += ", not converged" * any(issubclass(own.category, ConvergenceWarning) for own in caught)
-        if classifies:
-            found[name] = _classification(model.classes_, model.predict_proba(unseen), test)
+    if len(train) < 2 or (classifies and outputs < 2):
+        return baselines
+    baselines = baselines.replace(rows=len(train), constant=_constant(model, train))
+    if not 0 < outputs * train.X.shape[1] <= _MOST_COEFFICIENTS:
+        return baselines
+    scaler = StandardScaler(with_mean=not sparse.issparse(train.X))
+    X = scaler.fit_transform(train.X)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        if model.classes is None:
+            coefficients, intercept = _ridge(X, train, wanted_quantile(model))
         else:
-            found[name] = _regression(model.predict(unseen), test)
-    return found
+            coefficients, intercept = _logistic(X, train, len(model.classes))
+    return baselines.replace(
+        coefficients=coefficients / scaler.scale_[:, None],
+        intercept=intercept,
+        origin=scaler.mean_,
+        converged=not any(issubclass(warning.category, ConvergenceWarning) for warning in caught),
+    )

@@ -1,111 +1,153 @@
-"""Predicting a job's test rows, scoring them, and calibrating intervals on them."""
+"""Scoring a job's model and its baselines on the test rows, and calibrating intervals on them."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from krr_dask._data.rows import Rows
-from krr_dask._jobs.ingest.dataset import Dataset, Part
-from krr_dask._jobs.predict.spool import Predicted, Spool, prediction_columns
-from krr_dask._jobs.report import metrics
+from krr_dask._formats.facts import plain
+from krr_dask._jobs.ingest.dataset import Dataset
+from krr_dask._jobs.predict.spool import prediction_columns
+from krr_dask._jobs.report.baselines import Baselines
+from krr_dask._jobs.report.comparison import baseline_scores, compare
+from krr_dask._jobs.report.intervals import Margins, calibration_warning, conformal_margins
+from krr_dask._jobs.report.metrics import Scored, model_metrics, single_scores, take_sample
+from krr_dask._jobs.report.repeats import repeats_text
+from krr_dask._jobs.report.summary import Comparison, NewRows
+from krr_dask._jobs.report.tested_rows import TestedRows
+from krr_dask._jobs.report.verdicts import shortfall_warning
 from krr_dask._model.model import Model
 from krr_dask._model.predict import Predictor
 from krr_dask._model.spread import Spread
 from krr_dask._runtime.context import Context
+from krr_dask._storage.manifest import Interval, ScaledInterval
 from krr_dask._tables.cells import note
 
-#: A few test rows in each block still take a reading of all of it.
-_MOST_BLOCKS = 16
-#: Blocks, each with the first and the end of the rows to take from it.
-Share = list[tuple[Part, int, int]]
+
+@dataclass(frozen=True)
+class Scores:
+    """The model's and the baselines' scores, all from one set of rows. They are empty if no row has weight."""
+
+    test: dict[str, Any] = field(default_factory=dict)
+    baselines: dict[str, dict[str, float]] = field(default_factory=dict)
+    comparison: dict[str, Comparison] = field(default_factory=dict)
 
 
-def _shares(rows: Rows, skip: int, most: int) -> Iterator[Share]:
-    """The rows from ``skip`` on, at most ``most`` for each task."""
-    share: Share = []
-    size = 0
-    for part, count in zip(rows.parts, np.diff(rows.offsets).tolist(), strict=True):
-        for start in range(max(skip - part.start, 0), count, most):
-            stop = min(start + most, count)
-            if size + stop - start > most or len(share) == _MOST_BLOCKS:
-                yield share
-                share, size = [], 0
-            share.append((part, start, stop))
-            size += stop - start
-    if share:
-        yield share
+def _has_intervals(model: Model, level: float | None) -> bool:
+    return level is not None and model.classes is None and model.settings.loss_traits.central
 
 
-def _predict_rows(predictor: Predictor, share: Share) -> Predicted:
-    """Targets and weights ride behind the identifiers, and are found by position."""
-    values, tables = [], []
-    for part, start, stop in share:
-        block, ids = part.with_ids()
-        block = block.take(slice(start, stop))
-        labels = [*block.y.T, block.w]
-        names = [*ids.column_names, *(f" {ids.num_columns + number}" for number in range(len(labels)))]
-        values.append(predictor(block.X))
-        # A slice would travel with all the rows that it was cut from.
-        tables.append(pa.table([*ids.take(np.arange(start, stop)).columns, *labels], names=names))
-    return np.concatenate(values), pa.concat_tables(tables, promote_options="permissive"), None
+def learned_interval(model: Model, level: float | None) -> Interval | None:
+    """Return a learned kernel's interval. It is in units of the spread, and comes from rows that the fit held out."""
+    spread = Spread.of(model)
+    if level is None or spread is None or not _has_intervals(model, level) or not spread.serves(level):
+        return None
+    return Interval(level=level, margin=spread.margin(level).tolist())
 
 
 class Evaluation:
-    def __init__(self, context: Context, model: Model, dataset: Dataset, level: float | None) -> None:
-        assert dataset.test is not None
-        self._dataset, self._spool = dataset, Spool(context)
-        self._predictor = Predictor(model, spread=Spread.of(model) if level else None)
-        shared = context.runner.share(self._predictor)
-        shares = _shares(dataset.test, self._spool.done.rows, self._predictor.task_rows())
-        self._spool.extend(context.runner.stream(_predict_rows, ((shared, own) for own in shares)), dataset.test.count)
+    def __init__(
+        self, context: Context, model: Model, dataset: Dataset, baselines: Baselines, level: float | None
+    ) -> None:
+        self._model, self.baselines, self._targets = model, baselines, dataset.targets
+        self._rows = TestedRows(context, model, dataset, baselines, _has_intervals(model, level))
+        self._margins: Margins | None = None
+        #: What the stored model keeps.
+        self.interval = learned_interval(model, level)
+        self.scaled_interval: ScaledInterval | None = None
         with context.progress.stage("metrics"):
-            self.sample = metrics.take_sample(self._scored(), dataset.test.count)
-            self.margins = metrics.conformal_margins(model, self.sample, level)
-            self.metrics: dict[str, Any] = {}
-            if self.margins is not None:
-                self.sample = replace(
-                    self.sample,
-                    covered=model.errors(self.sample.f, self.sample.y)
-                    <= self.margins[self.sample.half] * self.sample.spread,
-                )
-            if len(self.sample.w) == 0:
-                note("No test row has weight, so there are no test metrics.")
-            elif model.classes is None:
-                self.metrics = metrics.regression_metrics(
-                    model, self._scored(), self.sample, self.margins, dataset.targets
-                )
-            else:
-                self.metrics = metrics.classification_metrics(model, self._scored(), self.sample)
+            sample = take_sample(self._rows, self._rows.count)
+            if self.interval is not None:
+                self._margins = Margins.fixed(np.array(self.interval.margin, float))
+            elif level is not None and _has_intervals(model, level) and Spread.of(model) is None:
+                self._calibrate(sample, level)
+            self.sample = self._with_coverage(sample)
+            self.scores = self._scores(self._all_rows, self.sample)
+            self.new_rows = self._new_row_scores()
+            self.repeats, self.digest = self._rows.repeats, self._rows.digest()
+        self._warn()
+
+    def _calibrate(self, sample: Scored, level: float) -> None:
+        """The margin of one width is kept even beside a scaled one, for predictions that have no room for more."""
+        errors = self._model.errors(sample.f, sample.y)
+        self._margins = conformal_margins(errors, sample, level)
+        if self._margins is None:
+            return
+        self.interval = Interval(level=level, margin=self._margins.whole.tolist())
+        method = self._rows.deviation_method
+        if method is not None and sample.scale is not None:
+            self._margins = conformal_margins(errors / sample.scale, sample, level)
+            assert self._margins is not None
+            self.scaled_interval = ScaledInterval(deviations=method, margin=self._margins.whole.tolist())
+        if warning := calibration_warning(sample, level):
+            note(warning)
+
+    def _with_coverage(self, rows: Scored) -> Scored:
+        if self._margins is None:
+            return rows
+        return rows.replace(covered=self._model.errors(rows.f, rows.y) <= self._margins.half_widths(rows))
+
+    def _all_rows(self) -> Iterator[Scored]:
+        return map(self._with_coverage, self._rows)
+
+    def _new_rows(self) -> Iterator[Scored]:
+        for rows in self._all_rows():
+            assert rows.repeated is not None
+            if not rows.repeated.all():
+                yield rows.take(~rows.repeated)
+
+    def _scores(self, stream: Callable[[], Iterator[Scored]], sample: Scored) -> Scores:
+        if len(sample) == 0:
+            return Scores()
+        test = model_metrics(self._model, stream(), sample, self._targets)
+        baselines = baseline_scores(self._model, self.baselines, stream(), sample)
+        return Scores(test, baselines, compare(self._model, self.baselines, sample, test, baselines))
+
+    def _new_row_scores(self) -> NewRows | None:
+        """Score the rows that repeat no training row, if they are some but not all."""
+        count = self._rows.count - self._rows.repeats
+        if count in (0, self._rows.count):
+            return None
+        scores = self._scores(self._new_rows, take_sample(self._new_rows(), count))
+        if not scores.test:
+            return None
+        return NewRows.model_validate(plain(vars(scores) | {"n_test": count, "test": single_scores(scores.test)}))
+
+    def _warn(self) -> None:
+        if not self.scores.test:
+            note("No test row has weight, so there are no test metrics.")
+            return
+        if self.repeats:
+            rest = "So the scores say nothing of rows with other features."
+            if self.new_rows:
+                rest = f"The other {self.new_rows.n_test:,} are also scored alone, as a guide to new rows."
+            note(f"{repeats_text(self.repeats, self._rows.count)} {rest}")
+        warning = shortfall_warning(self.scores.comparison, "the test rows")
+        if warning is None and self.new_rows:
+            rows = f"the {self.new_rows.n_test:,} test rows that repeat no training row"
+            warning = shortfall_warning(self.new_rows.comparison, rows)
+        if warning:
+            note(warning)
 
     @property
     def shape(self) -> tuple[int, int]:
         """The rows and columns of ``tables``."""
-        return self._spool.done.rows, next(self.tables()).num_columns
+        return self._rows.count, next(self.tables()).num_columns
 
-    def _split(self, table: Any) -> tuple[Any, Any]:
-        at = table.num_columns - len(self._dataset.targets) - 1
-        return table.select(range(at)), np.column_stack([column.to_numpy() for column in table.columns[at:]])
-
-    def _scored(self) -> Iterator[metrics.Scored]:
-        for values, table in self._spool:
-            labels, (f, _, spread) = self._split(table)[1], self._predictor.split(values)
-            yield metrics.Scored(f, labels[:, :-1], labels[:, -1], spread)
+    def _actual_columns(self, rows: Scored) -> dict[str, Any]:
+        if self._model.classes is not None:
+            codes = rows.y[:, 0].astype(np.intp)
+            return {"actual": pa.array(self._model.classes[codes], mask=codes < 0)}
+        names = ["actual"] if len(self._targets) == 1 else [f"actual_{name}" for name in self._targets]
+        return dict(zip(names, rows.y.T, strict=True))
 
     def tables(self) -> Iterator[Any]:
-        """Identifiers, the actual targets, and the prediction columns."""
-        first, targets, classes = 0, self._dataset.targets, self._predictor.model.classes
-        for f, table in self._spool:
-            ids, labels = self._split(table)
-            margin = None if self.margins is None else self.margins[metrics.halves(first, len(f))]
-            columns: dict[str, Any] = {
-                "actual" + f"_{name}" * (len(targets) > 1): labels[:, i] for i, name in enumerate(targets)
-            }
-            if classes is not None:
-                columns["actual"] = pa.array(classes[labels[:, 0].astype(np.intp)], mask=labels[:, 0] < 0)
-            columns |= prediction_columns(self._predictor, targets, f, margin)
+        """Yield the identifiers, the actual targets, and the prediction columns."""
+        for rows, ids in self._rows.with_ids():
+            half_widths = None if self._margins is None else self._margins.half_widths(rows)
+            columns = self._actual_columns(rows)
+            columns |= prediction_columns(Predictor(self._model), self._targets, rows.f, half_widths)
             copied = {f"id_{name}" if name in columns else name: ids[name] for name in ids.column_names}
             yield pa.table(copied | columns)
-            first += len(f)

@@ -1,22 +1,22 @@
-"""What a report says of any model: its baselines, each column's importance, and the main columns' effects."""
+"""What a report says of any model: each column's importance, and the main columns' effects."""
 
+import json
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 import numpy as np
 
-from krr_dask._data.rows import dense
+from krr_dask._data.rows import Block, dense
 from krr_dask._jobs.ingest.dataset import Dataset
-from krr_dask._jobs.report.baselines import baselines
 from krr_dask._jobs.report.charts import COLOURS, Series, bars, plot
 from krr_dask._model.effects import affordable_rows, importances, outcomes, shuffled
 from krr_dask._model.model import Model
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import sample
 from krr_dask._tables.coding import Coding, cycles_of
-from krr_dask._types import Array, Matrix
+from krr_dask._types import Array, Matrix, State
 
-#: Baselines are fitted and scored on samples of at most this many rows and values.
+#: The sample of training rows has at most this many rows and values.
 _ROWS, _VALUES = 20_000, 500_000
 #: A model with more input columns, or features, than this is not taken apart.
 _MOST_COLUMNS, _MOST_FEATURES = 200, 2000
@@ -37,13 +37,17 @@ class _Sweep:
 
 @dataclass(frozen=True)
 class Explanation:
-    baselines: dict[str, dict[str, float]] = field(default_factory=dict)
-    #: The rows on which they were fitted and scored.
-    rows: tuple[int, int] = (0, 0)
     #: In falling order.
     importances: dict[str, float] = field(default_factory=dict)
     #: Figures.
     effects: list[str] = field(default_factory=list)
+
+    def to_state(self) -> State:
+        return {"json": json.dumps(asdict(self))}
+
+    @classmethod
+    def from_state(cls, state: State) -> "Explanation":
+        return cls(**json.loads(state["json"]))
 
 
 def _cycle_sweeps(name: str, features: list[int], X: Array) -> Iterator[_Sweep]:
@@ -97,20 +101,26 @@ def _effects(context: Context, model: Model, dataset: Dataset, pool: Matrix, mai
     return figures
 
 
-def explained(context: Context, model: Model, dataset: Dataset) -> Explanation:
-    if model.kernel.traits.precomputed or model.features > _MOST_FEATURES:
+def _has_few_features(model: Model) -> bool:
+    return not model.kernel.traits.precomputed and model.features <= _MOST_FEATURES
+
+
+def training_sample(context: Context, model: Model, dataset: Dataset) -> Block:
+    """Draw the rows that the baselines and the explanation use. They come without features if those are too many."""
+    rows, features = dataset.train.rows, model.features
+    if not _has_few_features(model):
+        rows, features = rows.map(Block.without_features), 0
+    return sample(context, rows, min(_ROWS, _VALUES // (features + len(model.intercept))), 1)
+
+
+def explained(context: Context, model: Model, dataset: Dataset, train: Block) -> Explanation:
+    """``train`` is the ``training_sample``."""
+    groups, shares = dataset.coding.groups(), model.arrays.get("importances")
+    if not _has_few_features(model) or (shares is None and len(groups) > _MOST_COLUMNS):
         return Explanation()
-    count = min(_ROWS, _VALUES // (model.features + len(model.intercept)))
-    train, test = (
-        sample(context, dataset.train.rows, count, 1),
-        dataset.test and sample(context, dataset.test, count, 1),
-    )
-    scores = baselines(train, test, model.classes is not None) if test else {}
-    rows, groups, pool = (len(train), len(test or ())), dataset.coding.groups(), shuffled(train)
-    if (shares := model.arrays.get("importances")) is None:
-        if len(groups) > _MOST_COLUMNS:
-            return Explanation(scores, rows)
+    pool = shuffled(train)
+    if shares is None:
         shares = importances(context, model, pool, list(groups.values()))
     ranked = dict(sorted(zip(groups, shares.tolist(), strict=True), key=lambda pair: -pair[1]))
     main = {name: groups[name] for name in list(ranked)[:_MAIN_COLUMNS] if ranked[name] >= _LEAST_SHARE}
-    return Explanation(scores, rows, ranked, _effects(context, model, dataset, pool, main))
+    return Explanation(ranked, _effects(context, model, dataset, pool, main))

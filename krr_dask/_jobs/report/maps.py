@@ -13,7 +13,7 @@ from krr_dask._model.predict import Predictor
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import sample
 from krr_dask._tiles.base import spans
-from krr_dask._types import Array
+from krr_dask._types import Array, State
 from krr_dask.errors import InputError
 
 #: A map's cells, and the sampled test rows, are fewer where they would take longer than this.
@@ -29,6 +29,14 @@ class Maps:
     prediction: Array
     deviation: Array | None
     residuals: Array | None
+
+    def to_state(self) -> State:
+        return {name: np.asarray(value) for name, value in vars(self).items() if value is not None}
+
+    @classmethod
+    def from_state(cls, state: State) -> "Maps":
+        names = state["names"].tolist()
+        return cls(names, state["extent"], state["prediction"], state.get("deviation"), state.get("residuals"))
 
     def figures(self, target: str) -> Iterator[str]:
         frame = self.names, self.extent

@@ -1,14 +1,14 @@
 """Test metrics from a stream of predictions: exact sums, and a bounded sample for ranks and plots."""
 
+import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from krr_dask._data.shuffle import mix, permuted
+from krr_dask._data.shuffle import permuted
 from krr_dask._model.model import Model, class_codes
-from krr_dask._model.spread import Spread, conformal_rank
 from krr_dask._types import Array
 
 #: Test rows that the AUC, the intervals' width and the plots come from, for one output.
@@ -17,87 +17,99 @@ SAMPLE_ROWS = 200_000
 _SAMPLE_VALUES, _USUAL_ROWS, _LEAST_ROWS = 2_000_000, 2000, 500
 
 
-class Scored(NamedTuple):
-    f: Array
-    y: Array
-    w: Array
-    #: What each row's margin is multiplied by.
-    spread: Array | float = 1.0
-
-
 @dataclass(frozen=True)
-class Sample:
+class Scored:
+    """Some test rows, with the model's values and whatever else is known of each."""
+
     f: Array
     y: Array
     w: Array
-    spread: Array
-    half: Array
-    #: Whether each target lies in its interval, once those are known.
+    #: What each row's margin is multiplied by, for each target.
+    scale: Array | None = None
+    #: The linear baseline's predictions.
+    linear: Array | None = None
+    #: Whether the row has the features of a training row.
+    repeated: Array | None = None
+    #: A hash that is equal for rows whose errors go together: those of one group, or copies of one row.
+    cluster: Array | None = None
+    #: Whether each target lies in its interval.
     covered: Array | None = None
 
+    def __len__(self) -> int:
+        return len(self.w)
 
-def halves(first: int, count: int) -> Array:
-    """A fixed random division of the test rows, so that each half can calibrate the other's intervals."""
-    return (mix(np.arange(first, first + count), 7) & np.uint64(1)).astype(np.intp)
+    def _columns(self) -> dict[str, Array]:
+        return {name: values for name, values in vars(self).items() if values is not None}
+
+    def take(self, rows: Array) -> "Scored":
+        return Scored(**{name: values[rows] for name, values in self._columns().items()})
+
+    def replace(self, **changes: Array) -> "Scored":
+        return dataclasses.replace(self, **changes)
+
+    @staticmethod
+    def joined(parts: list["Scored"]) -> "Scored":
+        return Scored(**{name: np.concatenate([getattr(part, name) for part in parts]) for name in parts[0]._columns()})
 
 
-def take_sample(stream: Iterable[Scored], total: int) -> Sample:
+def take_sample(stream: Iterable[Scored], total: int) -> Scored:
+    """Return a uniform sample of the ``total`` rows, less those without weight."""
     parts, first = [], 0
-    for f, y, w, spread in stream:
-        rows = max(SAMPLE_ROWS // f.shape[1], min(_USUAL_ROWS, _SAMPLE_VALUES // f.shape[1]), _LEAST_ROWS)
-        own = (permuted(np.arange(first, first + len(w)), total, 0) < rows) & (w > 0)
-        parts.append((f[own], y[own], w[own], (spread * np.ones((len(w), 1)))[own], halves(first, len(w))[own]))
-        first += len(w)
-    return Sample(*map(np.concatenate, zip(*parts, strict=True)))
+    for rows in stream:
+        outputs = rows.f.shape[1]
+        wanted = max(SAMPLE_ROWS // outputs, min(_USUAL_ROWS, _SAMPLE_VALUES // outputs), _LEAST_ROWS)
+        drawn = permuted(np.arange(first, first + len(rows)), total, 0) < wanted
+        parts.append(rows.take(drawn & (rows.w > 0)))
+        first += len(rows)
+    return Scored.joined(parts)
 
 
-def conformal_margins(model: Model, sample: Sample | None, level: float | None) -> Array | None:
-    """Half-widths for rows of each half, each from the *other* half's errors, then the one from all the rows.
+class Means:
+    """Weighted means of named terms, which arrive some rows at a time."""
 
-    A learned kernel's are in units of its spread, and come from rows that its fit held out.
-    """
-    if level is None or model.classes is not None or not model.settings.loss_traits.central:
-        return None
-    if spread := Spread.of(model):
-        return np.tile(spread.margin(level), (3, 1)) if spread.serves(level) else None
-    if sample is None:
-        return None
-    errors, margins = model.errors(sample.f, sample.y), []
-    for own in (errors[sample.half == 1], errors[sample.half == 0], errors):
-        rank = conformal_rank(len(own), level)
-        if rank > len(own):
-            return None
-        own.sort(axis=0)
-        margins.append(own[rank - 1].copy())
-    return np.array(margins)
+    def __init__(self) -> None:
+        self._sums: dict[str, Any] = {}
+        self._weight = 0.0
+
+    def add(self, weights: Array, terms: dict[str, Array]) -> None:
+        self._weight += weights.sum()
+        for name, values in terms.items():
+            self._sums[name] = self._sums.get(name, 0) + weights @ values
+
+    def values(self) -> dict[str, Any]:
+        return {name: total / self._weight for name, total in self._sums.items()}
 
 
-def regression_metrics(
-    model: Model, stream: Iterable[Scored], sample: Sample, margins: Array | None, targets: list[str]
-) -> dict[str, Any]:
-    """Weighted means. With several targets, each figure is the mean of theirs."""
-    sums: dict[str, Any] = {}
-    loss, centre, weight, first = model.settings.make_loss(), sample.y.mean(axis=0), 0.0, 0
-    for f, y, w, spread in stream:
-        predicted = model.response(f)
-        terms = {
-            "mse": (y - predicted) ** 2,
-            "mae": np.abs(y - predicted),
-            "mean": y - centre,
-            "square": (y - centre) ** 2,
-        }
-        if margins is not None:
-            terms["coverage"] = model.errors(f, y) <= margins[halves(first, len(w))] * spread
-        terms |= model.settings.loss_traits.test_terms(loss, predicted if model.settings.transform else f, y)
-        sums = {name: sums.get(name, 0) + w @ values for name, values in terms.items()}
-        weight, first = weight + w.sum(), first + len(w)
-    means = {name: total / weight for name, total in sums.items()}
-    mse, variance = means.pop("mse"), means.pop("square") - means.pop("mean") ** 2
-    figures = {
-        "rmse": np.sqrt(mse),
-        "r2": 1 - np.divide(mse, variance, out=np.full(len(mse), np.nan), where=variance > 0),
-        **means,
-    }
+def error_terms(predicted: Array, y: Array, centre: Array) -> dict[str, Array]:
+    """Return the terms whose means ``error_figures`` needs. A ``centre`` near the targets keeps their digits."""
+    return {"mse": (y - predicted) ** 2, "mae": np.abs(y - predicted), "mean": y - centre, "square": (y - centre) ** 2}
+
+
+def error_figures(means: dict[str, Array]) -> dict[str, Array]:
+    """Return each target's scores. The means of any further terms are scores as they are."""
+    others = dict(means)
+    mse, variance = others.pop("mse"), others.pop("square") - others.pop("mean") ** 2
+    unexplained = np.divide(mse, variance, out=np.full(len(mse), np.nan), where=variance > 0)
+    return {"rmse": np.sqrt(mse), "r2": 1 - unexplained, **others}
+
+
+def log_losses(probabilities: Array, y: Array) -> Array:
+    """A label that training never saw has the code -1, and was given no chance."""
+    actual = y[:, 0].astype(np.intp)
+    given = np.where(actual >= 0, probabilities[np.arange(len(y)), actual], 0)
+    return -np.log(np.maximum(given, 1e-15))
+
+
+def _regression_metrics(model: Model, stream: Iterable[Scored], sample: Scored, targets: list[str]) -> dict[str, Any]:
+    loss, centre, means = model.settings.make_loss(), sample.y.mean(axis=0), Means()
+    for rows in stream:
+        predicted = model.response(rows.f)
+        terms = error_terms(predicted, rows.y, centre)
+        if rows.covered is not None:
+            terms["coverage"] = rows.covered
+        terms |= model.settings.loss_traits.test_terms(loss, predicted if model.settings.transform else rows.f, rows.y)
+        means.add(rows.w, terms)
+    figures = error_figures(means.values())
     metrics: dict[str, Any] = {name: float(values.mean()) for name, values in figures.items()}
     if len(targets) > 1:
         metrics["per_target"] = {
@@ -111,25 +123,25 @@ def class_scores(model: Model, f: Array) -> Array:
     return np.hstack([-f, f]) if f.shape[1] == 1 else model.probabilities(f) if model.has_probabilities else f
 
 
-def classification_metrics(model: Model, stream: Iterable[Scored], sample: Sample) -> dict[str, Any]:
+def _classification_metrics(model: Model, stream: Iterable[Scored], sample: Scored) -> dict[str, Any]:
     """A label that training never saw has the code -1. With many classes the AUC is the mean of each one's."""
     from sklearn.metrics import roc_auc_score
 
     assert model.classes is not None
     count, weight, log_loss = len(model.classes), 0.0, 0.0
     confusion = np.zeros((count, count))
-    for f, y, w, _ in stream:
-        actual = y[:, 0].astype(np.intp)
+    for rows in stream:
+        actual = rows.y[:, 0].astype(np.intp)
         known = actual >= 0
-        np.add.at(confusion, (actual[known], class_codes(f)[known]), w[known])
-        weight += w.sum()
+        np.add.at(confusion, (actual[known], class_codes(rows.f)[known]), rows.w[known])
+        weight += rows.w.sum()
         if model.has_probabilities:
-            log_loss -= w @ np.log(np.maximum(model.probabilities(f)[np.arange(len(w)), actual] * known, 1e-15))
+            log_loss += rows.w @ log_losses(model.probabilities(rows.f), rows.y)
     scores, members = class_scores(model, sample.f), sample.y == np.arange(count)
     areas = [
-        roc_auc_score(own, scores[:, i], sample_weight=sample.w)
-        for i, own in enumerate(members.T)
-        if own.any() and not own.all()
+        roc_auc_score(member, scores[:, i], sample_weight=sample.w)
+        for i, member in enumerate(members.T)
+        if member.any() and not member.all()
     ]
     return {
         "accuracy": float(confusion.trace() / weight),
@@ -139,3 +151,22 @@ def classification_metrics(model: Model, stream: Iterable[Scored], sample: Sampl
         # With many classes most cells are zero, and can be one object.
         "confusion": [[cell or 0.0 for cell in row.tolist()] for row in confusion],
     }
+
+
+def model_metrics(model: Model, stream: Iterable[Scored], sample: Scored, targets: list[str]) -> dict[str, Any]:
+    """Return the weighted scores of all the rows. With several targets, each score is the mean of theirs."""
+    if model.classes is None:
+        return _regression_metrics(model, stream, sample, targets)
+    return _classification_metrics(model, stream, sample)
+
+
+def single_scores(metrics: dict[str, Any]) -> dict[str, float]:
+    """Return the metrics that are one number each."""
+    return {name: value for name, value in metrics.items() if isinstance(value, float)}
+
+
+def cluster_sums(cluster: Array, values: Array) -> Array:
+    """Add up the rows of each cluster."""
+    order = np.argsort(cluster, kind="stable")
+    starts = np.unique(cluster[order], return_index=True)[1]
+    return np.add.reduceat(values[order], starts, axis=0)

@@ -14,9 +14,10 @@ from krr_dask._jobs.report.charts import Series, bars, plot
 from krr_dask._jobs.report.document import document, facts, name_text, notes, table, value_text
 from krr_dask._jobs.report.explanation import Explanation
 from krr_dask._jobs.report.maps import Maps
-from krr_dask._jobs.report.metrics import Sample
-from krr_dask._jobs.report.summary import Summary
+from krr_dask._jobs.report.metrics import Scored
+from krr_dask._jobs.report.summary import NewRows, Summary
 from krr_dask._jobs.report.tested import classification_figures, regression_figures
+from krr_dask._jobs.report.verdicts import tie_remark
 from krr_dask._model.model import Model
 from krr_dask.kernels._base import summands
 
@@ -110,13 +111,31 @@ def _fit(job: Job, model: Model, metrics: Summary) -> Iterator[str]:
         goal = Series(steps[[0, -1]], np.full(2, job.settings.tol), "guide", "tolerance")
         yield plot("Convergence", "iteration", measure, [Series(steps, history), goal], log_y=True)
     yield bars(
-        "Time by stage, in this run",
+        "Time by stage" if metrics.runs == 1 else f"Time by stage, over {metrics.runs} runs",
         {name: value for name, value in metrics.stage_seconds.items() if value >= 0.05},
         " s",
     )
 
 
-def _scores(metrics: Summary, explanation: Explanation) -> str:
+def _beside_baselines(title: str, scored: Summary | NewRows, names: list[str]) -> str:
+    models: dict[str, Any] = {"this model": scored.scores, **scored.baselines}
+    rows = ([model, *(scores.get(name, "") for name in names)] for model, scores in models.items())
+    return table(title, ["", *map(name_text, names)], rows)
+
+
+def _comparisons(metrics: Summary) -> Iterator[str]:
+    if metrics.baselines:
+        title = "Beside simpler models, on the same test rows"
+        if metrics.baseline_rows is not None and metrics.baseline_rows < metrics.n_train:
+            title += f"; they were fitted on {metrics.baseline_rows:,} of the training rows"
+        names = [name for name in metrics.baselines["constant"] if name in metrics.scores]
+        yield _beside_baselines(title, metrics, names)
+    if metrics.new_rows is not None:
+        title = f"On just the {metrics.new_rows.n_test:,} test rows that repeat no training row"
+        yield _beside_baselines(title, metrics.new_rows, list(metrics.new_rows.scores))
+
+
+def _scores(metrics: Summary) -> str:
     if not metrics.test:
         return "<p>This job has no test rows. Set data.test_fraction or data.test to measure its error.</p>"
     cards = {name_text(name): value for name, value in metrics.scores.items()}
@@ -124,17 +143,9 @@ def _scores(metrics: Summary, explanation: Explanation) -> str:
         wanted = "the quantile" if metrics.interval is None else f"{100 * metrics.interval.level:g}% intervals"
         cards[f"coverage of {wanted}"] = cards.pop("coverage")
     shown = "".join(f"<div><b>{value_text(value)}</b>{escape(name)}</div>" for name, value in cards.items())
-    shown = f'<div class="cards">{shown}</div>'
-    if not explanation.baselines:
-        return shown
-    names = [name for name in explanation.baselines["constant"] if name in metrics.scores]
-    rows = (
-        [model, *map(own.get, names)] for model, own in ({"this model": metrics.scores} | explanation.baselines).items()
-    )
-    title = "Beside simpler models"
-    if explanation.rows != (metrics.n_train, metrics.n_test):
-        title += ", which were fitted on {:,} and scored on {:,} sampled rows".format(*explanation.rows)
-    return f'{shown}<div class="figures">{table(title, ["", *map(name_text, names)], rows)}</div>'
+    tie = tie_remark(metrics.comparison)
+    remark = f"<p>{escape(tie)}</p>" if tie else ""
+    return f'<div class="cards">{shown}</div><div class="figures">{"".join(_comparisons(metrics))}</div>{remark}'
 
 
 def _uses(explanation: Explanation) -> list[str]:
@@ -148,7 +159,7 @@ def render_report(
     model: Model,
     dataset: Dataset,
     metrics: Summary,
-    sample: Sample | None,
+    sample: Scored | None,
     maps: Maps | None,
     explanation: Explanation,
 ) -> str:
@@ -158,7 +169,8 @@ def render_report(
     if explanation.importances:
         sections["What the model uses"] = _uses(explanation)
     if sample is not None and metrics.test:
-        sections["Test rows"] = (
+        is_whole = len(sample) == metrics.n_test
+        sections["Test rows" if is_whole else f"Test rows, with plots of {len(sample):,} of them"] = (
             regression_figures(model, sample, dataset.targets)
             if model.classes is None
             else classification_figures(model, sample, metrics.test)
@@ -170,7 +182,7 @@ def render_report(
     state = "converged" if metrics.converged else "<strong>did not converge</strong>"
     body = [
         f"<p>{kind} model of {metrics.n_train:,} rows. The {metrics.solver} solver {state}.</p>",
-        _scores(metrics, explanation),
+        _scores(metrics),
         notes(metrics.notes),
         *(f'<h2>{name}</h2><div class="figures">{"".join(figures)}</div>' for name, figures in sections.items()),
         f"<h2>Job</h2><details><summary>Every setting</summary><pre>{escape(job.text())}</pre></details>",

@@ -2,11 +2,11 @@
 
 import io
 import json
-from typing import Any
+from typing import Any, Literal
 
 from krr_dask._data.location import Location
 from krr_dask._formats.facts import FitSummary, JsonRecord, Number
-from krr_dask._storage.manifest import Interval
+from krr_dask._storage.manifest import Interval, ScaledInterval
 from krr_dask.errors import InputError
 
 FORMAT = 1
@@ -18,6 +18,33 @@ class PlanSummary(JsonRecord):
     disk: Number
     passes: int
     seconds: Number
+
+
+Verdict = Literal["better", "tie", "worse"]
+
+
+class Comparison(JsonRecord):
+    """The model against one baseline, by the score that suits its loss."""
+
+    score: str
+    model: Number
+    baseline: Number
+    #: Of the difference between the two.
+    standard_error: Number
+    verdict: Verdict
+
+
+class NewRows(JsonRecord):
+    """The scores on just the test rows that repeat no training row."""
+
+    n_test: int
+    test: dict[str, Number]
+    baselines: dict[str, dict[str, Number]]
+    comparison: dict[str, Comparison]
+
+    @property
+    def scores(self) -> dict[str, float]:
+        return {name: value for name, value in self.test.items() if value is not None}
 
 
 class Summary(FitSummary):
@@ -35,7 +62,10 @@ class Summary(FitSummary):
     dropped_rows: int
     filled_rows: int
     interval: Interval | None
+    scaled_interval: ScaledInterval | None = None
     plan: PlanSummary
+    #: The runs that the job took. The times are those of all of them.
+    runs: int = 1
     fit_seconds: float
     total_seconds: float
     stage_seconds: dict[str, float]
@@ -45,6 +75,14 @@ class Summary(FitSummary):
     #: The scores of a constant and a linear model, and each input column's share of the model's variation.
     baselines: dict[str, dict[str, Number]] = {}
     importances: dict[str, Number] = {}
+    comparison: dict[str, Comparison] = {}
+    #: The training rows that the baselines were fitted on.
+    baseline_rows: int | None = None
+    #: A digest of the test rows' targets and weights.
+    test_rows: str | None = None
+    #: The test rows that have the features of a training row, and the scores without them.
+    repeated_test_rows: int | None = None
+    new_rows: NewRows | None = None
 
     @property
     def scores(self) -> dict[str, float]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from krr_dask._jobs.report.charts import COLOURS, Series, bars, figure, number_text, plot
-from krr_dask._jobs.report.metrics import Sample, class_scores
+from krr_dask._jobs.report.metrics import Scored, class_scores
 from krr_dask._model.model import Model
 from krr_dask._types import Array
 
@@ -22,7 +22,7 @@ def _coverage(name: str, predicted: Array, covered: Array, w: Array) -> str:
     return bars(f"Coverage of the intervals, in each fifth of the prediction: {name}", shares, "%")
 
 
-def regression_figures(model: Model, sample: Sample, targets: list[str]) -> Iterator[str]:
+def regression_figures(model: Model, sample: Scored, targets: list[str]) -> Iterator[str]:
     predicted, shown = model.response(sample.f[:, :_MOST_TARGETS]), slice(None, None, -(-len(sample.w) // _DOTS))
     for column, name in enumerate(targets[:_MOST_TARGETS]):
         actual, own = sample.y[:, column], predicted[:, column]
@@ -70,7 +70,7 @@ def _confusion(labels: list[str], confusion: Any) -> str:
     return figure(title, f'<table class="matrix">{"".join(rows)}</table>')
 
 
-def classification_figures(model: Model, sample: Sample, test: dict[str, Any]) -> Iterator[str]:
+def classification_figures(model: Model, sample: Scored, test: dict[str, Any]) -> Iterator[str]:
     from sklearn.metrics import roc_curve
 
     labels, scores = list(map(str, test["classes"])), class_scores(model, sample.f)
