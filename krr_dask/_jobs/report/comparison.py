@@ -10,9 +10,17 @@ from collections.abc import Iterable
 import numpy as np
 
 from krr_dask._jobs.report.baselines import Baselines, wanted_quantile
-from krr_dask._jobs.report.metrics import Means, Scored, cluster_sums, error_figures, error_terms, log_losses
+from krr_dask._jobs.report.metrics import (
+    Means,
+    Scored,
+    class_scores,
+    cluster_sums,
+    error_figures,
+    error_terms,
+    log_losses,
+)
 from krr_dask._jobs.report.summary import Comparison, Verdict
-from krr_dask._model.model import Model, class_codes
+from krr_dask._model.model import Model
 from krr_dask._types import Array
 from krr_dask.losses import Poisson, Squared
 
@@ -66,18 +74,23 @@ def _part_in_rmse(squares: Array, weights: Array) -> Array:
     return (squares / (2 * np.where(roots > 0, roots, 1))).mean(axis=1)
 
 
-def _row_differences(model: Model, score: str, sample: Scored, baseline: Array) -> Array:
-    """Return each row's part in the model's score less the baseline's."""
-    centre = np.zeros(1)
-    theirs = _baseline_terms(model, baseline, sample.y, centre)
+def _row_parts(model: Model, score: str, sample: Scored, predicted: Array) -> Array:
+    """Return each row's part in a score, given predictions, or for classes a probability or a score for each."""
     if score == "log_loss":
-        return log_losses(model.probabilities(sample.f), sample.y) - theirs[score]
+        return log_losses(predicted, sample.y)
     if score == "accuracy":
-        return (class_codes(sample.f) == sample.y[:, 0]).astype(float) - theirs[score]
-    ours = _baseline_terms(model, model.response(sample.f), sample.y, centre)
-    if score != "rmse":
-        return (ours[score] - theirs[score]).mean(axis=1)
-    return _part_in_rmse(ours["mse"], sample.w) - _part_in_rmse(theirs["mse"], sample.w)
+        return (predicted.argmax(axis=1) == sample.y[:, 0]).astype(float)
+    if score == "pinball_loss":
+        return model.settings.make_loss().value(predicted, sample.y).mean(axis=1)
+    if score == "mae":
+        return np.abs(sample.y - predicted).mean(axis=1)
+    return _part_in_rmse((sample.y - predicted) ** 2, sample.w)
+
+
+def _predictions(model: Model, f: Array) -> Array:
+    if model.classes is None:
+        return model.response(f)
+    return model.probabilities(f) if model.has_probabilities else class_scores(model, f)
 
 
 def _standard_error(differences: Array, sample: Scored) -> float:
@@ -110,8 +123,9 @@ def compare(
     """Judge the model against each baseline. The scores are of all the rows, and the sample gives their error."""
     assert sample.linear is not None
     score, comparisons = _deciding_score(model), {}
+    parts = _row_parts(model, score, sample, _predictions(model, sample.f))
     for name, predicted in baselines.predictions(sample.linear).items():
-        error = _standard_error(_row_differences(model, score, sample, predicted), sample)
+        error = _standard_error(parts - _row_parts(model, score, sample, predicted), sample)
         comparisons[name] = Comparison(
             score=score,
             model=ours[score],

@@ -63,8 +63,11 @@ class Evaluation:
                 self._margins = Margins.fixed(np.array(self.interval.margin, float))
             elif level is not None and _has_intervals(model, level) and Spread.of(model) is None:
                 self._calibrate(sample, level)
-            self.sample = self._with_coverage(sample)
-            self.scores = self._scores(self._all_rows, self.sample)
+            sample = self._with_coverage(sample)
+            self.scores = self._scores(self._all_rows, sample)
+            #: What the report's figures need of it.
+            self.sample = Scored(sample.f, sample.y, sample.w, covered=sample.covered)
+            del sample
             self.new_rows = self._new_row_scores()
             self.repeats, self.digest = self._rows.repeats, self._rows.digest()
         self._warn()

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from krr_dask._data.arrays import BLOCK_BYTES
 from krr_dask._data.repeats import row_keys
 from krr_dask._data.rows import Block
 from krr_dask._jobs.ingest.dataset import Dataset
@@ -25,6 +24,8 @@ from krr_dask._storage.manifest import DeviationMethod
 from krr_dask._types import Array
 
 _MOST_TASK_ROWS = 65536
+#: Scoring makes a dozen arrays like a task's predictions, so with many outputs a task has few rows.
+_TASK_VALUES = 1 << 18
 
 
 def _predictions(predictor: Predictor, block: Block, ids: Any) -> tuple[Array, Any]:
@@ -51,19 +52,13 @@ class TestedRows:
         assert dataset.test is not None
         self._dataset, self.count = dataset, dataset.test.count
         self.predictor = Predictor(model, spread=Spread.of(model) if intervals else None)
-        step = self.predictor.task_rows()
+        self._task_rows = int(np.clip(_TASK_VALUES // len(model.intercept), 1, _MOST_TASK_ROWS))
+        step = min(self._task_rows, self.predictor.task_rows())
         self._predictions = fill_spool(
             context, Spool(context), dataset.test, _predictions, self.predictor, step, with_ids=True
         )
-        step = int(np.clip(BLOCK_BYTES // (8 * max(baselines.intercept.size, 1)), 1, _MOST_TASK_ROWS))
-        self._baselines = fill_spool(
-            context,
-            Spool(context, "baseline-predictions", "baselines"),
-            dataset.test,
-            _baselines_and_keys,
-            baselines,
-            step,
-        )
+        spool = Spool(context, "baseline-predictions", "baselines")
+        self._baselines = fill_spool(context, spool, dataset.test, _baselines_and_keys, baselines, self._task_rows)
         self._repeats = find_repeats(context, dataset.train.rows, self._baselines)
         #: How many repeat a training row.
         self.repeats = count_repeats(self._repeats)
@@ -85,7 +80,8 @@ class TestedRows:
             if posterior is None:
                 return
             predictor = ScaledPredictor(model, scaling=posterior)
-            fill_spool(context, spool, self._dataset.test, _deviations, predictor, predictor.task_rows())
+            step = min(self._task_rows, predictor.task_rows())
+            fill_spool(context, spool, self._dataset.test, _deviations, predictor, step)
         self.deviation_method, self._deviations = method, spool
 
     def _ids_and_labels(self, table: Any) -> tuple[Any, Array]:
