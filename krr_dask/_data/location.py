@@ -16,6 +16,7 @@ import fsspec
 import numpy as np
 from scipy import sparse
 
+from krr_dask._data.remote import RemoteFileSystem
 from krr_dask._data.sizes import size_text
 from krr_dask._types import State
 from krr_dask.errors import BudgetError, InputError, StorageError
@@ -73,7 +74,7 @@ class Location:
         if self.local:
             return fsspec.filesystem("file")
         try:
-            return fsspec.core.url_to_fs(self.url, **self._remote_options)[0]
+            return RemoteFileSystem(fsspec.core.url_to_fs(self.url, **self._remote_options)[0])
         except (ImportError, ValueError) as error:
             raise InputError(f"Cannot open {self}: {error}.") from error
 
