@@ -12,12 +12,13 @@ import numpy as np
 from scipy import sparse
 
 from krr_dask._data import graphs
+from krr_dask._data.cf_encoding import decoded
 from krr_dask._data.checks import library
 from krr_dask._data.converted import ConvertedRows
 from krr_dask._data.rows import BLOCK_BYTES, Deferred, Rows, even_offsets, loaded
 from krr_dask._data.sizes import size_text
 from krr_dask._data.unchanged import unchanged
-from krr_dask._data.zarr_input import decoded, encoding, warn_of_absent_chunks
+from krr_dask._data.zarr_input import encoding, warn_of_absent_chunks
 from krr_dask._types import Array
 from krr_dask.errors import BudgetError, InputError
 
@@ -72,9 +73,10 @@ def opened(value: Any, name: str) -> Any:
     warn_of_absent_chunks(value, name)
     if isinstance(value.store, zarr.storage.LocalStore):
         value = zarr.open_array(os.path.abspath(value.store.root), path=value.path, mode="r")
-    if not (attributes := encoding(value)):
+    stored_as = encoding(value)
+    if not stored_as:
         return value
-    decode = partial(decoded, attributes=attributes, name=name)
+    decode = partial(decoded, encoding=stored_as, name=name)
     return dask_rows(value).map_blocks(decode, meta=decode(np.zeros((1,) * value.ndim, value.dtype))[:0])
 
 

@@ -1,23 +1,26 @@
-"""What a user's Zarr array does not show in its values: chunks that are absent, and xarray's encodings."""
+"""What a user's Zarr array does not show in its values: chunks that are absent, and the encoding of its numbers."""
 
-import base64
+import asyncio
 import math
-import struct
 import warnings
 from typing import Any
 
 import numpy as np
 
+from krr_dask._data.cf_encoding import Encoding, encoding_in
 from krr_dask._types import Array
 from krr_dask.errors import DataWarning, InputError
 
-_PACKING, _MASKS = ("scale_factor", "add_offset", "_Unsigned"), ("_FillValue", "missing_value")
-_TIMES = ("units", "calendar", "dtype")
-ENCODING_KEYS = _PACKING + _MASKS + _TIMES
+#: A shard's index has an offset and a length for each chunk. Both are this if the chunk is absent.
+_ABSENT = np.iinfo(np.uint64).max
+_INDEX_REQUESTS = 16
 
 
 def absent_chunks(array: Any) -> tuple[int, int]:
-    """How many of a ``zarr.Array``'s stored chunks (its shards, if it has them) are absent, and of how many."""
+    """How many of a ``zarr.Array``'s chunks are absent, and of how many.
+
+    Shards count as chunks if any of them is absent. Otherwise their indexes are read, for the chunks inside them.
+    """
     from zarr.core.sync import sync
 
     prefix = f"{array.path}/".lstrip("/")
@@ -25,18 +28,58 @@ def absent_chunks(array: Any) -> tuple[int, int]:
     async def listed() -> set[str]:
         return {key.removeprefix(prefix) async for key in array.store.list_prefix(prefix)}
 
-    grid = [-(-size // step) for size, step in zip(array.shape, array.shards or array.chunks, strict=True)]
+    files = _counts(array.shape, array.shards or array.chunks)
     if not array.store.supports_listing:
-        return 0, math.prod(grid)
-    stored = sync(listed())  # Zarr's own count takes time quadratic in the number of chunks
-    return sum(array.metadata.encode_chunk_key(at) not in stored for at in np.ndindex(*grid)), math.prod(grid)
+        return 0, math.prod(files)
+    stored = sync(listed())  # Zarr's count takes time quadratic in the number of chunks
+    absent = sum(array.metadata.encode_chunk_key(place) not in stored for place in np.ndindex(*files))
+    if absent or not array.shards:
+        return absent, math.prod(files)
+    total = math.prod(_counts(array.shape, array.chunks))
+    return total - sync(_chunks_in_shards(array, list(np.ndindex(*files)))), total
 
 
-def warn_of_absent_chunks(array: Any, name: str) -> None:
-    warn_of_absence(*absent_chunks(array), name, array.fill_value)
+def _counts(shape: tuple[int, ...], piece: tuple[int, ...]) -> tuple[int, ...]:
+    """How many such pieces cover each axis."""
+    return tuple(math.ceil(size / step) for size, step in zip(shape, piece, strict=True))
 
 
-def warn_of_absence(absent: int, total: int, name: str, fill_value: Any) -> None:
+async def _chunks_in_shards(array: Any, places: list[tuple[int, ...]]) -> int:
+    """How many chunks these shards hold within the array's bounds."""
+
+    async def count(place: tuple[int, ...]) -> int:
+        index = await _shard_index(array, array.metadata.encode_chunk_key(place))
+        rest = tuple(size - at * step for size, at, step in zip(array.shape, place, array.shards, strict=True))
+        within = index[tuple(map(slice, _counts(rest, array.chunks)))]
+        return int(np.count_nonzero(within[..., 0] != _ABSENT))
+
+    held = 0
+    for first in range(0, len(places), _INDEX_REQUESTS):
+        held += sum(await asyncio.gather(*map(count, places[first : first + _INDEX_REQUESTS])))
+    return held
+
+
+async def _shard_index(array: Any, key: str) -> Array:
+    """The index as the sharding specification lays it out. Zarr has no public way to read it."""
+    from zarr.abc.store import RangeByteRequest, SuffixByteRequest
+
+    sharding = array.metadata.codecs[0].to_dict()["configuration"]
+    shape = (*_counts(array.shards, array.chunks), 2)
+    checksums = [codec for codec in sharding["index_codecs"] if codec["name"] == "crc32c"]
+    size = 8 * math.prod(shape) + 4 * len(checksums)
+    where = RangeByteRequest(0, size) if sharding["index_location"] == "start" else SuffixByteRequest(size)
+    index = await (array.store_path / key).get(byte_range=where)
+    if index is None or len(index) < size:
+        raise InputError(f"The shard {array.store_path / key} is cut short. Copy the store again.")
+    return np.frombuffer(index.to_bytes(), np.uint64, math.prod(shape)).reshape(shape)
+
+
+def warn_of_absent_chunks(array: Any, name: str) -> bool:
+    """Returns whether any are absent."""
+    return warn_of_absence(*absent_chunks(array), name, array.fill_value)
+
+
+def warn_of_absence(absent: int, total: int, name: str, fill_value: Any) -> bool:
     """Only a warning, because a writer may leave out a chunk that holds nothing but the fill value."""
     if absent:
         warnings.warn(
@@ -45,6 +88,7 @@ def warn_of_absence(absent: int, total: int, name: str, fill_value: Any) -> None
             DataWarning,
             stacklevel=2,
         )
+    return absent > 0
 
 
 def dimensions(array: Any) -> tuple[str | None, ...]:
@@ -52,57 +96,15 @@ def dimensions(array: Any) -> tuple[str | None, ...]:
     return tuple(getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS", ()))
 
 
-def encoding(array: Any) -> dict[str, Any]:
-    """The attributes by which xarray would change the stored numbers. Empty if they mean what they say."""
-    if array.dtype.kind not in "iuf":
-        return {}
+def encoding(array: Any) -> Encoding:
+    """What the attributes of a ``zarr.Array`` say of its stored numbers."""
     attributes = dict(array.attrs)
-    # xarray keeps _FillValue as the array's own fill value in format 2, and a float one as base64 in format 3.
+    # In format 2, xarray keeps _FillValue as the fill value of the array itself.
     if array.metadata.zarr_format == 2 and dimensions(array) and array.metadata.fill_value is not None:
         attributes["_FillValue"] = array.metadata.fill_value
-    return encoding_in(attributes)
+    return encoding_in(attributes, array.dtype, netcdf=bool(dimensions(array)) and may_hold_default_fill(array.dtype))
 
 
-def encoding_in(attributes: dict[str, Any]) -> dict[str, Any]:
-    found = {key: attributes[key] for key in _PACKING if key in attributes}
-    for key in _MASKS:
-        if (mask := attributes.get(key)) is not None and not np.isnan(mask := _mask_value(mask)).all():
-            found[key] = mask
-    if " since " in str(attributes.get("units")) or str(attributes.get("dtype")).startswith("timedelta64"):
-        found |= {key: attributes[key] for key in _TIMES if key in attributes}
-    return found
-
-
-def _mask_value(mask: Any) -> Any:
-    if not isinstance(mask, str):
-        return mask
-    try:
-        return struct.unpack("<d", base64.b64decode(mask))[0] if mask.endswith("=") else float(mask)
-    except (ValueError, struct.error):  # a word, which no number equals
-        return math.nan
-
-
-def is_encoded(array: Any) -> bool:
-    return bool(encoding(array))
-
-
-def decoded(values: Array, attributes: dict[str, Any], name: str) -> Array:
-    """Any part of an array whose ``encoding`` is ``attributes``, as xarray reads it."""
-    if not attributes:
-        return values
-    try:
-        import xarray
-    except ImportError as error:
-        raise InputError(
-            f"{name} is encoded (it has {', '.join(attributes)}), and decoding it needs xarray. "
-            "Install it with: pip install xarray."
-        ) from error
-    stored = xarray.Dataset({"values": ([f"axis {axis}" for axis in range(values.ndim)], values, attributes)})
-    try:
-        dates = xarray.coders.CFDatetimeCoder(use_cftime=False)
-        return xarray.decode_cf(stored, decode_times=dates, decode_timedelta=True)["values"].to_numpy()
-    except (ValueError, TypeError, OverflowError) as error:
-        raise InputError(
-            f"Cannot decode {name}, which has {attributes}, as numbers or as dates of the standard calendar "
-            "between 1678 and 2261. Save it as plain numbers, or leave it out."
-        ) from error
+def may_hold_default_fill(dtype: np.dtype) -> bool:
+    """xarray copies NetCDF's default fill values to Zarr as numbers. Only that of floats cannot be a measurement."""
+    return dtype.kind == "f"

@@ -8,19 +8,22 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from krr_dask._data.arrays import BLOCK_BYTES
+from krr_dask._data.cf_encoding import Encoding, decoded
 from krr_dask._data.location import Location
 from krr_dask._data.sizes import size_text
-from krr_dask._data.zarr_input import decoded
 from krr_dask._tables.binary import MATRIX, TypedFile, as_column
-from krr_dask._tables.file import Batch
+from krr_dask._tables.file import Batch, note
 from krr_dask._tables.names import Header
 from krr_dask._types import Array
 from krr_dask.errors import BudgetError, InputError
 
 #: Gives an array's rows from one to another.
 Read = Callable[[int, int], Array]
+#: An array is searched for its fill value in at most this many blocks.
+_SEARCHED_BLOCKS = 8
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,7 @@ class Member:
     dtype: np.dtype
     #: The shape of the pieces that are decoded whole.
     chunks: tuple[int, ...]
-    #: The attributes by which xarray would change the stored numbers.
-    encoding: dict[str, Any]
+    encoding: Encoding = Encoding()
 
     @property
     def row_bytes(self) -> int:
@@ -42,6 +44,20 @@ class Member:
     def decoding_bytes(self) -> int:
         """A chunk, beside its stored bytes."""
         return 2 * math.prod(self.chunks) * self.dtype.itemsize
+
+
+def as_array_column(values: Array, place: str) -> Any:
+    """A column of an array's values. Times and durations may be in any of NumPy's units, of which Arrow has few."""
+    if values.dtype.kind not in "mM" or values.ndim != 1:
+        return as_column(values, place)
+    unit, multiple = np.datetime_data(values.dtype)
+    if values.dtype.kind == "m" and unit in ("Y", "M", "generic"):
+        raise InputError(f"{place} holds durations of no fixed length ({values.dtype}). Save them as days or numbers.")
+    if values.dtype.kind == "M" and unit == "D" and multiple == 1:
+        return as_column(values, place)
+    if unit not in ("s", "ms", "us", "ns"):
+        unit = "ns" if unit in ("ps", "fs", "as") else "s"
+    return pa.array(values.astype(f"{values.dtype.kind}8[{unit}]"))
 
 
 def _pieces(member: Member, read: Read, skip: int, step: int, most_rows: int) -> Iterator[Array]:
@@ -100,7 +116,7 @@ class ArrayGroup(TypedFile):
         return sum(2 * own.chunks[0] * own.row_bytes + own.decoding_bytes for own in self._named(names).values())
 
     def decodes(self, names: Sequence[str]) -> bool:
-        return any(member.encoding for member in self._named(names).values())
+        return any(member.encoding.attributes for member in self._named(names).values())
 
     def require(self, names: Sequence[str]) -> None:
         members = self._named(names)
@@ -110,12 +126,17 @@ class ArrayGroup(TypedFile):
                 f"The arrays in {self.location} must have the same number of rows, but {lengths}. Leave out those "
                 "that are not columns with data.exclude, and save a matrix with a row for each case."
             )
-        for key, member in members.items():
+        for member in members.values():
             self._count = member.shape[0]
-            if key not in self._checked:
-                with self._reading():
-                    self._check(key, f"{key} in {self.location}")
-                self._checked.add(key)
+        unchecked = [key for key in members if key not in self._checked]
+        if unchecked:
+            with self._reading():
+                self._check_all(unchecked)
+            self._checked.update(unchecked)
+
+    def _check_all(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            self._check(key, f"{key} in {self.location}")
 
     def _check(self, key: str, place: str) -> None:
         """Raises if an array cannot be read, and warns if it may not be what was saved."""
@@ -126,12 +147,33 @@ class ArrayGroup(TypedFile):
                 "fewer rows."
             )
 
+    def _warn_of_fill_values(self, key: str, read: Read, fill_value: Any) -> None:
+        """Cells that were never written show only by their value, if their chunk exists or the array has no chunks.
+
+        A large array is searched in blocks that are spread evenly from its first row to its last.
+        """
+        member = self._members[key]
+        if member.dtype.kind not in "iuf" or np.isnan(fill_value):
+            return
+        if member.encoding.missing(np.array([fill_value], member.dtype)).all():
+            return
+        count, step = member.shape[0], max(1, BLOCK_BYTES // max(member.row_bytes, 1))
+        starts = list(range(0, count, step))
+        if len(starts) > _SEARCHED_BLOCKS:
+            starts = np.linspace(0, count - step, _SEARCHED_BLOCKS).astype(int).tolist()
+        filled = sum(np.count_nonzero(read(start, min(start + step, count)) == fill_value) for start in starts)
+        if filled:
+            note(
+                f"At least {filled:,} cells of {key} in {self.location} hold its fill value {fill_value}, as cells "
+                "that were never written do. Unless that is their value, write them, or list it under data.na_values."
+            )
+
     def _column(self, name: str, pieces: dict[str, Array]) -> Any:
         (key, field), place = self._columns[self.header.position(name)], f"{name} in {self.location}"
         values = decoded(pieces[key], self._members[key].encoding, place) if field is None else pieces[key][field]
         if values.dtype.kind in "SO" and values.ndim == 1 and isinstance(values[0], bytes):
             values = np.char.decode(values.astype(bytes), "utf-8")
-        return as_column(values, place)
+        return as_array_column(values, place)
 
     def batches(self, names: Sequence[str], skip: int, rows: int) -> Iterator[Batch]:
         self.require(names)

@@ -11,14 +11,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from krr_dask._data.location import Location
-from krr_dask._tables.grid import xarray_for
+from krr_dask._tables.grid_dataset import xarray_for
 from krr_dask._types import Array
 
 
 @dataclass(frozen=True)
 class Grid:
     sizes: dict[str, int]
-    coordinates: dict[str, Any]
+    #: A dataset of the coordinates and their bounds. Its attributes are given to each variable of the map.
+    coordinates: Any
 
     def dataset(self, location: Location, netcdf: bool, tables: Iterable[Any]) -> Any:
         """Holds all the values. A missing number is NaN, and a missing text is empty."""
@@ -36,12 +37,15 @@ class Grid:
                 columns[name][at : at + len(values)] = values
             at += len(table)
         assert at == count
+        shape = tuple(self.sizes.values())
         variables = {
-            name.replace("/", "%2F"): (tuple(self.sizes), values.reshape(tuple(self.sizes.values())))
+            name.replace("/", "%2F"): (tuple(self.sizes), values.reshape(shape), self.coordinates.attrs)
             for name, values in columns.items()
             if name not in self.coordinates
         }
-        return xarray_for(location, netcdf).Dataset(variables, self.coordinates)
+        return xarray_for(location, netcdf).Dataset(
+            variables | dict(self.coordinates.data_vars), self.coordinates.coords
+        )
 
 
 def write_dataset(dataset: Any, location: Location, netcdf: bool) -> None:

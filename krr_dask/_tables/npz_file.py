@@ -34,7 +34,7 @@ class NpzFile(ArrayGroup):
                     self._packed.add(key)
                     # Every pass unpacks all the columns, so each should take as many rows as there is room for.
                     chunks = (max(array.shape[0], 1), 1) if array.by_column else chunks
-                self._arrays[key], members[key] = array, Member(array.shape, array.dtype, chunks, {})
+                self._arrays[key], members[key] = array, Member(array.shape, array.dtype, chunks)
         return members
 
     def entry_rows(self, names: Sequence[str]) -> Sequence[int]:

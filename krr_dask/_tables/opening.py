@@ -1,6 +1,6 @@
 """Which reader a file gets."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from krr_dask._data.location import Location
@@ -10,7 +10,7 @@ from krr_dask._tables.binary import NpyFile, ParquetFile
 from krr_dask._tables.delimited import DelimitedFile
 from krr_dask._tables.dialect import Dialect
 from krr_dask._tables.file import TableFile
-from krr_dask._tables.grid import GridFile
+from krr_dask._tables.grid import GridFile, show_differing_scalars
 from krr_dask._tables.hdf5_file import Hdf5File
 from krr_dask._tables.libsvm import LibsvmFile, looks_like_libsvm
 from krr_dask._tables.npz_file import open_npz
@@ -37,6 +37,12 @@ class Opener:
     grids: bool
     features: Sequence[str]
 
+    def open_all(self, locations: Iterable[Location]) -> list[TableFile]:
+        """The files of one table."""
+        files = list(map(self.open, locations))
+        show_differing_scalars([file for file in files if isinstance(file, GridFile)])
+        return files
+
     def open(self, location: Location) -> TableFile:
         suffix = formats.suffix_of(location)
         kind = self.dialect.format or formats.KINDS.get(suffix, "")
@@ -47,7 +53,7 @@ class Opener:
         if suffix not in formats.TEXT and formats.is_zarr(location):
             return self._store(location)
         if not kind and suffix in formats.NETCDF:
-            return GridFile(location, self.spare, self.wanted)
+            return GridFile(location, self.spare, self.wanted, self.features)
         try:
             require_one_member(location)
             if kind == "libsvm" or looks_like_libsvm(location):
@@ -60,5 +66,5 @@ class Opener:
 
     def _store(self, location: Location) -> TableFile:
         store = ZarrFile(location, self.spare)
-        grid = GridFile(location, self.spare, self.wanted) if self.grids and store.is_grid else None
+        grid = GridFile(location, self.spare, self.wanted, self.features) if self.grids and store.is_grid else None
         return grid if grid and len(grid.sizes) > 1 and not grid.may_be_matrices(self.features) else store

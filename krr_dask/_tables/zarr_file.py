@@ -1,5 +1,6 @@
 """A Zarr store as a table."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -11,6 +12,7 @@ from krr_dask._tables.array_group import ArrayGroup, Member, Read
 from krr_dask._tables.binary import MATRIX
 from krr_dask._tables.formats import zarr_marker
 from krr_dask._tables.grid import is_grid
+from krr_dask._tables.slabs import slabs
 from krr_dask._types import Array
 from krr_dask.errors import InputError
 
@@ -26,12 +28,11 @@ class ZarrFile(ArrayGroup):
         node = zarr.open(self.location.zarr_store(read_only=True), mode="r")
         arrays = {MATRIX: node} if isinstance(node, zarr.Array) else dict(sorted(node.arrays()))
         self._arrays = {name: array for name, array in arrays.items() if array.shape}
-        self._marker = zarr_marker(self.location)
-        return {name: Member(own.shape, own.dtype, own.chunks, encoding(own)) for name, own in self._arrays.items()}
-
-    @property
-    def is_grid(self) -> bool:
-        return is_grid(self._arrays)
+        self._marker, self.is_grid = zarr_marker(self.location), is_grid(arrays)
+        return {
+            name: Member(array.shape, array.dtype, array.chunks, encoding(array))
+            for name, array in self._arrays.items()
+        }
 
     def require(self, names: Sequence[str]) -> None:
         along = {key: axes[0] for key in self._named(names) if (axes := dimensions(self._arrays[key])) and axes[0]}
@@ -46,16 +47,33 @@ class ZarrFile(ArrayGroup):
 
     def _check(self, key: str, place: str) -> None:
         super()._check(key, place)
-        warn_of_absent_chunks(self._arrays[key], place)
+        array = self._arrays[key]
+        if not warn_of_absent_chunks(array, place) and array.fill_value:  # zero is what an array gets by default
+            self._warn_of_fill_values(key, partial(self._rows, key), array.fill_value)
 
     def _rows(self, key: str, start: int, stop: int) -> Array:
+        """Zarr decodes several chunks at once. Where they would not fit, it is asked for fewer at a time.
+
+        Its setting for their number is left alone, since that is one for the whole process.
+        """
         import zarr
 
-        fitting = self._room // (4 * self._members[key].decoding_bytes)
-        with zarr.config.set(
-            {"async.concurrency": int(np.clip(fitting, 1, zarr.config.get("async.concurrency") or 10))}
-        ):
-            return np.asarray(self._arrays[key][start:stop])
+        array = self._arrays[key]
+        fitting = max(1, self._room / (4 * self._members[key].decoding_bytes))
+        if fitting >= (zarr.config.get("async.concurrency") or math.inf) or 0 in array.shape:
+            return np.asarray(array[start:stop])
+        rows = np.empty((stop - start, *array.shape[1:]), array.dtype)
+        height, widths = array.chunks[0], array.chunks[1:]
+        first_chunk = start // height
+        across = [math.ceil(size / width) for size, width in zip(array.shape[1:], widths, strict=True)]
+        for down, *others in slabs([math.ceil(stop / height) - first_chunk, *across], int(fitting)):
+            top = max(start, (first_chunk + down.start) * height)
+            bottom = min(stop, (first_chunk + down.stop) * height)
+            columns = [
+                slice(part.start * width, part.stop * width) for part, width in zip(others, widths, strict=False)
+            ]
+            rows[top - start : bottom - start, *columns] = array[top:bottom, *columns]
+        return rows
 
     @contextmanager
     def _opened(self, keys: Sequence[str]) -> Iterator[list[Read]]:

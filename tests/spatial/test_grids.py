@@ -4,13 +4,17 @@ import re
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import xarray as xr
 
 from krr_dask import load_model
 from krr_dask._data.location import Location
 from krr_dask._tables import grid
+from krr_dask._tables.grid_writer import Grid, write_dataset
+from krr_dask._tables.opening import Opener
 from krr_dask._tables.table import Dialect, Table
+from krr_dask.errors import DataWarning, InputError
 from tests.reference import field
 
 LON, LAT = np.linspace(10, 13, 31), np.linspace(47, 45, 21)
@@ -119,3 +123,121 @@ def test_init_asks_for_the_exact_solver_where_it_is_quick(space, rows, features,
     pd.DataFrame(X).add_prefix("c").assign(y=y).to_parquet(space.folder / "a.parquet")
     space.command("init", space.folder / "a.parquet", "--target", "y", "-o", job := space.folder / "job.yaml")
     assert ("solver: exact" in job.read_text()) == exact
+
+
+def opened(path, *wanted):
+    return Table(Location.of(path), wanted, Dialect())
+
+
+def frame_of(files, names):
+    batches = (batch for file in files for batch in file.batches(names, 0, 1000))
+    return pa.concat_tables(pa.table(batch.columns) for batch in batches).to_pandas()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_rows_do_not_depend_on_chunks_slabs_or_memory(tmp_path, monkeypatch, seed):
+    random = np.random.default_rng(seed)
+    sizes = {"time": 5, "y": 7, "x": 9}
+    layouts = {"full": list(sizes), "turned": ["x", "time", "y"], "still": ["y", "x"], "zonal": ["time", "y"]}
+    dataset, chunks = xr.Dataset(coords={axis: range(size) for axis, size in sizes.items()}), {}
+    for name, axes in layouts.items():
+        dataset[name] = axes, random.normal(size=[sizes[axis] for axis in axes])
+        chunks[name] = {"chunksizes": [random.integers(1, sizes[axis] + 1) for axis in axes]}
+    save(dataset, tmp_path / "a.nc", encoding=chunks)
+    expected = dataset.to_dataframe(list(sizes)).reset_index(drop=True)
+    for cells, spare in ((20, 1e6), (20, 1e4), (130, 1e6), (200, 1e6)):
+        monkeypatch.setattr(grid, "BLOCK_BYTES", 8 * len(layouts) * cells)
+        file = grid.GridFile(Location.of(tmp_path / "a.nc"), spare, ["full"])
+        pd.testing.assert_frame_equal(frame_of([file], list(layouts)), expected)
+
+
+def save_months(folder, suffix=".nc"):
+    """Each file counts its time from its own month, so all store a zero."""
+    folder.mkdir()
+    for month in (1, 2, 3):
+        time = xr.Variable((), 0, {"units": f"days since 2020-{month:02d}-01"})
+        dataset = xr.Dataset({"temp": TRUTH[::4, ::4] + 3 * month}, {"time": time, "height": 2.0})
+        save(dataset, folder / f"{month}{suffix}")
+
+
+@pytest.mark.parametrize("suffix", [".nc", ".zarr"])
+def test_a_scalar_is_a_column_if_it_differs_between_files_or_is_asked_for(tmp_path, suffix):
+    save_months(tmp_path / "months", suffix)
+    paths = sorted((tmp_path / "months").iterdir())
+    files = Opener(["temp"], Dialect(), 1e8, True, ()).open_all(map(Location.of, paths))
+    assert [file.header.names for file in files] == [["lon", "lat", "time", "temp"]] * 3
+    means = frame_of(files, ["time", "temp"]).groupby("time")["temp"].mean()
+    assert means.index.tolist() == pd.date_range("2020-01-01", periods=3, freq="MS").tolist()
+    np.testing.assert_allclose(np.diff(means), 3)
+    alone = opened(paths[1], "temp")
+    assert alone.header.names == ["lon", "lat", "temp"]
+    assert set(frame_of(alone.files, ["time"])["time"]) == {pd.Timestamp("2020-02-01")}
+    assert opened(paths[1], "lon", "lat", "Time").header.has("time")
+
+
+@pytest.mark.parametrize("name", ["a.nc", "a.zarr"])
+def test_an_axis_that_cannot_be_decoded_matters_only_if_it_is_used(tmp_path, name):
+    months = xr.DataArray([0.5, 1.5], dims="time", name="time", attrs={"units": "months since 1960-01-01"})
+    save(xr.Dataset({"temp": xr.concat([TRUTH, TRUTH + 1], months)}), tmp_path / name)
+    files = opened(tmp_path / name, "temp").files
+    np.testing.assert_array_equal(frame_of(files, ["lon", "temp"])["temp"], np.ravel([TRUTH, TRUTH + 1]))
+    with pytest.raises(InputError, match="time in .* 'months since 1960-01-01'.* leave it out"):
+        frame_of(files, ["time"])
+
+
+@pytest.mark.parametrize("target", ["temp", "science/day/temp"])
+def test_variables_in_groups_lie_on_the_coordinates_above_and_beside_them(tmp_path, target):
+    bare = TRUTH.drop_vars(["lat", "lon"])
+    groups = {"science/day": xr.Dataset({"temp": bare}), "land": xr.Dataset({"height": 2 * bare})}
+    xr.DataTree.from_dict({"/": xr.Dataset(coords=AXES)} | groups).to_netcdf(tmp_path / "a.nc")
+    table = opened(tmp_path / "a.nc", target)
+    assert table.header.names == ["lon", "lat", target, "height"]
+    expected = xr.Dataset({target: TRUTH, "height": 2 * TRUTH}).to_dataframe(["lat", "lon"]).reset_index()
+    pd.testing.assert_frame_equal(frame_of(table.files, table.header.names), expected[table.header.names])
+
+
+def test_groups_on_different_grids_are_kept_apart(tmp_path):
+    shifted = TRUTH.assign_coords(lon=LON + 50)
+    groups = {"east": xr.Dataset({"temp": shifted}), "west": xr.Dataset({"temp": TRUTH})}
+    xr.DataTree.from_dict(groups).to_netcdf(tmp_path / "a.nc")
+    table = opened(tmp_path / "a.nc", "west/temp")
+    assert table.header.names == ["lon", "lat", "west/temp"]
+    assert frame_of(table.files, ["lon"])["lon"].max() == LON.max()
+    with pytest.warns(DataWarning, match="/east and /west .* different grids"):
+        opened(tmp_path / "a.nc", "lon", "lat")
+
+
+def test_groups_are_left_alone_if_the_root_has_what_is_wanted(tmp_path):
+    groups = {"/": xr.Dataset({"temp": TRUTH}), "extra": xr.Dataset({"flag": TRUTH})}
+    xr.DataTree.from_dict(groups).to_netcdf(tmp_path / "a.nc")
+    assert opened(tmp_path / "a.nc", "temp").header.names == ["lon", "lat", "temp"]
+
+
+@pytest.mark.parametrize(("source", "output"), [("a.nc", "b.nc"), ("a.nc", "b.zarr"), ("a.zarr", "b.nc")])
+def test_a_map_keeps_its_grid_mapping_and_bounds(tmp_path, source, output):
+    x, y, random = np.arange(4.0), np.arange(3.0), np.random.default_rng(0)
+    days = {"units": "days since 2000-01-01", "calendar": "noleap", "bounds": "time_bnds"}
+    given = xr.Dataset(
+        {
+            "temp": (("y", "x"), random.random((3, 4)), {"grid_mapping": "crs"}),
+            "crs": ((), 0, {"grid_mapping_name": "transverse_mercator", "false_easting": 5e5}),
+            "x_bnds": (("x", "side"), np.column_stack([x - 0.5, x + 0.5])),
+            "lat_bnds": (("y", "x", "corner"), random.random((3, 4, 4))),
+            "time_bnds": ("side", [0, 31]),
+        },
+        {
+            "x": ("x", x, {"bounds": "x_bnds"}),
+            "y": y,
+            "lat": (("y", "x"), random.random((3, 4)), {"bounds": "lat_bnds"}),
+            "time": ((), 15, days),
+        },
+    )
+    save(given, tmp_path / source)
+    (file,), location = opened(tmp_path / source, "x", "y").files, Location.of(tmp_path / output)
+    predictions = [pa.table({"prediction": given.temp.to_numpy().ravel()})]
+    netcdf = output.endswith(".nc")
+    write_dataset(Grid(file.sizes, file.coordinates()).dataset(location, netcdf, predictions), location, netcdf)
+    found = xr.load_dataset(tmp_path / output, decode_times=False)
+    assert {"lat", "time"} <= set(found.prediction.coords)
+    xr.testing.assert_identical(found.reset_coords(), given.rename(temp="prediction").reset_coords())
+    assert opened(tmp_path / output, "prediction").header.names == ["x", "y", "lat", "prediction"]

@@ -171,3 +171,63 @@ def test_a_by_product_beside_csv_files_is_still_passed_over(tmp_path):
     hdf5(tmp_path / "weights.h5")
     with pytest.warns(DataWarning, match="weights.h5"):
         assert table(tmp_path).header.has("price")
+
+
+def test_links_within_an_hdf5_file_are_columns(tmp_path):
+    hdf5(tmp_path / "a.h5", {"raw/a": X[:, 0], "raw/b": X[:, 1]})
+    with h5py.File(tmp_path / "a.h5", "a") as file:
+        file["soft"], file["z_hard"], file["view"] = h5py.SoftLink("/raw/a"), file["raw/b"], h5py.SoftLink("raw")
+        file["raw/up"] = file["/"]
+    assert table(tmp_path / "a.h5").header.names == ["raw/a", "raw/b", "soft", "view/a", "view/b", "z_hard"]
+    ((batch, _),) = table(tmp_path / "a.h5").batches(["soft", "z_hard"])
+    np.testing.assert_array_equal(np.column_stack(list(batch.columns.values())), X[:, :2])
+    with pytest.warns(DataWarning, match="raw/b and z_hard .* are one dataset"):
+        table(tmp_path / "a.h5").require(["raw/b", "z_hard"])
+
+
+def test_other_hdf5_links_are_refused_if_they_are_used(tmp_path):
+    hdf5(tmp_path / "other.h5")
+    hdf5(tmp_path / "a.h5")
+    with h5py.File(tmp_path / "a.h5", "a") as file:
+        file["outside"], file["indirect"] = h5py.ExternalLink("other.h5", "/"), h5py.SoftLink("/outside/y")
+        file["broken"], file["loop"] = h5py.SoftLink("/nothing"), h5py.SoftLink("/loop")
+    assert_holds_the_rows([table(tmp_path / "a.h5")])
+    for name, cause in {"outside": "other.h5", "indirect": "other.h5", "broken": "nowhere", "loop": "nowhere"}.items():
+        with pytest.raises(InputError, match=f"{name} in .* is a link .*{cause}"):
+            table(tmp_path / "a.h5").require(["y", name])
+
+
+@pytest.mark.filterwarnings("ignore::zarr.errors.UnstableSpecificationWarning")
+@pytest.mark.parametrize("writer", ["xarray", "grid", "zarr", "numpy"])
+def test_durations_are_read_as_days(tmp_path, writer):
+    hours, path = np.array([36, "NaT", 6, 48], "m8[h]"), tmp_path / ("a.npz" if writer == "numpy" else "a.zarr")
+    if writer == "numpy":
+        np.savez(path, wait=hours)
+    elif writer == "zarr":
+        zarr.open_group(path).create_array("wait", data=hours)
+    elif writer == "xarray":
+        xr.Dataset({"wait": ("row", hours)}).to_zarr(path, consolidated=False)
+    else:
+        dataset = xr.Dataset({"wait": (("y", "x"), hours.reshape(2, 2))}, {"y": [1, 2], "x": [1, 2]})
+        dataset.to_zarr(path, consolidated=False)
+    ((batch, _),) = table(path).batches(["wait"])
+    (days,) = CellReader(Dialect()).numbers(batch, {"wait": "date"})
+    np.testing.assert_array_equal(days.ravel(), [1.5, np.nan, 0.25, 2])
+
+
+@pytest.mark.parametrize("spare", [12e3, 30e3, 90e3])
+def test_zarr_is_read_in_little_memory_without_touching_its_settings(tmp_path, spare):
+    """The settings are the whole process's, so even a passing change outlasts threads that overlap."""
+    values = np.tile(X, 3)[:130, :11]
+    zarr.create_array(tmp_path / "a.zarr", data=values, chunks=(14, 3))
+    file, seen = table(tmp_path / "a.zarr", spare).files[0], set()
+
+    class Watched(zarr.storage.WrapperStore):
+        async def get(self, *arguments, **options):
+            seen.add(zarr.config.get("async.concurrency"))
+            return await super().get(*arguments, **options)
+
+    file._arrays["X"] = zarr.open_array(Watched(file._arrays["X"].store), mode="r")
+    found = np.vstack([batch.columns["X"] for batch in file.batches(["X"], 17, 50)])
+    np.testing.assert_array_equal(found, values[17:])
+    assert seen == {zarr.config.get("async.concurrency")}
