@@ -192,6 +192,9 @@ def init(
         "job.yaml"
     ),
     force: Annotated[bool, typer.Option("--force", help="Replace the job file.")] = False,
+    task: Annotated[
+        str | None, typer.Option(help="regression or classification.  [default: as the target's values suggest]")
+    ] = None,
     exclude: Annotated[
         list[str] | None, typer.Option(metavar="COLUMN", help="Leave a column out; may be repeated.")
     ] = None,
@@ -214,7 +217,8 @@ def init(
 
         text_format = _given(encoding=encoding, delimiter=delimiter, decimal=decimal, date_format=date_format)
         text_format |= _given(header=False if no_header else None, format=form)
-        notes = write_starter(data, target, output, text_format | _given(exclude=exclude, na_values=na_value), force)
+        options = text_format | _given(exclude=exclude, na_values=na_value)
+        notes = write_starter(data, target, output, options, force, task)
     say(*notes, f"Wrote {output}. Run it with: krr-dask run {output}")
 
 

@@ -23,14 +23,16 @@ from krr_dask._jobs.planning import forecast
 from krr_dask._solvers.choice import exact_rows
 from krr_dask._space.geometry import LATITUDES, LONGITUDES
 from krr_dask._space.summation import MOST_DIMENSIONS
-from krr_dask._tables.cells import is_vector
 from krr_dask._tables.coding import MOST_DISTINCT, Column
 from krr_dask._tables.file import Batch
 from krr_dask.errors import InputError
 
 _ROWS_READ = 1_000_000
 #: With wider or fewer rows, there is too much to learn a kernel from too little.
-_LEARNED_WIDTH, _LEARNED_ROWS = 500, 100
+_LEARNED_WIDTH, _LEARNED_ROWS = 500, 20
+#: A target of at most this many whole numbers may be classes.
+_FEW_VALUES = 20
+_TASKS = ("regression", "classification")
 #: Advice about a job's keys, as advice about the flags of init. In order.
 _AS_FLAGS = {
     r"data\.header: false in a job, or --no-header for predict": "--no-header",
@@ -42,6 +44,7 @@ _AS_FLAGS = {
     r"Check data\.features and data\.exclude": "Check --exclude",
     r" List it under data\.categorical to use it\.| In a job, a relative path starts at the job file's folder\.": "",
     r"To predict classes, set model\.task to classification": "To predict classes, give it as the only --target",
+    r"Is the task regression\?": "Leave out --task, or choose another --target.",
     r"data\.na_values": "--na-value",
     r"data\.(encoding|delimiter|decimal|exclude)": r"--\1",
     r"^(encoding|delimiter|decimal|format|target)\b": r"--\1",
@@ -100,6 +103,10 @@ def _listing(names: list[str]) -> str:
     return ", ".join(map(_quoted, names[:12])) + (f" and {len(names) - 12:,} more" if len(names) > 12 else "") or "none"
 
 
+def _exactly(value: float) -> str:
+    return repr(value).removesuffix(".0")
+
+
 def _sentinels(source: Source, batch: Batch, columns: list[Column]) -> list[str]:
     """A number such as -999, far below the rest of its column, often stands for a missing value."""
     numeric = {column.name: "number" for column in columns if column.kind == "number"}
@@ -110,7 +117,7 @@ def _sentinels(source: Source, batch: Batch, columns: list[Column]) -> list[str]
         if low < 0 and np.sum(values == low) >= 5 and len(np.unique(rest)) > 10 and rest.min() - low > np.ptp(rest):
             found.add(float(low))
     return [
-        f"The value {value:g} recurs far below the others. If it means missing, add it to data.na_values."
+        f"The value {_exactly(value)} recurs far below the others. If it means missing, add it to data.na_values."
         for value in sorted(found)
     ]
 
@@ -122,41 +129,56 @@ class _Survey:
     #: Text columns with too many levels to be used.
     crowded: list[str]
     incomplete: int
+    #: The distinct values of a single numeric target, or as many as show that they are not few.
+    target_values: set[float]
 
 
-def _trial(source: Source, layout: Layout, counts: Counts) -> Column | None:
+def _trial(source: Source, layout: Layout, counts: Counts, target_values: set[float]) -> Column | None:
     """Parse as a run would, up to a column that proves to be misjudged."""
     levels: dict[str, list[str]] = {}
+    is_one_number = [target.kind for target in layout.targets] == ["number"]
     for batch, position in source.batches(layout):
         if misjudged := source.misjudged(batch, layout):
             return misjudged
-        parse(source, batch, layout, levels, counts)
+        y = parse(source, batch, layout, levels, counts)["y"]
+        if is_one_number and len(target_values) <= _FEW_VALUES:
+            target_values.update(np.unique(y).tolist())
         if position[2] >= _ROWS_READ:
             break
     return None
 
 
-def _has_two_values(source: Source) -> bool:
-    values = source.sample.first.columns[source.targets[0]]
-    return len(source.targets) == 1 and not is_vector(values) and len(values.unique()) == 2
-
-
-def _survey(location: Location, keys: DataKeys) -> _Survey:
+def _survey(location: Location, keys: DataKeys, task: str | None) -> _Survey:
     source = Source(keys, location, None, classifies=False)
-    classifies = source.sample.kind(source.targets[0]) in ("text", "boolean")
-    classifies |= bool(source.table.numbering) and _has_two_values(source)  # LIBSVM has only numbers for classes
+    has_words = source.sample.kind(source.targets[0]) in ("text", "boolean")
+    classifies = has_words if task is None else task == "classification"
     crowded, late = list[str](), list[Column]()
     while True:
-        source = Source(keys.model_copy(update={"exclude": keys.exclude + crowded}), location, None, classifies)
-        layout, counts = source.layout(late), Counts()
+        if classifies or crowded or late:
+            source = Source(keys.model_copy(update={"exclude": keys.exclude + crowded}), location, None, classifies)
+        layout, counts, target_values = source.layout(late), Counts(), set[float]()
         try:
-            if (misjudged := _trial(source, layout, counts)) is None:
-                return _Survey(source, layout, crowded, counts.dropped + counts.filled)
+            if (misjudged := _trial(source, layout, counts, target_values)) is None:
+                return _Survey(source, layout, crowded, counts.dropped + counts.filled, target_values)
             late.append(misjudged)
         except TooManyLevelsError as error:
             if error.column in source.targets or len(layout.columns) == 1:
                 raise
             crowded.append(error.column)
+
+
+def _likely_task(survey: _Survey) -> tuple[bool, list[str]]:
+    """Return whether the target is taken for classes, and a remark if its numbers leave that in doubt."""
+    values = sorted(survey.target_values)
+    if not 2 <= len(values) <= _FEW_VALUES or not all(value.is_integer() for value in values):
+        return survey.layout.classifies, []
+    low, high = _exactly(values[0]), _exactly(values[-1])
+    if len(values) == 2:
+        return True, [f"The target is {low} or {high}, so the task is classification. If not, add --task regression."]
+    return False, [
+        f"The target has just {len(values)} values, whole numbers from {low} to {high}, and the task is regression. "
+        "If they are classes, run again with --task classification."
+    ]
 
 
 def _in_flags(error: InputError) -> InputError:
@@ -183,15 +205,15 @@ def _is_skewed(survey: _Survey) -> bool:
     return bool(len(y) and y.min() > 0 and np.mean((y - y.mean()) ** 3) > 1.5 * y.std() ** 3)
 
 
-def _write(file: Path, fill: Callable[..., str], survey: _Survey, used: list[Column]) -> None:
+def _write(file: Path, fill: Callable[..., str], survey: _Survey, used: list[Column], regresses: bool) -> None:
     """In few dimensions, the plan of a first draft shows whether to ask for the exact solver."""
-    location, regresses, parts = Location.of(file), not survey.layout.classifies, _PLAIN
+    location, parts = Location.of(file), _PLAIN
     rows = survey.source.table.row_count()
     few = len(used) <= MOST_DIMENSIONS and rows > exact_rows(len(used))
     if globe := _globe(used, survey.source):
         parts = parts | {"features": f"  features: {_quoted(globe)}\n", "kernel": _ON_GLOBE}
     elif sum(column.width for column in used) <= _LEARNED_WIDTH and rows >= _LEARNED_ROWS and not few:
-        parts = parts | {"kernel": _LEARNED + _SKEWED * _is_skewed(survey)}
+        parts = parts | {"kernel": _LEARNED + _SKEWED if regresses and _is_skewed(survey) else _LEARNED}
     location.write(fill(**parts).encode())
     if not (globe or few):
         return
@@ -203,18 +225,23 @@ def _write(file: Path, fill: Callable[..., str], survey: _Survey, used: list[Col
                 location.write(fill(**parts | {"solver": _EXACT * quick} | kriging).encode())
 
 
-def write_starter(data: str, target: list[str], file: Path, options: dict[str, Any], force: bool) -> list[str]:
-    """Returns what the user should know about the columns."""
+def write_starter(
+    data: str, target: list[str], file: Path, options: dict[str, Any], force: bool, task: str | None = None
+) -> list[str]:
+    """Write the job, and return what the user should know about the columns. Without a ``task``, the target decides."""
+    if task not in (None, *_TASKS):
+        raise InputError(f"--task must be {' or '.join(_TASKS)}; got {task!r}.")
     if file.exists() and not force:
         raise InputError(f"{file} exists. Choose another name with -o, or replace it with --force.")
     location = Location.of(data)
     try:
         keys = DataKeys.checked({"train": location.url, "target": target, "missing": "mean", **options})
-        survey = _survey(location, keys)
+        survey = _survey(location, keys, task)
     except InputError as error:
         raise _in_flags(error) from error
     source, layout, incomplete = survey.source, survey.layout, survey.incomplete
     batch, target = source.sample.first, source.targets
+    classifies, notes = (layout.classifies, []) if task else _likely_task(survey)
     numbering = [column for column in layout.columns if numbers_rows(source.sample.of(column.name), column)]
     used = [
         column
@@ -238,13 +265,13 @@ def write_starter(data: str, target: list[str], file: Path, options: dict[str, A
         exclude=_quoted(exclude),
         exclude_why="  # with those that look like identifiers" * bool(identifiers),
         missing="mean " if incomplete else "error",
-        task="classification" if layout.classifies else "regression        # or classification",
+        task="classification" if classifies else "regression        # or classification",
         output=_quoted(
             f"runs/{file.stem if file.stem != 'job' else location.name.partition('.')[0].strip('*') or 'job'}"
         ),
     )
-    _write(file, fill, survey, used)
-    notes = [f"Excluded {_listing(identifiers)}: row numbers, or text that rarely repeats."] * bool(identifiers)
+    _write(file, fill, survey, used, regresses=not classifies)
+    notes += [f"Excluded {_listing(identifiers)}: row numbers, or text that rarely repeats."] * bool(identifiers)
     notes += [f"Excluded {_listing(survey.crowded)}: text with over {MOST_DISTINCT:,} levels."] * bool(survey.crowded)
     if doubtful := [column.name for column in numbering if column in used]:
         notes.append(

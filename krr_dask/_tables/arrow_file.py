@@ -12,7 +12,8 @@ import pyarrow as pa
 from krr_dask._data.arrays import BLOCK_BYTES
 from krr_dask._data.location import Location
 from krr_dask._data.sizes import size_text
-from krr_dask._tables.binary import TypedFile, legible, saved_index
+from krr_dask._tables.arrow_values import legible
+from krr_dask._tables.binary import TypedFile, saved_index
 from krr_dask._tables.file import Batch
 from krr_dask._tables.names import Header
 from krr_dask.errors import BudgetError, InputError

@@ -16,6 +16,7 @@ from scipy import sparse
 
 from krr_dask._data.arrays import BLOCK_BYTES
 from krr_dask._data.location import Location
+from krr_dask._tables.arrow_values import legible
 from krr_dask._tables.file import Batch, TableFile
 from krr_dask._tables.listing import files_below
 from krr_dask._tables.names import Header
@@ -26,7 +27,6 @@ from krr_dask.errors import InputError
 MATRIX = "X"
 #: Arrow's reader of one Parquet column holds a page and a dictionary, each both packed and unpacked, and buffers.
 _PAGE_BYTES, _READER_BYTES = 2 << 20, 16 << 10
-_BYTES = (pa.types.is_binary, pa.types.is_large_binary, pa.types.is_fixed_size_binary, pa.types.is_binary_view)
 
 
 def as_column(values: Array, source: object) -> Any:
@@ -35,21 +35,6 @@ def as_column(values: Array, source: object) -> Any:
     if values.ndim == 2:
         return values
     return pa.array(values.tolist() if values.dtype.kind == "T" else values.astype(values.dtype.newbyteorder("=")))
-
-
-def legible(values: Any) -> Any:
-    """Bytes that are not text, such as UUIDs, as hexadecimal."""
-    values = values.storage if isinstance(values, pa.ExtensionArray) else values
-    if isinstance(values, pa.DictionaryArray) and pa.types.is_string_view(values.type.value_type):
-        return values.dictionary.cast(pa.string()).take(values.indices)
-    if isinstance(values, pa.DictionaryArray) and any(test(values.type.value_type) for test in _BYTES):
-        values = values.dictionary_decode()
-    if not pa.types.is_string_view(values.type) and not any(test(values.type) for test in _BYTES):
-        return values
-    try:
-        return values.cast(pa.string())
-    except pa.ArrowInvalid:
-        return pa.array([value and value.hex() for value in values.to_pylist()], pa.string())
 
 
 def saved_index(schema: Any, header: Header) -> list[str]:

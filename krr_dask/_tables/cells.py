@@ -11,8 +11,10 @@ from scipy import sparse
 
 from krr_dask._data.rows import as_float
 from krr_dask._tables import dates
+from krr_dask._tables.arrow_values import is_period, period_starts
 from krr_dask._tables.file import Batch, note
-from krr_dask._tables.numbers import mask, parse_numbers, readable
+from krr_dask._tables.labels import BY_VALUE, as_text, is_by_value, respelt
+from krr_dask._tables.numbers import mask, matches, parse_numbers, readable
 from krr_dask._tables.table import Dialect
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import InputError
@@ -77,7 +79,7 @@ class CellReader:
     lenient: bool = False
     #: The conventions found in this file, and those of earlier files or of training, which settle a tie.
     found: dict[str, str] = field(default_factory=dict)
-    fallback: dict[str, str] = field(default_factory=dict)
+    fallback: dict[str, str] = field(default_factory=BY_VALUE.copy)
     #: In a task, the warnings wait here for the driver.
     held: list[str] | None = None
     _warnings: int = 0
@@ -145,6 +147,8 @@ class CellReader:
         values = undictionaried(batch.columns[name])
         if is_vector(values):
             return "vector"
+        if is_period(values):
+            values = period_starts(values)
         if not is_text(values):
             kinds = {"boolean": pa.types.is_boolean, "date": pa.types.is_temporal}
             if pa.types.is_nested(values.type):
@@ -214,22 +218,71 @@ class CellReader:
         return self.found.get(key) or (self.fallback[key] if doubtful else ".")
 
     def _date_format(self, batch: Batch, name: str, text: Any) -> str:
+        """Return the file's format for a column, from the first cells that show it."""
         key = f"date {name}"
-        if key not in self.found:
-            cells = pc.unique(text.drop_null()).to_pylist()
-            forms = self._date_formats(cells) if cells else []
-            if cells and not forms and key in self.fallback:
-                forms = [self.fallback[key]]
-            if len(forms) > 1 and self.fallback.get(key) not in forms:
-                raise InputError(
-                    f"The dates in column {name!r} from {batch.where(0)}, such as {cells[0]!r}, could be day "
-                    "first or month first. "
-                    f"Set data.date_format in a job, or --date-format for predict, to {' or '.join(map(repr, forms))}."
-                )
-            if not forms:
-                return dates.ISO
-            self.found[key] = forms[0] if len(forms) == 1 else self.fallback[key]
-        return self.found[key]
+        if key in self.found:
+            return self.found[key]
+        cells, earlier = pc.unique(text.drop_null()).to_pylist(), self.fallback.get(key)
+        if not cells:
+            return dates.ISO
+        if earlier and not self.dialect.date_format and dates.reads_all(cells, earlier):
+            forms = [earlier]
+        else:
+            forms = self._date_formats(cells)
+        if earlier and (earlier in forms or not forms):
+            forms = [earlier]
+        if not forms:
+            return dates.ISO
+        if len(forms) > 1:
+            raise InputError(
+                f"The dates in column {name!r} from {batch.where(0)}, such as {cells[0]!r}, could be day "
+                "first or month first. "
+                f"Set data.date_format in a job, or --date-format for predict, to {' or '.join(map(repr, forms))}."
+            )
+        if "%y" in forms[0] and forms[0] != earlier:
+            self.warn(
+                f"The dates in column {name!r}, such as {cells[0]!r}, have years of two digits, which are read as "
+                "1969 to 2068. If any lies outside those years, as a birth date may, write them with four digits."
+            )
+        self.found[key] = forms[0]
+        return forms[0]
+
+    def _note_zones(self, batch: Batch, name: str, zoned: Array) -> None:
+        """Warn the first time that a column has had times both with and without a zone, in training or since."""
+        if not len(zoned):
+            return
+        key = f"zone {name}"
+        here = "all" if zoned.all() else "some" if zoned.any() else "none"
+        before = self.conventions.get(key)
+        self.found[key] = here if before in (None, here) else "some"
+        if self.found[key] == "some" and before != "some":
+            self.warn(
+                f"The column {name!r} has times with a time zone and times without one, counting the training data and "
+                f"the rows from {batch.where(0)}. Those without are taken as UTC. If they are local, give them a zone."
+            )
+
+    def _dates_from_text(self, batch: Batch, name: str, text: Any) -> Array:
+        form = self._date_format(batch, name, text)
+        encoded = pc.dictionary_encode(text, null_encoding="encode")
+        cells = encoded.dictionary
+        numbers = dates.parse_dates(cells.to_numpy(zero_copy_only=False), form)
+        if not dates.is_clock(form):
+            zoned = matches(cells, dates.ZONE) if form == dates.ISO else np.full(len(cells), "%z" in form.lower())
+            self._note_zones(batch, name, zoned[np.isfinite(numbers)])
+        return numbers[encoded.indices.to_numpy()]
+
+    def _from_typed(self, batch: Batch, name: str, kind: str) -> Array:
+        values = undictionaried(batch.columns[name])
+        if is_period(values):  # a model that took them for numbers was fitted on their ordinals
+            values = period_starts(values) if kind == "date" else values.storage
+        present = len(values) - values.null_count
+        if present and (kind == "date") != pa.types.is_temporal(values.type):
+            raise InputError(
+                f"{batch.where(0)} has {values.type} values in column {name!r}, which held a {kind} before. Convert it."
+            )
+        if pa.types.is_timestamp(values.type) or pa.types.is_date(values.type):
+            self._note_zones(batch, name, np.full(present, getattr(values.type, "tz", None) is not None))
+        return self._typed(values)
 
     def _typed(self, values: Any) -> Array:
         if pa.types.is_time(values.type):
@@ -268,7 +321,7 @@ class CellReader:
                 pass
         text = self._text(values)
         if kind == "date":
-            numbers = dates.parse_dates(text.to_numpy(zero_copy_only=False), self._date_format(batch, name, text))
+            numbers = self._dates_from_text(batch, name, text)
             stray = np.isnan(numbers) & mask(pc.is_valid(text))
         else:
             numbers, stray = parse_numbers(text, decimal)
@@ -298,13 +351,8 @@ class CellReader:
                 matrix = self._vectors(batch, name)
             elif is_text(values):
                 matrix = self._from_text(batch, name, kind, decimal)[:, None]
-            elif (kind == "date") != pa.types.is_temporal(values.type) and values.null_count < len(values):
-                raise InputError(
-                    f"{batch.where(0)} has {values.type} values in column {name!r}, which held a {kind} "
-                    "before. Convert it."
-                )
             else:
-                matrix = self._typed(values)[:, None]
+                matrix = self._from_typed(batch, name, kind)[:, None]
             if codes is not None and not sparse.issparse(matrix):
                 matrix = np.where(np.isin(matrix, codes), np.nan, matrix)
             out.append(matrix)
@@ -317,9 +365,9 @@ class CellReader:
             if values.shape[1] != 1:
                 raise InputError(f"The column {name!r} holds {values.shape[1]} values a row, so it cannot be a label.")
             values = pa.array(values[:, 0])
-        encoded = pc.dictionary_encode(pc.cast(values, pa.string()))
-        levels = pc.replace_substring_regex(
-            self._text(encoded.dictionary, [""] if literal else MISSING), r"^(-?\d+)[.,]0+$", r"\1"
-        )
+        by_value = is_by_value(self.conventions)
+        encoded = pc.dictionary_encode(as_text(values) if by_value else pc.cast(values, pa.string()))
+        levels = self._text(encoded.dictionary, [""] if literal else MISSING)
+        levels = pc.replace_substring_regex(levels, r"^(-?\d+)[.,]0+$", r"\1")
         levels = pc.if_else(_among(levels, ("true", "false")), pc.utf8_lower(levels), pc.utf8_normalize(levels, "NFC"))
-        return levels.take(encoded.indices)
+        return (respelt(levels) if by_value else levels).take(encoded.indices)

@@ -13,6 +13,7 @@ from scipy import sparse
 from krr_dask._data.rows import dense
 from krr_dask._tables.cells import CellReader, note
 from krr_dask._tables.file import Batch
+from krr_dask._tables.labels import positions_by_value
 from krr_dask._tables.names import Header
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import InputError
@@ -22,6 +23,8 @@ MOST_LEVELS, MOST_DISTINCT = 1000, 500_000
 #: With more one-hot columns than this, the features are held sparse.
 DENSE_LEVELS = 256
 _SUCH_AS = ", such as "
+#: Starts the key that counts the values in a column that was empty in training.
+_IGNORED = "ignored "
 #: The level of a missing text, which no real cell can have.
 NO_LEVEL = ""
 #: The last level of a pooled text, which takes every cell that has none of the others. Real cells are trimmed.
@@ -37,19 +40,22 @@ class Column:
     levels: list[str] = field(default_factory=list)
     #: Whether a text such as "NA" is a level like any other.
     literal: bool = False
+    #: Whether a numeric column had no values in training, so that later ones are not read.
+    empty: bool = False
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Column":
-        return cls(data["name"], data["kind"], data["width"], data["levels"], data["literal"])
+        return cls(data["name"], data["kind"], data["width"], data["levels"], data["literal"], data.get("empty", False))
 
     def to_json(self) -> dict[str, Any]:
-        return {
+        data = {
             "name": self.name,
             "kind": self.kind,
             "width": self.width,
             "levels": list(self.levels),
             "literal": self.literal,
-        } | ({"pooled": True} if self.pooled else {})
+        }
+        return data | {name: True for name in ("pooled", "empty") if getattr(self, name)}
 
     @property
     def pooled(self) -> bool:
@@ -104,18 +110,28 @@ class Gaps:
             )
 
 
+def numeric_kinds(columns: list[Column]) -> dict[str, str]:
+    """Return the kind of each column whose cells are read as numbers."""
+    return {column.name: column.kind for column in columns if column.kind != "text" and not column.empty}
+
+
 def read_features(reader: CellReader, batch: Batch, columns: list[Column], gaps: Gaps) -> tuple[Matrix, list[Any]]:
-    """The numeric columns as one matrix with NaN for missing values, and the text columns."""
-    numeric = [column for column in columns if column.kind != "text"]
-    matrices = reader.numbers(batch, {column.name: column.kind for column in numeric})
-    for position, column in enumerate(numeric):
-        if matrices[position].shape[1] == 0:  # every list in the batch is null
-            matrices[position] = np.full((batch.count, column.width), np.nan)
-        if (width := matrices[position].shape[1]) != column.width:
+    """Return the numeric columns as one matrix with NaN for missing values, and the text columns."""
+    kinds, matrices = numeric_kinds(columns), []
+    numbers = dict(zip(kinds, reader.numbers(batch, kinds), strict=True))
+    for column in columns:
+        if column.kind == "text":
+            continue
+        matrix = numbers.get(column.name)
+        if matrix is None or matrix.shape[1] == 0:  # it is not read, or every list in the batch is null
+            matrix = np.full((batch.count, column.width), np.nan)
+        if matrix.shape[1] != column.width:
             raise InputError(
-                f"{batch.where(0)} has {width:,} values in {column.name!r}, where {column.width:,} are expected."
+                f"{batch.where(0)} has {matrix.shape[1]:,} values in {column.name!r}, where {column.width:,} are "
+                "expected."
             )
-        gaps.add_numbers(column.name, matrices[position])
+        gaps.add_numbers(column.name, matrix)
+        matrices.append(matrix)
     texts = {
         column.name: reader.labels(batch, column.name, column.literal) for column in columns if column.kind == "text"
     }
@@ -131,10 +147,18 @@ def add_counts(counts: Counter, more: Mapping[str, int]) -> None:
         counts[next((own for own in counts if own.partition(_SUCH_AS)[0] == column), key)] += count
 
 
-def level_codes(text: Any, levels: list[str]) -> Array:
-    """Each cell's position among the levels; if it has none, that of their pool, or -1."""
+def level_codes(text: Any, levels: list[str], conventions: Mapping[str, str] | None = None) -> Array:
+    """Return each cell's position among the levels; if it has none, that of their pool, or -1.
+
+    With a stored model's ``conventions``, a cell also finds a level that spells its value in another way.
+    """
+    positions = pc.index_in(text, pa.array(levels, pa.string()))
+    if conventions is not None and positions.null_count:
+        unmatched = positions.is_null()
+        found = positions_by_value(text.filter(unmatched), levels, conventions)
+        positions = pc.replace_with_mask(positions, unmatched, found)
     other = len(levels) - 1 if levels[-1:] == [OTHER_LEVEL] else -1
-    return pc.index_in(text, pa.array(levels, pa.string())).fill_null(other).to_numpy()
+    return positions.fill_null(other).to_numpy()
 
 
 def cycles_of(days: Array) -> Array:
@@ -279,7 +303,12 @@ class Coding:
             gaps.refuse("Fill it in, or fit with data.missing set to drop or mean.")
         usable = ~blank & ~batch.damaged & ~(gaps.rows & (self.missing == "drop"))
         counts["incomplete"] += int(gaps.rows.sum())
-        codes = [level_codes(text, column.levels) for text, column in zip(texts, self.texts, strict=True)]
+        for column in self.columns:
+            if column.empty and reader.kind(batch, column.name):
+                counts[_IGNORED + column.name] += 1
+        codes = [
+            level_codes(text, column.levels, self.conventions) for text, column in zip(texts, self.texts, strict=True)
+        ]
         for text, column, code in zip(texts, self.texts, codes, strict=True):
             if (unseen := (code < 0) & usable).any():
                 example = text[int(unseen.argmax())].as_py()[:60]
@@ -288,7 +317,9 @@ class Coding:
 
     def report(self, counts: Counter) -> None:
         for key, count in counts.items():
-            if key != "incomplete":
+            if key.startswith(_IGNORED):
+                note(f"The column {key.removeprefix(_IGNORED)!r} was empty in training, so its values are not used.")
+            elif key != "incomplete":
                 note(
                     f"{count:,} rows have a level not seen in training in column {key}. They count as none of "
                     "the known levels."

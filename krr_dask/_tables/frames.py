@@ -18,8 +18,9 @@ from krr_dask._data.aligned import Convert
 from krr_dask._data.arrays import dask_rows, is_lazy, opened
 from krr_dask._data.converted import ConvertedRows, row_slices
 from krr_dask._data.rows import BLOCK_BYTES, as_float, dense
+from krr_dask._tables.arrow_values import legible
 from krr_dask._tables.cells import CellReader, Known
-from krr_dask._tables.coding import Coding, Column, Gaps, read_features
+from krr_dask._tables.coding import Coding, Column, Gaps, numeric_kinds, read_features
 from krr_dask._tables.deriving import report_pools, with_derived, with_levels
 from krr_dask._tables.file import Batch
 from krr_dask._tables.names import Header
@@ -31,12 +32,26 @@ from krr_dask.errors import InputError
 _HEAD_ROWS = 20_000
 
 
+def _storable(series: pd.Series) -> pd.Series:
+    """Return a column in the machine's byte order, and with intervals, such as those of ``pandas.cut``, as text."""
+    dtype = series.dtype
+    if isinstance(dtype, pd.CategoricalDtype) and isinstance(dtype.categories, pd.IntervalIndex):
+        return series.cat.rename_categories(str)
+    if isinstance(dtype, pd.IntervalDtype):
+        return series.astype("string")
+    if isinstance(dtype, np.dtype) and not dtype.isnative:
+        return series.astype(dtype.newbyteorder("="))
+    return series
+
+
 def _arrow(series: pd.Series) -> Any:
+    if series.dtype.kind == "c":
+        raise InputError(f"Complex data not supported, as in the column {series.name!r}.")
     try:
-        values = pa.array(series, from_pandas=True)
-    except (pa.ArrowInvalid, pa.ArrowTypeError):  # numbers and words in one column
+        values = pa.array(_storable(series), from_pandas=True)
+    except (pa.ArrowException, OverflowError):  # such as numbers and words in one column
         values = pa.array(series.astype("string"), from_pandas=True)
-    return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+    return legible(values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values)
 
 
 def _batch(frame: pd.DataFrame, names: list[str], first_row: int = 0) -> Batch:
@@ -52,7 +67,7 @@ def _reader(coding: Coding) -> CellReader:
 def _block_reader(frame: pd.DataFrame, coding: Coding) -> CellReader:
     """Return a reader that knows how the whole frame writes dates and numbers, which one block may leave open."""
     reader = _reader(coding)
-    kinds = {column.name: column.kind for column in coding.numeric}
+    kinds = numeric_kinds(coding.columns)
     with suppress(InputError):  # the block that holds the fault names its row
         reader.numbers(_batch(_head(frame), list(kinds)), kinds)
     return reader
@@ -103,8 +118,6 @@ def _first_coding(head: pd.DataFrame, categorical: list[str]) -> Coding:
         raise InputError(f"X has the column {max(names, key=names.count)!r} twice. Give each a name of its own.")
     batch, texts = _batch(head, names), Header(names, "X").matching(categorical, "categorical column")
     for name, dtype in zip(names, head.dtypes, strict=True):
-        if dtype.kind == "c":
-            raise InputError(f"Complex data not supported, as in the column {name!r}.")
         kind = reader.kind(batch, name) or {"O": "text", "M": "date", "m": "date"}.get(dtype.kind, "number")
         if (
             name in texts
@@ -146,6 +159,13 @@ def _filled(coding: Coding, sums: Array) -> Coding:
     return with_derived(replace(coding, means=means.tolist()), means, sums[2] > 0)
 
 
+def _with_empty_marked(coding: Coding, present: Array) -> Coding:
+    """Mark the numeric columns that have no values, since their type says nothing of what they may hold later."""
+    names = [column.name for column in coding.numeric for _ in range(column.width)]
+    empty = set(names) - {name for name, count in zip(names, present, strict=True) if count}
+    return replace(coding, columns=[replace(column, empty=column.name in empty) for column in coding.columns])
+
+
 def frame_coding(frame: Any, categorical: list[str]) -> Coding:
     """For the learned kernel, from a pandas or Dask frame."""
     if 0 in (len(frame.columns), len(head := _head(frame))):
@@ -159,7 +179,8 @@ def frame_coding(frame: Any, categorical: list[str]) -> Coding:
         parts = [_tally(frame, coding)]
     counts = {own.name: sum((part[own.name] for _, part in parts), Counter[str]()) for own in coding.texts}
     report_pools(coding := with_levels(coding, counts, learned=True), counts)
-    return _filled(coding, np.sum([sums for sums, _ in parts], axis=0))
+    sums = np.sum([sums for sums, _ in parts], axis=0)
+    return _filled(_with_empty_marked(coding, sums[1]), sums)
 
 
 def _head(frame: Any) -> pd.DataFrame:

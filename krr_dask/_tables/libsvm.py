@@ -170,8 +170,34 @@ class LibsvmFile(TypedFile):
                 )
 
 
+def require_same_base(files: Sequence[LibsvmFile], numbering: Numbering) -> None:
+    """Check files that lack the index 0 against training data that has it. They may count from 1 instead."""
+    if numbering.first or any(file._outline.has_zero for file in files):
+        return
+    problem = f"{files[0].location} has no index 0, but the training data numbers its features from 0"
+    if max(file._outline.highest for file in files) == numbering.width:
+        raise InputError(
+            f"{problem} to {numbering.width - 1:,}, and here they reach {numbering.width:,}. Write both in the same "
+            "way, such as with zero_based=True."
+        )
+    note(f"{problem}. It is read in that way; if it counts from 1, write it again with zero_based=True.")
+
+
+def _note_mixed_bases(files: Sequence[LibsvmFile]) -> None:
+    with_zero = [file for file in files if file._outline.has_zero]
+    highest = max((file._outline.highest for file in with_zero), default=None)
+    for file in files:
+        if highest is not None and file._outline.highest == highest + 1:
+            note(
+                f"{with_zero[0].location} numbers its features from 0, and so {file.location} is read in that way, "
+                f"though it has no index 0 and reaches {highest + 1:,}. Write them all in the same way."
+            )
+            return
+
+
 def numbering_of(files: Sequence[LibsvmFile]) -> Numbering:
     """Indices count from 1, unless one of them is 0."""
+    _note_mixed_bases(files)
     outlines = [file._outline for file in files]
     first = int(not any(outline.has_zero for outline in outlines))
     width = max(1, max(outline.highest for outline in outlines) + 1 - first)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from krr_dask._tables.arrow_values import is_period, period_names
 from krr_dask._tables.file import Batch
 from krr_dask._types import Array
 from krr_dask.errors import InputError
@@ -23,7 +24,10 @@ def unpack_table(packed: Array) -> Any:
 
 
 def copied_columns(batch: Batch, names: list[str]) -> dict[str, Any]:
+    columns = {}
     for name in names:
-        if not isinstance(batch.columns[name], pa.Array):
+        values = batch.columns[name]
+        if not isinstance(values, pa.Array):
             raise InputError(f"{name!r} is a matrix, so it cannot be copied to the predictions as an identifier.")
-    return {name: batch.columns[name] for name in names}
+        columns[name] = period_names(values) if is_period(values) else values
+    return columns

@@ -10,7 +10,7 @@ import psutil
 from krr_dask._data.location import Location
 from krr_dask._tables.dialect import Dialect
 from krr_dask._tables.file import Batch, Extent, PartitionedFile, TableFile
-from krr_dask._tables.libsvm import LibsvmFile, Numbering, numbering_of
+from krr_dask._tables.libsvm import LibsvmFile, Numbering, numbering_of, require_same_base
 from krr_dask._tables.listing import input_files, version_of
 from krr_dask._tables.opening import Opener
 from krr_dask._types import Stream
@@ -78,9 +78,13 @@ class Table:
         return [file.stored for file in self.files if isinstance(file.stored, LibsvmFile)]
 
     def number_as(self, numbering: Numbering) -> None:
+        """Give LIBSVM files the features of the training data."""
+        if not self._libsvm:
+            return
+        require_same_base(self._libsvm, numbering)
         for file in self._libsvm:
             file.number_as(numbering)
-            self.numbering = numbering
+        self.numbering = numbering
 
     def narrowed(self, pieces: Sequence[tuple[int, Extent | None]]) -> "Table":
         """These files, or extents of them, as a table that is small enough to send with a task."""

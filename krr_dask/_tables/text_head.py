@@ -172,14 +172,33 @@ def _with_names(lines: list[str], wanted: Sequence[str], delimiters: Sequence[st
     return head
 
 
-def _as_wide_as_its_rows(head: Head) -> Head:
+def _as_wide_as_its_rows(head: Head, source: object) -> Head:
     names, later = head.names, head.rows
     # A separator may end the header and not the rows, or the rows and not the header.
     if later and not "".join(names[len(later[0]) :] + later[0][len(names) :]).strip():
         return replace(head, names=(names + [""] * len(later[0]))[: len(later[0])])
-    if later and all(len(row) == len(names) + 1 for row in later[:-1] or later):
-        return replace(head, names=["", *names])  # R writes row names with no heading
-    return head
+    if not later or any(len(row) != len(names) + 1 for row in later[:-1] or later):
+        return head
+    problem = f"The header of {source} has {len(names):,} names, but its rows have {len(names) + 1:,} cells"
+    firsts = [row[0].strip() for row in later[:-1] or later]
+    if len(set(firsts)) < len(firsts):  # R's row names never repeat
+        raise InputError(f"{problem}. Give every column a name.")
+    note(f"{problem}. The first is taken for a row's name, as R writes it. If it is not, give every column a name.")
+    return replace(head, names=["", *names])
+
+
+def _refuse_geo_eas(lines: list[str], source: object) -> None:
+    """Such a file has a title, the number of columns, and then a line for each, which could pass for a header."""
+    counted = re.fullmatch(r"(\d+)(\s.*)?", "".join(lines[1:2]).strip())
+    count = int(counted[1]) if counted else 0
+    if not 2 <= count < len(lines) - 2:
+        return
+    names, row = [line.strip() for line in lines[2 : 2 + count]], lines[2 + count].split()
+    if len(row) == count and all(map(is_number, row)) and all(name[:1].isalpha() for name in names):
+        raise InputError(
+            f"{source} is in the Geo-EAS (GSLIB) format, with a line for each column's name. Replace its first "
+            f"{count + 2} lines with one line of {count} names."
+        )
 
 
 def _shown(row: Sequence[str]) -> str:
@@ -210,6 +229,7 @@ def _has_header(lines: list[str], wanted: Sequence[str], delimiters: Sequence[st
 
 def read_head(lines: list[str], wanted: Sequence[str], dialect: Dialect, source: object) -> Head:
     """``wanted`` are names that the header is expected to hold."""
+    _refuse_geo_eas(lines, source)
     delimiters = _delimiters(lines, dialect.delimiter)
     # On a tie the comma comes late, since it may be a decimal mark.
     bare = _bare(lines, delimiters if dialect.delimiter else (*reversed(delimiters), _RUNS))
@@ -229,4 +249,4 @@ def read_head(lines: list[str], wanted: Sequence[str], dialect: Dialect, source:
             f"Line {head.lines} of {source} is taken for the columns' names, though it could be a row "
             f"({_shown(head.names)}). If it is one, say so with {_NO_HEADER}."
         )
-    return _as_wide_as_its_rows(head)
+    return _as_wide_as_its_rows(head, source)

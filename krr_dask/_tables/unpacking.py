@@ -1,17 +1,38 @@
 """Opening a file of text that may be compressed."""
 
+import io
 import lzma
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+import pyarrow as pa
+from fsspec.compression import compr, register_compression
 from fsspec.utils import infer_compression
 
 from krr_dask._data.location import Location
 from krr_dask._tables.formats import suffix_of
 from krr_dask.errors import InputError
+
+
+class _ArrowReader(io.BufferedReader):
+    def __init__(self, file: Any, codec: str) -> None:
+        super().__init__(pa.CompressedInputStream(file, codec))
+        #: The compressed file, under the name that gzip gives it.
+        self.fileobj = file
+
+
+def _open_with_arrow(file: Any, mode: str, codec: str) -> Any:
+    return _ArrowReader(file, codec) if "r" in mode else pa.CompressedOutputStream(file, codec)
+
+
+# fsspec knows these only if a package is installed for each, and Arrow always has them.
+for _codec, _suffix in (("zstd", "zst"), ("lz4", "lz4")):
+    if _codec not in compr:
+        register_compression(_codec, partial(_open_with_arrow, codec=_codec), _suffix)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from krr_dask._jobs.config.job import load_jobs
 from krr_dask._tables import dividing, libsvm
 from krr_dask._tables.dialect import Dialect
 from krr_dask._tables.table import Table
-from krr_dask.errors import InputError
+from krr_dask.errors import DataWarning, InputError
 
 LINEAR = {"kernel": "linear", "gamma": None, "alpha": 1e-8}
 
@@ -115,3 +115,15 @@ def test_init_takes_the_format_and_two_labels_for_classes(space):
     space.command("init", file, "--target", "label", "-o", job, "--format", "libsvm")
     (loaded,) = load_jobs(job)
     assert (loaded.keys.data.format, loaded.settings.classifies) == ("libsvm", True)
+
+
+def test_one_based_files_are_not_read_as_zero_based_in_silence(tmp_path):
+    X, y = rows()
+    (parts := tmp_path / "parts").mkdir()
+    trained = Table(Location.of(dump(parts / "a.svm", X, y, 0)), [], Dialect()).numbering
+    with pytest.raises(InputError, match="has no index 0, but the training data numbers its features from 0 to 5"):
+        Table(Location.of(dump(parts / "b.svm", X, y, 1)), [], Dialect()).number_as(trained)
+    with pytest.warns(DataWarning, match="has no index 0.*if it counts from 1"):
+        Table(Location.of(dump(tmp_path / "c.svm", X[:, :-1], y, 1)), [], Dialect()).number_as(trained)
+    with pytest.warns(DataWarning, match="b.svm is read in that way, though it has no index 0"):
+        Table(Location.of(parts), [], Dialect())

@@ -5,6 +5,7 @@ import zipfile
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import scipy.io
 
@@ -12,7 +13,7 @@ from krr_dask._data.location import Location
 from krr_dask._jobs.config.job import load_jobs
 from krr_dask._tables import delimited
 from krr_dask._tables.table import Dialect, Table
-from krr_dask.errors import InputError
+from krr_dask.errors import DataWarning, InputError
 from tests.conftest import houses
 
 
@@ -161,3 +162,34 @@ def test_init_names_its_flags_and_no_job_keys(space, content, flags, advice):
     message = init(space, "a.csv", *flags, status=2)
     assert advice in message
     assert "data." not in message
+
+
+@pytest.mark.parametrize("count", ["3", "3 10 10 1"])
+@pytest.mark.parametrize("names", ["X in m\nY in m\nPor in percent", "X\nY\nPor"])
+def test_geo_eas_is_refused_by_name(tmp_path, count, names):
+    (tmp_path / "a.dat").write_text(f"Wells\n{count}\n{names}\n" + "1.5 2 0.3\n4 2.5 0.1\n" * 5)
+    with pytest.raises(InputError, match="Geo-EAS.*first 5 lines with one line of 3 names"):
+        Table(Location.of(tmp_path / "a.dat"), ["Por"], Dialect())
+
+
+def test_a_header_that_is_one_name_short(tmp_path):
+    file, counts = tmp_path / "a.csv", "has 2 names, but its rows have 3 cells"
+    file.write_text("x,y\n1,5,2\n2,2,9\n3,0,7\n")
+    with pytest.warns(DataWarning, match=f"{counts}. The first is taken for a row's name"):
+        assert Table(Location.of(file), ["y"], Dialect()).header.names == ["", "x", "y"]
+    file.write_text("x,y\n1,5,2\n1,2,9\n3,0,7\n")
+    with pytest.raises(InputError, match=counts):
+        Table(Location.of(file), ["y"], Dialect())
+
+
+@pytest.mark.parametrize(("codec", "suffix"), [("zstd", "zst"), ("lz4", "lz4")])
+def test_text_in_the_codecs_of_arrow(tmp_path, codec, suffix):
+    packed, file = pa.compress(houses().to_csv(index=False).encode(), codec, asbytes=True), tmp_path / f"a.csv.{suffix}"
+    file.write_bytes(packed)
+    table = Table(Location.of(tmp_path), ["price"], Dialect())
+    ((batch, _),) = table.batches(["price"])
+    assert table.row_count() == 300
+    assert batch.columns["price"].cast("float64").to_pylist() == houses()["price"].tolist()
+    file.write_bytes(packed[:-100])
+    with pytest.raises(InputError, match="cut short"):
+        Table(Location.of(file), ["price"], Dialect())

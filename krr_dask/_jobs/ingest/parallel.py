@@ -23,6 +23,7 @@ from krr_dask._jobs.ingest.staying import held_bytes, reader_bytes, stays_in_pla
 from krr_dask._runtime.context import Context, digest
 from krr_dask._tables.cells import Known
 from krr_dask._tables.coding import Column
+from krr_dask._tables.labels import BY_VALUE
 from krr_dask._tables.table import ChangedError
 from krr_dask.errors import InputError, StorageError
 
@@ -64,7 +65,7 @@ class _Parsing:
 
     def fresh(self) -> Ledger:
         layout, levels = outset(self._source, self._like, self._late)
-        known = Known({}, self._like.conventions if self._like else {})
+        known = Known({}, self._like.conventions if self._like else dict(BY_VALUE))
         (first,) = self._readers.stream(first_findings, [(self.sections[0].source, layout, known)])
         self._expected = first.known
         rows = min(self._most_rows, block_rows(layout, levels), block_rows(layout, first.levels))

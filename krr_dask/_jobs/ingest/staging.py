@@ -90,7 +90,7 @@ def _write_blocks(folder: Location, parts: list[State], state: _Checkpoint) -> N
 def _stage(context: Context, source: Source, folder: Location, state: _Checkpoint) -> Column | None:
     """Parse the rest of the rows into blocks. Stops at a column that proves to be misjudged, and returns it."""
     layout, reader, total, waiting = state.layout, source.reader, source.table.row_count(), list[State]()
-    reader.found, reader.fallback = state.found, reader.fallback | state.conventions
+    reader.found, reader.fallback = state.found, dict(state.conventions)
     require_room(folder, layout.row_bytes * (total - state.position[2]))
 
     def save() -> None:
@@ -114,9 +114,8 @@ def _stage(context: Context, source: Source, folder: Location, state: _Checkpoin
 
 
 def _fresh(source: Source, like: Ingested | None, late: list[Column]) -> _Checkpoint:
-    if like is not None:
-        source.reader.fallback = like.conventions
-    return _Checkpoint(*outset(source, like, late))
+    conventions = source.reader.fallback if like is None else like.conventions
+    return _Checkpoint(*outset(source, like, late), conventions=dict(conventions))
 
 
 def _resumed(context: Context, folder: Location) -> _Checkpoint | None:

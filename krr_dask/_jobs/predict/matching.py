@@ -66,11 +66,16 @@ def _by_position(features: int, table: Table, keep: list[str]) -> Coding:
 
 
 def _renamed(coding: Coding, names: dict[str, str]) -> Coding:
-    """``names`` are the file's for the model's."""
+    """Give the columns, and the conventions of each, the names that ``names`` has for them."""
     columns = [replace(column, name=names[column.name]) for column in coding.columns]
-    dates = {f"date {own}": f"date {other}" for own, other in names.items()}
-    kept = {key: value for key, value in coding.conventions.items() if key in dates or not key.startswith("date ")}
-    return replace(coding, columns=columns, conventions={dates.get(key, key): value for key, value in kept.items()})
+    conventions = {}
+    for key, value in coding.conventions.items():
+        subject, _, name = key.partition(" ")
+        if subject not in ("date", "zone"):
+            conventions[key] = value
+        elif name in names:
+            conventions[f"{subject} {names[name]}"] = value
+    return replace(coding, columns=columns, conventions=conventions)
 
 
 def _like_training_file(coding: Coding, trained: Positions, table: Table, keep: list[str]) -> Coding:

@@ -13,7 +13,7 @@ from krr_dask._jobs.predict.spool import Checkpoint, Item, Predicted, Reading
 from krr_dask._model.predict import Predictor
 from krr_dask._runtime.context import Context
 from krr_dask._tables.cells import CellReader, Known
-from krr_dask._tables.coding import Coding, add_counts
+from krr_dask._tables.coding import Coding, add_counts, numeric_kinds
 from krr_dask._tables.dividing import Piece, divided, is_worth_dividing
 from krr_dask._tables.packing import copied_columns
 from krr_dask._tables.table import Table
@@ -45,7 +45,7 @@ class Reader:
         for batch, (file, read) in table.batches(self.names, position):
             blank = cells.blank_rows(batch)
             if batch.delimiter and read == batch.count > self.step:  # a whole batch shows the conventions best
-                cells.numbers(batch, {c.name: c.kind for c in self.coding.columns if c.kind != "text"})
+                cells.numbers(batch, numeric_kinds(self.coding.columns))
             for start in range(0, batch.count, self.step):
                 piece, own = batch.part(start, start + self.step), blank[start : start + self.step]
                 X, usable = self.coding.apply(cells, piece, own, counts)
