@@ -54,7 +54,7 @@ def _numbers(moments: pd.DatetimeIndex, form: str) -> Array:
 def parse_dates(cells: Sequence[str | None] | Array, form: str) -> Array:
     """Return NaN where a cell does not have the form. Times with a zone are taken in UTC, and 24:00 ends its day."""
     numbers = _numbers(_moments(cells, form), form)
-    unread = np.flatnonzero(np.isnan(numbers))
+    unread = np.flatnonzero(np.isnan(numbers)).tolist()
     day_ends = [row for row in unread if _END_OF_DAY.search(cells[row] or "")]
     if day_ends:
         day_starts = [_END_OF_DAY.sub(r"\g<1>00", cells[row] or "") for row in day_ends]

@@ -181,7 +181,7 @@ def _as_wide_as_its_rows(head: Head, source: object) -> Head:
         return head
     problem = f"The header of {source} has {len(names):,} names, but its rows have {len(names) + 1:,} cells"
     firsts = [row[0].strip() for row in later[:-1] or later]
-    if len(set(firsts)) < len(firsts):  # R's row names never repeat
+    if all(map(is_number, firsts)) and len(set(firsts)) < len(firsts):  # R's row numbers never repeat
         raise InputError(f"{problem}. Give every column a name.")
     note(f"{problem}. The first is taken for a row's name, as R writes it. If it is not, give every column a name.")
     return replace(head, names=["", *names])

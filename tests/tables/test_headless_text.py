@@ -2,6 +2,7 @@
 
 import io
 import itertools
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
@@ -76,7 +77,9 @@ def test_no_row_is_lost_with_the_key_or_without(tmp_path, form):
 @pytest.mark.parametrize("wanted", [["a"], ["y"]])
 @pytest.mark.parametrize("form", NAMED)
 def test_names_above_aligned_columns_or_in_a_comment(tmp_path, form, wanted):
-    np.testing.assert_array_equal(numbers(opened(tmp_path, NAMED[form], wanted), list(FRAME)), VALUES)
+    with pytest.warns(DataWarning, match="as R writes it") if form == "r" else nullcontext():
+        table = opened(tmp_path, NAMED[form], wanted)
+    np.testing.assert_array_equal(numbers(table, list(FRAME)), VALUES)
 
 
 def test_a_given_space_aligns_or_else_encloses_an_empty_cell(tmp_path):
