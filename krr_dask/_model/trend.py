@@ -6,15 +6,25 @@ import numpy as np
 
 from krr_dask._data.rows import dense
 from krr_dask._settings import Settings
+from krr_dask._space.geometry import EARTH_KM, in_degrees, in_radians, in_space
 from krr_dask._types import Array, Matrix
+
+#: In place of the longitude's scale, it says that the trend is one on the sphere.
+ON_SPHERE = 0.0
 
 
 @dataclass(frozen=True)
 class Trend:
-    """Its features are centred and scaled, so that the terms keep their digits far from the origin."""
+    """A polynomial of some variables, which are centred and scaled so that they keep their digits far from zero.
+
+    The variables are features, with a longitude taken within 180 degrees of its origin. Where rows go round the globe
+    that would make a jump. So *on the sphere* x and y of the place's unit vector stand in for the longitude, and z for
+    the latitude, which makes the terms the spherical harmonics of the trend's degree.
+    """
 
     columns: Array
     quadratic: bool
+    #: Both have an entry for every feature.
     origin: Array
     scale: Array
     #: Whether the first feature is a longitude.
@@ -22,39 +32,74 @@ class Trend:
 
     @classmethod
     def of(cls, settings: Settings, origin: Array, scale: Array) -> "Trend":
-        """From the origin and the scale of every feature."""
+        """Make the settings' trend from the origin and the scale of every feature."""
         columns = np.array(settings.trend if isinstance(settings.trend, list) else range(len(origin)))
         return cls(columns, settings.trend == "quadratic", origin, scale, bool(settings.coordinates))
 
-    def _pairs(self) -> tuple[Array, ...]:
-        return np.triu_indices(len(self.columns) * self.quadratic)
+    @property
+    def has_longitude(self) -> bool:
+        return self.wraps and 0 in self.columns
+
+    @property
+    def on_sphere(self) -> bool:
+        return self.has_longitude and self.scale[0] == ON_SPHERE
+
+    def _variables(self) -> tuple[Array, Array, Array]:
+        """Return their positions, origins and scales. On the sphere, positions count x, y, z and the other features."""
+        positions, origin, scale = self.columns, self.origin, self.scale
+        if self.on_sphere:
+            positions = np.insert(positions + 1, np.flatnonzero(positions == 0), 0)
+            origin = np.concatenate([[0, 0, np.sin(np.radians(origin[1]))], origin[2:]])
+            scale = np.concatenate([np.ones(3), scale[2:]])
+        return positions, origin[positions], scale[positions]
+
+    def _pairs(self) -> tuple[Array, Array]:
+        """Return the two variables of each product."""
+        first, second = np.triu_indices(len(self._variables()[0]) if self.quadratic else 0)
+        if not self.on_sphere:
+            return first, second
+        independent = (first != 2) | (second != 2)  # z^2 is 1 - x^2 - y^2
+        return first[independent], second[independent]
 
     def _scaled(self, X: Matrix) -> Array:
-        own = dense(X[:, self.columns]) - self.origin[self.columns]
+        positions, origin, scale = self._variables()
+        if self.on_sphere:
+            unit_vectors = in_space(in_radians(dense(X[:, :2]))) / EARTH_KM
+            is_feature = positions > 2
+            values = np.empty((X.shape[0], len(positions)))
+            values[:, ~is_feature] = unit_vectors[:, positions[~is_feature]]
+            values[:, is_feature] = dense(X[:, positions[is_feature] - 1])
+            return (values - origin) / scale
+        centred = dense(X[:, positions]) - origin
         if self.wraps:
-            own -= 360 * np.round(own / 360) * (self.columns == 0)
-        return own / self.scale[self.columns]
+            centred[:, positions == 0] -= 360 * np.round(centred[:, positions == 0] / 360)
+        return centred / scale
 
     def terms(self, X: Matrix) -> Array:
-        own, (first, second) = self._scaled(X), self._pairs()
-        return np.hstack([own, own[:, first] * own[:, second]])
+        variables = self._scaled(X)
+        first, second = self._pairs()
+        return np.hstack([variables, variables[:, first] * variables[:, second]])
 
     def gradient(self, X: Array, coefficients: Array) -> Array:
-        """By row, output and feature."""
-        count, outputs = len(self.columns), coefficients.shape[1]
-        products, out = np.zeros((count, count, outputs)), np.zeros((len(X), outputs, X.shape[1]))
+        """Return the trend's slopes by row, output and feature."""
+        positions, _, scale = self._variables()
+        count, outputs = len(positions), coefficients.shape[1]
+        products = np.zeros((count, count, outputs))
         products[self._pairs()] = coefficients[count:]
         slopes = coefficients[:count] + np.tensordot(self._scaled(X), products + products.swapaxes(0, 1), 1)
-        out[:, :, self.columns] = slopes.swapaxes(1, 2) / self.scale[self.columns]
-        return out
+        out = np.zeros((len(X), outputs, X.shape[1] + 1 if self.on_sphere else X.shape[1]))
+        out[:, :, positions] = slopes.swapaxes(1, 2) / scale
+        if not self.on_sphere:
+            return out
+        out[:, :, :3] /= EARTH_KM
+        return in_degrees(in_radians(X), out)
 
     def in_users_units(self, coefficients: Array) -> tuple[Array, Array]:
-        """What the intercept gains, and the coefficients of the features and their products as they were given."""
-        origin, scale, (first, second) = self.origin[self.columns, None], self.scale[self.columns, None], self._pairs()
-        linear, products = (
-            coefficients[: len(origin)] / scale,
-            coefficients[len(origin) :] / scale[first] / scale[second],
-        )
+        """Return what the intercept gains, and the coefficients of the unscaled variables and their products."""
+        origin, scale = (values[:, None] for values in self._variables()[1:])
+        first, second = self._pairs()
+        linear = coefficients[: len(origin)] / scale
+        products = coefficients[len(origin) :] / scale[first] / scale[second]
         constant = np.sum(products * origin[first] * origin[second], axis=0) - np.sum(linear * origin, axis=0)
         np.subtract.at(linear, first, products * origin[second])
         np.subtract.at(linear, second, products * origin[first])
@@ -62,9 +107,18 @@ class Trend:
 
 
 def term_count(settings: Settings, features: int) -> int:
+    """Count the terms of a trend in the features themselves."""
     if isinstance(settings.trend, list):
         return len(settings.trend)
     return {None: 0, "linear": features, "quadratic": features * (features + 3) // 2}[settings.trend]
+
+
+def most_terms(settings: Settings, features: int) -> int:
+    """Bound the count of terms before the rows have shown whether the trend is on the sphere."""
+    count = term_count(settings, features)
+    if count == 0 or settings.coordinates is None:
+        return count
+    return count + (features + 1 if settings.trend == "quadratic" else 1)
 
 
 def unpenalised(trend: Trend | None, intercept: bool, X: Matrix) -> Array:

@@ -30,6 +30,13 @@ def in_radians(degrees: Array) -> Array:
     return np.radians(np.column_stack([degrees[:, 0] - 360 * np.round(degrees[:, 0] / 360), degrees[:, 1]]))
 
 
+def unwrapped(longitudes: Array) -> Array:
+    """Return longitudes, in radians, as they rise eastward from the widest gap between them."""
+    ordered = np.sort(longitudes)
+    west = ordered[np.diff(ordered, prepend=ordered[-1] - 2 * np.pi).argmax()]
+    return np.where(longitudes < west, longitudes + 2 * np.pi, longitudes)
+
+
 def in_space(angles: Array) -> Array:
     """Longitude and latitude, in radians, become three coordinates in km. Further columns stay as they are."""
     across, lon = EARTH_KM * np.cos(angles[:, 1]), angles[:, 0]

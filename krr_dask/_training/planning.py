@@ -7,7 +7,7 @@ import numpy as np
 
 from krr_dask import _costs as costs
 from krr_dask._data.location import Location
-from krr_dask._model.trend import term_count
+from krr_dask._model.trend import most_terms, term_count
 from krr_dask._plan.shape import Request, Shape, Work
 from krr_dask._runtime.context import Context
 from krr_dask._settings import Settings
@@ -74,7 +74,7 @@ def shape_of(data: Data, settings: Settings, work: Work) -> Shape:
         in_memory=rows.in_memory,
         kernel=traits,
         map_width=width,
-        terms=term_count(settings, rows.features),
+        terms=most_terms(settings, rows.features),
         work=work if settings.is_ridge else _by_newton(work, settings, data.outputs),
     )
 

@@ -1,6 +1,7 @@
 """A training problem: checked and surveyed, and ready for a solver."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from krr_dask._data.location import Location
 from krr_dask._data.rows import Block, Rows
 from krr_dask._data.scaler import Scaler
 from krr_dask._formats.identity import kernel_identity, settings_identity
-from krr_dask._model.trend import Trend
+from krr_dask._model.trend import ON_SPHERE, Trend
 from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context, digest
 from krr_dask._runtime.runner import Runner
@@ -23,12 +24,14 @@ from krr_dask._settings import Settings
 from krr_dask._solvers.base import DEFAULT_STEPS, Ridge, Solver
 from krr_dask._solvers.method import Plan, Training
 from krr_dask._training.classes import as_signs, output_count
+from krr_dask._training.longitudes import occupied_arc
 from krr_dask._training.remarks import announce
 from krr_dask._training.survey import Survey, survey
 from krr_dask._types import Array
 from krr_dask.kernels._bound import BoundKernel, Space
 from krr_dask.kernels._composed import Finder, by_position, located, require_longitude_first
 
+_log = logging.getLogger("krr_dask")
 #: A mean of this many deviations leaves an inner product half of its digits.
 _FAR = 1e4
 
@@ -77,6 +80,7 @@ class Problem:
     space: Space
     classes: Array | None
     seed: int
+    trend: Trend | None = None
     #: Whether the settings' kernel has been learned.
     learned: bool = False
     grows: bool = False
@@ -84,13 +88,6 @@ class Problem:
     @property
     def kernel(self) -> BoundKernel:
         return self.settings.bound_kernel(self.space)
-
-    @property
-    def trend(self) -> Trend | None:
-        if self.settings.trend is None:
-            return None
-        mean, spread = self.survey.x_mean, self.survey.x_deviation
-        return Trend.of(self.settings, mean, np.where(spread > 0, spread, 1))
 
     @property
     def calibrates(self) -> bool:
@@ -173,6 +170,23 @@ def _origin_of_format_1(settings: Settings, facts: Survey, scaler: Scaler | None
     return np.array_equal(scaler.mean, facts.x_mean) if scaler else not followed
 
 
+def _placed_trend(context: Context, rows: Rows, settings: Settings, facts: Survey) -> tuple[Context, Trend]:
+    """Return the trend, with any seam away from the rows, and the scope of the checkpoints that are in its terms."""
+    trend = Trend.of(settings, facts.x_mean, np.where(facts.x_deviation > 0, facts.x_deviation, 1))
+    if not trend.has_longitude:
+        return context, trend
+    arc = occupied_arc(context, rows)
+    if arc is not None and arc.is_as_written and arc.origin == arc.mean:
+        return context, trend
+    origin, scale = trend.origin.copy(), trend.scale.copy()
+    if arc is None:
+        _log.info("The rows go round the globe or reach a pole, so the trend is one of x, y and z on the sphere.")
+        origin[0], scale[0] = 0, ON_SPHERE
+    else:
+        origin[0], scale[0] = arc.origin, (arc.east - arc.west) / 4 or 1
+    return context.within("globe"), Trend.of(settings, origin, scale)
+
+
 def _seed(context: Context, settings: Settings) -> int:
     """Checkpointed, so that a fit without a random_state resumes with the same draws."""
 
@@ -222,6 +236,9 @@ def prepared(
             context = stack.enter_context(context.checkpointed(folder(plan := begun(plans, folder))))
         if not (settings.standardize or _origin_of_format_1(settings, facts, scaler)):
             context = context.within("moved")
+        trend = None
+        if settings.trend is not None:
+            context, trend = _placed_trend(context, rows, settings, facts)
         announce(plan, settings)
         space, seed = Space(data.rows.features, scaler, rows.sparse_width), _seed(context, settings)
         yield (
@@ -234,6 +251,7 @@ def prepared(
                 space=space,
                 classes=data.classes,
                 seed=seed,
+                trend=trend,
                 grows=data.grows,
             ),
         )

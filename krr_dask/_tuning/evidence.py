@@ -1,10 +1,15 @@
-"""Length scales and the noise level from the Gaussian-process marginal likelihood of a sample of rows."""
+"""Length scales and the noise level from the Gaussian-process marginal likelihood of a sample of rows.
+
+With a trend it is the restricted likelihood (Patterson and Thompson, 1971): that of the part of the targets which no
+choice of the trend's coefficients can change.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg import solve_triangular
 from scipy.optimize import minimize
 from sklearn.metrics import pairwise_distances
 from sklearn.utils.sparsefuncs import mean_variance_axis
@@ -12,7 +17,9 @@ from sklearn.utils.sparsefuncs import mean_variance_axis
 from krr_dask import _costs as costs
 from krr_dask._data.rows import Block, dense
 from krr_dask._linalg.factor import cholesky_solve, eigen, inverse_from, shifted_cholesky
+from krr_dask._linalg.span import Span
 from krr_dask._linalg.threads import blas_threads
+from krr_dask._model.trend import Trend, unpenalised
 from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import sample
@@ -32,6 +39,8 @@ LEAST_NOISE = 1e-9
 PRIOR_DEVIATION = 3.0
 #: The step in a logarithm by which slopes are taken.
 STEP = 1e-5
+#: What a trend leaves of a target is rounding error if it is under this share of the target.
+_ROUNDING = 1e-13
 
 
 @dataclass(frozen=True)
@@ -51,49 +60,101 @@ class Width(Record):
     cost: float = stored("cost", 0.0)
 
 
-def weighted_sample(context: Context, problem: Problem, size: int) -> Block:
+@dataclass(frozen=True)
+class Sample(Block):
+    """Some of a problem's rows that have weight, with the trend that will be fitted to them."""
+
+    trend: Trend | None = None
+
+
+def weighted_sample(context: Context, problem: Problem, size: int) -> Sample:
     block = sample(context, problem.rows, size, problem.seed + 1).relevant()
     if len(block) == 0:
         raise InputError(
             "Too few rows have weight to learn a width or a penalty from a sample. Remove the rows of weight zero."
         )
-    return block
+    return Sample(**vars(block), trend=problem.trend)
 
 
-def unit_targets(sample: Block, centre: bool) -> Array:
-    """Each target with unit norm, so that all count alike; constant ones say nothing and are left out."""
-    y = sample.y - centre * np.average(sample.y, axis=0, weights=sample.w)
+def _trend_span(block: Block, trend: Trend) -> Span:
+    """Return the span of the constant and the trend's terms, with each row multiplied by the root of its weight."""
+    return Span.of(np.sqrt(block.w)[:, None] * unpenalised(trend, True, block.X))
+
+
+def _trend_basis(block: Block, trend: Trend | None) -> Array:
+    """Return independent columns that span the constant and the trend's terms. Without a trend there are none."""
+    if trend is None:
+        return np.empty((len(block), 0))
+    return _trend_span(block, trend).basis / np.sqrt(block.w)[:, None]
+
+
+def unit_targets(sample: Block, centre: bool, trend: Trend | None = None) -> Array:
+    """Return each target less its mean or its least-squares trend, and with unit norm, so that all count alike.
+
+    A target of which nothing is left says nothing of the kernel, and is left out.
+    """
+    y, rounding = sample.y, np.zeros(sample.y.shape[1])
+    if centre:
+        y = y - np.average(y, axis=0, weights=sample.w)
+    if trend is not None:
+        scale = np.sqrt(sample.w)[:, None]
+        y = _trend_span(sample, trend).without(scale * y) / scale
+        rounding = _ROUNDING * np.linalg.norm(sample.y, axis=0)
     norms = np.linalg.norm(y, axis=0)
-    return y[:, norms > 0] / norms[norms > 0]
+    varies = norms > rounding
+    return y[:, varies] / norms[varies]
 
 
-def noise_ratio(sample: Block, kernel: BoundKernel, centre: bool, threads: int) -> float:
-    """The penalty that the sample's marginal likelihood prefers for this kernel."""
+def noise_ratio(sample: Sample, kernel: BoundKernel, centre: bool, threads: int) -> float:
+    """Return the penalty that the sample's marginal likelihood prefers for this kernel."""
     scale = np.sqrt(sample.w)
     matrix = kernel.tile(sample.X, sample.X).matrix()
     for axis in (0, 1) if centre else ():
         matrix -= np.average(matrix, axis, sample.w, keepdims=True)
-    values, vectors = eigen(matrix * np.outer(scale, scale), threads)
-    values, squares = np.abs(values), (vectors.T @ (scale[:, None] * unit_targets(sample, centre))) ** 2
+    matrix *= np.outer(scale, scale)
+    spent = 0
+    if sample.trend is not None:
+        span = _trend_span(sample, sample.trend)
+        matrix, spent = span.without(span.without(matrix).T), span.rank
+    values, vectors = eigen(matrix, threads)
+    values = np.abs(values)
+    squares = (vectors.T @ (scale[:, None] * unit_targets(sample, centre, sample.trend))) ** 2
     unit = values.mean() or 1.0
     if squares.shape[1] == 0:
         return float(unit)
+
+    def cost(alpha: float) -> float:
+        # The trend's directions have eigenvalues of zero, and are no part of the restricted likelihood.
+        log_determinant = np.log(values + alpha).sum() - spent * np.log(alpha)
+        return (len(values) - spent) * np.log((1 / (values + alpha)) @ squares).mean() + log_determinant
+
     # Raw features on very different scales need a penalty far below the mean eigenvalue, and QR can solve for it.
     least = -13 if kernel.traits.given_as_map else np.log10(LEAST_NOISE) + 2
-    grid = unit * 10 ** np.arange(least, 2.1, 0.5)
-    costs = [len(values) * np.log((1 / (values + a)) @ squares).mean() + np.log(values + a).sum() for a in grid]
-    return float(grid[np.argmin(costs)])
+    return float(min(unit * 10 ** np.arange(least, 2.1, 0.5), key=cost))
 
 
-def _profiled(values: Array, noise: Array, y: Array, threads: int) -> tuple[float, Array, float]:
-    """The cost, the M with which it changes by ``tr(M dK) / 2``, and its slope in the noise's logarithm."""
+def _profiled(values: Array, noise: Array, y: Array, terms: Array, threads: int) -> tuple[float, Array, float]:
+    """Return the cost, the M with which it changes by ``tr(M dK) / 2``, and its slope in the noise's logarithm.
+
+    The likelihood is restricted to what the independent columns of ``terms`` cannot explain.
+    """
     values[np.diag_indices(len(y))] += noise
     factor = shifted_cholesky(values, 0.0, threads)
+    half_log_determinant = np.log(factor.diagonal()).sum()
     solved = cholesky_solve(factor, y)
+    explained = np.empty(terms.shape)
+    if terms.size:
+        basis, triangle = np.linalg.qr(solve_triangular(factor, terms, lower=True, check_finite=False))
+        half_log_determinant += np.log(np.abs(triangle.diagonal())).sum()
+        explained = solve_triangular(factor, basis, lower=True, trans="T", check_finite=False)
+        solved -= explained @ (explained.T @ y)
+    freedom = len(y) - terms.shape[1]
     fits = np.einsum("ij,ij->j", solved, y)
-    cost = len(y) / 2 * np.log(fits).mean() + np.log(factor.diagonal()).sum()
+    cost = freedom / 2 * np.log(fits).mean() + half_log_determinant
     M = inverse_from(factor)
-    M -= (solved * (len(y) / fits / len(fits))) @ solved.T
+    M -= (solved * (freedom / fits / len(fits))) @ solved.T
+    if terms.size:
+        M -= explained @ explained.T
     return cost, M, M.diagonal() @ noise / 2
 
 
@@ -107,10 +168,13 @@ def _with_prior(point: Array, cost: float, by_scale: Array, by_noise: float, cou
 class _Evidence:
     """The negative log likelihood, with the signal variance profiled out, in log scales and log noise.
 
-    ``kernel`` has a length scale of one.
+    ``kernel`` has a length scale of one, and ``terms`` is a basis of the trend, if there is one.
     """
 
-    def __init__(self, X: Matrix, y: Array, w: Array, kernel: Radial, typical: Array, threads: int) -> None:
+    def __init__(
+        self, X: Matrix, y: Array, w: Array, kernel: Radial, typical: Array, threads: int, terms: Array | None = None
+    ) -> None:
+        self._terms = np.empty((len(y), 0)) if terms is None else terms
         self._X, self._y, self._noise, self._kernel = X, y, w.mean() / w, kernel
         self._typical, self._threads = typical, threads
         self._manhattan = kernel.order == 1
@@ -122,7 +186,7 @@ class _Evidence:
             distances = pairwise_distances(X, metric="manhattan" if self._manhattan else "euclidean")
             values = self._kernel.tile(X, X).matrix()
             slope = self._kernel.slope(values, distances)
-            cost, M, by_noise = _profiled(values, noise, self._y, self._threads)
+            cost, M, by_noise = _profiled(values, noise, self._y, self._terms, self._threads)
             M *= slope
             if len(scales) == 1:
                 by_scale = np.array([np.vdot(M, distances) / 2 if self._manhattan else np.vdot(M, distances**2)])
@@ -171,8 +235,13 @@ def _without_far_rows(sample: Block) -> Block:
     return sample.take(((low - reach <= sample.X) & (high + reach >= sample.X)).all(axis=1))
 
 
-def _scales(context: Context, sample: Block, kernel: Radial, per_feature: bool, centre: bool) -> Width:
-    X, features, threads = sample.X, sample.X.shape[1], context.budget.threads
+def _scales(context: Context, problem: Problem, sample: Block) -> Width:
+    """Learn the one length scale of a named kernel, or one for each feature."""
+    settings, scaler, features = problem.settings, problem.space.scaler, problem.space.features
+    per_feature, threads = settings.length_scale == "per_feature", context.budget.threads
+    kernel = settings.replace(length_scale=1.0).bound_kernel(Space(features))
+    assert isinstance(kernel, Radial)
+    X = sample.X if scaler is None else scaler.apply(sample.X)
     if per_feature and features > MOST_FEATURES:
         raise InputError(
             f"length_scale='per_feature' handles up to {MOST_FEATURES:,} features, not {features:,}. Use 'auto'."
@@ -187,16 +256,17 @@ def _scales(context: Context, sample: Block, kernel: Radial, per_feature: bool, 
     # Scales at which typical rows are one unit apart. Per feature, each starts from its own spread.
     typical = np.array([np.linalg.norm(spread, order) or 1.0])
     shape = np.where(spread > 0, spread, spread.max() or 1.0) * features ** (1 / order) if per_feature else typical
-    y = unit_targets(sample, centre)
+    y = unit_targets(sample, settings.fit_intercept, problem.trend)
+    terms = _trend_basis(sample, problem.trend)
     scales = shape
     if y.shape[1] and len(y) > 2:
         starts = [np.log([scale, noise]) for scale in (0.25, 1, 4) for noise in (1e-3, 0.3)]
         X = X / shape if per_feature else X
         unit = np.ones(1) if per_feature else typical
-        point = minimised(context, _Evidence(X, y, sample.w, kernel, unit, threads), starts, "one-scale")
+        point = minimised(context, _Evidence(X, y, sample.w, kernel, unit, threads, terms), starts, "one-scale")
         scales = shape * np.exp(point[0])
         if per_feature and features > 1:
-            evidence = _Evidence(X, y, sample.w, kernel, np.full(features, np.exp(point[0])), threads)
+            evidence = _Evidence(X, y, sample.w, kernel, np.full(features, np.exp(point[0])), threads, terms)
             scales = scales * np.exp(
                 minimised(context, evidence, [np.append(np.zeros(features), point[1])], "scales")[:-1]
             )
@@ -209,7 +279,9 @@ def _composed(context: Context, problem: Problem, block: Block) -> Width:
     start, is_scale = knobs.start(block.X)
     if len(start) > 8 and len(block) > GRID_ROWS:
         block = block.take(np.linspace(0, len(block) - 1, GRID_ROWS).astype(np.intp))
-    y = unit_targets(block, centre := problem.settings.fit_intercept)
+    centre = problem.settings.fit_intercept
+    y = unit_targets(block, centre, problem.trend)
+    terms = _trend_basis(block, problem.trend)
 
     def matrix(logs: Array) -> Array:
         kernel = problem.settings.replace(**knobs.changes(start * np.exp(logs))).bound_kernel(problem.space)
@@ -221,7 +293,7 @@ def _composed(context: Context, problem: Problem, block: Block) -> Width:
 
     def evidence(point: Array) -> tuple[float, Array]:
         values, noise = matrix(point[:-1]), np.exp(point[-1]) * block.w.mean() / block.w
-        cost, M, by_noise = _profiled(values.copy(), noise, y, threads)
+        cost, M, by_noise = _profiled(values.copy(), noise, y, terms, threads)
 
         def slope(step: Array) -> float:
             return float(np.vdot(M, matrix(point[:-1] + step) - values)) / (2 * STEP)
@@ -235,16 +307,21 @@ def _composed(context: Context, problem: Problem, block: Block) -> Width:
     return Width(start * np.exp(minimised(context, evidence, starts, "knobs")[:-1]), np.zeros(0))
 
 
+def search_scope(context: Context, problem: Problem) -> Context:
+    """Return where a search for scales keeps its evaluations.
+
+    Those of earlier releases cannot be replayed with a trend or on the globe, where they were of another function.
+    """
+    if problem.trend is None and problem.settings.coordinates is None:
+        return context
+    return context.within("invariant")
+
+
 def learned_width(context: Context, problem: Problem) -> Width:
-    settings, block = problem.settings, _without_far_rows(weighted_sample(context, problem, SAMPLE_ROWS))
-    if link := settings.loss_traits.link:
+    """Learn the kernel's scales from a sample of the rows."""
+    block = _without_far_rows(weighted_sample(context, problem, SAMPLE_ROWS))
+    if link := problem.settings.loss_traits.link:
         block = block.replace(y=link(block.y, problem.survey.y_mean))
-    if settings.family.composed:
-        with context.progress.stage("length scales"):
-            return _composed(context, problem, block)
-    if problem.space.scaler is not None:
-        block = block.replace(X=problem.space.scaler.apply(block.X))
-    kernel = settings.replace(length_scale=1.0).bound_kernel(Space(problem.space.features))
-    assert isinstance(kernel, Radial)
+    learn = _composed if problem.settings.family.composed else _scales
     with context.progress.stage("length scales"):
-        return _scales(context, block, kernel, settings.length_scale == "per_feature", settings.fit_intercept)
+        return learn(search_scope(context, problem), problem, block)

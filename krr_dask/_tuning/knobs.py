@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from krr_dask._data.rows import dense
-from krr_dask._space.geometry import EARTH_KM, in_radians
+from krr_dask._space.geometry import EARTH_KM, in_radians, unwrapped
 from krr_dask._training.problem import Problem
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import InputError, TuningWarning
@@ -23,10 +23,11 @@ MOST_KNOBS = 300
 
 
 def spreads(problem: Problem, X: Matrix) -> Array:
-    """Of each feature, in the units of its length scale, and little moved by a stray value."""
+    """Return each feature's spread in the units of its length scale. A stray value moves it little."""
     chart, on_globe = np.array(dense(X[:: max(1, X.shape[0] // 20_000)])), problem.settings.coordinates
     if on_globe:
         chart[:, :2] = in_radians(chart)
+        chart[:, 0] = unwrapped(chart[:, 0])
     found = np.ptp(np.quantile(chart, [0.02, 0.98], axis=0), axis=0) / 3.5
     found = np.where(found > 0, found, chart.std(axis=0))
     if on_globe:

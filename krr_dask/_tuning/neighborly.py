@@ -20,7 +20,16 @@ from krr_dask._space.neighbors import TASK_ROWS, earlier_neighbors
 from krr_dask._space.summation import MOST_DIMENSIONS
 from krr_dask._tiles.base import spans
 from krr_dask._training.problem import Problem
-from krr_dask._tuning.evidence import LEAST_NOISE, PRIOR_DEVIATION, SAMPLE_ROWS, STEP, Width, minimised, unit_targets
+from krr_dask._tuning.evidence import (
+    LEAST_NOISE,
+    PRIOR_DEVIATION,
+    SAMPLE_ROWS,
+    STEP,
+    Width,
+    minimised,
+    search_scope,
+    unit_targets,
+)
 from krr_dask._tuning.knobs import Knobs, spreads
 from krr_dask._types import Array
 from krr_dask.errors import InputError
@@ -132,7 +141,7 @@ def _likelihood(context: Context, problem: Problem, block: Block, scales: Array,
     geometry, settings = _geometry(problem, scales), problem.settings
     points, count = geometry.places(block.X), _count(len(block), problem.space.features)
     order, neighbors = earlier_neighbors(points * geometry.embedded_units, count, context.runner.local.map)
-    y = unit_targets(block, settings.fit_intercept)
+    y = unit_targets(block, settings.fit_intercept, problem.trend)
     y = y[:, :: max(1, -(-y.shape[1] // _MOST_TARGETS))]
     values = np.hstack([y, unpenalised(problem.trend, settings.fit_intercept, block.X)])[order]
     noise = np.minimum(block.w.mean() / block.w[order], 1e50)
@@ -156,6 +165,7 @@ def _best(context: Context, likelihood: _Likelihood, size: int, name: str, start
 
 def learned_from_all(context: Context, problem: Problem) -> Width:
     settings, features = problem.settings, problem.space.features
+    context = search_scope(context, problem)
     with context.progress.stage("length scales"):
         block = join([own.relevant() for _, (own,) in over_blocks(context, problem.rows, list)])
         if link := settings.loss_traits.link:

@@ -15,7 +15,7 @@ from krr_dask._model.basis import KernelBasis
 from krr_dask._model.made_once import MadeOnce
 from krr_dask._model.model import Model
 from krr_dask._model.posterior.base import Given, Parts, Posterior, squares
-from krr_dask._model.trend import term_count
+from krr_dask._model.trend import most_terms, term_count
 from krr_dask._operators.rows import RowStore
 from krr_dask._space import surroundings
 from krr_dask._space.conditioning import VACANT, conditioned
@@ -134,7 +134,7 @@ class Surrounded(_Local):
 
     @classmethod
     def held_bytes(cls, model: Model) -> float:
-        return len(model.coefficients) * (260 + 16.0 * term_count(model.settings, model.features)) + 20e6
+        return len(model.coefficients) * (260 + 16.0 * most_terms(model.settings, model.features)) + 20e6
 
     @property
     def row_seconds(self) -> float:

@@ -143,12 +143,17 @@ class ExactSolver(Solver):
         right = scale[:, None] * (y - centre)
         start = None if problem.start is None else (problem.start - fixed)[active] / scale[:, None]
         free = self._free(active, scale)
+        # The least-squares trend goes first, so that the tolerance is a share of what is left for the kernel to fit.
+        first_guess = np.zeros((len(free.mixer), len(shifts)))
+        if self._terms.size:
+            first_guess, right = free.coefficients(right), free.without(right)
         total = -free.mixer[: self._intercept].T @ fixed.sum(axis=0, keepdims=True)[: self._intercept]
         dual = Dual(active, scale, right, shifts, free, total, start, np.linalg.norm(right, axis=0))
 
         answer = self._solve(context, dual, problem)
         fixed[active] += scale[:, None] * answer.u
-        norms, unpenalised = dual.norms(answer.remainder) + answer.doubt, free.coefficients(answer.remainder)
+        norms = dual.norms(answer.remainder) + answer.doubt
+        unpenalised = first_guess + free.coefficients(answer.remainder)
         residual = relative(norms, dual.reference)
         return Solution(
             coefficients=np.vstack([fixed, unpenalised[1:]]),
