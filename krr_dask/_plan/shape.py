@@ -9,6 +9,9 @@ from krr_dask._runtime.budget import Budget
 from krr_dask._settings import Settings
 from krr_dask.kernels._bound import Traits
 
+#: The softmax scores this many models at once: its own, a new direction, and its last steps.
+SOFTMAX_LAYERS = 5
+
 
 @dataclass(frozen=True, kw_only=True)
 class Work:
@@ -80,10 +83,25 @@ class Shape:
         return self.rows * self.row_bytes + self.label_bytes
 
     @property
+    def score_bytes(self) -> float:
+        """The models' values at all the rows, which Newton's method keeps between passes if the rows are kept."""
+        columns = (SOFTMAX_LAYERS + 1) * self.outputs if self.work.joint else 0
+        return 8.0 * self.rows * (columns + 6) if self.work.repeated else 0
+
+    @property
+    def _block_columns(self) -> int:
+        """The most values that a task holds for each row of its block, beside the features."""
+        # A fold scores every penalty at once, even where they were solved one by one.
+        scored = max(self.columns, self.outputs * self.work.fold_penalties)
+        # A block's layers are made while the last one's are still held.
+        layered = (2 * SOFTMAX_LAYERS + 4) * self.outputs if self.work.joint else 0
+        return max(4 * scored, layered) + 12
+
+    @property
     def reading_bytes(self) -> float:
         """One task's copies of a block, and what the allocator keeps of small ones after they are freed."""
         block = self.block_rows * self.row_bytes
-        return 3 * block + min(4 * block, 32e6) + self.block_rows * 8 * (4 * max(self.columns, self.outputs) + 12)
+        return 3 * block + min(4 * block, 32e6) + 8 * self.block_rows * self._block_columns
 
     def result_bytes(self, size: int) -> float:
         """Coefficients of targets that are solved one at a time, which wait for the rest, and their joined copy."""

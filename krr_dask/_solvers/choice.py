@@ -69,15 +69,21 @@ def _candidates(request: Request) -> list[tuple[Method, str]]:
     return found
 
 
+def approximates(request: Request) -> bool:
+    """Whether the solver that was asked for, or that ``auto`` takes, gives an approximation."""
+    method, _ = _candidates(request)[0]
+    return method.approximate
+
+
 def _check_usable(method: Method, request: Request) -> None:
     given = request.settings.kernel
     name = given if isinstance(given, str) else "composed" if isinstance(given, dict) else type(given).__name__
-    if problem := method.unusable(request, name):
-        raise InputError(problem)
     if not request.shape.kernel.positive_definite and not request.settings.is_ridge:
         raise InputError(
             f"The kernel {name!r} is not positive definite, so only the squared loss has a solution with it."
         )
+    if problem := method.unusable(request, name):
+        raise InputError(problem)
 
 
 def _fitting(request: Request) -> list[Plan]:

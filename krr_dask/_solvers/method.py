@@ -91,6 +91,10 @@ class Method(ABC):
             return f"The kernel {kernel!r} is not positive definite, which {self.name} needs. Use solver='dense'."
         if request.settings.trend is not None and "trend" not in self.takes:
             return f"A trend is fitted by the dense and cg solvers, and not by {self.name}. Set solver='exact'."
+        return self.unsuited(request, kernel)
+
+    def unsuited(self, request: Request, kernel: str) -> str | None:
+        """The same, for reasons that are this method's alone. It is asked only once the common ones have passed."""
         return None
 
     def draws_by_kernel(self, settings: Settings) -> bool:

@@ -42,6 +42,17 @@ def _block_rows(shape: Shape, threads: int) -> int:
     return math.ceil(shape.rows / (count + count % 2 * (count > 1)))
 
 
+def _refusal(request: Request) -> tuple[str, str]:
+    """Return what does not fit in memory, and a smaller fit that these settings allow."""
+    if request.shape.kernel.precomputed:
+        fix = "Use fewer rows"
+    elif request.settings.trend is not None:
+        fix = "Use solver='nystrom' with a Linear term in the kernel in place of the trend"
+    else:
+        fix = "Use solver='nystrom'"
+    return f"The cg solver for {request.shape.rows:,} rows", fix
+
+
 def _needs(request: Request, operator: OperatorPlan, kind: type[Preconditioner]) -> tuple[Needs, bool]:
     """With the rows in memory if they take little of it, and whether they do."""
     shape, budget, threads, n = request.shape, request.budget, request.threads, request.shape.rows
@@ -60,7 +71,7 @@ def _needs(request: Request, operator: OperatorPlan, kind: type[Preconditioner])
         share = max(copies * held / max(budget.driver, 1), held / max(budget.worker, 1) if budget.workers else 0)
         if needs.fits(budget, threads) and share <= 0.4:
             return needs, resident
-    raise needs.refusal(budget, threads, f"The cg solver for {n:,} rows", "Use solver='nystrom'")
+    raise needs.refusal(budget, threads, *_refusal(request))
 
 
 def _seconds(request: Request, operator: OperatorPlan, preconditioner: Preconditioner) -> float:
@@ -85,7 +96,7 @@ class Conjugate(Method):
     model_kind = ModelKind.LARGE_DUAL
     takes = (*EXACT_SETTINGS, "preconditioner", "summation")
 
-    def unusable(self, request: Request, kernel: str) -> str | None:
+    def unsuited(self, request: Request, kernel: str) -> str | None:
         settings, geometry = request.settings, request.shape.kernel.geometry
         if settings.summation == "tree" and not serves(geometry):
             return (
@@ -98,7 +109,7 @@ class Conjugate(Method):
                 "preconditioner='neighbors' serves rbf, laplacian, matern, and their sums and products, unless the "
                 f"rows are very wide; not the kernel {kernel!r} on these rows. Leave it out."
             )
-        return super().unusable(request, kernel)
+        return None
 
     def _plan(self, request: Request, operator: OperatorPlan, kind: type[Preconditioner]) -> Plan | None:
         shape, budget, threads = request.shape, request.budget, request.threads
@@ -115,9 +126,7 @@ class Conjugate(Method):
             preconditioner = kind.plan(request, room)
         except NoRoomError as error:
             needs = replace(needs, driver=needs.driver + error.needed)
-            raise needs.refusal(
-                budget, threads, f"The cg solver for {shape.rows:,} rows", "Use solver='nystrom'"
-            ) from None
+            raise needs.refusal(budget, threads, *_refusal(request)) from None
         if preconditioner is None:
             return None
         cost = Cost(

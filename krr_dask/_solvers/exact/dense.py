@@ -50,7 +50,8 @@ class Dense(Method):
         )
         needs = Needs(driver, task_bytes(shape, operator, True), shape.data_bytes, 2 * 8 * operator.block_rows**2)
         if not needs.fits(budget, threads):
-            raise needs.refusal(budget, threads, f"The dense solver for {n:,} rows", "Use solver='cg'")
+            fix = "Use solver='cg'" if shape.kernel.positive_definite else "Use a positive definite kernel such as rbf"
+            raise needs.refusal(budget, threads, f"The dense solver for {n:,} rows", fix)
         cost = Cost(
             memory=needs.on_driver(budget, threads) + budget.reserved,
             worker_memory=needs.on_worker(budget, threads),

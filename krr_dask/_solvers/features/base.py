@@ -17,8 +17,11 @@ from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import persist, sum_blocks
 from krr_dask._solvers.base import Exported, Ridge, Solution, Solver
 from krr_dask._solvers.method import Training
+from krr_dask._tiles.base import spans
 from krr_dask._types import Array, State
 
+#: About the most values that are scored at a time, since a product makes several copies of them.
+_PIECE_VALUES = 1 << 18
 ZERO_KERNEL = "The kernel is zero at every centre, so there is nothing to fit with. Check X and the kernel."
 
 
@@ -83,9 +86,10 @@ class Passes:
 
 def _with_values(block: Block, basis: Basis, coefficients: Array, intercept: Array) -> Block:
     """Rows without weight are left at the intercept, since nothing reads their values."""
-    f, needed = np.tile(intercept, (len(block), 1)), block.w > 0
-    if needed.any():
-        f[needed] += basis.product(block.X if needed.all() else block.X[needed], coefficients)
+    f, needed = np.tile(intercept, (len(block), 1)), np.flatnonzero(block.w > 0)
+    for piece in spans(len(needed), max(64, _PIECE_VALUES // len(intercept))):
+        rows = piece if len(needed) == len(block) else needed[piece]
+        f[rows] += basis.product(block.X[rows], coefficients)
     return block.replace(f=f)
 
 

@@ -14,15 +14,21 @@ from krr_dask._tiles.distance import middle
 class RandomFeatures(Approximation):
     name = "random_features"
 
-    def unusable(self, request: Request, kernel: str) -> str | None:
-        if request.shape.kernel.spectrum is None:
+    def unsuited(self, request: Request, kernel: str) -> str | None:
+        traits = request.shape.kernel
+        if traits.precomputed:
+            return "The random_features solver needs features, not a precomputed kernel. Use solver='exact'."
+        if traits.on_globe:
+            return "Random features cannot follow distances on the globe (coordinates='lonlat'). Use solver='nystrom'."
+        if traits.spectrum is None:
             return (
                 f"The kernel {kernel!r} has no spectrum to draw random features from; rbf, laplacian, matern and "
                 "periodic kernels do, and their sums and products. Use solver='nystrom'."
             )
         if request.settings.route == "tiled":
-            return "route='tiled' needs centres, which random features lack. Use route='auto' or solver='nystrom'."
-        return None
+            alternative = " or solver='nystrom'" if request.settings.is_ridge else ""
+            return f"route='tiled' needs centres, which random features lack. Use route='auto'{alternative}."
+        return super().unsuited(request, kernel)
 
     def drawing(self, request: Request) -> Drawing:
         count = request.settings.n_components or default_components(request.shape.rows)

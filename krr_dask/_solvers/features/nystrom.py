@@ -67,12 +67,12 @@ class Nystrom(Approximation):
     model_kind = ModelKind.CENTERS
     takes = (*Approximation.takes, "centers")
 
-    def unusable(self, request: Request, kernel: str) -> str | None:
+    def unsuited(self, request: Request, kernel: str) -> str | None:
         if request.shape.kernel.precomputed:
             return "The nystrom solver needs features, not a precomputed kernel. Use solver='exact'."
         if request.settings.route == "tiled" and not request.settings.is_ridge:
             return f"route='tiled' fits only the squared loss, not {request.settings.loss!r}. Use route='auto'."
-        return super().unusable(request, kernel)
+        return super().unsuited(request, kernel)
 
     def draws_by_kernel(self, settings: Settings) -> bool:
         return isinstance(settings.centers, str) and settings.centers == "rpcholesky"

@@ -71,7 +71,7 @@ class _IterativePlan(FeaturePlan):
 def with_rows(request: Request, needs: Needs, window: int, passes: float, seconds: float) -> tuple[Cost, bool]:
     """Keep the rows in memory between passes, if there are several and the rows take little of what is left."""
     shape, budget, repeated = request.shape, request.budget, request.shape.work.repeated
-    held = shape.data_bytes + 48 * shape.rows * repeated
+    held = shape.data_bytes + shape.score_bytes
     driver, worker = needs.on_driver(budget, window), needs.on_worker(budget, window)
     if budget.workers:
         held *= 1 + 2 * repeated
@@ -129,13 +129,13 @@ class Approximation(FeatureMethod):
     def _refusal(self, m: int) -> tuple[str, str]:
         return f"The {self.name} solver with {m:,} components", "Use a smaller n_components"
 
-    def unusable(self, request: Request, kernel: str) -> str | None:
+    def unsuited(self, request: Request, kernel: str) -> str | None:
         if request.settings.route == "sampled" and not _may_sample(request):
             return (
                 "route='sampled' serves one fit with the squared loss, a penalty above zero and a kernel of distance. "
                 "Use route='auto'."
             )
-        return super().unusable(request, kernel)
+        return None
 
     def _gram(self, request: Request, drawing: Drawing, spare_matrices: int = 0) -> FeaturePlan:
         shape, work, m = request.shape, request.shape.work, drawing.components

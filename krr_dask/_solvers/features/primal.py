@@ -16,7 +16,7 @@ class Primal(FeatureMethod):
     name = "primal"
     centres_features = True
 
-    def unusable(self, request: Request, kernel: str) -> str | None:
+    def unsuited(self, request: Request, kernel: str) -> str | None:
         if request.shape.map_width is None:
             return f"The primal solver needs the linear kernel or a FeatureMap, not {kernel!r}. Use solver='exact'."
         return None

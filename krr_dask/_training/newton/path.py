@@ -24,6 +24,12 @@ def _one_target(block: Block, column: int) -> Block:
     return block.replace(y=block.y[:, column : column + 1])
 
 
+def _spreads(context: Context, rows: Rows) -> list[float]:
+    """Return each target's robust spread on a sample of the rows."""
+    labels = sample(context, rows.map(Block.without_features), min(_SAMPLE_ROWS, _SAMPLE_VALUES // rows.targets), 0)
+    return [robust_spread(y, labels.w) for y in labels.y.T]
+
+
 def _joined(solutions: Sequence[Solution]) -> Solution:
     names = ("coefficients", "intercept", "residual", "gap", "converged", "signal")
     columns = {name: np.concatenate([getattr(solution, name) for solution in solutions], axis=-1) for name in names}
@@ -53,16 +59,15 @@ def newton_path(
     ``start`` has coefficients and then an intercept for each target.
     """
     found, joint = {}, settings.is_joint(rows.targets)
-    labels = sample(context, rows.map(Block.without_features), min(_SAMPLE_ROWS, _SAMPLE_VALUES // rows.targets), 0)
+    spreads = [] if joint else _spreads(context, rows)
     for target in range(1 if joint else rows.targets):
         own = rows if joint else rows.map(partial(_one_target, column=target), targets=1)
         warm = None if start is None else start[:, target : target + own.targets]
-        spread = robust_spread(labels.y[:, target], labels.w)
         for position in np.argsort(-alphas[:, target], kind="stable").tolist():
             method = (
                 Softmax(solver, own, settings, alphas[position])
                 if joint
-                else Newton(solver, own, settings, alphas[position, target], spread)
+                else Newton(solver, own, settings, alphas[position, target], spreads[target])
             )
             run = partial(method.run, warm=warm)
             if hinge.serves(solver, settings):

@@ -5,24 +5,30 @@ loses is made up by minimising the true objective over each new direction togeth
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 from scipy.special import log_softmax, softmax, xlogy
 
 from krr_dask import _costs as costs
 from krr_dask._data.rows import Block, Rows
+from krr_dask._plan.shape import SOFTMAX_LAYERS
 from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context
-from krr_dask._runtime.passes import sum_blocks
+from krr_dask._runtime.passes import add_states, sum_blocks
 from krr_dask._runtime.stages import resumed
 from krr_dask._settings import Settings
 from krr_dask._solvers.base import Ridge, Solution, Solver
+from krr_dask._tiles.base import spans
 from krr_dask._training.newton.method import DEFAULT_STEPS
 from krr_dask._types import Array, State
 
-_REMEMBERED = 3
+#: Earlier steps that are mixed with a new direction. Beside them and that direction, the model is a layer too.
+_REMEMBERED = SOFTMAX_LAYERS - 2
+#: Sums over a block take about this many of its values at a time, since they make several copies of them.
+_PIECE_VALUES = 1 << 17
 _LEAST_CURVATURE, _TETHER = 1e-9, 0.3
 
 
@@ -43,6 +49,13 @@ def _values(block: Block) -> Array:
     """By row, layer and class."""
     assert block.f is not None
     return block.f.reshape(len(block), -1, block.y.shape[1])
+
+
+def _in_pieces(block: Block, function: Callable[..., State], *arguments: Array) -> State:
+    """Sum the function over a few of the block's rows at a time."""
+    assert block.f is not None
+    pieces = spans(len(block), max(1, _PIECE_VALUES // block.f.shape[1]))
+    return reduce(add_states, (function(block.take(rows), *arguments) for rows in pieces))
 
 
 def _quadratic_model(block: Block) -> Block:
@@ -99,12 +112,16 @@ class Softmax:
     def _scored(self, images: Array, intercepts: Array) -> Rows:
         return self._solver.scored(self._context, self._rows, np.hstack(list(images)), intercepts.ravel(), keep=True)
 
+    def _summed(self, scored: Rows, function: Callable[..., State], *arguments: Array) -> State:
+        row_seconds = costs.LOSS_ROW * self._rows.targets
+        return sum_blocks(self._context, scored, _in_pieces, function, *arguments, row_seconds=row_seconds)
+
     def _lengths(self, scored: Rows, products: Array, tether: Array) -> tuple[Array, float, float]:
         """Newton's method on the layers' lengths, given their ``products`` in the penalty. And the objective twice."""
         plain = np.eye(len(products))[:2].sum(axis=0)
 
         def measured(lengths: Array) -> State:
-            at = sum_blocks(self._context, scored, _along, lengths, row_seconds=costs.LOSS_ROW * self._rows.targets)
+            at = self._summed(scored, _along, lengths)
             at["value"] += lengths @ products @ lengths + (away := lengths - plain) @ tether @ away
             return at | {"gradient": at["gradient"] + 2 * (products @ lengths + tether @ away)[1:]}
 
@@ -163,7 +180,7 @@ class Softmax:
         solver, coefficients = self._solver, now.coefficients[0]
         dual = solver.with_multipliers(scored, self._alphas * coefficients).map(_dual_point)
         apart = solver.represent(self._context, dual) / self._alphas - coefficients
-        sums = sum_blocks(self._context, dual, _slack, row_seconds=costs.LOSS_ROW * self._rows.targets)
+        sums = self._summed(dual, _slack)
         gap = sums["slack"] + np.vdot(apart * self._alphas, solver.image(apart))
         if self._settings.fit_intercept:
             gap += np.sum(sums["slope"] ** 2 / np.maximum(2 * sums["curvature"], 1e-12 * sums["weight"]))
