@@ -32,6 +32,7 @@ from krr_dask._settings import Settings
 from krr_dask._specs import describe
 from krr_dask._training import head_starts
 from krr_dask._training.fit import fit
+from krr_dask._training.growing import on_growable_route
 from krr_dask._training.problem import Data
 from krr_dask._types import Array
 from krr_dask.kernels._base import Builtin
@@ -98,13 +99,14 @@ class KernelEstimator(BaseEstimator):
         values = aligned(values, converts, budget.threads, budget.worker_limit if budget.workers else budget.limit)
         return values if is_lazy(X) else values | {"X": X}
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any = None, **changes: Any) -> Self:
+    def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any = None, rows_follow: bool = False) -> Self:
+        """Fit from scratch. With ``rows_follow``, do so in a way that lets ``partial_fit`` add to the model."""
         before = dict(vars(self))
         try:
             given = inputs.received(X=X, y=y, sample_weight=sample_weight, groups=groups)
             names = inputs.names_of(given["X"], given["y"])
             parameters = inputs.named_parameters(self.get_params(deep=False), names)
-            settings = self._settings(parameters | changes)
+            settings = self._settings(parameters)
             inputs.require_targets(self, y)
             features = self._features(given["X"])
             if "_model" in before:
@@ -116,8 +118,11 @@ class KernelEstimator(BaseEstimator):
                 data = Data(rows, classes, find=finder(getattr(self, "feature_names_in_", names.get("features"))))
                 groups = list(features.coding.groups().values()) if features.coding else None
                 data = replace(data, groups=groups, grows=self._grows)
+                settings = self._by_class(settings, data)
+                if rows_follow:
+                    settings = on_growable_route(context, data, settings)
                 with large_blocks_explained(data.rows):
-                    model = self._train(context, data, self._by_class(settings, data), parameters, given)
+                    model = self._train(context, data, settings, parameters, given)
         except BaseException:  # a failed fit leaves the earlier one whole
             self.__dict__ = before
             raise

@@ -1,39 +1,92 @@
 """Adding rows to a fitted ridge model."""
 
 import copy
+import warnings
+from collections.abc import Sequence
 from typing import Any, Self
 
 from krr_dask._data import named
 from krr_dask._data.arrays import is_lazy, large_blocks_explained, rows_from_arrays
 from krr_dask._estimators import inputs
 from krr_dask._estimators.base import KernelEstimator, working
+from krr_dask._formats.identity import counted
+from krr_dask._model.model import Model
 from krr_dask._settings import OPERATIONAL, Settings
 from krr_dask._training.growing import grown, require_growable
+from krr_dask._training.outgrown import warn_of_few_centers, warn_of_rows_beyond_warps
+from krr_dask.errors import SettingWarning
+
+#: Parameters whose later changes draw no warning. Most take effect; ``cv`` may be a generator, which cannot be kept.
+_FREE_TO_CHANGE = OPERATIONAL | {"deviations", "cv"}
 
 
 class Growing(KernelEstimator):
     _grows = True
+    #: The parameters when the model was fitted or loaded. A pickle of an earlier release has none.
+    _fitted_parameters: dict[str, Any] | None = None
+
+    def _fixed_parameters(self) -> dict[str, Any]:
+        """Return the parameters that added rows cannot change, with those inside a kernel object."""
+        return {name: value for name, value in self.get_params().items() if name.split("__")[0] not in _FREE_TO_CHANGE}
+
+    def _adopt(self, model: Model, interface: dict[str, Any], X: Any = None) -> Self:
+        self._fitted_parameters = self._fixed_parameters()
+        return super()._adopt(model, interface, X)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.__sklearn_is_fitted__() and self._fitted_parameters is None:
+            self._fitted_parameters = self._fixed_parameters()
+
+    def _warn_of_changed_parameters(self) -> None:
+        fitted, now = self._fitted_parameters or {}, self._fixed_parameters()
+        replaced = {name: value for name, value in now.items() if name in fitted and value is not fitted[name]}
+        changed = counted(replaced, fitted, frozenset())
+        if changed:
+            warnings.warn(
+                f"partial_fit keeps the settings that the model was fitted with, so the change of {', '.join(changed)} "
+                "has no effect. Call fit with all the rows to apply it.",
+                SettingWarning,
+                stacklevel=3,
+            )
+
+    def _feature_names(self) -> Sequence[str] | None:
+        """Return the names of the features that the kernel sees, if the input had any."""
+        names = getattr(self, "feature_names_in_", None)
+        if names is None or "coding" not in self._interface:
+            return names
+        from krr_dask._tables.coding import Coding
+
+        return Coding.from_json(self._interface["coding"]).feature_names()
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Add rows: the model that ``fit`` would give on all so far, with the kernel, alpha, scaling and centres kept.
 
-        The first call is ``fit``, on a route that can add rows. A failed call leaves the model as it was.
+        The first call is ``fit``, on a route that can add rows. A failed call leaves the model as it was. A warning
+        says when what is kept falls short: a parameter has changed since, the first rows were too few for the centres,
+        or the new ones lie outside the range that the kernel was learned on.
         """
         if not self.__sklearn_is_fitted__():
             X, y, sample_weight = (
-                own if is_lazy(named.bare(own)) else copy.deepcopy(own) for own in (X, y, sample_weight)
+                value if is_lazy(named.bare(value)) else copy.deepcopy(value) for value in (X, y, sample_weight)
             )
-            approximates = getattr(self, "solver", None) in ("nystrom", "random_features")
-            route = {"route": "gram"} if approximates and getattr(self, "route", "auto") == "auto" else {}
-            return self._fit(X, y, sample_weight, **route)
+            self._fit(X, y, sample_weight, rows_follow=True)
+            warn_of_few_centers(self._model)
+            return self
         require_growable(self._model)
         inputs.require_targets(self, y)
-        own = {name: value for name, value in self.get_params(deep=False).items() if name in OPERATIONAL}
-        settings, given = Settings.checked(own), self._like_fitted(X, y, sample_weight)
+        self._warn_of_changed_parameters()
+        warn_of_few_centers(self._model)
+        operational = {name: value for name, value in self.get_params(deep=False).items() if name in OPERATIONAL}
+        settings, given = Settings.checked(operational), self._like_fitted(X, y, sample_weight)
         X, convert = self._coded(given["X"])
         with working(settings) as context:
             given = self._aligned(context, X, given, convert)
             rows = rows_from_arrays(given["X"], inputs.numbers(given["y"], "y"), inputs.weights(given["sample_weight"]))
             with large_blocks_explained(rows):
-                model = grown(context, self._model, rows, {name: getattr(settings, name) for name in own})
-        return self._adopt(model, self._interface | ({"job": {"rows": "added"}} if "job" in self._interface else {}))
+                model = grown(context, self._model, rows, {name: getattr(settings, name) for name in operational})
+            warn_of_rows_beyond_warps(context, model, rows, self._feature_names())
+        fitted_parameters = self._fitted_parameters
+        self._adopt(model, self._interface | ({"job": {"rows": "added"}} if "job" in self._interface else {}))
+        self._fitted_parameters = fitted_parameters
+        return self

@@ -1,5 +1,6 @@
 """Kernel ridge regression, with given or tuned settings."""
 
+import warnings
 from functools import partial
 from typing import Any, Self
 
@@ -12,7 +13,12 @@ from krr_dask._estimators.gradients import Differentiable
 from krr_dask._estimators.growing import Growing
 from krr_dask._estimators.tuned import Tuned
 from krr_dask._estimators.uncertainty import Uncertain
+from krr_dask._model.model import Model
 from krr_dask._types import Array
+from krr_dask.errors import SettingWarning
+
+#: Deviations differ much if one is more than this many times the other.
+_UNLIKE = 2.0
 
 
 def _with_latent(response: Response, values: Array) -> Array:
@@ -20,16 +26,39 @@ def _with_latent(response: Response, values: Array) -> Array:
     return np.hstack([response(f), latent])
 
 
+def _warn_of_latent_units(model: Model) -> None:
+    """Warn if the latent deviation is far from ``predict_std``. It goes by the model, since X may be lazy."""
+    factors = np.sqrt(np.maximum(model.arrays["signal_variance"], 0))
+    unlike = factors[(factors > _UNLIKE) | (factors < 1 / _UNLIKE)]
+    if model.settings.transform:
+        difference = f"is on the scale of the {model.settings.target_transform} of the target"
+    elif len(unlike):
+        difference = f"assumes a signal of deviation 1, where this target's is {unlike[0]:.3g}"
+    elif model.trend is not None:
+        difference = "leaves out the trend's uncertainty, which outgrows it away from the training rows"
+    else:
+        return
+    warnings.warn(
+        f"return_std gives the latent deviation, which {difference}. For error bars in the target's units, use "
+        "predict_std or predict_interval.",
+        SettingWarning,
+        stacklevel=3,
+    )
+
+
 class _Ridge(MultiOutputMixin, RegressorMixin, Uncertain, Differentiable, Growing):
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """Predict in one pass over X: a NumPy array, or a lazy Dask array for Dask or Zarr input.
 
         With ``return_std``, also return the latent Gaussian-process deviation
-        ``sqrt(k(x, x) - k' (K + alpha I)^-1 k)``. For error bars in the target's units, use ``predict_std``.
+        ``sqrt(k(x, x) - k' (K + alpha I)^-1 k)``. For error bars in the target's units, use ``predict_std``; a
+        ``SettingWarning`` says so where the two differ much.
         """
-        if return_std:
-            return self._halves(self._values(X, partial(_with_latent, self._response()), with_std=True))
-        return self._shaped(self._values(X, self._response()))
+        if not return_std:
+            return self._shaped(self._values(X, self._response()))
+        values = self._values(X, partial(_with_latent, self._response()), with_std=True)
+        _warn_of_latent_units(self._model)
+        return self._halves(values)
 
     score = KernelEstimator.score
 
@@ -91,6 +120,7 @@ class KernelRidge(_Ridge):
     coef_ : array of shape (features,) or (targets, features)
         For the primal, random features, and any linear kernel.
     trend_coef_ : array of shape (terms,) or (targets, terms)
+        Where rows go round the globe, x, y and z of the unit sphere stand in for the longitude and the latitude.
     residual_check_ : dict or None
         How a tree's sums were checked against direct ones.
     """

@@ -1,5 +1,6 @@
 """Error bars of a ridge model, in the target's units."""
 
+import warnings
 from functools import partial
 from numbers import Real
 from statistics import NormalDist
@@ -18,7 +19,7 @@ from krr_dask._model.model import Model
 from krr_dask._model.spread import Spread
 from krr_dask._runtime.opening import open_context
 from krr_dask._types import Array
-from krr_dask.errors import BudgetError, InputError
+from krr_dask.errors import BudgetError, InputError, SettingWarning
 
 
 def _deviations(model: Model, noise: bool, values: Array) -> Array:
@@ -36,6 +37,16 @@ def _calibrated(model: Model, margin: Array, values: Array) -> Array:
     return np.hstack(model.bounds(f, margin * spread))
 
 
+def _warn_of_unknown_signal(model: Model) -> None:
+    if not model.kind.is_dual and model.settings.is_ridge and not model.alpha.all():
+        warnings.warn(
+            f"Without a penalty the {model.facts.solver} solver cannot tell the signal's variance, so the error bars "
+            "are NaN. Fit with a small alpha above zero.",
+            SettingWarning,
+            stacklevel=3,
+        )
+
+
 class Uncertain(KernelEstimator):
     def _halves(self, values: Any) -> tuple[Any, Any]:
         targets = values.shape[1] // 2
@@ -47,6 +58,7 @@ class Uncertain(KernelEstimator):
         With ``noise`` it is that of a new observation of weight one. Lazy for Dask or Zarr input.
         """
         check_is_fitted(self)
+        _warn_of_unknown_signal(self._model)
         return self._shaped(self._values(X, partial(_deviations, self._model, bool(noise)), True, True))
 
     def predict_interval(self, X: Any, level: float = 0.9) -> tuple[Any, Any]:
@@ -60,6 +72,7 @@ class Uncertain(KernelEstimator):
         if spread := Spread.of(self._model):
             bounds = partial(_calibrated, self._model, spread.margin(level))
             return self._halves(self._values(X, bounds, spread=spread))
+        _warn_of_unknown_signal(self._model)
         return self._halves(self._values(X, partial(_bounds, self._model, float(level)), True, True))
 
     def predict_cov(self, X: Any) -> Array:
@@ -69,6 +82,7 @@ class Uncertain(KernelEstimator):
             X = convert(X.compute())
         X = sized(X) if is_lazy(X) else X
         count, model = X.shape[0], self._model
+        _warn_of_unknown_signal(model)
         with open_context(self.memory_limit) as context:
             posterior, budget = self._predictor(context, True, True).posterior, context.budget
             needed = 8 * count * (count * (3 + 2 * len(model.alpha)) + 3 * min(len(model.coefficients), 8192))

@@ -106,6 +106,11 @@ class Geometry:
     def spherical(self) -> bool:
         return any(term.spherical for term in self.terms)
 
+    @property
+    def is_sum(self) -> bool:
+        """Whether terms are added anywhere in it."""
+        return any(not isinstance(step, Distance) and step[0] == loops.ADD for step in self.steps)
+
     @cached_property
     def columns(self) -> list[int]:
         terms = sorted(self.terms, key=lambda term: not term.spherical)

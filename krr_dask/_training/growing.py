@@ -15,13 +15,14 @@ from krr_dask._plan.shape import Work
 from krr_dask._runtime.context import Context, digest
 from krr_dask._runtime.passes import join
 from krr_dask._settings import Settings
+from krr_dask._solvers.choice import approximates
 from krr_dask._solvers.features.base import Features, Whitening
 from krr_dask._solvers.features.one_pass import OnePassSolver
 from krr_dask._solvers.features.planning import FeaturePlan
 from krr_dask._solvers.method import Plan
 from krr_dask._training import head_starts
 from krr_dask._training.fit import finish
-from krr_dask._training.planning import plan_fit
+from krr_dask._training.planning import plan_fit, request_for
 from krr_dask._training.problem import Data, prepared
 from krr_dask._types import Array
 from krr_dask.errors import BudgetError, InputError
@@ -29,6 +30,13 @@ from krr_dask.kernels._bound import Space
 
 #: A factor is extended by up to this share of its rows, and so many times, before a fresh one is quicker.
 _MOST_ADDED, _MOST_PANELS = 0.3, 200
+
+
+def on_growable_route(context: Context, data: Data, settings: Settings) -> Settings:
+    """Return the settings for a first fit to which rows will be added: an approximation has to keep its sums."""
+    if settings.route == "auto" and approximates(request_for(context, data, settings)):
+        return settings.replace(route="gram")
+    return settings
 
 
 def require_growable(model: Model) -> None:

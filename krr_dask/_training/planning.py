@@ -79,11 +79,18 @@ def shape_of(data: Data, settings: Settings, work: Work) -> Shape:
     )
 
 
-def plan_fit(context: Context, data: Data, settings: Settings, work: Work | None = None) -> list[Plan]:
-    """The plans that give the model asked for, the best first."""
-    scratch = context.scratch if settings.work_dir is None else Location.of(settings.work_dir)
+def _scratch(context: Context, settings: Settings) -> Location:
+    return context.scratch if settings.work_dir is None else Location.of(settings.work_dir)
+
+
+def request_for(context: Context, data: Data, settings: Settings, work: Work | None = None) -> Request:
     shape = shape_of(data, data.located(settings), work or Work())
-    request = Request(shape, settings, context.budget, context.budget.disk(scratch))
+    return Request(shape, settings, context.budget, context.budget.disk(_scratch(context, settings)))
+
+
+def plan_fit(context: Context, data: Data, settings: Settings, work: Work | None = None) -> list[Plan]:
+    """Return the plans that give the model asked for, the best first."""
+    request, scratch = request_for(context, data, settings, work), _scratch(context, settings)
     plans = choose(request)
     if plans[0].chose_to_store and not context.runner.sees(scratch):
         _log.info("The workers cannot see %s, so tiles are recomputed and not stored.", scratch)

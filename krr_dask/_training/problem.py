@@ -239,7 +239,7 @@ def prepared(
         trend = None
         if settings.trend is not None:
             context, trend = _placed_trend(context, rows, settings, facts)
-        announce(plan, settings)
+        announce(plan, settings, adds_rows=data.space is not None)
         space, seed = Space(data.rows.features, scaler, rows.sparse_width), _seed(context, settings)
         yield (
             context,

@@ -13,7 +13,7 @@ from krr_dask._data.rows import Block, Rows
 from krr_dask._loss_traits import LOSSES
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import over_blocks
-from krr_dask._settings import Settings
+from krr_dask._settings import OPERATIONAL, Settings
 from krr_dask._solvers.base import Solution
 from krr_dask._solvers.choice import METHODS
 from krr_dask._solvers.method import Plan
@@ -30,8 +30,10 @@ def _is_set(settings: Settings, name: str) -> bool:
     return not (np.isscalar(value) or value is None) or value != Settings.model_fields[name].default
 
 
-def _warn_of_idle_settings(settings: Settings, plan: Plan) -> None:
-    warn_of_idle_arguments(settings.kernel, {name: getattr(settings, name) for name in ARGUMENTS})
+def _warn_of_idle_settings(settings: Settings, plan: Plan, adds_rows: bool) -> None:
+    """When rows are added, only the operational settings are the user's. The rest did their work in the first fit."""
+    if not adds_rows:
+        warn_of_idle_arguments(settings.kernel, {name: getattr(settings, name) for name in ARGUMENTS})
     solver, idle = f"the {plan.method.name} solver, which was chosen because {plan.reason}", dict[str, str]()
     for name in dict.fromkeys(name for method in METHODS.values() for name in method.takes):
         if name not in plan.method.takes:
@@ -45,7 +47,7 @@ def _warn_of_idle_settings(settings: Settings, plan: Plan) -> None:
     if not settings.family.learned:
         idle["effort"] = "a kernel that is given. Set kernel to 'learned', or leave it out"
     for name, why in idle.items():
-        if _is_set(settings, name):
+        if _is_set(settings, name) and (name in OPERATIONAL or not adds_rows):
             warnings.warn(f"{name} has no effect with {why}.", SettingWarning, stacklevel=2)
 
 
@@ -85,7 +87,7 @@ def warn_of_unsuited_width(context: Context, rows: Rows, kernel: BoundKernel, se
     warnings.warn(message, SettingWarning, stacklevel=2)
 
 
-def announce(plan: Plan, settings: Settings) -> None:
+def announce(plan: Plan, settings: Settings, adds_rows: bool = False) -> None:
     size = f" with {plan.components:,} components" if plan.method.approximate else ""
     _log.info("Solver: %s%s, because %s.", plan.method.name, size, plan.reason)
     if plan.method.approximate and settings.solver not in METHODS:
@@ -98,7 +100,7 @@ def announce(plan: Plan, settings: Settings) -> None:
             ApproximationWarning,
             stacklevel=2,
         )
-    _warn_of_idle_settings(settings, plan)
+    _warn_of_idle_settings(settings, plan, adds_rows)
 
 
 def report(solution: Solution, plan: Plan, settings: Settings) -> None:

@@ -1,11 +1,13 @@
 """The Gaussian-process uncertainty of a ridge model: ``k(x, x) - k' (K + alpha / w)^-1 k``, and the trend's part."""
 
+import warnings
+
 from krr_dask._model.model import Model, ModelKind
 from krr_dask._model.posterior.base import Posterior
 from krr_dask._model.posterior.iterated import Iterated
-from krr_dask._model.posterior.local import Nearest, Surrounded
+from krr_dask._model.posterior.local import NEIGHBOURS, Nearest, Surrounded
 from krr_dask._model.posterior.whole import Dense, Features
-from krr_dask.errors import InputError
+from krr_dask.errors import ApproximationWarning, InputError
 
 #: Past this size the two m x m matrices of the posterior are not kept with a model.
 MOST_COMPONENTS = 8192
@@ -13,14 +15,29 @@ MOST_COMPONENTS = 8192
 _UNASKED_ROWS, _FACTORISED_ROWS = 10_000, 30_000
 
 
+def _warn_of_additive_terms(model: Model) -> None:
+    """A term that sees few of the columns is pinned down by rows all along the others, and not by the near ones."""
+    geometry = model.kernel.traits.geometry
+    if geometry is not None and geometry.is_sum and not geometry.has_one_metric:
+        warnings.warn(
+            "The kernel sums terms that measure distance differently, so these deviations, which come from the "
+            f"{NEIGHBOURS} nearest rows, may be several times too large. Set deviations='exact' on the model.",
+            ApproximationWarning,
+            stacklevel=2,
+        )
+
+
 def _of_cg(model: Model, kriging: bool, memory: float) -> type[Posterior]:
-    rows, exact = len(model.coefficients), model.settings.deviations == "exact"
-    if not exact and (kriging or model.facts.tree_check) and Surrounded.serves(model):
-        return Surrounded
-    most = _FACTORISED_ROWS if exact else _UNASKED_ROWS * kriging
-    if rows <= most and 1.5 * Dense.held_bytes(model) <= memory:
+    rows, has_room = len(model.coefficients), 1.5 * Dense.held_bytes(model) <= memory
+    if model.settings.deviations == "exact":
+        return Dense if rows <= _FACTORISED_ROWS and has_room else Iterated
+    factorises = kriging and rows <= _UNASKED_ROWS and has_room
+    if (kriging or model.facts.tree_check) and Surrounded.serves(model):
+        return Dense if factorises and Surrounded.is_loose(model) else Surrounded
+    if factorises:
         return Dense
-    return Iterated if exact else Nearest
+    _warn_of_additive_terms(model)
+    return Nearest
 
 
 def posterior_kind(model: Model, kriging: bool, memory: float) -> type[Posterior]:

@@ -17,7 +17,7 @@ from krr_dask._model.model import Model
 from krr_dask._model.posterior.base import Given, Parts, Posterior, squares
 from krr_dask._model.trend import most_terms, term_count
 from krr_dask._operators.rows import RowStore
-from krr_dask._space import surroundings
+from krr_dask._space import summation, surroundings
 from krr_dask._space.conditioning import VACANT, conditioned
 from krr_dask._tiles.base import spans
 from krr_dask._types import Array, Matrix
@@ -129,8 +129,16 @@ class Surrounded(_Local):
 
     @staticmethod
     def serves(model: Model) -> bool:
-        geometry, terms = model.kernel.traits.geometry, term_count(model.settings, model.features)
-        return geometry is not None and len(geometry.columns) <= 3 and terms <= _SURROUNDING // 4
+        """One row can stand for a far box only under a kernel that a tree can sum."""
+        terms = term_count(model.settings, model.features)
+        return summation.serves(model.kernel.traits.geometry) and terms <= _SURROUNDING // 4
+
+    @staticmethod
+    def is_loose(model: Model) -> bool:
+        """In three columns, a Gaussian kernel draws on more near rows than it is given."""
+        geometry = model.kernel.traits.geometry
+        assert geometry is not None
+        return len(geometry.columns) == 3 and geometry.roughness == np.inf
 
     @classmethod
     def held_bytes(cls, model: Model) -> float:
