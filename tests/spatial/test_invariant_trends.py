@@ -40,7 +40,7 @@ def trend_terms(trend, X):
 def test_a_function_of_the_trends_terms_changes_only_its_coefficients(learner, cv):
     random = np.random.default_rng(0)
     X, places, weights = random.random((50, 3)), random.random((9, 3)), random.uniform(0.5, 2, 50)
-    y = np.sin(5 * X[:, 0]) * np.cos(3 * X[:, 1]) + 0.1 * random.normal(size=50)
+    y = np.sin(5 * X[:, 0]) * np.cos(3 * X[:, 1]) + 0.4 * random.normal(size=50)
     trend = LEARNERS[learner]["trend"]
     slopes = 1e4 * random.normal(size=trend_terms(trend, X).shape[1])
     plain, tilted = (
