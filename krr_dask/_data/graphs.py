@@ -5,9 +5,10 @@ import pickle
 import re
 import sys
 import tempfile
+import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -95,11 +96,34 @@ class Opaque:
         return self.function(*arguments)
 
 
-def repeatable_shuffles() -> Any:
-    """A context for making frames' graphs. Dask's default shuffles order rows by timing, which a seed cannot fix."""
-    from dask import config
+class _ShuffleSetting:
+    """Dask's settings are the whole process's. The first thread to come sets this one, and the last restores it."""
 
-    return config.set({"dataframe.shuffle.method": config.get("dataframe.shuffle.method", None) or "tasks"})
+    def __init__(self) -> None:
+        self._lock, self._users, self._restore = threading.Lock(), 0, ExitStack()
+
+    def __enter__(self) -> None:
+        from dask import config
+
+        with self._lock:
+            if self._users == 0:
+                method = config.get("dataframe.shuffle.method", None) or "tasks"
+                self._restore.enter_context(config.set({"dataframe.shuffle.method": method}))
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0:
+                self._restore.close()
+
+
+_SHUFFLE_SETTING = _ShuffleSetting()
+
+
+def repeatable_shuffles() -> AbstractContextManager[None]:
+    """A context for making frames' graphs. Dask's default shuffles order rows by timing, which a seed cannot fix."""
+    return _SHUFFLE_SETTING
 
 
 def partition_count(frame: Any) -> int:
