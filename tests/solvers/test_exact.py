@@ -218,7 +218,7 @@ def test_a_direct_solver_that_misses_tol_advises_only_what_can_help():
 
 
 def planned(model, rows, targets, monkeypatch):
-    monkeypatch.setattr(problem, "announce", lambda plan, _: {}[plan.method.name])
+    monkeypatch.setattr(problem, "announce", lambda plan, _, adds_rows: {}[plan.method.name])
     with pytest.raises(KeyError) as stopped:
         model.fit(*smooth_data(rows, targets=targets))
     return stopped.value.args[0]
