@@ -1,9 +1,12 @@
 """What the estimators that choose their own settings do alike."""
 
+import hashlib
+from functools import partial
 from numbers import Real
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
+import pandas as pd
 
 from krr_dask._data.arrays import is_lazy
 from krr_dask._estimators import inputs
@@ -16,7 +19,51 @@ from krr_dask._specs import describe
 from krr_dask._training.problem import Data
 from krr_dask._tuning import folds
 from krr_dask._tuning.search import tune
+from krr_dask._types import Array
 from krr_dask.errors import InputError
+
+
+def _group_codes(groups: Any, count: int) -> Array:
+    """Return a number for each row's group."""
+    groups = np.asarray(groups)
+    if groups.shape != (count,):
+        raise InputError(f"groups must have one label for each of the {count:,} rows; got the shape {groups.shape}.")
+    codes, _ = pd.factorize(groups)
+    if codes.min() < 0:
+        raise InputError(f"groups is missing in row {codes.argmin()}. Give every row a group, if need be its own.")
+    return codes.astype(np.uint64)
+
+
+def _scheme(settings: Settings, search: Search, count: int, y: Any, groups: Any) -> folds.Scheme:
+    """Return how the ``count`` rows are to be held out."""
+    cv, learned = search.held_out(settings, count), settings.family.learned
+    seed = int(settings.random_state) if isinstance(settings.random_state, int | np.integer) else 0
+    if learned:  # it holds out the rows that a job would
+        seed += 1
+    groups = np.asarray(groups) if is_lazy(groups) else groups
+    codes = _group_codes(groups, count) if learned and groups is not None else None
+    split: Literal["random", "group", "splitter"]
+    if cv is not None and not isinstance(cv, Real):
+        split, made = "splitter", folds.from_splitter(search.cv, count, np.asarray(y) if is_lazy(y) else y, groups)
+    elif codes is not None:
+        split, made = "group", folds.by_unit(cv, codes, seed)
+    elif groups is not None:
+        raise InputError("groups would be ignored with this cv. Pass a splitter such as GroupKFold as cv.")
+    else:
+        split, made = "random", folds.by_position(cv, count, seed, shuffle=settings.classifies or learned)
+    identity = None if search.cv is None else made.description + made.identity
+    if codes is not None and split == "group":
+        identity = made.description + hashlib.sha256(codes.data).hexdigest()
+    return folds.Scheme(
+        make=lambda _: made,
+        count=len(made.train),
+        share=folds.training_share(cv, len(made.train)),
+        divided=made.parts is not None,
+        identity=identity,
+        split=split,
+        seed=seed,
+        grouping=None if codes is None else partial(folds.with_groups, codes=codes),
+    )
 
 
 class Tuned(KernelEstimator):
@@ -24,29 +71,18 @@ class Tuned(KernelEstimator):
         return super()._settings({name: value for name, value in parameters.items() if name not in Search.model_fields})
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Tune, then fit all the rows. ``groups`` goes to the splitter given as ``cv``."""
+        """Tune, then fit all the rows. ``groups`` goes to the splitter given as ``cv``.
+
+        The estimators that learn their kernel need no splitter: they keep each group together wherever they hold
+        rows out.
+        """
         return self._fit(X, y, sample_weight, groups)
 
     def _train(
         self, context: Context, data: Data, settings: Settings, parameters: dict[str, Any], given: dict[str, Any]
     ) -> Model:
         search = Search.checked({name: value for name, value in parameters.items() if name in Search.model_fields})
-        count, y, groups = data.rows.count, given["y"], given["groups"]
-        cv = search.held_out(settings, count)
-        if cv is not None and not isinstance(cv, Real):
-            y, groups = (np.asarray(values) if is_lazy(values) else values for values in (y, groups))
-            made = folds.from_splitter(search.cv, count, y, groups)
-        elif groups is not None:
-            raise InputError("groups would be ignored with this cv. Pass a splitter such as GroupKFold as cv.")
-        else:
-            seed = settings.random_state if isinstance(settings.random_state, int | np.integer) else 0
-            learned = settings.family.learned  # it holds out the rows that a job would
-            made = folds.by_position(cv, count, int(seed) + learned, shuffle=settings.classifies or learned)
-        identity = None if search.cv is None else made.description + made.identity
-        share, divided = folds.training_share(cv, len(made.train)), made.parts is not None
-        scheme = folds.Scheme(
-            make=lambda _: made, count=len(made.train), share=share, divided=divided, identity=identity
-        )
+        scheme = _scheme(settings, search, data.rows.count, given["y"], given["groups"])
         return tune(context, data, settings, search, scheme)
 
     def _adopt(self, model: Model, interface: dict[str, Any], X: Any = None) -> Self:

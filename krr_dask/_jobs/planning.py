@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from numbers import Integral
+from typing import Literal, cast
 
 import numpy as np
 from scipy import sparse
@@ -78,6 +79,8 @@ def fold_scheme(job: Job, rows: int) -> folds.Scheme:
         share=0.5 if kind == "time" and count > 1 else folds.training_share(cv, count),
         divided=kind != "time",
         identity=None if cv is None and kind == "random" else kind,
+        split=cast(Literal["random", "group", "time"], kind),
+        seed=seed,
     )
 
 

@@ -1,13 +1,14 @@
 """How large a row's error is likely to be: a small ridge regression on held-out rows, and its conformal scores."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
+from scipy.linalg import eigh
 
-from krr_dask._data.rows import dense
 from krr_dask._linalg.factor import eigen
 from krr_dask._model.model import Model
+from krr_dask._runtime.budget import Budget
 from krr_dask._tiles.base import spans
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import InputError
@@ -15,10 +16,11 @@ from krr_dask.kernels._bound import BoundKernel, Space
 from krr_dask.kernels._distance import Matern
 
 #: The shares of the model's own kernel, of one on the plain features, and of one on the prediction's rank.
-_OWN, _PLAIN, _LEVEL = 0.3, 0.3, 0.4
+_LEARNED, _PLAIN, _LEVEL = 0.3, 0.3, 0.4
 _PENALTIES = np.logspace(-0.5, 4, 10)
 #: An error counts as at most this many times the expected one.
 _WILD, _ROUNDS = 5.0, 4
+_ROWS_AT_ONCE = 512
 
 
 def conformal_rank(count: int, level: float) -> int:
@@ -35,7 +37,7 @@ class _Inputs:
 
     def _ranks(self, f: Array) -> Array:
         steps = np.linspace(0, 1, len(self.values))
-        ranks = [np.interp(own, np.sort(known), steps) for own, known in zip(f.T, self.values.T, strict=True)]
+        ranks = [np.interp(new, np.sort(known), steps) for new, known in zip(f.T, self.values.T, strict=True)]
         return np.mean(ranks, axis=0)[:, None]
 
     def matrix(self, X: Matrix, f: Array) -> Array:
@@ -45,10 +47,46 @@ class _Inputs:
             Matern((spreads * math.sqrt(features)).tolist())._bound(Space(features)),
             Matern(0.4)._bound(Space(1)),
         )
-        matrix = self.kernel.tile(X, Z).matrix() * (_OWN / self.kernel.diagonal(Z[:1])[0])
+        # As a correlation, since a linear term makes the kernel grow with the features.
+        matrix = self.kernel.tile(X, Z).matrix()
+        matrix *= _LEARNED / np.sqrt(np.maximum(self.kernel.diagonal(X), 1e-300))[:, None]
+        matrix /= np.sqrt(np.maximum(self.kernel.diagonal(Z), 1e-300))
         matrix += _PLAIN * plain.tile(X, Z).matrix()
         matrix += _LEVEL * level.tile(self._ranks(f), self._ranks(self.values)).matrix()
         return matrix
+
+
+class _LeaveOut:
+    """The residuals of ridge regression at each penalty, when a row is left out with the other rows of its unit.
+
+    It destroys the matrix.
+    """
+
+    def __init__(self, matrix: Array, units: Array | None, budget: Budget) -> None:
+        if 8 * matrix.nbytes <= budget.driver:
+            values, self._vectors = eigen(matrix, budget.threads)
+        else:  # slower, but with no room besides the vectors
+            values, self._vectors = eigh(matrix.T, driver="evr", overwrite_a=True, check_finite=False)
+        self._inverses = 1 / (values + _PENALTIES[:, None])
+        self._diagonals = self._inverses @ np.square(self._vectors, out=matrix).T
+        self._shared: list[Array] = []
+        if units is not None:
+            keys, counts = np.unique(units, return_counts=True)
+            self._shared = [np.flatnonzero(units == key) for key in keys[counts > 1]]
+
+    def coefficients(self, y: Array) -> Array:
+        """Return them by penalty, row and target."""
+        return self._vectors @ (self._inverses[:, :, None] * (self._vectors.T @ y))
+
+    def residuals(self, coefficients: Array) -> Array:
+        """Return the residuals that go with these coefficients, which the inverse's diagonal blocks divide."""
+        residuals = coefficients / self._diagonals[:, :, None]
+        for rows in self._shared:
+            vectors = self._vectors[rows]
+            for penalty, inverses in enumerate(self._inverses):
+                block = (vectors * inverses) @ vectors.T
+                residuals[penalty, rows] = np.linalg.solve(block, coefficients[penalty, rows])
+        return residuals
 
 
 @dataclass(frozen=True)
@@ -77,18 +115,28 @@ class Spread:
     def arrays(self) -> dict[str, Array]:
         return {name: getattr(self, name.removeprefix("spread_")) for name in self.names()}
 
+    @staticmethod
+    def fitting_bytes(rows: int, features: int) -> float:
+        """Return the least memory with which so many held-out rows are fitted."""
+        return 8.0 * rows * (3 * rows + 6 * features)
+
     @classmethod
-    def fitted(cls, kernel: BoundKernel, X: Matrix, f: Array, errors: Array, threads: int) -> "Spread":
-        """``f`` and the ``errors`` come from a model that saw none of these rows."""
-        inputs = _Inputs(kernel, dense(X), f)
-        values, vectors = eigen(inputs.matrix(X, f), threads)
-        inverses, targets = 1 / (values + _PENALTIES[:, None]), np.arange(f.shape[1])
-        diagonals, errors = inverses @ (vectors**2).T, errors + 1e-300
+    def fitted(
+        cls, kernel: BoundKernel, X: Array, f: Array, errors: Array, units: Array | None, budget: Budget
+    ) -> "Spread":
+        """Fit the ``errors`` of values ``f`` from models that did not see these rows.
+
+        Rows with equal ``units`` have errors that go together, so none of them helps to predict another's.
+        """
+        inputs = _Inputs(kernel, X, f)
+        matrix = np.vstack([inputs.matrix(X[rows], f[rows]) for rows in spans(len(f), _ROWS_AT_ONCE)])
+        leave_out = _LeaveOut(matrix, units, budget)
+        errors, targets = errors + 1e-300, np.arange(f.shape[1])
         working = np.log(errors + 0.01 * errors.mean(axis=0))
         for _ in range(_ROUNDS):
             mean = working.mean(axis=0)
-            solved = vectors @ (inverses[:, :, None] * (vectors.T @ (working - mean)))
-            missed = solved / diagonals[:, :, None]
+            solved = leave_out.coefficients(working - mean)
+            missed = leave_out.residuals(solved)
             best = (missed**2).sum(axis=1).argmin(axis=0)
             left_out = working - missed[best, :, targets].T
             ratios = errors / np.exp(left_out)
@@ -97,9 +145,14 @@ class Spread:
         coefficients = np.vstack([solved[best, :, targets].T, mean])
         return cls(kernel, inputs.centers, f, coefficients, np.sort(ratios, axis=0))
 
+    def worth(self, count: int) -> "Spread":
+        """Return it with only ``count`` evenly spaced scores, for held-out rows that are worth no more than so many."""
+        positions = ((np.arange(count) + 0.5) * len(self.scores) / count).astype(int)
+        return replace(self, scores=self.scores[positions])
+
     def __call__(self, X: Matrix, f: Array) -> Array:
         inputs, out = _Inputs(self.kernel, self.centers, self.values), np.empty(f.shape)
-        for rows in spans(len(f), 512):
+        for rows in spans(len(f), _ROWS_AT_ONCE):
             out[rows] = inputs.matrix(X[rows], f[rows]) @ self.coefficients[:-1]
         return np.exp(out + self.coefficients[-1])
 

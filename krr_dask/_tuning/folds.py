@@ -5,16 +5,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from krr_dask._data.rows import Block, Step
+from krr_dask._data.rows import Block, Rows, Step
 from krr_dask._data.shuffle import mix, permuted
+from krr_dask._runtime.context import Context
+from krr_dask._runtime.passes import sample
 from krr_dask._types import Array
 from krr_dask.errors import InputError
 
 HOLD_OUT = 0.2
+#: Folds of groups or of times are cut by the keys of at most this many rows.
+_KEY_ROWS = 100_000
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,28 @@ class Scheme:
     divided: bool
     #: Tells these folds from others in a checkpoint's name. None lets a solver that can leave one out instead.
     identity: str | None
+    #: What decides a row's fold: chance, its group or its time, or else the caller's own splitter.
+    split: Literal["random", "group", "time", "splitter"]
+    seed: int
+    #: Gives each row its group as its key, if the rows have groups but no keys.
+    grouping: Step | None = None
+
+    @property
+    def grouped(self) -> bool:
+        return self.split == "group" or self.grouping is not None
+
+    def folds(self, context: Context, rows: Rows) -> Folds:
+        """Return the folds of these rows."""
+        return self.make(lambda: sample(context, rows.map(_keys_only), _KEY_ROWS, 0))
+
+
+def _keys_only(block: Block) -> Block:
+    return block.without_features().replace(y=block.y[:, :0])
+
+
+def with_groups(block: Block, codes: Array) -> Block:
+    """Return the block with its part of all the rows' group codes as its keys."""
+    return block.replace(key=codes[block.start : block.start + len(block)])
 
 
 def thinned(block: Block, share: float, seed: int = 11) -> Block:
@@ -119,6 +145,39 @@ def by_key(cv: float | None, keys: Array, seed: int, in_time: bool) -> Folds:
         )
     train = [_labelled(label, range(fold + 1)) for fold in range(folds)]
     return Folds(train, [_labelled(label, [fold + 1]) for fold in range(folds)], None, f"{folds} later period(s)")
+
+
+def by_unit(cv: Any, keys: Array, seed: int) -> Folds:
+    """Return ``cv`` folds, or one hold-out of that share, that keep the rows of each key together.
+
+    ``keys`` is a sample of the rows' keys. The folds are fewer than asked if the keys are.
+    """
+    ranks, counts = np.unique(_shuffled(keys, seed), return_counts=True)
+    if len(ranks) < 2:
+        raise InputError("All the rows are in one group, so none can be held out. Give finer groups, or none.")
+    shares = np.arange(1, int(cv)) / int(cv) if isinstance(cv, Integral) else np.array([cv])
+    shares_below = np.cumsum(counts)[:-1] / counts.sum()
+    bounds = np.unique([ranks[np.abs(shares_below - share).argmin()] for share in shares])
+    label, parts = partial(_by_key, bounds=bounds, seed=seed), len(bounds) + 1
+    if isinstance(cv, Integral):
+        return _partition(label, parts, parts, f"{parts} folds")
+    return _partition(label, 1, parts, f"a hold-out of {cv:.0%} of the rows")
+
+
+def _in_all(block: Block, steps: list[Step]) -> Array:
+    return np.all([step(block).w > 0 for step in steps], axis=0)
+
+
+def _in_any(block: Block, steps: list[Step]) -> Array:
+    return np.any([step(block).w > 0 for step in steps], axis=0)
+
+
+def merged(folds: Folds, size: int) -> Folds:
+    """Return folds that each hold out the rows of ``size`` given ones, and train on the rows that those share."""
+    runs = [slice(first, first + size) for first in range(0, len(folds.train), size)]
+    train: list[Step] = [partial(_weighted, factor=partial(_in_all, steps=folds.train[run])) for run in runs]
+    test: list[Step] = [partial(_weighted, factor=partial(_in_any, steps=folds.test[run])) for run in runs]
+    return Folds(train, test, None, f"{folds.description}, merged into {len(runs)}")
 
 
 def _counted(block: Block, counts: Array) -> Array:

@@ -13,7 +13,7 @@ from krr_dask._training.problem import Data
 from krr_dask._tuning import banded, neighborly
 from krr_dask._tuning.evidence import GRID_ROWS, SAMPLE_ROWS
 from krr_dask._tuning.folds import Scheme
-from krr_dask._tuning.learned import descent
+from krr_dask._tuning.learned import planning as learning
 from krr_dask._tuning.path import penalty_count
 
 
@@ -21,7 +21,7 @@ def _sample_seconds(plan: Plan, settings: Settings, search: Search, terms: int) 
     """Learning the width, and the middle of each width's grid."""
     shape, threads, seconds = plan.request.shape, plan.request.budget.threads, 0.0
     if settings.family.learned:
-        return descent.seconds(shape, descent.EFFORTS[settings.effort])
+        return learning.seconds(plan.request)
     if terms:
         seconds += (len(banded.candidates(terms)) - 1) * plan.cost.seconds
     if neighborly.is_used(plan.request, plan.method.approximate, settings, search):
@@ -41,11 +41,14 @@ def plan_tuning(context: Context, data: Data, settings: Settings, search: Search
         needs = Needs(8 * size * (8 * size + 4 * data.outputs) + 4 * size * data.rows.row_bytes)
         if not needs.fits(context.budget, 0):
             raise needs.refusal(context.budget, 0, "Learning a width or a grid of penalties", "Give both")
+    penalties = penalty_count(settings, search)
+    if settings.family.learned and not (search.alphas or search.lams):
+        penalties = learning.PLANNED_PENALTIES
     work = Work(
         folds=scheme.count,
         share=scheme.share,
-        penalties=penalty_count(settings, search),
-        fold_penalties=penalty_count(settings, search),
+        penalties=penalties,
+        fold_penalties=penalties,
         open_ended=not (search.alphas or search.lams),
         divided=scheme.divided,
         leave_one_out=scheme.identity is None and not (settings.classifies or settings.family.learned),
@@ -64,7 +67,7 @@ def plan_tuning(context: Context, data: Data, settings: Settings, search: Search
     if neighborly.is_used(request, plans[0].method.approximate, settings, search):
         require(neighborly.needed_bytes(request), "Learning from all the rows", "Give length_scale and the penalty")
     if settings.family.learned:
-        require(descent.needed_bytes(shape, descent.EFFORTS[settings.effort]), "Learning the kernel", "Use rbf")
+        require(learning.needed_bytes(request), "Learning the kernel", "Use rbf")
     if terms:
         matrices = 8 * shape.rows * ((terms + 7) * shape.rows + 10 * shape.outputs) + 2 * shape.data_bytes
         require(matrices, f"Banded ridge on {shape.rows:,} rows", "Use fewer rows")

@@ -20,7 +20,7 @@ from krr_dask import (
     KernelRidgeCV,
 )
 from krr_dask._settings import Search, Settings
-from krr_dask._tuning.learned.descent import EFFORTS
+from krr_dask._tuning.learned.effort import EFFORTS
 from tests.reference import smooth_data
 
 
