@@ -138,6 +138,12 @@ def _packed(number: float, attributes: Mapping[str, Any]) -> float:
     return (number - offset) / scale
 
 
+def repacked(values: Array, attributes: Mapping[str, Any]) -> Array:
+    """The integers that were unpacked to these values. They are floats, so that NaN stays."""
+    scale, offset = _scale_and_offset(attributes)
+    return np.rint((values - offset) / scale)
+
+
 def _are_unpacked(limits: list[Any], dtype: np.dtype, attributes: Mapping[str, Any]) -> bool:
     """Whether packed integers have their limits in unpacked units, as in many files older than CF's rule against it.
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from krr_dask._data.checks import library
 from krr_dask._data.rows import unmasked
+from krr_dask._data.xarray_input import masked_data
 from krr_dask._types import Array
 from krr_dask.errors import InputError
 
@@ -40,7 +41,7 @@ def dims(value: Any) -> tuple[Any, ...]:
 
 def bare(value: Any) -> Any:
     """A DataArray's own array, which stays lazy if it is Dask's; and NaN for masked entries."""
-    return unmasked(value.data if library(value) == "xarray" else value)
+    return unmasked(masked_data(value) if library(value) == "xarray" else value)
 
 
 def labels(value: Any, axis: int) -> Any:

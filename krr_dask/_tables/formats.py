@@ -19,6 +19,8 @@ FOLDER_KINDS = _by_suffix({"text": "csv tsv", "npy": "npy", "npz": "npz", "parqu
 KINDS = FOLDER_KINDS | _by_suffix(
     {"libsvm": "svm libsvm svmlight", "hdf5": "h5 hdf5 hdf he5", "arrow": "feather ftr arrow arrows ipc"}
 )
+#: With those that count in a folder that has nothing else.
+ALL_KINDS = KINDS | dict.fromkeys(NETCDF, "netcdf")
 #: Never read, though some would pass for delimited text.
 FOREIGN = _by_suffix(
     {

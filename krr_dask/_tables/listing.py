@@ -13,7 +13,7 @@ from fsspec.utils import glob_translate
 
 from krr_dask._data.location import Location
 from krr_dask._tables.file import note
-from krr_dask._tables.formats import FOLDER_KINDS, KINDS, is_zarr, suffix_of
+from krr_dask._tables.formats import ALL_KINDS, FOLDER_KINDS, KINDS, is_zarr, suffix_of
 from krr_dask.errors import InputError
 
 #: What lies beside data without being data.
@@ -114,7 +114,8 @@ def version_of(location: Location) -> str:
 def _in_folder(folder: Location) -> list[Location]:
     found, others, paths = [], [], files_below(folder)
     visible = [path for path in paths if not {part[:1] for part in path.split("/")} & {".", "_"}]
-    kinds = FOLDER_KINDS if any(suffix_of(folder / path) in FOLDER_KINDS for path in visible) else KINDS
+    suffixes = {suffix_of(folder / path) for path in visible}
+    kinds = next((kinds for kinds in (FOLDER_KINDS, KINDS) if suffixes & kinds.keys()), ALL_KINDS)
     for path in paths:
         marks, suffix = {part[:1] for part in path.split("/")}, suffix_of(folder / path)
         if not marks & {".", "_"} and suffix in kinds:

@@ -56,7 +56,7 @@ class Table:
         try:
             #: Taken before a byte is read, so that no change goes unseen.
             self.versions = {member: version_of(member) for member in input_files(location)}
-            self.files = list(map(opener.open, self.versions))
+            self.files = opener.open_all(self.versions)
         except OSError as error:
             raise InputError(f"Cannot read {location}: {error}.") from error
         for number, file in enumerate(self.files):

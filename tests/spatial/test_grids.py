@@ -241,3 +241,10 @@ def test_a_map_keeps_its_grid_mapping_and_bounds(tmp_path, source, output):
     assert {"lat", "time"} <= set(found.prediction.coords)
     xr.testing.assert_identical(found.reset_coords(), given.rename(temp="prediction").reset_coords())
     assert opened(tmp_path / output, "prediction").header.names == ["x", "y", "lat", "prediction"]
+
+
+def test_a_folder_of_monthly_files_is_a_table_with_a_time(tmp_path):
+    save_months(tmp_path / "months")
+    table = opened(tmp_path / "months", "temp")
+    assert table.header.names == ["lon", "lat", "time", "temp"]
+    assert frame_of(table.files, ["time"])["time"].dt.month.unique().tolist() == [1, 2, 3]

@@ -12,6 +12,7 @@ import xarray as xr
 import zarr
 
 from krr_dask import KernelRidge
+from krr_dask._data import named
 from krr_dask._data.location import Location
 from krr_dask._tables.dialect import Dialect
 from krr_dask._tables.table import Table
@@ -184,3 +185,22 @@ def test_netcdf_that_is_cut_short_is_refused(tmp_path, form, rows, names):
         (tmp_path / "cut.nc").write_bytes(whole[:length])
         with pytest.raises(InputError, match="Save or copy it again"):
             column(tmp_path / "cut.nc")
+
+
+@pytest.mark.filterwarnings("ignore:variable 'value' has multiple fill values", "ignore:Some cells of")
+@pytest.mark.parametrize("options", [{}, {"chunks": 2}, {"mask_and_scale": False}], ids=["loaded", "dask", "stored"])
+@pytest.mark.parametrize("case", MARKED)
+def test_a_data_array_is_masked_as_netcdf4_masks_it(tmp_path, case, options):
+    expected = write_netcdf(tmp_path / "a.nc", *MARKED[case])
+    with xr.open_dataset(tmp_path / "a.nc", **options) as dataset:
+        values = named.bare(dataset["value"])
+        values = named.bare(values.compute()) if "chunks" in options else values
+    np.testing.assert_array_equal(np.isnan(values), expected.mask)
+
+
+def test_a_valid_range_does_not_outlive_arithmetic(tmp_path):
+    write_netcdf(tmp_path / "a.nc", "f4", {"valid_range": np.float32([200, 330])}, [280, 290, -680])
+    kelvin, X = xr.load_dataset(tmp_path / "a.nc")["value"], np.eye(3)
+    with pytest.warns(DataWarning, match="valid range"), pytest.raises(ValueError, match="NaN"):
+        KernelRidge().fit(X, kelvin)
+    KernelRidge().fit(X, (kelvin - 273).assign_attrs(kelvin.attrs))
