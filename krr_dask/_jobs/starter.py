@@ -89,7 +89,7 @@ _ON_GLOBE = """\
 """
 _EXACT = "  solver: exact           # quick in so few dimensions, where auto would approximate\n"
 _KRIGING = {
-    "solver": "  solver: exact\n  trend: linear           # leave it out if the longitudes wrap around\n",
+    "solver": "  solver: exact\n  trend: linear\n",
     "tune": "tune: {cv: likelihood}    # learns the scale and the noise from all the rows\n",
 }
 

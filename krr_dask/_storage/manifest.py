@@ -12,7 +12,7 @@ from krr_dask._storage.arrays import damaged
 from krr_dask.errors import InputError
 
 #: Format 2 has later settings, estimators, codings or arrays. A model without any is written as format 1.
-FORMAT = 2
+FORMAT = 3
 GENERATION = r"arrays-[0-9a-f]{12}"
 
 

@@ -18,7 +18,6 @@ from krr_dask._runtime.context import full_disk_explained
 from krr_dask._specs import describe
 from krr_dask._storage.arrays import array_digest, verify_array, write_array
 from krr_dask._storage.manifest import (
-    FORMAT,
     GENERATION,
     Classes,
     Interface,
@@ -64,10 +63,18 @@ def require_replaceable(location: Location) -> None:
             raise InputError(f"Will not write a model over {location}, which holds something else.") from None
 
 
-def _is_format_1(model: Model, settings: dict[str, Any], interface: dict[str, Any]) -> bool:
-    later = interface["estimator"] in ("KernelRegressorCV", "KernelClassifierCV")
-    later |= any("pooled" in column for column in (interface.get("coding") or {}).get("columns", ()))
-    return settings.keys() <= MODEL_KEYS and not (later or model.arrays.keys() & {"importances", "kernel_weights"})
+def _oldest_format(model: Model, settings: dict[str, Any], interface: dict[str, Any]) -> int:
+    """Return the oldest format whose readers can use the model."""
+    columns = (interface.get("coding") or {}).get("columns", ())
+    if "scaled_interval" in interface or (model.trend and model.trend.on_sphere):
+        return 3
+    if any("empty" in column for column in columns):
+        return 3
+    if interface["estimator"] in ("KernelRegressorCV", "KernelClassifierCV") or not settings.keys() <= MODEL_KEYS:
+        return 2
+    if any("pooled" in column for column in columns) or model.arrays.keys() & {"importances", "kernel_weights"}:
+        return 2
+    return 1
 
 
 def _new_manifest(model: Model, interface: dict[str, Any]) -> Manifest:
@@ -78,7 +85,7 @@ def _new_manifest(model: Model, interface: dict[str, Any]) -> Manifest:
         classes = Classes(labels=describe(listed), dtype=labels.dtype.str)
     settings = describe_settings(model.settings)
     return Manifest(
-        format=1 if _is_format_1(model, settings, interface) else FORMAT,
+        format=_oldest_format(model, settings, interface),
         written_by=__version__,
         generation=f"arrays-{uuid.uuid4().hex[:12]}",
         digests={},

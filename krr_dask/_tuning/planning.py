@@ -8,7 +8,7 @@ from krr_dask._plan.shape import Work
 from krr_dask._runtime.context import Context
 from krr_dask._settings import Search, Settings
 from krr_dask._solvers.method import Plan
-from krr_dask._training.planning import plan_fit
+from krr_dask._training.planning import plan_fit, shape_of
 from krr_dask._training.problem import Data
 from krr_dask._tuning import banded, neighborly
 from krr_dask._tuning.evidence import GRID_ROWS, SAMPLE_ROWS
@@ -54,21 +54,28 @@ def plan_tuning(context: Context, data: Data, settings: Settings, search: Search
         leave_one_out=scheme.identity is None and not (settings.classifies or settings.family.learned),
         widths=len(search.gammas or search.length_scales or [None]),
     )
-    terms = banded.term_count(data.located(settings).kernel, settings) if search.weights_per_target else 0
-    if terms:
-        settings, work = settings.replace(solver="dense"), replace(work, penalties=1)
-    plans = plan_fit(context, data, settings, None if search.by_likelihood else work)
-    request, shape = plans[0].request, plans[0].request.shape
 
     def require(size: float, what: str, fix: str) -> None:
         if not (needs := Needs(size)).fits(context.budget, 0):
             raise needs.refusal(context.budget, 0, what, fix)
 
-    if neighborly.is_used(request, plans[0].method.approximate, settings, search):
-        require(neighborly.needed_bytes(request), "Learning from all the rows", "Give length_scale and the penalty")
-    if settings.family.learned:
-        require(learning.needed_bytes(request), "Learning the kernel", "Use rbf")
+    terms = banded.term_count(data.located(settings).kernel, settings) if search.weights_per_target else 0
     if terms:
+        settings, work = settings.replace(solver="dense"), replace(work, penalties=1)
+        # Before the dense solver's own plan, which would advise a solver that banded ridge refuses.
+        shape = shape_of(data, data.located(settings), work)
         matrices = 8 * shape.rows * ((terms + 7) * shape.rows + 10 * shape.outputs) + 2 * shape.data_bytes
         require(matrices, f"Banded ridge on {shape.rows:,} rows", "Use fewer rows")
+    plans = plan_fit(context, data, settings, None if search.by_likelihood else work)
+    request, shape = plans[0].request, plans[0].request.shape
+
+    if neighborly.is_used(request, plans[0].method.approximate, settings, search):
+        fix = (
+            "Give length_scale as a number, and use another cv"
+            if search.by_likelihood
+            else "Give length_scale as a number"
+        )
+        require(neighborly.needed_bytes(request), "Learning from all the rows", fix)
+    if settings.family.learned:
+        require(learning.needed_bytes(request), "Learning the kernel", "Use rbf")
     return [plan.longer_by(_sample_seconds(plan, settings, search, terms)) for plan in plans]

@@ -27,6 +27,7 @@ for module in (
     "ingest",
     "spatial",
     "tables",
+    "small_tables",
     "working",
 ):
     importlib.import_module(module)

@@ -55,3 +55,12 @@ def test_a_trend_over_its_budget_is_told_what_fits():
 def test_a_fit_over_its_budget_is_not_sent_to_a_solver_that_refuses_it(kernel, advice):
     with pytest.raises(BudgetError, match=advice):
         KernelRidge(kernel=kernel, solver="cg" if kernel == "precomputed" else "auto", memory_limit="20MB").fit(GRAM, Y)
+
+
+def test_tuning_over_its_budget_is_not_advised_what_it_would_refuse():
+    banded = KernelRidgeCV([1], kernel=kernels.RBF() + kernels.Linear(), weights_per_target=True, memory_limit="300MB")
+    with pytest.raises(BudgetError, match="Banded ridge.*fewer rows"):
+        banded.fit(*field(9000))
+    likelihood = KernelRidgeCV(cv="likelihood", solver="nystrom", n_components=20, memory_limit="200MB")
+    with pytest.raises(BudgetError, match="another cv"):
+        likelihood.fit(*field(1_000_000))
