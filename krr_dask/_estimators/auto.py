@@ -76,8 +76,10 @@ class AutoKernelRegressor(_Auto, Regressor, Uncertain, Growing):
     """Regression on a raw table, with a kernel that is learned from it.
 
     It learns a warp and a scale for each feature, in a sum of Matérn and Laplacian terms, at a cost that does not grow
-    with the rows. Held-out rows, at most 2,000, choose the penalty and calibrate ``predict_interval``. Then it fits all
-    the rows as :class:`KernelRegressor` would. A job with ``kernel: learned`` makes the same model.
+    with the rows. On few or noisy rows it holds back, down to a linear model or a constant. Held-out rows choose the
+    penalty and calibrate ``predict_interval``; repeated rows, and any ``groups`` given to ``fit``, are held out
+    together. Then it fits all the rows as :class:`KernelRegressor` would. A job with ``kernel: learned`` makes the
+    same model.
 
     Parameters
     ----------
@@ -88,7 +90,8 @@ class AutoKernelRegressor(_Auto, Regressor, Uncertain, Growing):
     categorical : list of str, optional
         Numeric columns to treat as text. Text, dates and gaps are found unaided.
     cv : int, float or splitter, optional
-        As in :class:`KernelRidgeCV`. The kernel is learned, and intervals are calibrated, on the first fold.
+        As in :class:`KernelRidgeCV`. Past 3,000 rows, the kernel is learned and the intervals are calibrated on the
+        first fold alone.
     solver, n_components, tol, max_iter, memory_limit, work_dir, random_state, verbose
         As in :class:`KernelRidge`, but ``tol`` defaults to 1e-4, or to 1e-3 if the effort is "fast".
 

@@ -8,6 +8,7 @@ from functools import cache, partial
 import numpy as np
 
 from krr_dask._data.rows import Block, Rows, Step
+from krr_dask._linalg.factor import inverse_from, shifted_cholesky
 from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import sum_blocks
@@ -22,11 +23,16 @@ from krr_dask._tuning.folds import Folds
 from krr_dask._tuning.scores import held_out_scores, metric_name
 from krr_dask._types import Array, State
 from krr_dask.errors import InputError
+from krr_dask.kernels._bound import BoundKernel
 
 _log = logging.getLogger("krr_dask")
 #: Default penalties, as multiples of the one that the sample suggests.
 _RIDGE_GRID = np.logspace(-2.5, 2, 10)
 _NEWTON_GRID = np.logspace(-3, 1, 5)
+#: Larger ones for other losses than ridge, which are tried only while the score improves.
+_LARGER = np.logspace(2, 5, 4)
+#: The least share of the variance that a sample must explain, and the noise over the signal if it does not.
+_CLEAR_GAIN, _MOSTLY_NOISE = 0.02, 30.0
 #: A mean squared error that falls by less than this share from one penalty to the next has levelled off.
 _LEVEL = 2e-3
 
@@ -85,13 +91,28 @@ def ridge_weight(problem: Problem, sample: Block) -> float:
     return (float(np.mean(curvatures)) or 1 / spread) / 2
 
 
+def _beats_constant(sample: Block, kernel: BoundKernel, alpha: float, threads: int) -> bool:
+    """Return whether ridge has clearly less leave-one-out error on the sample than its mean has."""
+    scale = np.sqrt(sample.w)[:, None]
+    y = scale * (sample.y - np.average(sample.y, axis=0, weights=sample.w))
+    matrix = kernel.tile(sample.X, sample.X).matrix() * scale * scale.T
+    inverse = inverse_from(shifted_cholesky(matrix, alpha, threads))
+    residuals = inverse @ y / inverse.diagonal()[:, None]
+    return bool(np.sum(residuals**2) < (1 - _CLEAR_GAIN) * np.sum(y**2))
+
+
 def _default_grid(context: Context, problem: Problem, noise: float) -> Grid:
     settings, sampled = problem.settings, cache(partial(weighted_sample, context, problem, GRID_ROWS))
     centre = noise or noise_ratio(sampled(), problem.kernel, settings.fit_intercept, context.budget.threads)
     if settings.is_ridge:
         return Grid(centre * _RIDGE_GRID, 4 if problem.plan.iterates and not problem.plan.method.approximate else 0)
     block = sampled()
-    return Grid(max(centre, 1e-3 * block.w.mean()) * ridge_weight(problem, block) * _NEWTON_GRID, 2)
+    centre = max(centre, 1e-3 * block.w.mean())
+    if settings.fit_intercept and not _beats_constant(block, problem.kernel, centre, context.budget.threads):
+        # The likelihood took noise for a signal of very short range. So the grid lies around a model that is mostly
+        # noise, lest a lucky hold-out choose one that is sure of itself.
+        centre = max(centre, _MOSTLY_NOISE * float(np.mean(block.w * problem.kernel.diagonal(block.X))))
+    return Grid(centre * ridge_weight(problem, block) * np.append(_NEWTON_GRID, _LARGER), 2, len(_LARGER))
 
 
 def _weight(block: Block) -> State:

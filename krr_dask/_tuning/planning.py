@@ -15,6 +15,7 @@ from krr_dask._tuning.evidence import GRID_ROWS, SAMPLE_ROWS
 from krr_dask._tuning.folds import Scheme
 from krr_dask._tuning.learned import planning as learning
 from krr_dask._tuning.path import penalty_count
+from krr_dask.errors import InputError
 
 
 def _sample_seconds(plan: Plan, settings: Settings, search: Search, terms: int) -> float:
@@ -36,7 +37,10 @@ def _sample_seconds(plan: Plan, settings: Settings, search: Search, terms: int) 
 
 
 def plan_tuning(context: Context, data: Data, settings: Settings, search: Search, scheme: Scheme) -> list[Plan]:
-    if isinstance(settings.length_scale, str) or not (search.alphas or search.lams):
+    if settings.family.learned:
+        if settings.solver == "random_features":
+            raise InputError("The learned kernel has no spectrum to draw random features from. Use solver='nystrom'.")
+    elif isinstance(settings.length_scale, str) or not (search.alphas or search.lams):
         size = min(data.rows.count, SAMPLE_ROWS)
         needs = Needs(8 * size * (8 * size + 4 * data.outputs) + 4 * size * data.rows.row_bytes)
         if not needs.fits(context.budget, 0):

@@ -18,6 +18,8 @@ from krr_dask._types import Array
 _SURPRISE = 5
 #: Repeats are ignored while they are under this share of the rows, or make up fewer distinct rows than this.
 _LEAST_SHARE, _FEWEST_DISTINCT = 0.02, 12
+#: Past this share of held-out rows that repeat a training row, a warning says that their scores are too good.
+LEAKING_SHARE = 0.05
 
 
 def _multiplicities(keys: Array) -> Array:
@@ -84,6 +86,15 @@ def find_repeats(sample: Block, rows: int) -> Repeats | None:
     if share < _LEAST_SHARE or distinct < _FEWEST_DISTINCT:
         return None
     return Repeats(chance_keys, copied_targets, share, 1 + (len(sample) / distinct - 1) * thinning)
+
+
+def copied_share(sample: Block, rows: int) -> float:
+    """Return the estimated share of a table's rows that repeat another in their features and their targets."""
+    repeats = find_repeats(sample, rows)
+    if repeats is None:
+        return 0.0
+    copies = _multiplicities(_with_targets(repeats.units(sample), sample.y))
+    return min(1.0, float(np.mean(copies > 1)) * rows / len(sample))
 
 
 def unit_means(values: Array, units: Array, weights: Array) -> Array:

@@ -10,6 +10,7 @@ from krr_dask._formats.facts import BY_LIKELIHOOD, Tuning
 from krr_dask._formats.identity import search_identity
 from krr_dask._model.model import Model
 from krr_dask._runtime.context import Context
+from krr_dask._runtime.passes import sample
 from krr_dask._runtime.progress import paced
 from krr_dask._runtime.stages import once
 from krr_dask._settings import Search, Settings
@@ -26,8 +27,12 @@ from krr_dask._tuning.learned.tuning import tune_learned
 from krr_dask._tuning.outcome import best_of, results_table, warn, warn_of_edge, warn_of_failures, with_penalties
 from krr_dask._tuning.path import Path, penalty_path
 from krr_dask._tuning.planning import plan_tuning
+from krr_dask._tuning.repeats import LEAKING_SHARE, copied_share
 from krr_dask._tuning.scores import metric_name
 from krr_dask.errors import InputError
+
+#: Copies are looked for among at most this many rows and values.
+_COPY_ROWS, _COPY_VALUES = 20_000, 500_000
 
 
 def _draw_apart(problem: Problem, widths: int) -> bool:
@@ -114,8 +119,23 @@ def _tuned(context: Context, widths: _Widths, search: Search, folds: Folds | Non
     return model, Tuning(metric=metric, cv=cv, results=results, width=widths.values[best], **widths.learned)
 
 
+def _warn_of_copies(context: Context, problem: Problem) -> None:
+    """Warn if random folds, or the likelihood, will take copies of a row for independent evidence."""
+    size = min(_COPY_ROWS, _COPY_VALUES // problem.rows.features)
+    drawn = sample(context, problem.rows, size, problem.seed).relevant() if size > 1 else None
+    share = copied_share(drawn, problem.survey.active) if drawn else 0.0
+    if share > LEAKING_SHARE:
+        warn(
+            f"About {share:.0%} of the rows are copies of others. Tuning takes them for independent rows, so the "
+            "penalty may be too small and the error bars too narrow. Drop the copies, hold them out together as "
+            "groups, or use the learned kernel, which does so unasked."
+        )
+
+
 def _tune_given(context: Context, problem: Problem, search: Search, scheme: Scheme) -> tuple[Model, Tuning]:
     """Tune a kernel whose form the caller gave."""
+    if scheme.split == "random":
+        _warn_of_copies(context, problem)
     if _draw_apart(problem, len(search.gammas or search.length_scales or [])):
         context = context.within("apart")  # outside it, format 1 has work on the centres of another width
     unfolded = search.by_likelihood or (search.weights_per_target and scheme.identity is None)

@@ -54,9 +54,8 @@ def on_draws(name, rows):
             if who == "linear":
                 model, X_train, X_test = tuned_linear(classifies, X), X.iloc[train], X.iloc[test]
             else:
-                model, X_train, X_test = contender(
-                    who.replace("krr_dask", "standard"), classifies, X.iloc[train], X.iloc[test]
-                )
+                kind = "standard" if who == "krr_dask" else who
+                model, X_train, X_test = contender(kind, classifies, X.iloc[train], X.iloc[test], warm=draw == 0)
             found = {"seconds": timed(lambda: model.fit(X_train, y[train]))[0]}  # noqa: B023
             if classifies:
                 found |= class_scores(model, X_test, y[test])

@@ -52,7 +52,7 @@ def parts(name, rows):
     return X[:train], y[:train], X[-test:], y[-test:]
 
 
-def contender(who, classifies, X, X_test):
+def contender(who, classifies, X, X_test, warm=True):
     """The model, and both frames as it wants them."""
     texts = [name for name in X if X[name].dtype.kind not in "biuf"]
     if who == "LightGBM":
@@ -69,7 +69,8 @@ def contender(who, classifies, X, X_test):
     import krr_dask
 
     kind = krr_dask.AutoKernelClassifier if classifies else krr_dask.AutoKernelRegressor
-    kind("fast", solver="cg").fit(X[:400], np.arange(400) % 2)  # loads the compiled loops
+    if warm:
+        kind("fast", solver="cg").fit(X[:400], np.arange(len(X[:400])) % 2)  # loads the compiled loops
     return kind(loss="squared") if who == "squared" else kind(who), X, X_test
 
 

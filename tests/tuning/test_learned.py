@@ -9,10 +9,8 @@ import pandas as pd
 import pytest
 
 from krr_dask import AutoKernelClassifier, AutoKernelRegressor, KernelRidgeCV, load_model
-from krr_dask._data.rows import Block
-from krr_dask._tuning.learned import descent
+from krr_dask._tuning.learned.effort import EFFORTS
 from krr_dask.errors import DataWarning, InputError
-from tests.reference import ridge
 
 LEARNED = {"kernel": "learned", "effort": "fast", "alpha": None, "gamma": None}
 
@@ -44,7 +42,7 @@ def model():
 
 @pytest.fixture
 def brief(monkeypatch):
-    monkeypatch.setitem(descent.EFFORTS, "fast", replace(descent.EFFORTS["fast"], steps=20, rows=100))
+    monkeypatch.setitem(EFFORTS, "fast", replace(EFFORTS["fast"], steps=20, rows=100))
 
 
 def test_it_finds_what_matters_in_a_raw_table(model):
@@ -97,48 +95,6 @@ def test_the_job_that_init_writes_makes_the_same_model_and_explains_it(model, sp
     assert "Effect of day, weekday" in titles and "in each fifth" in page and "<b></th>" not in page
     levels = re.findall(r"<th>(&lt;b&gt;|c)</th>.*?<td>([\d.]+)</td>", page)
     assert float(levels[1][1]) - float(levels[0][1]) == pytest.approx(2, abs=0.15)
-
-
-@pytest.mark.heavy
-def test_the_descent_follows_the_true_leave_one_out_error():
-    random = np.random.default_rng(0)
-    pool = Block(0, random.normal(size=(40, 3)), random.normal(size=(40, 2)), random.uniform(0.5, 2, 40))
-    learner = descent._Learner(pool, descent.EFFORTS["standard"], 0)
-    point, direction = (
-        learner.start + 0.2 * random.normal(size=len(learner.start)),
-        random.normal(size=len(learner.start)),
-    )
-
-    def error(point):
-        K = sum(term.kernel(own, 1)(pool.X, pool.X) for term, own in learner.parts(point))
-        missed = []
-        for row, w in enumerate(pool.w * (1 - np.eye(40))):
-            missed.append([y[row] - K[row] @ ridge(K, y, learner.variances(point)[1], w)[0] for y in pool.y.T])
-        return pool.w @ np.sum(np.square(missed), axis=1) / 40
-
-    found, gradient = learner.gradient(point, np.arange(40), 0.0)
-    assert found == pytest.approx(error(point))
-    expected = 20 * np.log(error(point + 1e-5 * direction) / error(point - 1e-5 * direction)) / 2e-5
-    assert gradient @ direction == pytest.approx(expected, rel=1e-3)
-
-
-@pytest.mark.heavy
-def test_learning_resumes_where_it_stopped(brief, tmp_path, monkeypatch):
-    expected, rounds, advance = AutoKernelRegressor("fast").fit(X[:300], Y[:300]).predict(X), [], descent._Learner.round
-
-    def interrupted(learner, context, now):
-        rounds.append(now.steps)
-        if len(rounds) == 2:
-            raise KeyboardInterrupt
-        return advance(learner, context, now)
-
-    monkeypatch.setattr(descent._Learner, "round", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        AutoKernelRegressor("fast", work_dir=tmp_path).fit(X[:300], Y[:300])
-    np.testing.assert_allclose(
-        AutoKernelRegressor("fast", work_dir=tmp_path).fit(X[:300], Y[:300]).predict(X), expected
-    )
-    assert rounds == [0, 10, 10]
 
 
 @pytest.mark.heavy

@@ -21,7 +21,7 @@ from krr_dask._tuning import folds
 from krr_dask._tuning.learned import descent
 from krr_dask._tuning.learned.pool import Pool, pool_rows
 from krr_dask._tuning.outcome import warn
-from krr_dask._tuning.repeats import Repeats, find_repeats
+from krr_dask._tuning.repeats import LEAKING_SHARE, Repeats, find_repeats
 from krr_dask._types import Array
 
 #: A table that is worth at most this many independent rows is small.
@@ -31,8 +31,6 @@ MOST_FOLDS, _HELD_OUT_ROWS = 5, 400
 #: Up to so many rows, ridge divides each of those folds again. Its fits then lack few rows, so their errors are
 #: hardly larger than the last fit's.
 _FINELY_FOLDED_ROWS, _FOLDS_PER_KERNEL = 1000, 3
-#: Past this share of held-out rows that repeat a training row, the caller's own folds get a warning.
-_LEAKING = 0.05
 
 
 def fold_count(worth: float) -> int:
@@ -133,7 +131,7 @@ def _warn_of_leaks(context: Context, problem: Problem, design: Design, drawn: Bl
     trained = _weights(context, problem, design.rows, design.folds.train[0]) > 0
     tested = _weights(context, problem, design.rows, design.folds.test[0]) > 0
     share = np.isin(units[tested], units[trained]).sum() / max(tested.sum(), 1)
-    if share > _LEAKING:
+    if share > LEAKING_SHARE:
         warn(
             f"With these folds, {share:.0%} of the held-out rows repeat a training row, so the scores and intervals "
             "are too good for new rows. Drop the repeats, or use the default folds, which keep them together."

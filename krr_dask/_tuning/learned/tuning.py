@@ -49,8 +49,7 @@ def _learn(context: Context, problem: Problem, design: Design) -> tuple[Learned,
         learned = Descent(pool, effort, problem.seed).run(context)
     else:
         pools = [pool, *design.fold_pools(context, problem)]
-        linear = settings.solver != "random_features"  # which have no linear term
-        learners = [Variational(rows, effort, [problem.seed, number], linear) for number, rows in enumerate(pools)]
+        learners = [Variational(rows, effort, [problem.seed, number]) for number, rows in enumerate(pools)]
         learned, *of_folds = run_together(context, learners)
     # So scaled, one penalty is the same multiple of every kernel's noise.
     kernels: list[Kernel] = [Scaled(fold.kernel, learned.noise / fold.noise) for fold in of_folds]

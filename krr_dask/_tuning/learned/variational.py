@@ -59,13 +59,13 @@ class Variational:
     They are measured from the priors' means. Adam's point holds their posterior means, and then their log deviations.
     """
 
-    def __init__(self, pool: Pool, effort: Effort, seed: Sequence[int], linear: bool) -> None:
+    def __init__(self, pool: Pool, effort: Effort, seed: Sequence[int]) -> None:
         rows, features = pool.rows, pool.rows.X.shape[1]
         self._spread = float(np.mean(rows.y**2)) or 1.0
         self._pool, self._rows = pool, rows.replace(y=rows.y / math.sqrt(self._spread))
         self._seed, self._batch_rows = seed, min(effort.rows, len(pool))
         terms = [Term(form, rows.X) for form in TWO_FORMS]
-        self.sum = TermSum([*terms, LinearTerm(rows.X)] if linear else terms)
+        self.sum = TermSum([*terms, LinearTerm(rows.X)])
         self._roles = np.concatenate([self.sum.roles, np.full(2, Role.NOISE), np.full(features, Role.RELEVANCE)])
         self._prior_means = np.append(self.sum.start, [_GROUP_VARIANCE, _NOISE])
         self._prior_means[np.flatnonzero(self._roles == Role.VARIANCE)] = _TERM_VARIANCE
