@@ -18,8 +18,8 @@ from krr_dask._settings import Search, Settings
 from krr_dask._solvers.base import Solution, Solver
 from krr_dask._training.newton.path import newton_path
 from krr_dask._training.problem import Problem
-from krr_dask._tuning.evidence import GRID_ROWS, noise_ratio, weighted_sample
 from krr_dask._tuning.folds import Folds
+from krr_dask._tuning.marginal_likelihood import GRID_ROWS, noise_ratio, weighted_sample
 from krr_dask._tuning.scores import held_out_scores, metric_name
 from krr_dask._types import Array, State
 from krr_dask.errors import InputError
@@ -38,7 +38,7 @@ _LEVEL = 2e-3
 
 
 @dataclass(frozen=True)
-class Grid(Record):
+class PenaltyGrid(Record):
     alphas: Array = stored("alphas")
     #: How many of the smallest, and of the largest, wait until the others show that they are wanted.
     waiting_below: int = stored("waiting", 0)
@@ -46,7 +46,7 @@ class Grid(Record):
 
 
 @dataclass(frozen=True)
-class Scores(Record):
+class PenaltyScores(Record):
     #: By penalty and target, after the fold if there are several.
     scores: Array = stored("scores")
     converged: Array = stored("converged")
@@ -54,14 +54,16 @@ class Scores(Record):
     #: regression's intervals, or else the coefficients and the intercept, from which the last fit starts.
     values: Array | float = stored("values", 0.0)
 
-    def followed_by(self, larger: "Scores") -> "Scores":
+    def followed_by(self, larger: "PenaltyScores") -> "PenaltyScores":
         """Return these scores of some folds together with those of larger penalties."""
         values = np.concatenate([self.values, larger.values]) if np.ndim(self.values) else 0.0
-        return Scores(np.hstack([self.scores, larger.scores]), np.vstack([self.converged, larger.converged]), values)
+        return PenaltyScores(
+            np.hstack([self.scores, larger.scores]), np.vstack([self.converged, larger.converged]), values
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
-class Path(Scores):
+class Path(PenaltyScores):
     #: The penalties that were tried, and the whole grid.
     alphas: Array = stored("alphas")
     grid: Array = stored("grid")
@@ -72,11 +74,11 @@ def penalty_count(settings: Settings, search: Search) -> int:
     return len(search.alphas or search.lams or (_RIDGE_GRID if settings.is_ridge else _NEWTON_GRID))
 
 
-def given_grid(problem: Problem, search: Search) -> Grid | None:
+def given_grid(problem: Problem, search: Search) -> PenaltyGrid | None:
     """Return the caller's own penalties, if there are any."""
     if search.lams:
-        return Grid(np.array(search.lams) * problem.survey.weight)
-    return Grid(np.array(search.alphas)) if search.alphas else None
+        return PenaltyGrid(np.array(search.lams) * problem.survey.weight)
+    return PenaltyGrid(np.array(search.alphas)) if search.alphas else None
 
 
 def ridge_weight(problem: Problem, sample: Block) -> float:
@@ -101,18 +103,20 @@ def _beats_constant(sample: Block, kernel: BoundKernel, alpha: float, threads: i
     return bool(np.sum(residuals**2) < (1 - _CLEAR_GAIN) * np.sum(y**2))
 
 
-def _default_grid(context: Context, problem: Problem, noise: float) -> Grid:
+def _default_grid(context: Context, problem: Problem, noise: float) -> PenaltyGrid:
     settings, sampled = problem.settings, cache(partial(weighted_sample, context, problem, GRID_ROWS))
     centre = noise or noise_ratio(sampled(), problem.kernel, settings.fit_intercept, context.budget.threads)
     if settings.is_ridge:
-        return Grid(centre * _RIDGE_GRID, 4 if problem.plan.iterates and not problem.plan.method.approximate else 0)
+        return PenaltyGrid(
+            centre * _RIDGE_GRID, 4 if problem.plan.iterates and not problem.plan.method.approximate else 0
+        )
     block = sampled()
     centre = max(centre, 1e-3 * block.w.mean())
     if settings.fit_intercept and not _beats_constant(block, problem.kernel, centre, context.budget.threads):
         # The likelihood took noise for a signal of very short range. So the grid lies around a model that is mostly
         # noise, lest a lucky hold-out choose one that is sure of itself.
         centre = max(centre, _MOSTLY_NOISE * float(np.mean(block.w * problem.kernel.diagonal(block.X))))
-    return Grid(centre * ridge_weight(problem, block) * np.append(_NEWTON_GRID, _LARGER), 2, len(_LARGER))
+    return PenaltyGrid(centre * ridge_weight(problem, block) * np.append(_NEWTON_GRID, _LARGER), 2, len(_LARGER))
 
 
 def _weight(block: Block) -> State:
@@ -133,11 +137,11 @@ class FoldFit:
         """Return a view of the solver's rows with ``f`` filled in, for each penalty and target."""
         return self.solver.scored(self.context, rows, self.image, self.solution.intercept)
 
-    def scores(self, test: Step) -> Scores:
+    def scores(self, test: Step) -> PenaltyScores:
         """Return the scores on the rows that this step leaves with weight."""
         held_out = self.predicted(self.solver.rows.map(test))
         scores = held_out_scores(self.context, self.problem.settings, held_out, self.solver.size)
-        return Scores(scores, self.solution.converged.reshape(scores.shape))
+        return PenaltyScores(scores, self.solution.converged.reshape(scores.shape))
 
 
 def fit_fold(
@@ -161,33 +165,34 @@ def fit_fold(
     return FoldFit(inner, problem, solver, solution, solver.image(solution.coefficients))
 
 
-def over_folds(context: Context, count: int, score: Callable[[int], Scores]) -> Scores:
+def over_folds(context: Context, count: int, score: Callable[[int], PenaltyScores]) -> PenaltyScores:
     """Return the checkpointed scores of each fold, stacked, with the rows of their values end to end."""
 
-    def scored(_: Context, number: int) -> Scores:
+    def scored(_: Context, number: int) -> PenaltyScores:
         return score(number)
 
     folds = [
-        once(context, f"scores{number}", Scores, partial(scored, number=number)) for number in paced(count, "folds")
+        once(context, f"scores{number}", PenaltyScores, partial(scored, number=number))
+        for number in paced(count, "folds")
     ]
     kept = [fold.values for fold in folds if np.ndim(fold.values)]
     converged = np.all([fold.converged for fold in folds], axis=0)
-    return Scores(np.stack([fold.scores for fold in folds]), converged, np.hstack(kept) if kept else 0.0)
+    return PenaltyScores(np.stack([fold.scores for fold in folds]), converged, np.hstack(kept) if kept else 0.0)
 
 
-def _scores(problem: Problem, solver: Solver, folds: Folds | None, context: Context, alphas: Array) -> Scores:
+def _scores(problem: Problem, solver: Solver, folds: Folds | None, context: Context, alphas: Array) -> PenaltyScores:
     if folds is None:
         scores = solver.leave_one_out(context, alphas)
-        return Scores(scores[None], np.isfinite(scores))
+        return PenaltyScores(scores[None], np.isfinite(scores))
 
-    def score(number: int) -> Scores:
+    def score(number: int) -> PenaltyScores:
         train = solver.rows.map(folds.train[number])
         return fit_fold(context, problem, solver, train, alphas, number, folds.parts).scores(folds.test[number])
 
     return over_folds(context, len(folds.train), score)
 
 
-def improves_at(found: Scores, edge: int, settings: Settings, per_target: bool) -> bool:
+def improves_at(found: PenaltyScores, edge: int, settings: Settings, per_target: bool) -> bool:
     """Return whether the score is still falling at the smallest penalty (``edge`` 0) or at the largest (-1)."""
     scores = found.scores.mean(axis=0)
     scores = scores if per_target else scores.mean(axis=1, keepdims=True)
@@ -197,7 +202,11 @@ def improves_at(found: Scores, edge: int, settings: Settings, per_target: bool) 
 
 
 def searched(
-    context: Context, grid: Grid, score: Callable[[Context, Array], Scores], settings: Settings, per_target: bool
+    context: Context,
+    grid: PenaltyGrid,
+    score: Callable[[Context, Array], PenaltyScores],
+    settings: Settings,
+    per_target: bool,
 ) -> Path:
     """Score the middle of a grid, and then each of its waiting ends in two steps, while the score improves there.
 
@@ -221,6 +230,6 @@ def penalty_path(
 ) -> Path:
     """Return the scores of a given kernel. A default grid lies around ``noise``, or if that is zero a sample's."""
     grid = once(
-        context, "grid", Grid, lambda inner: given_grid(problem, search) or _default_grid(inner, problem, noise)
+        context, "grid", PenaltyGrid, lambda inner: given_grid(problem, search) or _default_grid(inner, problem, noise)
     )
     return searched(context, grid, partial(_scores, problem, solver, folds), problem.settings, search.alpha_per_target)

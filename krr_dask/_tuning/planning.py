@@ -10,10 +10,10 @@ from krr_dask._settings import Search, Settings
 from krr_dask._solvers.method import Plan
 from krr_dask._training.planning import plan_fit, shape_of
 from krr_dask._training.problem import Data
-from krr_dask._tuning import banded, neighborly
-from krr_dask._tuning.evidence import GRID_ROWS, SAMPLE_ROWS
+from krr_dask._tuning import banded, vecchia_likelihood
 from krr_dask._tuning.folds import Scheme
 from krr_dask._tuning.learned import planning as learning
+from krr_dask._tuning.marginal_likelihood import GRID_ROWS, SAMPLE_ROWS
 from krr_dask._tuning.path import penalty_count
 from krr_dask.errors import InputError
 
@@ -25,8 +25,8 @@ def _sample_seconds(plan: Plan, settings: Settings, search: Search, terms: int) 
         return learning.seconds(plan.request)
     if terms:
         seconds += (len(banded.candidates(terms)) - 1) * plan.cost.seconds
-    if neighborly.is_used(plan.request, plan.method.approximate, settings, search):
-        return seconds + neighborly.seconds(plan.request, settings.length_scale == "per_feature")
+    if vecchia_likelihood.is_used(plan.request, plan.method.approximate, settings, search):
+        return seconds + vecchia_likelihood.seconds(plan.request, settings.length_scale == "per_feature")
     if isinstance(settings.length_scale, str):
         n, each = min(shape.rows, SAMPLE_ROWS), settings.length_scale == "per_feature"
         evaluation = n**2 * (n / costs.FLOPS / threads + costs.LIKELIHOOD_ENTRY + 3 * shape.kernel.entry_seconds)
@@ -73,13 +73,13 @@ def plan_tuning(context: Context, data: Data, settings: Settings, search: Search
     plans = plan_fit(context, data, settings, None if search.by_likelihood else work)
     request, shape = plans[0].request, plans[0].request.shape
 
-    if neighborly.is_used(request, plans[0].method.approximate, settings, search):
+    if vecchia_likelihood.is_used(request, plans[0].method.approximate, settings, search):
         fix = (
             "Give length_scale as a number, and use another cv"
             if search.by_likelihood
             else "Give length_scale as a number"
         )
-        require(neighborly.needed_bytes(request), "Learning from all the rows", fix)
+        require(vecchia_likelihood.needed_bytes(request), "Learning from all the rows", fix)
     if settings.family.learned:
         require(learning.needed_bytes(request), "Learning the kernel", "Use rbf")
     return [plan.longer_by(_sample_seconds(plan, settings, search, terms)) for plan in plans]

@@ -18,12 +18,12 @@ from krr_dask._solvers.base import Solver
 from krr_dask._solvers.method import Plan
 from krr_dask._training.fit import finish
 from krr_dask._training.problem import Data, Problem, prepared
-from krr_dask._tuning import neighborly
+from krr_dask._tuning import vecchia_likelihood
 from krr_dask._tuning.banded import banded
-from krr_dask._tuning.evidence import Width, learned_width
 from krr_dask._tuning.folds import Folds, Scheme
-from krr_dask._tuning.knobs import Knobs, warn_of_unit_scales
+from krr_dask._tuning.hyperparameters import Hyperparameters, warn_of_unit_scales
 from krr_dask._tuning.learned.tuning import tune_learned
+from krr_dask._tuning.marginal_likelihood import Width, learned_width
 from krr_dask._tuning.outcome import best_of, results_table, warn, warn_of_edge, warn_of_failures, with_penalties
 from krr_dask._tuning.path import Path, penalty_path
 from krr_dask._tuning.planning import plan_tuning
@@ -48,14 +48,16 @@ class _Widths:
         self.values += [{"length_scale": scale} for scale in search.length_scales or []]
         settings, plan, self.width = problem.settings, problem.plan, Width(np.zeros(0), np.zeros(0))
         scale, composed = settings.length_scale, settings.family.composed
-        from_all = neighborly.is_used(plan.request, plan.method.approximate, settings, search)
-        if not from_all and neighborly.is_cramped(plan.request, plan.method.approximate, settings):
+        from_all = vecchia_likelihood.is_used(plan.request, plan.method.approximate, settings, search)
+        if not from_all and vecchia_likelihood.is_cramped(plan.request, plan.method.approximate, settings):
             warn("The scale is learned from a sample, since all the rows do not fit in memory_limit. Raise it.")
         if from_all or isinstance(scale, str):
-            learn = neighborly.learned_from_all if from_all else learned_width
+            learn = vecchia_likelihood.learned_from_all if from_all else learned_width
             self.width = width = once(context, "width", Width, partial(learn, problem=problem))
         if composed and isinstance(scale, str):
-            problem = dataclasses.replace(problem, settings=settings.replace(**Knobs(problem).changes(width.scales)))
+            problem = dataclasses.replace(
+                problem, settings=settings.replace(**Hyperparameters(problem).changes(width.scales))
+            )
         elif composed:
             warn_of_unit_scales(problem)
         elif isinstance(scale, str):

@@ -11,7 +11,7 @@ from krr_dask import KernelRidge, KernelRidgeCV, kernels
 from krr_dask._linalg import factor
 from krr_dask._solvers.features import qr
 from krr_dask._tuning import path
-from krr_dask._tuning.evidence import _Evidence
+from krr_dask._tuning.marginal_likelihood import _MarginalLikelihood
 from krr_dask.errors import TuningWarning
 from krr_dask.kernels._binding import bind
 from krr_dask.kernels._bound import Space
@@ -124,7 +124,7 @@ def test_a_grid_of_widths_and_a_penalty_for_each_target():
 )
 @pytest.mark.parametrize("scales", [1, 4])
 def test_the_likelihoods_gradient_matches_finite_differences(kernel, scales):
-    evidence = _Evidence(X, Y, W, bind(kernel, Space(4)), np.ones(scales), 1)
+    evidence = _MarginalLikelihood(X, Y, W, bind(kernel, Space(4)), np.ones(scales), 1)
     point = np.append(np.linspace(0.2, 1, scales), -2)
     np.testing.assert_allclose(evidence(point)[1], approx_fprime(point, lambda p: evidence(p)[0], 1e-6), atol=1e-5)
 

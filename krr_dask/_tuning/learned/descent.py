@@ -13,8 +13,8 @@ from krr_dask._runtime.stages import resumed
 from krr_dask._tuning.learned.adam import ROUND, Adam, AdamState
 from krr_dask._tuning.learned.effort import Effort
 from krr_dask._tuning.learned.objectives import held_out_error, inverted
-from krr_dask._tuning.learned.pool import Neighborhoods, Pool
-from krr_dask._tuning.learned.terms import Learned, Term, TermSum
+from krr_dask._tuning.learned.pool import NearestRows, Pool
+from krr_dask._tuning.learned.terms import Learned, TermSum, WarpedTerm
 from krr_dask._types import Array
 
 #: The name of its checkpoint.
@@ -30,7 +30,7 @@ class Descent:
 
     def __init__(self, pool: Pool, effort: Effort, seed: int) -> None:
         self._pool, self._seed, self._batch_rows = pool, seed, min(effort.rows, len(pool))
-        self._terms = [Term(form, pool.rows.X) for form in effort.forms]
+        self._terms = [WarpedTerm(form, pool.rows.X) for form in effort.forms]
         self.sum = TermSum(self._terms)
         self.start = np.append(self.sum.start, -2.0)
         rates = effort.rate * np.hstack([*(term.rates for term in self._terms), 1.0])
@@ -57,7 +57,7 @@ class Descent:
     def round(self, context: Context, state: AdamState) -> AdamState:
         """Take the steps between two checkpoints."""
         count, size = len(self._pool), self._batch_rows
-        neighborhoods = Neighborhoods(self.sum.places(state.point, self._pool.rows.X))
+        neighborhoods = NearestRows(self.sum.places(state.point, self._pool.rows.X))
 
         def batch(near: bool) -> tuple[float, Array]:
             random = np.random.default_rng([self._seed, state.steps, near])

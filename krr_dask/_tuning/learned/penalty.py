@@ -16,7 +16,7 @@ from krr_dask._tuning.folds import thinned
 from krr_dask._tuning.learned.design import FEW_ROWS, Design
 from krr_dask._tuning.learned.effort import EFFORTS
 from krr_dask._tuning.outcome import warn
-from krr_dask._tuning.path import Grid, Path, Scores, fit_fold, improves_at, over_folds
+from krr_dask._tuning.path import Path, PenaltyGrid, PenaltyScores, fit_fold, improves_at, over_folds
 from krr_dask._tuning.scores import metric_name
 from krr_dask._types import Array
 
@@ -34,9 +34,9 @@ _RIDGE_DEVIATION, _LOGISTIC_DEVIATION = 0.7, 2.0
 _LEAST_GAIN = 0.01
 
 
-def default_grid(centre: float, small: bool) -> Grid:
+def default_grid(centre: float, small: bool) -> PenaltyGrid:
     """Return the penalties around ``centre``. A small table is always compared with a constant."""
-    return Grid(centre * _MULTIPLES, _WAITING, 0 if small else _WAITING)
+    return PenaltyGrid(centre * _MULTIPLES, _WAITING, 0 if small else _WAITING)
 
 
 def _weighted_rows(blocks: Iterable[Block]) -> list[Block]:
@@ -81,7 +81,7 @@ class Validation:
         fewest = FEW_ROWS if self.design.small_pool else _FEWEST_ROWS
         return max(share, fewest / rows), max(settings.tol, tolerance)
 
-    def _fold(self, context: Context, alphas: Array, number: int) -> Scores:
+    def _fold(self, context: Context, alphas: Array, number: int) -> PenaltyScores:
         share, tolerance = self._economies()
         problem = replace(self.problem, settings=self.problem.settings.replace(tol=tolerance))
         folds, solver = self.design.folds, self.solver(number)
@@ -98,7 +98,7 @@ class Validation:
             return scores
         return scores.replace(values=values.reshape(-1, *scores.scores.shape).swapaxes(0, 1))
 
-    def scores(self, context: Context, alphas: Array) -> Scores:
+    def scores(self, context: Context, alphas: Array) -> PenaltyScores:
         """Return the scores of these penalties."""
         return over_folds(context, len(self.design.folds.train), partial(self._fold, context, alphas))
 

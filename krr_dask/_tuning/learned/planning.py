@@ -4,11 +4,11 @@ from krr_dask import _costs as costs
 from krr_dask._model.spread import Spread
 from krr_dask._plan.shape import Request, Shape
 from krr_dask._settings import CALIBRATION_ROWS
-from krr_dask._tuning.evidence import MOST_FEATURES
 from krr_dask._tuning.learned.design import FEW_ROWS, MOST_FOLDS, fold_count
 from krr_dask._tuning.learned.effort import EFFORTS, TWO_FORMS
 from krr_dask._tuning.learned.pool import pool_rows
 from krr_dask._tuning.learned.variational import step_count
+from krr_dask._tuning.marginal_likelihood import MOST_FEATURES
 from krr_dask.errors import InputError
 
 #: The penalties that are solved at once.

@@ -74,7 +74,7 @@ def _merged(rows: Block, keys: Array) -> tuple[Block, float]:
     return merged, float(squares / max(len(rows) - len(merged), 1))
 
 
-class Neighborhoods:
+class NearestRows:
     """Finds the rows that lie nearest to one, by the Euclidean distance between their ``places``."""
 
     def __init__(self, places: Array) -> None:

@@ -74,7 +74,7 @@ def _first_rises(column: Array, knots: Array) -> Array:
     return np.append(np.diff(knots / unit) / (column / unit).std() + math.sqrt(12) * np.diff(ranks), 0) / 2
 
 
-class Term:
+class WarpedTerm:
     """A kernel of distance on warped features.
 
     Its parameters are its variance, a common scale, each feature's scale, each piece's slope, and any mixing matrix.
@@ -221,7 +221,7 @@ class Learned:
 class TermSum:
     """Terms whose parameters lie end to end in one point. Whatever follows them there is ignored."""
 
-    def __init__(self, terms: Sequence[Term | LinearTerm]) -> None:
+    def __init__(self, terms: Sequence[WarpedTerm | LinearTerm]) -> None:
         self._terms = terms
         self._ends = np.cumsum([len(term.start) for term in terms])
         self.start = np.concatenate([term.start for term in terms])
@@ -231,7 +231,7 @@ class TermSum:
         """Return each term's parameters."""
         return np.split(point, self._ends)[:-1]
 
-    def _parts(self, point: Array) -> list[tuple[Term | LinearTerm, Array]]:
+    def _parts(self, point: Array) -> list[tuple[WarpedTerm | LinearTerm, Array]]:
         return list(zip(self._terms, self.split(point), strict=True))
 
     def variance(self, point: Array) -> float:

@@ -20,7 +20,6 @@ from krr_dask._solvers.base import Solver
 from krr_dask._training.fit import finish
 from krr_dask._training.problem import Problem
 from krr_dask._tuning import outcome
-from krr_dask._tuning.evidence import GRID_ROWS, weighted_sample
 from krr_dask._tuning.folds import Scheme
 from krr_dask._tuning.learned import penalty
 from krr_dask._tuning.learned.descent import Descent
@@ -29,7 +28,8 @@ from krr_dask._tuning.learned.effort import EFFORTS
 from krr_dask._tuning.learned.nugget import Nugget
 from krr_dask._tuning.learned.terms import Learned
 from krr_dask._tuning.learned.variational import Variational, run_together
-from krr_dask._tuning.path import Grid, Path, given_grid, ridge_weight, searched
+from krr_dask._tuning.marginal_likelihood import GRID_ROWS, weighted_sample
+from krr_dask._tuning.path import Path, PenaltyGrid, given_grid, ridge_weight, searched
 from krr_dask._tuning.repeats import effective_rows
 from krr_dask._tuning.scores import metric_name
 from krr_dask._types import Array
@@ -104,9 +104,9 @@ def _mean_weight(context: Context, problem: Problem) -> float:
     return weight * ridge_weight(problem, weighted_sample(context, problem, GRID_ROWS))
 
 
-def _path(context: Context, validation: penalty.Validation, search: Search, grid: Grid) -> Path:
+def _path(context: Context, validation: penalty.Validation, search: Search, grid: PenaltyGrid) -> Path:
     with context.progress.stage("validation"):
-        grid = once(context, "grid", Grid, lambda _: grid)
+        grid = once(context, "grid", PenaltyGrid, lambda _: grid)
         return searched(context, grid, validation.scores, validation.problem.settings, search.alpha_per_target)
 
 

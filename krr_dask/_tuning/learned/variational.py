@@ -23,8 +23,8 @@ from krr_dask._tuning.learned.objectives import (
     residual_kurtosis,
     same_group,
 )
-from krr_dask._tuning.learned.pool import Neighborhoods, Pool
-from krr_dask._tuning.learned.terms import Learned, LinearTerm, Role, Term, TermSum
+from krr_dask._tuning.learned.pool import NearestRows, Pool
+from krr_dask._tuning.learned.terms import Learned, LinearTerm, Role, TermSum, WarpedTerm
 from krr_dask._types import Array
 
 #: The priors' deviations. A feature's relevance is a log scale that all the terms share.
@@ -64,7 +64,7 @@ class Variational:
         self._spread = float(np.mean(rows.y**2)) or 1.0
         self._pool, self._rows = pool, rows.replace(y=rows.y / math.sqrt(self._spread))
         self._seed, self._batch_rows = seed, min(effort.rows, len(pool))
-        terms = [Term(form, rows.X) for form in TWO_FORMS]
+        terms = [WarpedTerm(form, rows.X) for form in TWO_FORMS]
         self.sum = TermSum([*terms, LinearTerm(rows.X)])
         self._roles = np.concatenate([self.sum.roles, np.full(2, Role.NOISE), np.full(features, Role.RELEVANCE)])
         self._prior_means = np.append(self.sum.start, [_GROUP_VARIANCE, _NOISE])
@@ -117,7 +117,7 @@ class Variational:
                 variances[members] *= (_PRIOR_COUNT + relative.sum()) / (_PRIOR_COUNT + len(relative))
         return variances
 
-    def _batch(self, random: np.random.Generator, steps: int, neighborhoods: Neighborhoods | None) -> Array:
+    def _batch(self, random: np.random.Generator, steps: int, neighborhoods: NearestRows | None) -> Array:
         """Return all the rows if they make one batch, or else by turns random ones and a row's neighbours."""
         count = len(self._pool)
         if neighborhoods is None:
@@ -126,7 +126,7 @@ class Variational:
             return random.choice(count, self._batch_rows, replace=False)
         return neighborhoods.around(int(random.integers(count)), self._batch_rows)
 
-    def _step(self, state: AdamState, neighborhoods: Neighborhoods | None) -> AdamState:
+    def _step(self, state: AdamState, neighborhoods: NearestRows | None) -> AdamState:
         means, log_deviations = np.split(state.point, 2)
         deviations = self._units * np.exp(log_deviations)
         # Two steps in a row use opposite draws, whose noise largely cancels in the momentum.
@@ -148,7 +148,7 @@ class Variational:
         """Take the steps between two checkpoints."""
         neighborhoods = None
         if self._batch_rows < len(self._pool):
-            neighborhoods = Neighborhoods(self.sum.places(self._mean_values(state.point), self._rows.X))
+            neighborhoods = NearestRows(self.sum.places(self._mean_values(state.point), self._rows.X))
         for _ in range(min(ROUND, self.steps - state.steps)):
             state = self._step(state, neighborhoods)
         return state

@@ -20,7 +20,8 @@ from krr_dask._space.neighbors import TASK_ROWS, earlier_neighbors
 from krr_dask._space.summation import MOST_DIMENSIONS
 from krr_dask._tiles.base import spans
 from krr_dask._training.problem import Problem
-from krr_dask._tuning.evidence import (
+from krr_dask._tuning.hyperparameters import Hyperparameters, spreads
+from krr_dask._tuning.marginal_likelihood import (
     LEAST_NOISE,
     PRIOR_DEVIATION,
     SAMPLE_ROWS,
@@ -30,7 +31,6 @@ from krr_dask._tuning.evidence import (
     search_scope,
     unit_targets,
 )
-from krr_dask._tuning.knobs import Knobs, spreads
 from krr_dask._types import Array
 from krr_dask.errors import InputError
 
@@ -129,7 +129,7 @@ class _Likelihood:
 def _geometry(problem: Problem, scales: Array) -> Geometry:
     settings = problem.settings
     if len(scales) and settings.family.composed:
-        settings = settings.replace(**Knobs(problem).changes(scales))
+        settings = settings.replace(**Hyperparameters(problem).changes(scales))
     elif len(scales):
         settings = settings.replace(length_scale=scales.tolist() if len(scales) > 1 else float(scales[0]))
     geometry = settings.bound_kernel(problem.space).traits.geometry
@@ -172,7 +172,7 @@ def learned_from_all(context: Context, problem: Problem) -> Width:
             block = block.replace(y=link(block.y, problem.survey.y_mean))
         scales, owners, sizes = np.zeros(0), np.zeros(0, int), np.zeros(0)
         if isinstance(settings.length_scale, str) and settings.family.composed:
-            scales = Knobs(problem).start(block.X)[0]
+            scales = Hyperparameters(problem).start(block.X)[0]
             owners = np.arange(len(scales))
         elif settings.length_scale == "per_feature":
             sizes = spreads(problem, block.X)

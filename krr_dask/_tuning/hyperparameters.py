@@ -19,7 +19,7 @@ from krr_dask.kernels._bound import Space
 from krr_dask.kernels._distance import DistanceKernel, Laplacian
 from krr_dask.kernels._periodic import Periodic
 
-MOST_KNOBS = 300
+MOST_HYPERPARAMETERS = 300
 
 
 def spreads(problem: Problem, X: Matrix) -> Array:
@@ -64,11 +64,11 @@ def _rebuilt(
 
 
 @dataclass(frozen=True)
-class Knobs:
+class Hyperparameters:
     problem: Problem
 
     def _owners(self, seen: Sequence[int]) -> Array:
-        """For each feature of one term, which of that term's knobs it follows."""
+        """For each feature of one term, which of that term's hyperparameters it follows."""
         if self.problem.settings.length_scale != "per_feature":
             return np.zeros(1, int)
         tied = self.problem.settings.coordinates and {0, 1} <= set(seen)
@@ -98,10 +98,10 @@ class Knobs:
             return found[-1][0]
 
         self._walk(scale, weight)
-        if not 0 < len(found) <= MOST_KNOBS:
+        if not 0 < len(found) <= MOST_HYPERPARAMETERS:
             fix = "Use length_scale='auto'" if found else "Leave length_scale out"
             raise InputError(
-                f"The kernel has {len(found):,} scales and weights to learn, not 1 to {MOST_KNOBS}. {fix}."
+                f"The kernel has {len(found):,} scales and weights to learn, not 1 to {MOST_HYPERPARAMETERS}. {fix}."
             )
         return np.array([value for value, _ in found]), np.array([is_scale for _, is_scale in found])
 

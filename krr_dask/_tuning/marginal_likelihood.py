@@ -25,7 +25,7 @@ from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import sample
 from krr_dask._runtime.stages import resumed
 from krr_dask._training.problem import Problem
-from krr_dask._tuning.knobs import Knobs
+from krr_dask._tuning.hyperparameters import Hyperparameters
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import InputError
 from krr_dask.kernels._bound import BoundKernel, Space
@@ -61,19 +61,19 @@ class Width(Record):
 
 
 @dataclass(frozen=True)
-class Sample(Block):
+class TrendedSample(Block):
     """Some of a problem's rows that have weight, with the trend that will be fitted to them."""
 
     trend: Trend | None = None
 
 
-def weighted_sample(context: Context, problem: Problem, size: int) -> Sample:
+def weighted_sample(context: Context, problem: Problem, size: int) -> TrendedSample:
     block = sample(context, problem.rows, size, problem.seed + 1).relevant()
     if len(block) == 0:
         raise InputError(
             "Too few rows have weight to learn a width or a penalty from a sample. Remove the rows of weight zero."
         )
-    return Sample(**vars(block), trend=problem.trend)
+    return TrendedSample(**vars(block), trend=problem.trend)
 
 
 def _trend_span(block: Block, trend: Trend) -> Span:
@@ -105,7 +105,7 @@ def unit_targets(sample: Block, centre: bool, trend: Trend | None = None) -> Arr
     return y[:, varies] / norms[varies]
 
 
-def noise_ratio(sample: Sample, kernel: BoundKernel, centre: bool, threads: int) -> float:
+def noise_ratio(sample: TrendedSample, kernel: BoundKernel, centre: bool, threads: int) -> float:
     """Return the penalty that the sample's marginal likelihood prefers for this kernel."""
     scale = np.sqrt(sample.w)
     matrix = kernel.tile(sample.X, sample.X).matrix()
@@ -165,7 +165,7 @@ def _with_prior(point: Array, cost: float, by_scale: Array, by_noise: float, cou
     ) / count
 
 
-class _Evidence:
+class _MarginalLikelihood:
     """The negative log likelihood, with the signal variance profiled out, in log scales and log noise.
 
     ``kernel`` has a length scale of one, and ``terms`` is a basis of the trend, if there is one.
@@ -263,10 +263,12 @@ def _scales(context: Context, problem: Problem, sample: Block) -> Width:
         starts = [np.log([scale, noise]) for scale in (0.25, 1, 4) for noise in (1e-3, 0.3)]
         X = X / shape if per_feature else X
         unit = np.ones(1) if per_feature else typical
-        point = minimised(context, _Evidence(X, y, sample.w, kernel, unit, threads, terms), starts, "one-scale")
+        point = minimised(
+            context, _MarginalLikelihood(X, y, sample.w, kernel, unit, threads, terms), starts, "one-scale"
+        )
         scales = shape * np.exp(point[0])
         if per_feature and features > 1:
-            evidence = _Evidence(X, y, sample.w, kernel, np.full(features, np.exp(point[0])), threads, terms)
+            evidence = _MarginalLikelihood(X, y, sample.w, kernel, np.full(features, np.exp(point[0])), threads, terms)
             scales = scales * np.exp(
                 minimised(context, evidence, [np.append(np.zeros(features), point[1])], "scales")[:-1]
             )
@@ -275,8 +277,8 @@ def _scales(context: Context, problem: Problem, sample: Block) -> Width:
 
 def _composed(context: Context, problem: Problem, block: Block) -> Width:
     """Each knob's effect on the kernel matrix is taken by a difference, which serves any composition."""
-    knobs, threads = Knobs(problem), context.budget.threads
-    start, is_scale = knobs.start(block.X)
+    hyperparameters, threads = Hyperparameters(problem), context.budget.threads
+    start, is_scale = hyperparameters.start(block.X)
     if len(start) > 8 and len(block) > GRID_ROWS:
         block = block.take(np.linspace(0, len(block) - 1, GRID_ROWS).astype(np.intp))
     centre = problem.settings.fit_intercept
@@ -284,7 +286,7 @@ def _composed(context: Context, problem: Problem, block: Block) -> Width:
     terms = _trend_basis(block, problem.trend)
 
     def matrix(logs: Array) -> Array:
-        kernel = problem.settings.replace(**knobs.changes(start * np.exp(logs))).bound_kernel(problem.space)
+        kernel = problem.settings.replace(**hyperparameters.changes(start * np.exp(logs))).bound_kernel(problem.space)
         values = kernel.tile(block.X, block.X).matrix()
         for axis in (0, 1) if centre else ():
             values -= np.average(values, axis, block.w, keepdims=True)
