@@ -72,7 +72,7 @@ def plan(
     with session(debug):
         from krr_dask._cli.printing import print_forecast
         from krr_dask._jobs.config.job import load_jobs
-        from krr_dask._jobs.planning import forecast
+        from krr_dask._jobs.job_plan import forecast
 
         for each in load_jobs(job, overrides or []):
             found = forecast(each)

@@ -14,8 +14,8 @@ from krr_dask._runtime.progress import duration_text
 
 if TYPE_CHECKING:
     from krr_dask._jobs.curve.record import Curve
-    from krr_dask._jobs.planning import Forecast
-    from krr_dask._jobs.report.summary import NewRows, Summary
+    from krr_dask._jobs.job_plan import Forecast
+    from krr_dask._jobs.report.summary import JobSummary, NewRows
     from krr_dask._storage.manifest import Manifest
 
 
@@ -36,7 +36,7 @@ def _scores(scores: Mapping[str, float | None]) -> str:
     return ", ".join(f"{name} {value:.4g}" for name, value in scores.items() if value is not None)
 
 
-def _test_sets(summaries: Sequence["Summary"]) -> list[str]:
+def _test_sets(summaries: Sequence["JobSummary"]) -> list[str]:
     """Number each job's test rows. Jobs of earlier releases kept no digest of them, and count as apart."""
     numbers: dict[object, int] = {}
     labels = []
@@ -73,14 +73,14 @@ def _print_batch(outcomes: list[Outcome]) -> None:
         say("Compare scores only between jobs that have the same set of test rows.")
 
 
-def _score_lines(title: str, scored: "Summary | NewRows") -> Iterator[str]:
+def _score_lines(title: str, scored: "JobSummary | NewRows") -> Iterator[str]:
     if scored.scores:
         yield f"{title}: {_scores(scored.scores)}"
     for name, scores in scored.baselines.items():
         yield f"A {name} model: {_scores(scores)}"
 
 
-def _print_job(outcome: Outcome, summary: "Summary") -> None:
+def _print_job(outcome: Outcome, summary: "JobSummary") -> None:
     from krr_dask._jobs.report.verdicts import tie_remark
 
     steps = "1 iteration" if summary.iterations == 1 else f"{summary.iterations} iterations"

@@ -12,7 +12,7 @@ from krr_dask._runtime.context import explained
 from krr_dask.errors import InputError, KrrDaskError
 
 if TYPE_CHECKING:
-    from krr_dask._jobs.report.summary import Summary
+    from krr_dask._jobs.report.summary import JobSummary
 
 _log = logging.getLogger("krr_dask")
 
@@ -23,7 +23,7 @@ class Outcome:
     status: int
     summary: str
     output: Location | None = None
-    metrics: "Summary | None" = None
+    metrics: "JobSummary | None" = None
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import pyarrow.parquet as pq
 
 from krr_dask._data.location import Location
-from krr_dask._jobs.report.summary import Summary, read_summary
+from krr_dask._jobs.report.summary import JobSummary, read_summary
 from krr_dask._storage.manifest import read_manifest
 from krr_dask._storage.model_reading import verify_model
 from krr_dask._storage.model_store import require_replaceable
@@ -38,7 +38,7 @@ def _stored_rows(file: Location) -> int | None:
         return None
 
 
-def _verify_files(output: Location, summary: Summary) -> None:
+def _verify_files(output: Location, summary: JobSummary) -> None:
     if summary.n_test and _stored_rows(output / "predictions.parquet") != summary.n_test:
         raise _damaged(output, "It has lost all or part of predictions.parquet.")
     for name in ("job.yaml", "report.html"):
@@ -46,7 +46,7 @@ def _verify_files(output: Location, summary: Summary) -> None:
             _log.warning("%s", _damaged(output, f"It has lost {name}, though its model and scores are whole."))
 
 
-def _finished(output: Location, identify: Callable[[], dict[str, str]]) -> Summary | None:
+def _finished(output: Location, identify: Callable[[], dict[str, str]]) -> JobSummary | None:
     model = output / "model.zarr"
     if not (model / "zarr.json").exists():  # no model yet, or its first write was cut short
         if not (taken := [name for name in _FILES if (output / name).exists()]):
@@ -76,7 +76,7 @@ def _finished(output: Location, identify: Callable[[], dict[str, str]]) -> Summa
     return summary
 
 
-def finished(output: Location, identify: Callable[[], dict[str, str]]) -> Summary | None:
+def finished(output: Location, identify: Callable[[], dict[str, str]]) -> JobSummary | None:
     """The metrics of this very job if it has finished. Raises if its outputs are damaged, or are another's.
 
     A job's identity takes a pass over its input, so it is asked for only if there is a model to compare with.

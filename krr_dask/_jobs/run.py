@@ -12,15 +12,15 @@ import numpy as np
 from krr_dask._data.location import Location
 from krr_dask._formats.facts import plain
 from krr_dask._formats.identity import DATA_KEYS, counted_keys, kernel_identity, search_identity, settings_identity
-from krr_dask._jobs import planning
+from krr_dask._jobs import job_plan
 from krr_dask._jobs.config.idle import warn_of_idle_keys
 from krr_dask._jobs.config.job import Job
 from krr_dask._jobs.fitted import keep_fit, kept_fit
 from krr_dask._jobs.ingest.dataset import Dataset, make_dataset
+from krr_dask._jobs.ingest.read_in_place import beside_readers
 from krr_dask._jobs.ingest.readers import Readers
 from krr_dask._jobs.ingest.reading import ingest
 from krr_dask._jobs.ingest.source import Source
-from krr_dask._jobs.ingest.staying import beside_readers
 from krr_dask._jobs.lease import Lease
 from krr_dask._jobs.outputs import finished, require_room
 from krr_dask._jobs.report.baselines import Baselines, fit_baselines
@@ -29,7 +29,7 @@ from krr_dask._jobs.report.explanation import Explanation, explained, training_s
 from krr_dask._jobs.report.maps import Maps, make_maps
 from krr_dask._jobs.report.page import render_report
 from krr_dask._jobs.report.summary import FORMAT as SUMMARY_FORMAT
-from krr_dask._jobs.report.summary import PlanSummary, Summary, write_summary
+from krr_dask._jobs.report.summary import JobSummary, PlanSummary, write_summary
 from krr_dask._jobs.timing import Stopwatch, Times
 from krr_dask._model.model import Model
 from krr_dask._runtime.budget import PROCESS_BYTES
@@ -104,13 +104,13 @@ class Inputs:
 
 
 def open_inputs(job: Job, known: dict[str, str]) -> Inputs:
-    inputs = Inputs(job, *planning.open_sources(job), known)
+    inputs = Inputs(job, *job_plan.open_sources(job), known)
     describe_settings(job.settings)
     warn_of_idle_keys(job, any(source.reads_text for source in inputs.sources))
     if inputs.is_large:  # refuse a hopeless budget at once
         with open_context(job.settings.memory_limit, PROCESS_BYTES) as context:
-            outline = planning.outline(job, inputs.train)
-            planning.plan_job(planning.expected_budget(context, job), job, outline, inputs.train)
+            outline = job_plan.outline(job, inputs.train)
+            job_plan.plan_job(job_plan.expected_budget(context, job), job, outline, inputs.train)
     else:
         inputs.content()
     return inputs
@@ -124,7 +124,7 @@ def job_identity(job: Job, inputs: Inputs) -> dict[str, str]:
     }
 
 
-def earlier_result(job: Job, inputs: Inputs, force: bool) -> Summary | None:
+def earlier_result(job: Job, inputs: Inputs, force: bool) -> JobSummary | None:
     """None if the job is to run. Raises if it may not."""
     data = job.keys.data
     targets = data.test_target, data.target["path"] if isinstance(data.target, dict) else None
@@ -148,7 +148,7 @@ def read_dataset(base: Context, job: Job, inputs: Inputs, shared: Location) -> t
 def train_model(context: Context, job: Job, data: Data, plan: Plan) -> Model:
     if job.search is None:
         return fit(context, data, job.settings, [plan])
-    return tune(context, data, job.settings, job.search, planning.fold_scheme(job, data.rows.count), [plan])
+    return tune(context, data, job.settings, job.search, job_plan.fold_scheme(job, data.rows.count), [plan])
 
 
 def _plan_and_folder(
@@ -262,7 +262,7 @@ def _test_values(evaluation: Evaluation | None) -> dict[str, Any]:
     }
 
 
-def _summary(progress: Progress, result: _Result, times: Times, notes: list[str]) -> Summary:
+def _summary(progress: Progress, result: _Result, times: Times, notes: list[str]) -> JobSummary:
     model, dataset, plan = result.model, result.dataset, result.plan.cost
     values = model.facts.model_dump(exclude_unset=True) | {
         "format": SUMMARY_FORMAT,
@@ -290,10 +290,10 @@ def _summary(progress: Progress, result: _Result, times: Times, notes: list[str]
         "notes": notes,
         "importances": result.explanation.importances,
     }
-    return Summary.model_validate(plain(values | times.to_json() | _test_values(result.evaluation)))
+    return JobSummary.model_validate(plain(values | times.to_json() | _test_values(result.evaluation)))
 
 
-def _write_records(job: Job, result: _Result, summary: Summary) -> None:
+def _write_records(job: Job, result: _Result, summary: JobSummary) -> None:
     sample = result.evaluation.sample if result.evaluation else None
     report = render_report(job, result.model, result.dataset, summary, sample, result.maps, result.explanation)
     (job.output / "job.yaml").write(job.text().encode())
@@ -301,7 +301,9 @@ def _write_records(job: Job, result: _Result, summary: Summary) -> None:
     write_summary(job.output / "metrics.json", summary)
 
 
-def run_job(job: Job, inputs: Inputs, lease: Lease, shared: Location, shares_tiles: bool, notes: list[str]) -> Summary:
+def run_job(
+    job: Job, inputs: Inputs, lease: Lease, shared: Location, shares_tiles: bool, notes: list[str]
+) -> JobSummary:
     """Fit, test and publish. Parsed data goes under ``shared``; ``notes`` gathers the warnings meanwhile."""
     identity = job_identity(job, inputs)
     with open_context(job.settings.memory_limit, PROCESS_BYTES) as base, ExitStack() as stack:
@@ -311,7 +313,7 @@ def run_job(job: Job, inputs: Inputs, lease: Lease, shared: Location, shares_til
         base.runner.require(job.work)
         dataset, sizes, reader_bytes = read_dataset(base, job, inputs, shared)
         base = stack.enter_context(beside_readers(base, reader_bytes))
-        plans = planning.plan_job(base, job, dataset.train, inputs.train)
+        plans = job_plan.plan_job(base, job, dataset.train, inputs.train)
         plan, folder = _plan_and_folder(job, identity, dataset.train, plans, sizes)
         base = dataclasses.replace(base, shared_tiles=shared / f"tiles-{inputs.content()}" if shares_tiles else None)
         with base.checkpointed(folder, keep=True) as context:

@@ -16,7 +16,7 @@ from krr_dask._types import Array
 
 
 @dataclass(frozen=True)
-class Grid:
+class OutputGrid:
     sizes: dict[str, int]
     #: A dataset of the coordinates and their bounds. Its attributes are given to each variable of the map.
     coordinates: Any

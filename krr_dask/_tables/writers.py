@@ -14,7 +14,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from krr_dask._data.location import Location
-from krr_dask._tables.grid_writer import Grid, write_dataset
+from krr_dask._tables.grid_writer import OutputGrid, write_dataset
 from krr_dask._types import Stream
 from krr_dask.errors import InputError
 
@@ -226,7 +226,7 @@ def write_tables(
     draft: Location,
     memory: float,
     stream: Stream = itertools.starmap,
-    grid: Grid | None = None,
+    grid: OutputGrid | None = None,
 ) -> None:
     """Write to ``draft``, on the same file system, and move it into place when it is whole.
 

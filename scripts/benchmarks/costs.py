@@ -81,7 +81,7 @@ JOBS = {
 def forecast_and_run(folder, names):
     from krr_dask._jobs.batch import run_batch
     from krr_dask._jobs.config.job import load_jobs
-    from krr_dask._jobs.planning import forecast
+    from krr_dask._jobs.job_plan import forecast
 
     warm_up()
     ratios = {}

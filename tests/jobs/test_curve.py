@@ -12,7 +12,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 from krr_dask import KernelRidge
 from krr_dask._data.location import Location
 from krr_dask._data.shuffle import permuted
-from krr_dask._jobs.curve import growing, points, sharing
+from krr_dask._jobs.curve import nested_fits, points, sharing
 from krr_dask._jobs.curve.nesting import resolved_sizes
 from krr_dask._jobs.curve.record import read_curve
 from krr_dask._solvers.exact.conjugate import ConjugateSolver
@@ -115,7 +115,7 @@ def test_rows_enter_the_gram_matrix_once_even_across_an_interruption(space, monk
     np.save(space.folder / "centers.npy", centers)
     model = {"solver": "nystrom", "route": "gram", "centers": "centers.npy"}
     truth, pieces = expected(**model | {"centers": centers}), spy(monkeypatch, one_pass, "add_gram")
-    spy(monkeypatch, growing, "_solved", fail_at=3)
+    spy(monkeypatch, nested_fits, "_solved", fail_at=3)
     assert "pulled the plug" in curve(space, model=model, status=1)
     pieces.clear()
     np.testing.assert_allclose(curve(space, model=model)["rmse"], truth, rtol=1e-7)
@@ -163,7 +163,7 @@ def test_a_finished_curve_is_kept_unless_forced(space, monkeypatch):
     (space.out / "curve").mkdir(parents=True)
     (space.out / "curve/curve.csv").write_text("mine")
     assert "no whole curve" in curve(space, status=2)
-    found, solves = curve(space, "--force"), spy(monkeypatch, growing, "_solved")
+    found, solves = curve(space, "--force"), spy(monkeypatch, nested_fits, "_solved")
     (space.out / "curve/curve.csv").unlink()
     pd.testing.assert_frame_equal(curve(space), found)
     assert "other settings" in curve(space, "--set", "model.alpha=1", status=2)

@@ -19,11 +19,11 @@ from krr_dask._data.rows import dense
 from krr_dask._jobs import run
 from krr_dask._jobs.config.job import load_jobs
 from krr_dask._jobs.config.schema import DataKeys
-from krr_dask._jobs.ingest import blocks, parallel, section_task, staging, staying
+from krr_dask._jobs.ingest import blocks, parallel, read_in_place, section_task, staging
 from krr_dask._jobs.ingest.reading import ingest
 from krr_dask._jobs.ingest.source import Source
+from krr_dask._jobs.job_plan import forecast
 from krr_dask._jobs.outcome import noted
-from krr_dask._jobs.planning import forecast
 from krr_dask._jobs.predict import reading, spool
 from krr_dask._runtime.budget import Budget
 from krr_dask._runtime.opening import open_context
@@ -49,7 +49,7 @@ def small_sections(monkeypatch):
 
 @pytest.fixture
 def in_place(monkeypatch):
-    monkeypatch.setattr(staying, "_LARGE_COPY_BYTES", 0)
+    monkeypatch.setattr(read_in_place, "_LARGE_COPY_BYTES", 0)
 
 
 @pytest.fixture(scope="module")
@@ -225,7 +225,10 @@ def test_readers_that_would_crowd_the_fit_lead_to_a_copy(tmp_path, in_place):
     path, keys = save(tmp_path, "parquet")
     assert parsed(tmp_path, path, **keys).data.reader_bytes
     assert parsed(tmp_path, path, memory="80MB", **keys).tasks
-    with open_context() as base, staying.beside_readers(replace(base, budget=Budget(900e6, 0, 7)), 70e6) as context:
+    with (
+        open_context() as base,
+        read_in_place.beside_readers(replace(base, budget=Budget(900e6, 0, 7)), 70e6) as context,
+    ):
         assert (context.runner.threads, context.budget.threads, context.budget.driver) == (4, 4, 620e6)
 
 

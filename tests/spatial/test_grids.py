@@ -11,7 +11,7 @@ import xarray as xr
 from krr_dask import load_model
 from krr_dask._data.location import Location
 from krr_dask._tables import grid
-from krr_dask._tables.grid_writer import Grid, write_dataset
+from krr_dask._tables.grid_writer import OutputGrid, write_dataset
 from krr_dask._tables.opening import Opener
 from krr_dask._tables.table import Dialect, Table
 from krr_dask.errors import DataWarning, InputError
@@ -236,7 +236,7 @@ def test_a_map_keeps_its_grid_mapping_and_bounds(tmp_path, source, output):
     (file,), location = opened(tmp_path / source, "x", "y").files, Location.of(tmp_path / output)
     predictions = [pa.table({"prediction": given.temp.to_numpy().ravel()})]
     netcdf = output.endswith(".nc")
-    write_dataset(Grid(file.sizes, file.coordinates()).dataset(location, netcdf, predictions), location, netcdf)
+    write_dataset(OutputGrid(file.sizes, file.coordinates()).dataset(location, netcdf, predictions), location, netcdf)
     found = xr.load_dataset(tmp_path / output, decode_times=False)
     assert {"lat", "time"} <= set(found.prediction.coords)
     xr.testing.assert_identical(found.reset_coords(), given.rename(temp="prediction").reset_coords())

@@ -45,7 +45,7 @@ def resolved_sizes(asked: list[int | str] | None, rows: int) -> list[int]:
 
 
 @dataclass(frozen=True)
-class _Order:
+class _RowOrder:
     rows: int
     seed: int
 
@@ -60,7 +60,7 @@ class _Chosen(Deferred):
 
     part: Any
     first: int
-    order: _Order
+    order: _RowOrder
     size: int
     start: int
     ranked: bool
@@ -74,7 +74,7 @@ class _Chosen(Deferred):
 
 def first_rows(rows: Rows, size: int, seed: int, ranked: bool = False) -> Rows:
     """One training set, in the input's order. If ``ranked``, each row's key is its place in the seeded order."""
-    order, parts, offsets = _Order(rows.count, seed), [], [0]
+    order, parts, offsets = _RowOrder(rows.count, seed), [], [0]
     for part, first, end in zip(rows.parts, rows.offsets.tolist(), rows.offsets[1:].tolist(), strict=False):
         if count := end - first if size == rows.count else int(np.sum(order.ranks(first, end) < size)):
             parts.append(_Chosen(part, first, order, size, offsets[-1], ranked))

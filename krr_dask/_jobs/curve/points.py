@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 from krr_dask._data.location import Location
 from krr_dask._formats.identity import kernel_identity, settings_identity
-from krr_dask._jobs import planning
+from krr_dask._jobs import job_plan
 from krr_dask._jobs.config.job import Job
-from krr_dask._jobs.curve.growing import nested_models
+from krr_dask._jobs.curve.nested_fits import nested_models
 from krr_dask._jobs.curve.nesting import first_rows
 from krr_dask._jobs.curve.record import Point
 from krr_dask._jobs.curve.scoring import scores_of
@@ -75,7 +75,7 @@ class Fitting:
 
     def plans_alone(self, size: int) -> tuple[Data, list[Plan]]:
         data = self._data(size)
-        return data, planning.plan_job(self.context, self.job, data, self.source)
+        return data, job_plan.plan_job(self.context, self.job, data, self.source)
 
     def alone(self, size: int) -> tuple[Model, Point]:
         """The job itself, on one training set."""

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from krr_dask._data.location import Location
-from krr_dask._jobs import planning
+from krr_dask._jobs import job_plan
 from krr_dask._jobs.batch import clear_work
 from krr_dask._jobs.cluster import connected
 from krr_dask._jobs.config.job import Job
@@ -13,7 +13,7 @@ from krr_dask._jobs.curve.page import as_csv, as_page
 from krr_dask._jobs.curve.points import Fitting
 from krr_dask._jobs.curve.record import FORMAT, Curve, read_curve, write_curve
 from krr_dask._jobs.ingest.dataset import Dataset
-from krr_dask._jobs.ingest.staying import beside_readers
+from krr_dask._jobs.ingest.read_in_place import beside_readers
 from krr_dask._jobs.lease import Lease
 from krr_dask._jobs.outcome import noted
 from krr_dask._jobs.report.repeats import count_repeats, find_repeats, hash_rows, repeats_text
@@ -116,7 +116,7 @@ def make_curve(job: Job, sizes: list[int | str] | None, separate: bool, force: b
         raise InputError(f"{job.name}: a curve needs test rows. Set data.test_fraction or data.test.")
     folder, own = folder_of(job), replace(job, keys=job.keys.model_copy(update={"output": folder_of(job).url}))
     with noted() as notes, full_disk_explained():
-        inputs = Inputs(own, *planning.open_sources(own), {})
+        inputs = Inputs(own, *job_plan.open_sources(own), {})
         with Lease(folder) as lease, connected(job.keys.cluster):
             identity = job_identity(own, inputs) | {"options": digest(sizes, separate)}
             if (curve := _finished(folder, inputs, identity, force)) is None:

@@ -22,7 +22,7 @@ from krr_dask._types import Array
 
 
 @dataclass(frozen=True)
-class _Side:
+class _SplitSide:
     """The training or the test rows of ingested blocks."""
 
     split: Split
@@ -46,7 +46,7 @@ class _Side:
 
 @dataclass(frozen=True)
 class Part(Deferred):
-    side: _Side
+    side: _SplitSide
     parsed: ParsedBlock
     first: int
     start: int
@@ -89,7 +89,7 @@ def _recode(appearing: list[str], kept: list[str]) -> Array:
     return np.array([positions.get(level, positions.get(OTHER_LEVEL, -1)) for level in appearing], np.intp)
 
 
-def _rows(data: Ingested, side: _Side, sizes: Array) -> Rows | None:
+def _rows(data: Ingested, side: _SplitSide, sizes: Array) -> Rows | None:
     firsts, starts = np.cumsum([0, *data.sizes]).tolist(), np.cumsum([0, *sizes]).tolist()
     parts = [
         Part(side, data.blocks[number], firsts[number], starts[number]) for number in np.flatnonzero(sizes).tolist()
@@ -128,9 +128,11 @@ def _kept_levels(train: Ingested, tally: Tally, coding: Coding) -> tuple[dict[st
     return kept | {target: [labels[i] for i in np.argsort(classes)]}, np.sort(classes)
 
 
-def _side(data: Ingested, split: Split, is_test: bool, coding: Coding, kept: dict[str, list[str]]) -> _Side:
+def _side(data: Ingested, split: Split, is_test: bool, coding: Coding, kept: dict[str, list[str]]) -> _SplitSide:
     recode = [_recode(data.levels[name], kept[name]) for name in data.layout.texts]
-    return _Side(split, is_test, coding, recode[: len(coding.texts)], recode[-1] if data.layout.classifies else None)
+    return _SplitSide(
+        split, is_test, coding, recode[: len(coding.texts)], recode[-1] if data.layout.classifies else None
+    )
 
 
 def _report_gaps(inputs: list[Ingested]) -> dict[str, int]:

@@ -11,15 +11,15 @@ import numpy as np
 
 from krr_dask._data.location import Location
 from krr_dask._jobs.ingest.blocks import ParsedBlock, SectionBlock, block_rows, require_room
-from krr_dask._jobs.ingest.in_place import InputBlock, OpenSection
+from krr_dask._jobs.ingest.in_place_blocks import InputBlock, OpenSection
 from krr_dask._jobs.ingest.ingested import Ingested, outset
 from krr_dask._jobs.ingest.layout import Layout
-from krr_dask._jobs.ingest.ledger import Ledger
+from krr_dask._jobs.ingest.parse_checkpoint import ParseCheckpoint
+from krr_dask._jobs.ingest.read_in_place import held_bytes, reader_bytes, stays_in_place
 from krr_dask._jobs.ingest.readers import Readers
 from krr_dask._jobs.ingest.section_task import block_file, first_findings, parse_section
 from krr_dask._jobs.ingest.sections import Section, is_large, sections_of
 from krr_dask._jobs.ingest.source import Source
-from krr_dask._jobs.ingest.staying import held_bytes, reader_bytes, stays_in_place
 from krr_dask._runtime.context import Context, digest
 from krr_dask._tables.cells import Known
 from krr_dask._tables.coding import Column
@@ -63,83 +63,83 @@ class _Parsing:
         source, budget = self._source, self._context.budget
         return self._readers.everywhere and stays_in_place(source, layout, self._held, budget, self._folder)
 
-    def fresh(self) -> Ledger:
+    def fresh(self) -> ParseCheckpoint:
         layout, levels = outset(self._source, self._like, self._late)
         known = Known({}, self._like.conventions if self._like else dict(BY_VALUE))
         (first,) = self._readers.stream(first_findings, [(self.sections[0].source, layout, known)])
         self._expected = first.known
         rows = min(self._most_rows, block_rows(layout, levels), block_rows(layout, first.levels))
-        return Ledger(layout, levels, known, self._in_place(layout), rows, self._outline)
+        return ParseCheckpoint(layout, levels, known, self._in_place(layout), rows, self._outline)
 
-    def resumed(self, ledger: Ledger) -> Ledger | None:
-        if ledger.outline != self._outline:
+    def resumed(self, parsed: ParseCheckpoint) -> ParseCheckpoint | None:
+        if parsed.outline != self._outline:
             return None
-        self._late, self._most_rows, self._expected = list(ledger.layout.columns), ledger.rows, ledger.known
-        if ledger.in_place and not self._in_place(ledger.layout):
+        self._late, self._most_rows, self._expected = list(parsed.layout.columns), parsed.rows, parsed.known
+        if parsed.in_place and not self._in_place(parsed.layout):
             return None
-        staged = [(self._folder / entry.folder, len(entry.sizes)) for entry in ledger.entries() if entry.folder]
+        staged = [(self._folder / entry.folder, len(entry.sizes)) for entry in parsed.entries() if entry.folder]
         if not all(self._context.runner.stream(_intact, staged)):
             return None
-        self._context.progress.resumed(len(ledger.lines) % len(self.sections), "section")
-        return ledger
+        self._context.progress.resumed(len(parsed.lines) % len(self.sections), "section")
+        return parsed
 
-    def _tasks(self, ledger: Ledger) -> list[tuple]:
+    def _tasks(self, parsed: ParseCheckpoint) -> list[tuple]:
         """A task that was given up may still be writing, so the folder is named after all that decides its blocks."""
-        first, tasks = len(ledger.lines), []
-        coding = digest([column.to_json() for column in ledger.layout.columns], ledger.rows, self._outline)
+        first, tasks = len(parsed.lines), []
+        coding = digest([column.to_json() for column in parsed.layout.columns], parsed.rows, self._outline)
         for number, section in enumerate(self.sections[first:], first):
-            known = _on_entering(section, ledger.known if number == first else self._expected)
-            folder = None if ledger.in_place else self._folder / f"{number:06d}-{digest(coding, known)}"
-            tasks.append((section.source, ledger.layout, known, ledger.rows, folder))
+            known = _on_entering(section, parsed.known if number == first else self._expected)
+            folder = None if parsed.in_place else self._folder / f"{number:06d}-{digest(coding, known)}"
+            tasks.append((section.source, parsed.layout, known, parsed.rows, folder))
         return tasks
 
-    def _record(self, ledger: Ledger) -> None:
-        done = len(ledger.lines)
+    def _record(self, parsed: ParseCheckpoint) -> None:
+        done = len(parsed.lines)
         if done.bit_count() == 1 or done == len(self.sections):  # tasks check only one file of a store
             self._source.require_unchanged()
-        self._context.record(self._folder.name, ledger.to_state())
-        self._context.progress.update(f"{ledger.counts.rows:,} rows", done / len(self.sections))
+        self._context.record(self._folder.name, parsed.to_state())
+        self._context.progress.update(f"{parsed.counts.rows:,} rows", done / len(self.sections))
 
-    def advance(self, ledger: Ledger) -> bool:
+    def advance(self, parsed: ParseCheckpoint) -> bool:
         """Parse sections for as long as they are as expected. False if all must be parsed again."""
-        tasks = self._tasks(ledger)
-        if not ledger.in_place:
+        tasks = self._tasks(parsed)
+        if not parsed.in_place:
             left = len(tasks) / len(self.sections)
-            require_room(self._folder, left * ledger.layout.row_bytes * self._source.table.row_count())
+            require_room(self._folder, left * parsed.layout.row_bytes * self._source.table.row_count())
         results = self._readers.stream(parse_section, tasks)
-        for section, (_, _, known, _, folder) in zip(self.sections[len(ledger.lines) :], tasks, strict=True):
-            if known != _on_entering(section, ledger.known):
-                self._expected = ledger.known
+        for section, (_, _, known, _, folder) in zip(self.sections[len(parsed.lines) :], tasks, strict=True):
+            if known != _on_entering(section, parsed.known):
+                self._expected = parsed.known
                 return True
             if (found := next(results)).misjudged:
-                self._late += [*ledger.layout.columns, found.misjudged]
+                self._late += [*parsed.layout.columns, found.misjudged]
                 return False
-            ledger.add(self._source, found, folder and folder.name)
-            if _OVERSIZE * (fitting := block_rows(ledger.layout, ledger.levels)) < ledger.rows:
+            parsed.add(self._source, found, folder and folder.name)
+            if _OVERSIZE * (fitting := block_rows(parsed.layout, parsed.levels)) < parsed.rows:
                 self._most_rows = fitting
                 return False
-            if ledger.in_place and not self._readers.everywhere:
+            if parsed.in_place and not self._readers.everywhere:
                 return False
-            self._record(ledger)
+            self._record(parsed)
         return True
 
-    def ingested(self, ledger: Ledger) -> Ingested:
-        layout, blocks, sizes = ledger.layout, list[ParsedBlock](), list[int]()
-        levels = [ledger.levels.get(name, []) for name in layout.texts]
-        for section, entry in zip(self.sections, ledger.entries(), strict=True):
+    def ingested(self, parsed: ParseCheckpoint) -> Ingested:
+        layout, blocks, sizes = parsed.layout, list[ParsedBlock](), list[int]()
+        levels = [parsed.levels.get(name, []) for name in layout.texts]
+        for section, entry in zip(self.sections, parsed.entries(), strict=True):
             sizes += entry.sizes
             if entry.folder:
                 files = (block_file(self._folder / entry.folder, at) for at in range(len(entry.sizes)))
                 above = None if self._source.ids else entry.above
                 blocks += [SectionBlock(file, levels, layout.classifies, above) for file in files]
             elif entry.places:
-                shared = section.source, layout, ledger.levels, ledger.rows, entry.above, entry.places[-1].stop
+                shared = section.source, layout, parsed.levels, parsed.rows, entry.above, entry.places[-1].stop
                 opened = OpenSection(uuid.uuid4().hex, *shared)
                 blocks += [InputBlock(opened, place) for place in entry.places]
-        if ledger.in_place:
+        if parsed.in_place:
             _log.info("Reading %s in place on each pass.", self._source.table.location)
-        name, held = f"{self._folder.name}-{digest(sizes)}", ledger.in_place * reader_bytes(self._held)
-        facts = layout, ledger.levels, ledger.counts, ledger.known.conventions
+        name, held = f"{self._folder.name}-{digest(sizes)}", parsed.in_place * reader_bytes(self._held)
+        facts = layout, parsed.levels, parsed.counts, parsed.known.conventions
         return Ingested(name, blocks, np.array(sizes), *facts, held)
 
 
@@ -154,11 +154,11 @@ def parse_in_tasks(context: Context, source: Source, folder: Location, like: Ing
             _log.info("The driver parses %s, which cannot be divided.", source.table.location)
             return None
         saved = context.load(folder.name)
-        ledger = (parsing.resumed(Ledger.from_state(saved)) if saved else None) or parsing.fresh()
-        while len(ledger.lines) < len(parsing.sections):
-            if not parsing.advance(ledger):
+        parsed = (parsing.resumed(ParseCheckpoint.from_state(saved)) if saved else None) or parsing.fresh()
+        while len(parsed.lines) < len(parsing.sections):
+            if not parsing.advance(parsed):
                 context.record(folder.name, {})
-                ledger = parsing.fresh()
+                parsed = parsing.fresh()
     except InputError:
         try:  # a half-written input fails in many ways, of which this is the cause
             source.require_unchanged()
@@ -166,4 +166,4 @@ def parse_in_tasks(context: Context, source: Source, folder: Location, like: Ing
             context.record(folder.name, {})
             raise
         raise
-    return parsing.ingested(ledger)
+    return parsing.ingested(parsed)

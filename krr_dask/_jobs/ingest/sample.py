@@ -17,7 +17,7 @@ _ROWS = 2 * MOST_LEVELS + 1
 _COLUMNS = 1000
 
 
-class Sample:
+class TableSample:
     def __init__(self, table: Table, first: Batch, reader: CellReader) -> None:
         self.first, self._table, self._reader = first, table, reader
 

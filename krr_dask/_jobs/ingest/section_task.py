@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from krr_dask._data.location import Location
 from krr_dask._jobs.ingest.blocks import Levels, joined, write_block
-from krr_dask._jobs.ingest.in_place import Place, checksum
+from krr_dask._jobs.ingest.in_place_blocks import Place, checksum
 from krr_dask._jobs.ingest.layout import Layout
 from krr_dask._jobs.ingest.parsing import Counts, parse
 from krr_dask._jobs.ingest.source import Source

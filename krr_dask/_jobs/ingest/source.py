@@ -10,9 +10,9 @@ from scipy import sparse
 
 from krr_dask._data.location import Location
 from krr_dask._jobs.config.schema import DataKeys
+from krr_dask._jobs.ingest.column_diagnostics import diagnose_column, is_identifier
 from krr_dask._jobs.ingest.layout import Layout
-from krr_dask._jobs.ingest.remarks import is_identifier, remarks
-from krr_dask._jobs.ingest.sample import Sample
+from krr_dask._jobs.ingest.sample import TableSample
 from krr_dask._tables.array_group import ArrayGroup
 from krr_dask._tables.binary import MATRIX
 from krr_dask._tables.cells import CellReader, Known
@@ -207,11 +207,11 @@ class Source:
             raise self._mismatch()
 
     @cached_property
-    def sample(self) -> Sample:
+    def sample(self) -> TableSample:
         reader = replace(self.reader)  # whose warnings do not use up those of parsing
         for batch, _ in self.batches(None, rows=_FIRST_ROWS):
             if not reader.blank_rows(batch).all():
-                return Sample(self.table, batch, reader)
+                return TableSample(self.table, batch, reader)
         raise InputError(f"{self.table.location} has a header but no rows.")
 
     def _column(self, batch: Batch, name: str, kind: str | None) -> Column | None:
@@ -244,7 +244,7 @@ class Source:
                 empty.append(name)
                 notes.append(f"Left out the column {name!r}, which is empty.")
                 continue
-            use, remark = remarks(self.reader, sample, column, name in named, name in self.table.files[0].index)
+            use, remark = diagnose_column(self.reader, sample, column, name in named, name in self.table.files[0].index)
             columns += [column] * use
             notes += [remark] if remark else []
         if not self.keys.features and any(map(is_unnamed, self.table.header.names)):

@@ -28,7 +28,7 @@ from krr_dask._storage.manifest import Interface, Manifest, read_manifest
 from krr_dask._storage.model_reading import coefficient_bytes, open_model
 from krr_dask._tables.dialect import Dialect
 from krr_dask._tables.grid import GridFile, xarray_for
-from krr_dask._tables.grid_writer import Grid
+from krr_dask._tables.grid_writer import OutputGrid
 from krr_dask._tables.positions import Positions
 from krr_dask._tables.table import Table
 from krr_dask._tables.writers import fits_one_file, output_format, write_tables
@@ -67,7 +67,7 @@ class _Prediction:
                 "within the memory limit. End the output with / for a folder of Parquet files, or raise the limit."
             )
 
-    def grid(self, output: Location, kind: str, memory: float) -> Grid | None:
+    def grid(self, output: Location, kind: str, memory: float) -> OutputGrid | None:
         """The input's, if the output can hold one."""
         file, (rows, columns) = self._table.files[0], self._shape
         if not (kind in ("zarr", "netcdf") and isinstance(file, GridFile) and len(self._table.files) == 1):
@@ -82,7 +82,7 @@ class _Prediction:
                 f"A map of {rows:,} cells takes {size_text(16 * rows * columns)} while it is written, which the "
                 "memory limit does not leave. Raise it, or write Parquet."
             )
-        return Grid(file.sizes, file.coordinates())
+        return OutputGrid(file.sizes, file.coordinates())
 
     def _columns(self, values: Array) -> dict[str, Array]:
         return prediction_columns(self._predictor, self._targets, values, self._margin, self._noise)

@@ -27,7 +27,7 @@ from krr_dask._tables.cells import note
 
 
 @dataclass(frozen=True)
-class Scores:
+class HeldOutScores:
     """The model's and the baselines' scores, all from one set of rows. They are empty if no row has weight."""
 
     test: dict[str, Any] = field(default_factory=dict)
@@ -101,12 +101,12 @@ class Evaluation:
             if not rows.repeated.all():
                 yield rows.take(~rows.repeated)
 
-    def _scores(self, stream: Callable[[], Iterator[Scored]], sample: Scored) -> Scores:
+    def _scores(self, stream: Callable[[], Iterator[Scored]], sample: Scored) -> HeldOutScores:
         if len(sample) == 0:
-            return Scores()
+            return HeldOutScores()
         test = model_metrics(self._model, stream(), sample, self._targets)
         baselines = baseline_scores(self._model, self.baselines, stream(), sample)
-        return Scores(test, baselines, compare(self._model, self.baselines, sample, test, baselines))
+        return HeldOutScores(test, baselines, compare(self._model, self.baselines, sample, test, baselines))
 
     def _new_row_scores(self) -> NewRows | None:
         """Score the rows that repeat no training row, if they are some but not all."""

@@ -15,7 +15,7 @@ from krr_dask._jobs.report.document import document, facts, name_text, notes, ta
 from krr_dask._jobs.report.explanation import Explanation
 from krr_dask._jobs.report.maps import Maps
 from krr_dask._jobs.report.metrics import Scored
-from krr_dask._jobs.report.summary import NewRows, Summary
+from krr_dask._jobs.report.summary import JobSummary, NewRows
 from krr_dask._jobs.report.tested import classification_figures, regression_figures
 from krr_dask._jobs.report.verdicts import tie_remark
 from krr_dask._model.model import Model
@@ -70,7 +70,7 @@ def _learned(kernel: Any) -> str:
     return "learned: " + " + ".join(f"{share:.2f} {name} {nu}".strip() for share, name, nu in names)
 
 
-def _fit(job: Job, model: Model, metrics: Summary) -> Iterator[str]:
+def _fit(job: Job, model: Model, metrics: JobSummary) -> Iterator[str]:
     settings, plan, measure = (
         model.settings,
         metrics.plan,
@@ -117,13 +117,13 @@ def _fit(job: Job, model: Model, metrics: Summary) -> Iterator[str]:
     )
 
 
-def _beside_baselines(title: str, scored: Summary | NewRows, names: list[str]) -> str:
+def _beside_baselines(title: str, scored: JobSummary | NewRows, names: list[str]) -> str:
     models: dict[str, Any] = {"this model": scored.scores, **scored.baselines}
     rows = ([model, *(scores.get(name, "") for name in names)] for model, scores in models.items())
     return table(title, ["", *map(name_text, names)], rows)
 
 
-def _comparisons(metrics: Summary) -> Iterator[str]:
+def _comparisons(metrics: JobSummary) -> Iterator[str]:
     if metrics.baselines:
         title = "Beside simpler models, on the same test rows"
         if metrics.baseline_rows is not None and metrics.baseline_rows < metrics.n_train:
@@ -135,7 +135,7 @@ def _comparisons(metrics: Summary) -> Iterator[str]:
         yield _beside_baselines(title, metrics.new_rows, list(metrics.new_rows.scores))
 
 
-def _scores(metrics: Summary) -> str:
+def _scores(metrics: JobSummary) -> str:
     if not metrics.test:
         return "<p>This job has no test rows. Set data.test_fraction or data.test to measure its error.</p>"
     cards = {name_text(name): value for name, value in metrics.scores.items()}
@@ -158,7 +158,7 @@ def render_report(
     job: Job,
     model: Model,
     dataset: Dataset,
-    metrics: Summary,
+    metrics: JobSummary,
     sample: Scored | None,
     maps: Maps | None,
     explanation: Explanation,

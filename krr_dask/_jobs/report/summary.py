@@ -47,7 +47,7 @@ class NewRows(JsonRecord):
         return {name: value for name, value in self.test.items() if value is not None}
 
 
-class Summary(FitSummary):
+class JobSummary(FitSummary):
     format: int
     version: str
     #: Digests of the data and of the settings.
@@ -89,7 +89,7 @@ class Summary(FitSummary):
         return {name: value for name, value in self.test.items() if isinstance(value, float)}
 
 
-def write_summary(file: Location, summary: Summary) -> None:
+def write_summary(file: Location, summary: JobSummary) -> None:
     # json.dumps would hold each cell of a confusion matrix as a string of its own.
     with io.TextIOWrapper(buffer := io.BytesIO(), "utf-8", newline="") as text:
         json.dump(summary.to_json(), text, indent=2, ensure_ascii=False)
@@ -97,9 +97,9 @@ def write_summary(file: Location, summary: Summary) -> None:
         file.write(buffer.getvalue(), durable=True)
 
 
-def read_summary(file: Location) -> Summary:
+def read_summary(file: Location) -> JobSummary:
     """Raises ``ValueError`` if the file is damaged."""
     stored = json.loads(file.read())
     if isinstance(stored, dict) and isinstance(stored.get("format"), int) and stored["format"] > FORMAT:
         raise InputError(f"{file} has format {stored['format']}, from a later release. Upgrade krr_dask.")
-    return Summary.model_validate(stored)
+    return JobSummary.model_validate(stored)

@@ -15,9 +15,9 @@ from krr_dask._jobs.cluster import local_size
 from krr_dask._jobs.config.job import Job
 from krr_dask._jobs.ingest.blocks import block_rows
 from krr_dask._jobs.ingest.parsing import Counts, parse
+from krr_dask._jobs.ingest.read_in_place import held_bytes, stays_in_place
 from krr_dask._jobs.ingest.sections import is_large
 from krr_dask._jobs.ingest.source import Source
-from krr_dask._jobs.ingest.staying import held_bytes, stays_in_place
 from krr_dask._runtime.budget import PROCESS_BYTES, default_memory, parse_memory
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.opening import open_context

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from krr_dask._jobs.ingest.sample import Sample
+from krr_dask._jobs.ingest.sample import TableSample
 from krr_dask._tables.cells import CellReader
 from krr_dask._tables.coding import Column
 from krr_dask._tables.file import Batch
@@ -53,7 +53,9 @@ def is_identifier(reader: CellReader, batch: Batch, column: Column) -> bool:
     return len(labels) >= _LEAST_ROWS and 2 * len(pc.unique(labels)) > len(labels)
 
 
-def remarks(reader: CellReader, sample: Sample, column: Column, named: bool, index: bool) -> tuple[bool, str | None]:
+def diagnose_column(
+    reader: CellReader, sample: TableSample, column: Column, named: bool, index: bool
+) -> tuple[bool, str | None]:
     """Whether to use a feature, and what to tell the user. A column that the job has ``named`` is always used."""
     name, batch = column.name, sample.of(column.name)
     if not named and counts_rows(sample.first, column):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from krr_dask._jobs.ingest.blocks import Levels
-from krr_dask._jobs.ingest.in_place import Place
+from krr_dask._jobs.ingest.in_place_blocks import Place
 from krr_dask._jobs.ingest.layout import Layout
 from krr_dask._jobs.ingest.parsing import Counts, add_levels
 from krr_dask._jobs.ingest.section_task import Findings
@@ -27,7 +27,7 @@ class Entry(NamedTuple):
 
 
 @dataclass
-class Ledger:
+class ParseCheckpoint:
     layout: Layout
     levels: Levels
     known: Known
@@ -40,7 +40,7 @@ class Ledger:
     lines: list[str] = field(default_factory=list)
 
     @classmethod
-    def from_state(cls, state: State) -> "Ledger":
+    def from_state(cls, state: State) -> "ParseCheckpoint":
         data = json.loads(state["state"])
         layout, counts = Layout.from_json(data["layout"]), Counts.from_json(data["counts"])
         rest = data["in_place"], data["rows"], data["outline"], counts, state["sections"].decode().splitlines()
