@@ -30,9 +30,9 @@ from krr_dask._runtime.opening import open_context
 from krr_dask._runtime.progress import shown
 from krr_dask._settings import Settings
 from krr_dask._specs import describe
-from krr_dask._training import head_starts
+from krr_dask._training import factor_cache
+from krr_dask._training.added_rows import on_growable_route
 from krr_dask._training.fit import fit
-from krr_dask._training.growing import on_growable_route
 from krr_dask._training.problem import Data
 from krr_dask._types import Array
 from krr_dask.kernels._base import Builtin
@@ -110,7 +110,7 @@ class KernelEstimator(BaseEstimator):
             inputs.require_targets(self, y)
             features = self._features(given["X"])
             if "_model" in before:
-                head_starts.taken(self._model)
+                factor_cache.pop(self._model)
             with working(settings) as context:
                 given = self._aligned(context, features.X, given, features.convert)
                 classes, y = self._targets(given["y"])

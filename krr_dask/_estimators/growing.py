@@ -12,8 +12,8 @@ from krr_dask._estimators.base import KernelEstimator, working
 from krr_dask._formats.identity import counted
 from krr_dask._model.model import Model
 from krr_dask._settings import OPERATIONAL, Settings
-from krr_dask._training.growing import grown, require_growable
-from krr_dask._training.outgrown import warn_of_few_centers, warn_of_rows_beyond_warps
+from krr_dask._training.added_rows import grown, require_growable
+from krr_dask._training.added_rows_warnings import warn_of_few_centers, warn_of_rows_beyond_warps
 from krr_dask.errors import SettingWarning
 
 #: Parameters whose later changes draw no warning. Most take effect; ``cv`` may be a generator, which cannot be kept.

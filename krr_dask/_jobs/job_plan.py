@@ -25,7 +25,7 @@ from krr_dask._solvers.choice import METHODS
 from krr_dask._solvers.method import Plan
 from krr_dask._tables.coding import Coding
 from krr_dask._tables.deriving import with_levels
-from krr_dask._training.planning import plan_fit
+from krr_dask._training.fit_plan import plan_fit
 from krr_dask._training.problem import Data
 from krr_dask._tuning import folds
 from krr_dask._tuning.planning import plan_tuning

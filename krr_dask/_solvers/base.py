@@ -40,7 +40,7 @@ class Solution(Record):
 
 
 @dataclass(frozen=True)
-class Ridge:
+class RidgeProblem:
     """Minimise ``sum(w (y - f)^2 - 2 linear f) + alpha |f|^2`` over the given view of the solver's rows."""
 
     rows: Rows
@@ -55,7 +55,7 @@ class Ridge:
     #: For a rough step that its caller corrects: stop at this unnormalised duality gap, and not at ``tol``.
     gap: float | None = None
 
-    def replace(self, **changes: Any) -> "Ridge":
+    def replace(self, **changes: Any) -> "RidgeProblem":
         return dataclasses.replace(self, **changes)
 
 
@@ -79,7 +79,7 @@ class Solver(ABC):
     #: Set if its plan found the data unsuited, and took this route in place of its own.
     route: str | None = None
     #: What its last solve leaves for a fit with more rows, with ``nbytes``; at first, what an earlier fit left.
-    head_start: Any = None
+    cached_factor: Any = None
     #: Whether anyone will ask for that.
     grows = False
 
@@ -89,17 +89,19 @@ class Solver(ABC):
         return {}
 
     @abstractmethod
-    def solve(self, context: Context, problem: Ridge) -> Solution: ...
+    def solve(self, context: Context, problem: RidgeProblem) -> Solution: ...
 
-    def solved(self, context: Context, name: str, problem: Ridge) -> Solution:
+    def solved(self, context: Context, name: str, problem: RidgeProblem) -> Solution:
         """``solve``, or its answer from a checkpoint."""
         return once(context, name, Solution, lambda inner: self.solve(inner, problem))
 
-    def solve_last(self, context: Context, name: str, problem: Ridge) -> Solution:
+    def solve_last(self, context: Context, name: str, problem: RidgeProblem) -> Solution:
         """The solve that ``export`` follows."""
         return self.solved(context, name, problem)
 
-    def solve_fold(self, context: Context, number: int, problem: Ridge, parts: Sequence[Step] | None) -> Solution:
+    def solve_fold(
+        self, context: Context, number: int, problem: RidgeProblem, parts: Sequence[Step] | None
+    ) -> Solution:
         """Solve without one fold. ``parts``, if given, divide all the rows, and this fold leaves out its own."""
         return self.solved(context, f"fold{number}", problem)
 

@@ -10,15 +10,15 @@ from krr_dask._data.sizes import size_text
 from krr_dask._plan.memory import TooSmallError
 from krr_dask._plan.shape import Request
 from krr_dask._runtime.budget import Budget
-from krr_dask._solvers.exact.conjugate_plan import Conjugate
-from krr_dask._solvers.exact.dense import Dense
+from krr_dask._solvers.exact.conjugate_plan import ConjugateMethod
+from krr_dask._solvers.exact.dense import DenseMethod
 from krr_dask._solvers.features.fourier import RandomFeatures
 from krr_dask._solvers.features.nystrom import Nystrom
 from krr_dask._solvers.features.primal import Primal
 from krr_dask._solvers.method import Method, Plan
 from krr_dask.errors import BudgetError, InputError
 
-_DENSE, _CG, _PRIMAL, _NYSTROM = Dense(), Conjugate(), Primal(), Nystrom()
+_DENSE, _CG, _PRIMAL, _NYSTROM = DenseMethod(), ConjugateMethod(), Primal(), Nystrom()
 #: Every solver, by the value of the ``solver`` setting that asks for it.
 METHODS: dict[str, Method] = {own.name: own for own in (_DENSE, _CG, _PRIMAL, _NYSTROM, RandomFeatures())}
 DENSE_ROWS = 3000

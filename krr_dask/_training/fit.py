@@ -10,11 +10,11 @@ from krr_dask._runtime.context import Context
 from krr_dask._settings import Settings
 from krr_dask._solvers.base import Exported, Solution, Solver
 from krr_dask._solvers.method import Plan
-from krr_dask._training import head_starts
+from krr_dask._training import factor_cache
+from krr_dask._training.diagnostics import report, warn_of_unsuited_width
+from krr_dask._training.fit_plan import plan_fit
 from krr_dask._training.newton.path import newton_path
-from krr_dask._training.planning import plan_fit
 from krr_dask._training.problem import Data, Problem, prepared
-from krr_dask._training.remarks import report, warn_of_unsuited_width
 from krr_dask._types import Array
 from krr_dask.errors import InputError
 
@@ -58,8 +58,8 @@ def finish(context: Context, problem: Problem, solver: Solver, alphas: Array, st
     if "target_sums" in exported.arrays:
         exported.arrays["active_rows"] = np.array([problem.survey.active])
     model = model_of(context, problem, solution, exported, alphas, **known)
-    if solver.head_start is not None:
-        head_starts.keep(model, solver.head_start, context.budget)
+    if solver.cached_factor is not None:
+        factor_cache.put(model, solver.cached_factor, context.budget)
     return model
 
 

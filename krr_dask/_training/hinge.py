@@ -26,7 +26,7 @@ _PATIENCE = 6
 
 
 @dataclass(frozen=True)
-class _Iterate(Record):
+class _SMOIterate(Record):
     coefficients: Array = stored("coefficients")
     image: Array = stored("image")
     #: The last round's rows, and the relative gap before each round.
@@ -82,7 +82,7 @@ class _Dual:
         self._y, self._w = labels.y[:, 0], labels.w
         self._low, self._high = (bound(self._y * self._w / (2 * alpha), 0) for bound in (np.minimum, np.maximum))
 
-    def standing(self, now: _Iterate) -> tuple[float, float, float]:
+    def standing(self, now: _SMOIterate) -> tuple[float, float, float]:
         """The best intercept, the duality gap, and the objective."""
         c, pull, intercept = now.coefficients, self._y - now.image, 0.0
         if self._paired:  # where the positive rows' weight above equals the negative rows' weight below
@@ -97,7 +97,7 @@ class _Dual:
         loss = self._w @ np.maximum(self._y * (pull - intercept), 0)
         return intercept, max(loss - 2 * self._alpha * c @ (pull - intercept), 0), loss + self._alpha * c @ now.image
 
-    def _chosen(self, now: _Iterate) -> Array:
+    def _chosen(self, now: _SMOIterate) -> Array:
         """The worst violators on each side, beside those of the last round that are off their bounds."""
         c, pull, last = now.coefficients, self._y - now.image, now.chosen
         stay = last[(c[last] > self._low[last]) & (c[last] < self._high[last])]
@@ -109,7 +109,7 @@ class _Dual:
             sides.append(own[np.argpartition(sign * pull[own], each)[:each]] if len(own) > each else own)
         return np.unique(np.concatenate(sides))
 
-    def round(self, now: _Iterate) -> _Iterate:
+    def round(self, now: _SMOIterate) -> _SMOIterate:
         index, operator = self._chosen(now), self._solver.operator
         points, c = operator.rows.take(index), now.coefficients.copy()
         matrix, own, pull = operator.kernel.tile(points, points).matrix(), c[index], (self._y - now.image)[index]
@@ -120,11 +120,11 @@ class _Dual:
         return now.replace(coefficients=c, image=image, chosen=index)
 
 
-def decomposed(context: Context, solver: Solver, labels: Block, settings: Settings, alpha: float) -> Solution:
+def solve_smo(context: Context, solver: Solver, labels: Block, settings: Settings, alpha: float) -> Solution:
     """Perhaps short of ``tol``. Its gap is always that of a fresh product."""
     assert isinstance(solver, ExactSolver)
     dual, zeros = _Dual(solver, labels, settings, alpha), np.zeros(solver.size)
-    now = resumed(context, "hinge", _Iterate) or _Iterate(zeros, zeros, np.zeros(0, np.intp), np.zeros(0))
+    now = resumed(context, "hinge", _SMOIterate) or _SMOIterate(zeros, zeros, np.zeros(0, np.intp), np.zeros(0))
     patience, fresh = 30 + _PATIENCE * solver.size // _SET_ROWS, False
     with context.progress.stage("dual steps"):
         context.progress.resumed(len(now.history), "iteration")

@@ -21,11 +21,11 @@ from krr_dask._runtime.context import Context, digest
 from krr_dask._runtime.runner import Runner
 from krr_dask._runtime.stages import once
 from krr_dask._settings import Settings
-from krr_dask._solvers.base import DEFAULT_STEPS, Ridge, Solver
+from krr_dask._solvers.base import DEFAULT_STEPS, RidgeProblem, Solver
 from krr_dask._solvers.method import Plan, Training
 from krr_dask._training.classes import as_signs, output_count
+from krr_dask._training.diagnostics import announce
 from krr_dask._training.longitudes import occupied_arc
-from krr_dask._training.remarks import announce
 from krr_dask._training.survey import Survey, survey
 from krr_dask._types import Array
 from krr_dask.kernels._bound import BoundKernel, Space
@@ -108,8 +108,8 @@ class Problem:
     def solver(self, context: Context) -> Solver:
         return self.plan.prepare(context, self.training)
 
-    def ridge(self, rows: Rows, alphas: Array) -> Ridge:
-        return Ridge(rows, alphas, self.settings.tol, self.settings.max_iter or DEFAULT_STEPS)
+    def ridge(self, rows: Rows, alphas: Array) -> RidgeProblem:
+        return RidgeProblem(rows, alphas, self.settings.tol, self.settings.max_iter or DEFAULT_STEPS)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from krr_dask._plan.shape import Work
 from krr_dask._runtime.context import Context
 from krr_dask._settings import Search, Settings
 from krr_dask._solvers.method import Plan
-from krr_dask._training.planning import plan_fit, shape_of
+from krr_dask._training.fit_plan import plan_fit, shape_of
 from krr_dask._training.problem import Data
 from krr_dask._tuning import banded, vecchia_likelihood
 from krr_dask._tuning.folds import Scheme

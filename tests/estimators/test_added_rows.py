@@ -12,7 +12,7 @@ from scipy import sparse
 from krr_dask import KernelRidge, KernelRidgeCV, load_model
 from krr_dask._solvers.exact.dense import DenseSolver
 from krr_dask._solvers.preconditioners.low_rank import LowRank
-from krr_dask._training import head_starts
+from krr_dask._training import factor_cache
 from krr_dask.errors import InputError
 from tests.reference import rbf, ridge, smooth_data
 
@@ -52,16 +52,16 @@ def test_the_factorisation_is_extended_and_goes_with_the_model(solver, owner, wo
     monkeypatch.setattr(owner, work, None)
     c, b = ridge(K := rbf(X, X, 0.05), Y[:, 1], 0.1, W, intercept=True)
     np.testing.assert_allclose(added(added(model, 600, 620), 620, 640).predict(X)[:, 1], K @ c + b, atol=1e-6)
-    assert model.n_iter_ < 10 and (key := id(model._model.coefficients)) in head_starts._kept
+    assert model.n_iter_ < 10 and (key := id(model._model.coefficients)) in factor_cache._kept
     del model
     gc.collect()
-    assert key not in head_starts._kept
+    assert key not in factor_cache._kept
 
 
 def test_kept_factors_stay_under_their_cap(monkeypatch):
-    monkeypatch.setattr(head_starts, "_MOST_BYTES", 2.5 * 8 * 100**2)
+    monkeypatch.setattr(factor_cache, "_MOST_BYTES", 2.5 * 8 * 100**2)
     models = [KernelRidge(**RBF).fit(X[:100], Y[:100]) for _ in range(4)]
-    assert [id(own._model.coefficients) in head_starts._kept for own in models] == [False, False, True, True]
+    assert [id(own._model.coefficients) in factor_cache._kept for own in models] == [False, False, True, True]
 
 
 def test_the_scaling_and_the_tuned_penalty_are_kept():

@@ -63,7 +63,7 @@ def test_a_new_fit_applies_the_change():
 def test_rows_can_be_added_where_auto_approximates(estimator, monkeypatch):
     monkeypatch.setattr("krr_dask._solvers.choice._EXACT_WORK", 1e5)
     # At full size, the routes that keep no sums are the quicker ones.
-    monkeypatch.setattr("krr_dask._solvers.features.planning.best_first", lambda plans: plans[::-1])
+    monkeypatch.setattr("krr_dask._solvers.features.routes.best_first", lambda plans: plans[::-1])
     monkeypatch.setattr("krr_dask._solvers.features.nystrom.best_first", list)
     model = estimator(kernel="rbf", gamma=0.1, n_components=30, random_state=0)
     with pytest.warns(ApproximationWarning, match="Nyström approximation"):

@@ -21,7 +21,7 @@ from krr_dask._runtime import passes
 from krr_dask._runtime.journal import Journal
 from krr_dask._solvers.features import iterative, pivots
 from krr_dask._solvers.preconditioners import low_rank, panels
-from krr_dask._training import planning
+from krr_dask._training import fit_plan
 from krr_dask.errors import InputError, StorageError
 from tests.conftest import free_port, houses, listening, wait_until
 from tests.reference import smooth_data
@@ -175,7 +175,7 @@ def test_a_fit_goes_on_by_the_route_that_it_began_on(tmp_path, recorder, monkeyp
     recorder.stop_at("summary", 2)
     with pytest.raises(KeyboardInterrupt):
         model.fit(X, Y)
-    monkeypatch.setattr(planning, "choose", lambda request, choose=planning.choose: choose(request)[::-1])
+    monkeypatch.setattr(fit_plan, "choose", lambda request, choose=fit_plan.choose: choose(request)[::-1])
     facts = model.fit(X, Y)._model.facts
     assert (facts.route, facts.resumed_from) == ("gram", 2)
     assert model.fit(X, Y)._model.facts.route == "cg"

@@ -14,7 +14,7 @@ from krr_dask._runtime.budget import Budget
 from krr_dask._settings import Settings
 from krr_dask._solvers.choice import choose
 from krr_dask._solvers.features import sampled
-from krr_dask._training.planning import shape_of
+from krr_dask._training.fit_plan import shape_of
 from krr_dask._training.problem import Data
 from krr_dask.errors import InputError
 from tests.reference import smooth_data

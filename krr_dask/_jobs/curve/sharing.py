@@ -11,15 +11,15 @@ from krr_dask._linalg.factor import EPSILON, cholesky_in_place
 from krr_dask._plan.shape import Work
 from krr_dask._runtime.context import Context
 from krr_dask._settings import Settings
-from krr_dask._solvers.base import Ridge, Solution, Solver
+from krr_dask._solvers.base import RidgeProblem, Solution, Solver
 from krr_dask._solvers.exact.dense import DensePlan, DenseSolver
 from krr_dask._solvers.exact.dual import Dual, DualAnswer
 from krr_dask._solvers.features.one_pass import GramSolver, OnePassSolver
-from krr_dask._solvers.features.planning import FeaturePlan
 from krr_dask._solvers.features.qr import QRSolver
+from krr_dask._solvers.features.routes import FeaturePlan
 from krr_dask._solvers.method import Plan, Training
 from krr_dask._tiles.base import spans
-from krr_dask._training.planning import plan_fit
+from krr_dask._training.fit_plan import plan_fit
 from krr_dask._training.problem import Data
 from krr_dask._types import Array, State
 from krr_dask.errors import BudgetError
@@ -71,7 +71,7 @@ class LeadingBlocks(DenseSolver):
         np.fill_diagonal(factor, pivots)
         return product[: len(u)]
 
-    def _solve(self, context: Context, dual: Dual, problem: Ridge) -> DualAnswer:
+    def _solve(self, context: Context, dual: Dual, problem: RidgeProblem) -> DualAnswer:
         if self._factor is None and self._definite:
             self._factorise(context, dual.shifts[0])
         if self._factor is None:  # the smaller sets may still be definite
@@ -96,7 +96,7 @@ class _LeadingBlocksPlan(DensePlan):
 class RunningSums(OnePassSolver):
     """Each row goes into the summary once, with the first set that holds it."""
 
-    def solve_first(self, outer: Context, context: Context, size: int, problem: Ridge) -> Solution:
+    def solve_first(self, outer: Context, context: Context, size: int, problem: RidgeProblem) -> Solution:
         """The summary is checkpointed in ``outer``, since it outlives one set."""
         sums: State = dict(outer.load("sums") or {"rows": 0})
         if (done := sums.pop("rows")) > size:

@@ -10,11 +10,11 @@ from krr_dask._operators.base import EXACT, ROUGH, Allowance, Operator
 from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.stages import once, resumed
-from krr_dask._solvers.base import Ridge, Solution, iterate
+from krr_dask._solvers.base import RidgeProblem, Solution, iterate
 from krr_dask._solvers.exact.dual import Dual, DualAnswer, ExactPlan, ExactSolver
 from krr_dask._solvers.method import Training
-from krr_dask._solvers.preconditioners.base import Inverse, Preconditioner, Target
-from krr_dask._solvers.preconditioners.low_rank import Kept
+from krr_dask._solvers.preconditioners.base import Inverse, Preconditioner, ShiftedSystem
+from krr_dask._solvers.preconditioners.low_rank import ReusableFactor
 from krr_dask._types import Array
 
 #: Where sums are not direct: the error of a step's product over its norm, and that of a true residual over its goal.
@@ -115,7 +115,7 @@ class ConjugateSolver(ExactSolver):
         self._last_image = coefficients.copy(), image
         return image
 
-    def _first_state(self, system: _System, dual: Dual, problem: Ridge, fast: bool, noise: float) -> cg.CGState:
+    def _first_state(self, system: _System, dual: Dual, problem: RidgeProblem, fast: bool, noise: float) -> cg.CGState:
         u = dual.feasible(np.zeros(dual.right.shape) if dual.start is None else dual.start)
         residual, goal = system.residual(u, np.arange(len(dual.shifts))), system.goal
         if problem.gap is not None:
@@ -131,7 +131,7 @@ class ConjugateSolver(ExactSolver):
     def _inverse(self, context: Context, operator: Operator, dual: Dual, state: cg.CGState, top: float) -> Inverse:
         reduction = max(float(np.min(state.goal[state.open] / state.best_norm[state.open])), 1e-16)
         aim = once(context, "aim", _Aim, lambda _: _Aim(reduction, state.fast))
-        target = Target(
+        target = ShiftedSystem(
             kernel=operator.kernel,
             rows=operator.rows,
             scale=dual.scale,
@@ -141,17 +141,17 @@ class ConjugateSolver(ExactSolver):
             pass_seconds=operator.pass_seconds(ROUGH if aim.fast else EXACT, len(dual.shifts)),
             grows=self.grows,
         )
-        earlier, self.head_start = self.head_start, None
+        earlier, self.cached_factor = self.cached_factor, None
         with context.progress.stage("preconditioner"):
-            if isinstance(earlier, Kept) and operator.rows.count <= _STILL_SUITS * earlier.first_rows:
+            if isinstance(earlier, ReusableFactor) and operator.rows.count <= _STILL_SUITS * earlier.first_rows:
                 inverse: Inverse = earlier.grown(context, target).inverse(context)
             else:
                 del earlier
                 inverse = self._preconditioner.build(context, target)
-        self.head_start = getattr(inverse, "kept", None)
+        self.cached_factor = getattr(inverse, "kept", None)
         return inverse
 
-    def _solve(self, context: Context, dual: Dual, problem: Ridge) -> DualAnswer:
+    def _solve(self, context: Context, dual: Dual, problem: RidgeProblem) -> DualAnswer:
         if not dual.active.any():
             return DualAnswer(dual.right, dual.right, np.ones(len(dual.shifts), bool))
         operator = self.operator.restricted(dual.active)
@@ -172,7 +172,7 @@ class ConjugateSolver(ExactSolver):
         history = state.history * problem.tol * self._margin
         return DualAnswer(state.best, remainder, converged, state.steps, history, rank, doubt=system.doubt)
 
-    def solve_last(self, context: Context, name: str, problem: Ridge) -> Solution:
+    def solve_last(self, context: Context, name: str, problem: RidgeProblem) -> Solution:
         solution = super().solve_last(context, name, problem)
         if self.operator.summation != "direct" and self.operator.check is None:  # it came from a checkpoint
             self.image(solution.coefficients)

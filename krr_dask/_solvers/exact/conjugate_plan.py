@@ -91,7 +91,7 @@ def _seconds(request: Request, operator: OperatorPlan, preconditioner: Precondit
     return work.seconds(operator.setup_seconds / request.threads, solve)
 
 
-class Conjugate(Method):
+class ConjugateMethod(Method):
     name = "cg"
     model_kind = ModelKind.LARGE_DUAL
     takes = (*EXACT_SETTINGS, "preconditioner", "summation")

@@ -20,14 +20,14 @@ from krr_dask._operators import OPERATORS
 from krr_dask._plan.memory import Needs
 from krr_dask._plan.shape import Request
 from krr_dask._runtime.context import Context
-from krr_dask._solvers.base import Ridge, Solver
+from krr_dask._solvers.base import RidgeProblem, Solver
 from krr_dask._solvers.exact.dual import EXACT_SETTINGS, Dual, DualAnswer, ExactPlan, ExactSolver, task_bytes
 from krr_dask._solvers.method import Cost, Method, Plan, Training
 from krr_dask._types import Array
 from krr_dask.errors import BudgetError
 
 
-class Dense(Method):
+class DenseMethod(Method):
     name = "dense"
     model_kind = ModelKind.DUAL
     takes = EXACT_SETTINGS
@@ -144,7 +144,7 @@ class DenseSolver(ExactSolver):
 
     def _factorised(self, context: Context, dual: Dual, shift: float) -> Bordered | Array:
         """The system's factor, or if it has none, the matrix."""
-        earlier, self.head_start, threads = self.head_start, None, context.budget.threads
+        earlier, self.cached_factor, threads = self.cached_factor, None, context.budget.threads
         if isinstance(earlier, Bordered) and earlier.shift == shift and len(earlier) < len(dual.scale):
             border = self._border(context, dual, len(earlier))
             with context.progress.stage("factorisation"):
@@ -155,7 +155,7 @@ class DenseSolver(ExactSolver):
         with context.progress.stage("factorisation"):
             return Bordered(shift).extended(matrix, threads) or matrix
 
-    def _solve(self, context: Context, dual: Dual, problem: Ridge) -> DualAnswer:
+    def _solve(self, context: Context, dual: Dual, problem: RidgeProblem) -> DualAnswer:
         right, shifts, count, threads = dual.right, dual.shifts, len(dual.shifts), context.budget.threads
         distinct, position = np.unique(shifts, return_inverse=True)
         basis, rank, alone = dual.free.basis, dual.free.rank, len(distinct) == 1 and len(dual.scale) > 0
@@ -184,7 +184,7 @@ class DenseSolver(ExactSolver):
             own = position == number
             u[:, own] -= extra @ (np.linalg.pinv(basis.T @ extra) @ (basis.T @ u[:, own] - dual.total[:, own]))
         remainder = dual.right - (matrix.times(u) if isinstance(matrix, Bordered) else matrix @ u + dual.shifts * u)
-        self.head_start = matrix if self.grows and isinstance(matrix, Bordered) else None
+        self.cached_factor = matrix if self.grows and isinstance(matrix, Bordered) else None
         return DualAnswer(u, remainder, dual.norms(remainder) <= problem.tol * dual.reference)
 
     def leave_one_out(self, context: Context, alphas: Array) -> Array:

@@ -21,7 +21,7 @@ from krr_dask._operators.base import OperatorPlan
 from krr_dask._operators.rows import collect
 from krr_dask._plan.shape import Shape
 from krr_dask._runtime.context import Context
-from krr_dask._solvers.base import Exported, Ridge, Solution, Solver, per_column, relative
+from krr_dask._solvers.base import Exported, RidgeProblem, Solution, Solver, per_column, relative
 from krr_dask._solvers.method import Plan, Training
 from krr_dask._tiles.base import spans
 from krr_dask._types import Array, Matrix
@@ -127,9 +127,9 @@ class ExactSolver(Solver):
         return product(coefficients[: self.size]) + self._terms @ coefficients[self.size :]
 
     @abstractmethod
-    def _solve(self, context: Context, dual: Dual, problem: Ridge) -> DualAnswer: ...
+    def _solve(self, context: Context, dual: Dual, problem: RidgeProblem) -> DualAnswer: ...
 
-    def solve(self, context: Context, problem: Ridge) -> Solution:
+    def solve(self, context: Context, problem: RidgeProblem) -> Solution:
         labels, alphas = problem.rows.block(0), problem.alphas
         shifts, active, weight = alphas.ravel(), labels.w > 0, labels.w.sum()
         scale, y = np.sqrt(labels.w[active]), per_column(labels.y[active], alphas)

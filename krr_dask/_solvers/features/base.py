@@ -15,7 +15,7 @@ from krr_dask._model.basis import Basis, KernelBasis, MapBasis
 from krr_dask._model.posterior import MOST_COMPONENTS
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import persist, sum_blocks
-from krr_dask._solvers.base import Exported, Ridge, Solution, Solver
+from krr_dask._solvers.base import Exported, RidgeProblem, Solution, Solver
 from krr_dask._solvers.method import Training
 from krr_dask._tiles.base import spans
 from krr_dask._types import Array, State
@@ -55,7 +55,7 @@ class Whitening:
 
 
 @dataclass(frozen=True)
-class Features:
+class WhitenedFeatures:
     basis: Basis
     whitening: Whitening
     size: int
@@ -110,7 +110,7 @@ class FeatureSolver(Solver):
     #: And ``sum(w)`` followed by ``Phi' w``.
     _totals: Array
 
-    def __init__(self, context: Context, training: Training, features: Features, passes: Passes) -> None:
+    def __init__(self, context: Context, training: Training, features: WhitenedFeatures, passes: Passes) -> None:
         with context.progress.stage("reading"):
             self.rows = persist(context, training.rows) if passes.resident else training.rows
         self.features, self.size, self.passes, self.keeps_scores = features, features.size, passes, passes.resident
@@ -118,10 +118,10 @@ class FeatureSolver(Solver):
         self._row_seconds, self._threads = features.size * features.entry_seconds, context.budget.threads
 
     @abstractmethod
-    def _solve_rows(self, context: Context, problem: Ridge, pull: Array) -> Solution:
+    def _solve_rows(self, context: Context, problem: RidgeProblem, pull: Array) -> Solution:
         """Solve with ``-2 pull . coefficients`` added to the objective."""
 
-    def solve(self, context: Context, problem: Ridge) -> Solution:
+    def solve(self, context: Context, problem: RidgeProblem) -> Solution:
         if problem.start is None:
             return self._solve_rows(context, problem, np.zeros((self.size, problem.rows.targets)))
         # Solving for the change keeps the digits of a small one.
@@ -132,7 +132,7 @@ class FeatureSolver(Solver):
             intercept=problem.start_intercept + change.intercept,
         )
 
-    def solve_last(self, context: Context, name: str, problem: Ridge) -> Solution:
+    def solve_last(self, context: Context, name: str, problem: RidgeProblem) -> Solution:
         """Not from a checkpoint of the answer, since the model also needs what is gathered on the way."""
         return self.solve(context.within(name), problem)
 

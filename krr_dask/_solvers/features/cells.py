@@ -16,8 +16,8 @@ from krr_dask._linalg.triangle import Triangle
 from krr_dask._model.basis import KernelBasis
 from krr_dask._runtime.context import Context, digest
 from krr_dask._runtime.passes import sum_blocks
-from krr_dask._solvers.base import Ridge
-from krr_dask._solvers.features.iterative import ColdSolver, Inverse, System
+from krr_dask._solvers.base import RidgeProblem
+from krr_dask._solvers.features.iterative import ColdSolver, Inverse, NormalEquations
 from krr_dask._solvers.features.tiled_whitening import TiledWhitening
 from krr_dask._types import Array, Precision, State
 from krr_dask.errors import InputError
@@ -85,7 +85,7 @@ class CellSolver(ColdSolver):
         assert isinstance(self.features.whitening, TiledWhitening)
         return self.features.whitening
 
-    def _shifts(self, system: System, rows: int) -> Array:
+    def _shifts(self, system: NormalEquations, rows: int) -> Array:
         """The penalties, raised for what the cells miss: functions that are small at the centres but not between."""
         pivots, off_centre = self._whitening.pivots, max(0.0, 1 - self.size / max(rows, 1))
         missed = system.weight * pivots[-max(self.size // 10, 1) :].mean() / self.size
@@ -94,23 +94,25 @@ class CellSolver(ColdSolver):
 
     def _factor(self, context: Context, name: str, weights: Array, shift: float, room: float) -> tuple[Triangle, float]:
         """The factor of the matrix over its shift, which rises if rounding leaves none; and that shift."""
-        whitening, shelf, mean = self._whitening, self._whitening.shelf, np.zeros(self.size)
+        whitening, store, mean = self._whitening, self._whitening.store, np.zeros(self.size)
         if self.intercept and weights.any():
-            mean = whitening.factor.transposed_product(shelf.nearby, weights[:, None] / np.sqrt(weights.sum()))[:, 0]
+            mean = whitening.factor.transposed_product(store.nearby, weights[:, None] / np.sqrt(weights.sum()))[:, 0]
         coarse = weights @ whitening.variances < _FLOAT32_TRACE * shift and 1e-20 < whitening.variances.max() < 1e20
         for attempt in range(0 if coarse else 1, _ATTEMPTS):
             precision: Precision = np.float64 if attempt else np.float32
-            factor, raised = shelf.triangle(f"{name}-{attempt}", precision, room), shift * 100.0 ** max(attempt - 1, 0)
+            factor, raised = store.triangle(f"{name}-{attempt}", precision, room), shift * 100.0 ** max(attempt - 1, 0)
             roots = np.sqrt(weights / raised)
-            source = _CellGram(shelf.for_tasks(whitening.factor), roots, mean / np.sqrt(raised), precision)
+            source = _CellGram(store.for_tasks(whitening.factor), roots, mean / np.sqrt(raised), precision)
             try:
-                shelf.fill(context, factor, source)
+                store.fill(context, factor, source)
                 return factor, raised
             except np.linalg.LinAlgError:
                 factor.folder.remove()
         raise InputError("The fit overflowed. Scale the features, the targets and the weights to moderate sizes.")
 
-    def _preconditioner(self, context: Context, problem: Ridge, system: System, precision: Precision) -> Inverse:
+    def _preconditioner(
+        self, context: Context, problem: RidgeProblem, system: NormalEquations, precision: Precision
+    ) -> Inverse:
         whitening, features = self._whitening, self.features
         arguments = features.basis, whitening.variances, np.float32 if features.fast_in_float32 else np.float64
         seconds = self._row_seconds + costs.MOVED_ENTRY * self.size
@@ -118,14 +120,14 @@ class CellSolver(ColdSolver):
         shifts, own = self._shifts(system, cells["rows"]), whitening.factor.folder.name
         content = hashlib.sha256(cells["weights"].data).hexdigest()
         names = {shift: f"{own}-cells-{digest(content, shift)}" for shift in np.unique(shifts).tolist()}
-        whitening.shelf.remove_unless(lambda name: name == own or name.startswith(tuple(names.values())))
+        whitening.store.remove_unless(lambda name: name == own or name.startswith(tuple(names.values())))
         factors, room = {}, whitening.room
         for shift, name in names.items():
             factors[shift] = self._factor(context, name, cells["weights"], shift, room)
             room -= factors[shift][0].held_bytes
 
         def inverse(residuals: Array, columns: Array) -> Array:
-            out, stream = np.empty(residuals.shape), whitening.shelf.nearby
+            out, stream = np.empty(residuals.shape), whitening.store.nearby
             for shift in np.unique(shifts[columns]):
                 (factor, raised), chosen = factors[shift], shifts[columns] == shift
                 half = factor.solve(stream, residuals[:, chosen])

@@ -5,8 +5,8 @@ import numpy as np
 from krr_dask._model.basis import FourierBasis
 from krr_dask._plan.shape import Request
 from krr_dask._runtime.context import Context
-from krr_dask._solvers.features.base import Features, Whitening
-from krr_dask._solvers.features.planning import Approximation, Drawing, default_components
+from krr_dask._solvers.features.base import WhitenedFeatures, Whitening
+from krr_dask._solvers.features.routes import Approximation, Drawing, default_components
 from krr_dask._solvers.method import Training
 from krr_dask._tiles.distance import middle
 
@@ -35,7 +35,7 @@ class RandomFeatures(Approximation):
         basis = 8 * count * request.shape.features
         return Drawing(components=count, basis_bytes=basis, peak_bytes=3 * basis)
 
-    def features(self, context: Context, training: Training, count: int) -> Features:
+    def features(self, context: Context, training: Training, count: int) -> WhitenedFeatures:
         """Cosine and sine of each frequency, so that k(x, x) is exact."""
         traits, rows = training.kernel.traits, training.rows
         assert traits.spectrum is not None
@@ -48,4 +48,6 @@ class RandomFeatures(Approximation):
             phases = (phases + frequencies @ (origin - X[0]) % 1) % 1
         phases = np.repeat(phases, 2) + np.tile([0, 0.25], pairs)
         basis = FourierBasis(origin, np.repeat(frequencies, 2, axis=0)[:count], phases[:count])
-        return Features(basis, Whitening(np.sqrt(2 * traits.variance / count)), count, traits.entry_seconds, True)
+        return WhitenedFeatures(
+            basis, Whitening(np.sqrt(2 * traits.variance / count)), count, traits.entry_seconds, True
+        )

@@ -13,7 +13,7 @@ from krr_dask._model.basis import Basis
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import sum_blocks
 from krr_dask._runtime.stages import resumed
-from krr_dask._solvers.base import Ridge, Solution, iterate, over_penalty, per_column, relative
+from krr_dask._solvers.base import RidgeProblem, Solution, iterate, over_penalty, per_column, relative
 from krr_dask._solvers.features.base import FeatureSolver
 from krr_dask._types import Array, Precision, State
 
@@ -63,7 +63,7 @@ def _normal(
     return {"sum": products, "total": total}
 
 
-class System:
+class NormalEquations:
     """The normal equations of centred features. Means are subtracted row by row, so float32 cancels nothing.
 
     What rounding leaves of them is taken off the sums, so an error in the means counts only by its square.
@@ -71,7 +71,9 @@ class System:
 
     inverse: Inverse
 
-    def __init__(self, context: Context, solver: "IterativeSolver", problem: Ridge, sums: State, pull: Array) -> None:
+    def __init__(
+        self, context: Context, solver: "IterativeSolver", problem: RidgeProblem, sums: State, pull: Array
+    ) -> None:
         self._context, self._solver, self._rows = context, solver, problem.rows
         self.shifts, count, self.weight = problem.alphas.ravel(), problem.rows.targets, sums["totals"][0]
         products = solver.features.whitening.products(sums["products"])
@@ -139,7 +141,7 @@ class System:
 
 
 class IterativeSolver(FeatureSolver):
-    def _finish(self, problem: Ridge, system: System) -> None:
+    def _finish(self, problem: RidgeProblem, system: NormalEquations) -> None:
         """Keep what the posterior needs."""
 
     def _precision(self, weight: float, alpha: float) -> Precision:
@@ -150,7 +152,9 @@ class IterativeSolver(FeatureSolver):
         )
         return np.float32 if fine else np.float64
 
-    def _iterated(self, context: Context, problem: Ridge, system: System, state: cg.CGState) -> Solution:
+    def _iterated(
+        self, context: Context, problem: RidgeProblem, system: NormalEquations, state: cg.CGState
+    ) -> Solution:
         shifts, reference = system.shifts, np.linalg.norm(system.right, axis=0)
         state = iterate(context, system, state, problem.max_steps, problem.tol)
         del system.inverse  # its room goes to the posterior
@@ -171,16 +175,18 @@ class ColdSolver(IterativeSolver):
     """Starts from zero, after one pass for the right-hand sides."""
 
     @abstractmethod
-    def _preconditioner(self, context: Context, problem: Ridge, system: System, precision: Precision) -> Inverse: ...
+    def _preconditioner(
+        self, context: Context, problem: RidgeProblem, system: NormalEquations, precision: Precision
+    ) -> Inverse: ...
 
-    def _solve_rows(self, context: Context, problem: Ridge, pull: Array) -> Solution:
+    def _solve_rows(self, context: Context, problem: RidgeProblem, pull: Array) -> Solution:
         self._gram = None
         with context.progress.stage("preconditioner"):
             arguments = self.features.basis, self.size, self.offset
             sums = sum_blocks(
                 context, problem.rows, _first_pass, *arguments, row_seconds=self._row_seconds, checkpoint="sums"
             )
-            system = System(context, self, problem, sums, pull)
+            system = NormalEquations(context, self, problem, sums, pull)
             shifts = system.shifts
             precision = self._precision(system.weight, shifts.min())
             system.inverse = self._preconditioner(context, problem, system, precision)

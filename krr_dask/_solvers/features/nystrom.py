@@ -19,9 +19,9 @@ from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import sample
 from krr_dask._runtime.stages import once
 from krr_dask._settings import Settings
-from krr_dask._solvers.features.base import ZERO_KERNEL, Features, Whitening
+from krr_dask._solvers.features.base import ZERO_KERNEL, WhitenedFeatures, Whitening
 from krr_dask._solvers.features.pivots import whitener
-from krr_dask._solvers.features.planning import Approximation, Drawing, best_first, default_components
+from krr_dask._solvers.features.routes import Approximation, Drawing, best_first, default_components
 from krr_dask._solvers.features.tiled_plan import hardness, tiled_plan
 from krr_dask._solvers.method import Plan, Training
 from krr_dask._solvers.preconditioners.factor import PANEL_COLUMNS, LowRankFactor
@@ -138,7 +138,7 @@ class Nystrom(Approximation):
     def _drawn(self, context: Context, training: Training, count: int) -> Matrix:
         return once(context, "centers", _Centers, lambda inner: _Centers(self._centers(inner, training, count))).points
 
-    def features(self, context: Context, training: Training, count: int) -> Features:
+    def features(self, context: Context, training: Training, count: int) -> WhitenedFeatures:
         """A pivoted factor of the centres' kernel matrix whitens the features and drops duplicates, with no jitter."""
         kernel = training.kernel
         with context.progress.stage("centres"):
@@ -146,7 +146,7 @@ class Nystrom(Approximation):
             kept, lower, mean_square = whitener(context, training, centers)
         if len(kept) == 0:
             raise InputError(ZERO_KERNEL)
-        return Features(
+        return WhitenedFeatures(
             basis=KernelBasis(kernel, held(centers[kept])),
             whitening=Whitening(lower=lower),
             size=len(kept),

@@ -14,8 +14,8 @@ from krr_dask._linalg.factor import CHOLESKY_PENALTIES, EPSILON, add_gram, mirro
 from krr_dask._linalg.threads import blas_threads
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import reduce_blocks
-from krr_dask._solvers.base import Exported, Ridge, Solution, over_penalty, per_column, relative
-from krr_dask._solvers.features.base import Features, FeatureSolver, Whitening
+from krr_dask._solvers.base import Exported, RidgeProblem, Solution, over_penalty, per_column, relative
+from krr_dask._solvers.features.base import FeatureSolver, WhitenedFeatures, Whitening
 from krr_dask._tiles.base import spans
 from krr_dask._types import Array, State
 
@@ -24,7 +24,7 @@ PIECE_ROWS = 1024
 
 
 def weighted_pieces(
-    blocks: Iterable[Block], features: Features, offset: Array, linear: Array, step: int
+    blocks: Iterable[Block], features: WhitenedFeatures, offset: Array, linear: Array, step: int
 ) -> Iterator[Array]:
     """Pieces of ``sqrt(w) [1, Phi, y]``. On the way, ``[1, Phi]' linear`` is added to ``linear``."""
     size = features.size
@@ -44,7 +44,7 @@ def weighted_pieces(
             yield piece
 
 
-def _gram_summary(blocks: Iterable[Block], features: Features, offset: Array, targets: int) -> State:
+def _gram_summary(blocks: Iterable[Block], features: WhitenedFeatures, offset: Array, targets: int) -> State:
     order = 1 + features.size + targets
     gram, linear = np.zeros((order, order)), np.zeros((1 + features.size, targets))
     for piece in weighted_pieces(blocks, features, offset, linear, PIECE_ROWS):
@@ -67,9 +67,9 @@ class OnePassSolver(FeatureSolver):
         """May reuse the second's arrays."""
 
     @abstractmethod
-    def _solve(self, context: Context, summary: State, problem: Ridge) -> Solution: ...
+    def _solve(self, context: Context, summary: State, problem: RidgeProblem) -> Solution: ...
 
-    def _summary(self, context: Context, rows: Rows, name: str, problem: Ridge, share: float = 1) -> State:
+    def _summary(self, context: Context, rows: Rows, name: str, problem: RidgeProblem, share: float = 1) -> State:
         """Accurate enough for this problem. ``share`` is about how many of the rows have weight."""
         return self._plain_summary(context, rows, name, share)
 
@@ -97,7 +97,7 @@ class OnePassSolver(FeatureSolver):
         copies = ({name: np.copy(value) for name, value in part.items()} for part in parts)
         return functools.reduce(self._merged, copies)
 
-    def _solve_rows(self, context: Context, problem: Ridge, pull: Array) -> Solution:
+    def _solve_rows(self, context: Context, problem: RidgeProblem, pull: Array) -> Solution:
         if self._parts is not None and problem.rows is self.rows:
             summary, self._parts = self._combined(self._parts), None
         else:
@@ -137,7 +137,9 @@ class OnePassSolver(FeatureSolver):
             exported.arrays.update(self._left)
         return exported
 
-    def solve_fold(self, context: Context, number: int, problem: Ridge, parts: Sequence[Step] | None) -> Solution:
+    def solve_fold(
+        self, context: Context, number: int, problem: RidgeProblem, parts: Sequence[Step] | None
+    ) -> Solution:
         if parts is None:
             return super().solve_fold(context, number, problem, parts)
         if self._parts is None:
@@ -156,7 +158,7 @@ class OnePassSolver(FeatureSolver):
         right: Array,
         objective: Array,
         weight: float,
-        problem: Ridge,
+        problem: RidgeProblem,
         singular: bool,
     ) -> Solution:
         shifts = problem.alphas.ravel()
@@ -180,12 +182,12 @@ class GramSolver(OnePassSolver):
     _summarise = staticmethod(_gram_summary)
     _whitens_rows = False
 
-    def _summary(self, context: Context, rows: Rows, name: str, problem: Ridge, share: float = 1) -> State:
+    def _summary(self, context: Context, rows: Rows, name: str, problem: RidgeProblem, share: float = 1) -> State:
         """Newton's method corrects a rough step."""
         error = 10 * min(problem.tol, 1e-5) if problem.gap is None else 1e-4
         return self._summary_within(context, rows, name, share * problem.alphas.min() * error, share)
 
-    def roughly(self, context: Context, problem: Ridge, share: float) -> tuple[Solution, Array]:
+    def roughly(self, context: Context, problem: RidgeProblem, share: float) -> tuple[Solution, Array]:
         """A solution and its centred Gram matrix, both good enough to steer by. About ``share`` of the rows count."""
         summary = self._summary_within(context, problem.rows, "summary", 0.01 * problem.alphas.min(), share)
         solution, matrix = self._solve(context, summary, problem), summary["matrix"]
@@ -242,7 +244,7 @@ class GramSolver(OnePassSolver):
         sums = {name: np.add(second[name], first[name], out=second[name]) for name in ("matrix", "linear")}
         return sums | {"rounding": first.get("rounding", 0.0) + second.get("rounding", 0.0)}
 
-    def _solve(self, context: Context, summary: State, problem: Ridge) -> Solution:
+    def _solve(self, context: Context, summary: State, problem: RidgeProblem) -> Solution:
         alphas = problem.alphas
         matrix, linear, inner, shifts = summary["matrix"], summary["linear"], slice(1, 1 + self.size), alphas.ravel()
         self._gram = None

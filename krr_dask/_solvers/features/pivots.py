@@ -33,7 +33,7 @@ _FAR_CENTRE = 1e4
 
 
 @dataclass(frozen=True)
-class _Order(Record):
+class _PivotOrder(Record):
     kept: Array = stored("kept")
 
 
@@ -118,7 +118,7 @@ def whitener(context: Context, training: Training, centers: Matrix) -> tuple[Arr
     """The centres that are independent, the triangle that whitens them, and the mean squared kernel value."""
     width, threads = [training.settings.gamma, training.settings.length_scale], context.budget.threads
     name = f"order-{digest(width)}"
-    saved = resumed(context, name, _Order)
+    saved = resumed(context, name, _PivotOrder)
     earlier = _recovered(context, training, centers) if saved is None else saved.kept
     matrix = _matrix(training, centers)
     mean_square = float(np.vdot(matrix, matrix) / matrix.size)
@@ -131,5 +131,5 @@ def whitener(context: Context, training: Training, centers: Matrix) -> tuple[Arr
     if not agrees and forget_whitened(context):
         _log.info("Some unfinished work was for another order of the centres, and is done again.")
     if saved is None or not agrees:
-        context.record(name, _Order(kept).to_state())
+        context.record(name, _PivotOrder(kept).to_state())
     return kept, lower, mean_square

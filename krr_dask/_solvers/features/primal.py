@@ -5,10 +5,10 @@ from krr_dask._model.basis import MapBasis
 from krr_dask._plan.memory import Needs
 from krr_dask._plan.shape import Request
 from krr_dask._runtime.context import Context
-from krr_dask._solvers.features.base import Features, Whitening
+from krr_dask._solvers.features.base import WhitenedFeatures, Whitening
 from krr_dask._solvers.features.one_pass import PIECE_ROWS
-from krr_dask._solvers.features.planning import FeatureMethod, FeaturePlan, one_pass
 from krr_dask._solvers.features.qr import QRSolver
+from krr_dask._solvers.features.routes import FeatureMethod, FeaturePlan, one_pass
 from krr_dask._solvers.method import Plan, Training
 
 
@@ -21,8 +21,8 @@ class Primal(FeatureMethod):
             return f"The primal solver needs the linear kernel or a FeatureMap, not {kernel!r}. Use solver='exact'."
         return None
 
-    def features(self, context: Context, training: Training, count: int) -> Features:
-        return Features(MapBasis(training.kernel), Whitening(), count, 2 * costs.MOVED_ENTRY)
+    def features(self, context: Context, training: Training, count: int) -> WhitenedFeatures:
+        return WhitenedFeatures(MapBasis(training.kernel), Whitening(), count, 2 * costs.MOVED_ENTRY)
 
     def plans(self, request: Request) -> list[Plan]:
         shape, m = request.shape, request.shape.map_width or 0

@@ -12,8 +12,8 @@ from krr_dask._data.rows import Block
 from krr_dask._linalg.factor import EPSILON, SAFE_ORDER, eigen
 from krr_dask._linalg.threads import blas_threads
 from krr_dask._runtime.context import Context
-from krr_dask._solvers.base import Ridge, Solution, per_column
-from krr_dask._solvers.features.base import Features
+from krr_dask._solvers.base import RidgeProblem, Solution, per_column
+from krr_dask._solvers.features.base import WhitenedFeatures
 from krr_dask._solvers.features.one_pass import PIECE_ROWS, OnePassSolver, weighted_pieces
 from krr_dask._types import Array, State
 
@@ -54,7 +54,7 @@ def _square(triangle: Array) -> Array:
     return np.pad(triangle, [(0, triangle.shape[1] - len(triangle)), (0, 0)])
 
 
-def _qr_summary(blocks: Iterable[Block], features: Features, offset: Array, targets: int) -> State:
+def _qr_summary(blocks: Iterable[Block], features: WhitenedFeatures, offset: Array, targets: int) -> State:
     order = 1 + features.size + targets
     waiting, linear = [np.zeros((0, order))], np.zeros((1 + features.size, targets))
     for piece in weighted_pieces(blocks, features, offset, linear, max(4 * PIECE_ROWS, 2 * order)):
@@ -124,7 +124,7 @@ class QRSolver(OnePassSolver):
             matrix = _triangle(first["matrix"], second["matrix"], targets=first["linear"].shape[1])
         return {"matrix": _square(matrix), "linear": first["linear"] + second["linear"]}
 
-    def _solve(self, context: Context, summary: State, problem: Ridge) -> Solution:
+    def _solve(self, context: Context, summary: State, problem: RidgeProblem) -> Solution:
         matrix, linear, size, alphas = summary["matrix"], summary["linear"], self.size, problem.alphas
         weight, raw = matrix[0, 0] ** 2, matrix[: 1 + size, 1 : 1 + size]
         self._gram, self._totals = raw.T @ raw, matrix[0, 0] * matrix[0, : 1 + size]

@@ -19,9 +19,9 @@ from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import sum_blocks
 from krr_dask._runtime.stages import once, resumed
-from krr_dask._solvers.base import Ridge, Solution
-from krr_dask._solvers.features.base import Features, Passes
-from krr_dask._solvers.features.iterative import IterativeSolver, System
+from krr_dask._solvers.base import RidgeProblem, Solution
+from krr_dask._solvers.features.base import Passes, WhitenedFeatures
+from krr_dask._solvers.features.iterative import IterativeSolver, NormalEquations
 from krr_dask._solvers.features.one_pass import GramSolver
 from krr_dask._solvers.method import Training
 from krr_dask._types import Array, Precision, State
@@ -82,45 +82,47 @@ def _first_pass(
 class SampledSolver(IterativeSolver):
     """For one ridge problem with one penalty for each target."""
 
-    def __init__(self, context: Context, training: Training, features: Features, passes: Passes) -> None:
+    def __init__(self, context: Context, training: Training, features: WhitenedFeatures, passes: Passes) -> None:
         super().__init__(context, training, features, passes)
         self._sampler = GramSolver(context, training, features, replace(passes, resident=False))
         self._variance = training.kernel.traits.variance
 
-    def _start(self, context: Context, problem: Ridge) -> _Start:
+    def _start(self, context: Context, problem: RidgeProblem) -> _Start:
         share, chance = self.passes.sample_share, _OVERSAMPLING * self._variance / problem.alphas.min()
         rows = problem.rows.map(partial(_thinned, share=share, chance_per_weight=chance))
         own, gram = self._sampler.roughly(context, problem.replace(rows=rows, alphas=share * problem.alphas), share)
         gram /= share
         return _Start(own.coefficients, own.intercept - self.offset, gram)
 
-    def _sums(self, context: Context, problem: Ridge, start: _Start, precision: Precision) -> State:
+    def _sums(self, context: Context, problem: RidgeProblem, start: _Start, precision: Precision) -> State:
         coefficients = self.features.whitening.coefficients(start.coefficients)
         arguments = self.features.basis, coefficients, start.intercept, self.offset, precision
         return sum_blocks(
             context, problem.rows, _first_pass, *arguments, row_seconds=self._row_seconds, checkpoint="start-sums"
         )
 
-    def _first_state(self, problem: Ridge, system: System, start: _Start, sums: State, fast: bool) -> cg.CGState:
+    def _first_state(
+        self, problem: RidgeProblem, system: NormalEquations, start: _Start, sums: State, fast: bool
+    ) -> cg.CGState:
         """The start's residual may be rough, so it only steers: zero stays the best until a true one is taken."""
         errors = self.features.whitening.products(sums["errors"] - np.outer(system.raw_mean, sums["error_totals"]))
         goal = problem.tol * np.linalg.norm(system.right, axis=0)
         state = cg.start(np.zeros(errors.shape), system.right, goal, fast)
         return state.replace(solution=start.coefficients, residual=-errors - system.shifts * start.coefficients)
 
-    def _finish(self, problem: Ridge, system: System) -> None:
+    def _finish(self, problem: RidgeProblem, system: NormalEquations) -> None:
         assert self._gram is not None
         self._totals = system.weight * np.append(1, system.mean)
         self._gram = np.outer(system.weight * system.mean, system.mean) + self._gram
 
-    def _solve_rows(self, context: Context, problem: Ridge, pull: Array) -> Solution:
+    def _solve_rows(self, context: Context, problem: RidgeProblem, pull: Array) -> Solution:
         assert len(problem.alphas) == 1 and not pull.any()
         # The square of an error in the sums is an error in the true residual.
         rough = self.features.fast_in_float32 and (3e-7 * self.features.whitening.gain) ** 2 < 0.01 * problem.tol
         with context.progress.stage("preconditioner"):
             start = once(context, "start", _Start, lambda inner: self._start(inner, problem))
             sums = self._sums(context, problem, start, np.float32 if rough else np.float64)
-            system, self._gram = System(context, self, problem, sums, pull), start.gram
+            system, self._gram = NormalEquations(context, self, problem, sums, pull), start.gram
             shifts = system.shifts + EPSILON * np.trace(start.gram)
             system.inverse = ShiftedInverse(start.gram, shifts, context.budget.threads)
         fast = rough or self._precision(system.weight, system.shifts.min()) is np.float32

@@ -18,8 +18,8 @@ from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import reduce_blocks
 from krr_dask._runtime.stages import resumed
-from krr_dask._solvers.base import Ridge
-from krr_dask._solvers.features.iterative import ColdSolver, Inverse, System
+from krr_dask._solvers.base import RidgeProblem
+from krr_dask._solvers.features.iterative import ColdSolver, Inverse, NormalEquations
 from krr_dask._tiles import loops
 from krr_dask._tiles.base import spans
 from krr_dask._types import Array, Precision, State
@@ -86,11 +86,13 @@ class SketchedSolver(ColdSolver):
         mirror_upper(gram)
         return gram
 
-    def _preconditioner(self, context: Context, problem: Ridge, system: System, precision: Precision) -> Inverse:
+    def _preconditioner(
+        self, context: Context, problem: RidgeProblem, system: NormalEquations, precision: Precision
+    ) -> Inverse:
         gram = self._gram = self._sketched_gram(context, problem.rows, system.raw_mean, precision)
         return ShiftedInverse(gram, system.shifts + EPSILON * np.trace(gram), context.budget.threads)
 
-    def _finish(self, problem: Ridge, system: System) -> None:
+    def _finish(self, problem: RidgeProblem, system: NormalEquations) -> None:
         assert self._gram is not None
         self._totals = system.weight * np.append(1, system.mean)
         if problem.gap is not None:

@@ -16,8 +16,8 @@ from krr_dask._runtime.context import Context
 from krr_dask._solvers.base import Solver
 from krr_dask._solvers.features.base import Passes
 from krr_dask._solvers.features.cells import MOST_FACTORS, CellSolver
-from krr_dask._solvers.features.planning import Drawing, with_rows
-from krr_dask._solvers.features.shelf import Tiling
+from krr_dask._solvers.features.factor_store import Tiling
+from krr_dask._solvers.features.routes import Drawing, with_rows
 from krr_dask._solvers.features.tiled_whitening import TiledWhitening, tiled_features
 from krr_dask._solvers.method import Method, Plan, Training
 from krr_dask._types import Matrix

@@ -18,9 +18,9 @@ from krr_dask._linalg.tiled_cholesky import flushed
 from krr_dask._linalg.triangle import Triangle
 from krr_dask._model.basis import KernelBasis, held
 from krr_dask._runtime.context import Context, digest
-from krr_dask._solvers.features.base import ZERO_KERNEL, Features, Whitening
+from krr_dask._solvers.features.base import ZERO_KERNEL, WhitenedFeatures, Whitening
+from krr_dask._solvers.features.factor_store import FactorStore, Tiling
 from krr_dask._solvers.features.pivots import forget_whitened, warn_if_coarse
-from krr_dask._solvers.features.shelf import Shelf, Tiling
 from krr_dask._solvers.method import Training
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import InputError
@@ -35,7 +35,7 @@ _GAIN_OVER_MEAN = 7
 
 @dataclass(frozen=True, kw_only=True)
 class TiledWhitening(Whitening):
-    shelf: Shelf
+    store: FactorStore
     factor: Triangle
     #: k(z, z) at each centre, and the part of it that the centres before leave unexplained.
     variances: Array
@@ -49,10 +49,10 @@ class TiledWhitening(Whitening):
         return max(1.0, _GAIN_OVER_MEAN * float(np.mean(1 / self.pivots)) ** 0.5)
 
     def coefficients(self, whitened: Array) -> Array:
-        return self.factor.solve(self.shelf.nearby, whitened, transposed=True)
+        return self.factor.solve(self.store.nearby, whitened, transposed=True)
 
     def products(self, raw: Array) -> Array:
-        return self.factor.solve(self.shelf.nearby, raw)
+        return self.factor.solve(self.store.nearby, raw)
 
     def dependent(self) -> bool:
         """Whether the kernel matrix seems to have an eigenvalue below the shift, by a few inverse iterations."""
@@ -94,22 +94,22 @@ def _whitening(context: Context, training: Training, centers: Matrix, tiling: Ti
     count, variances = centers.shape[0], training.kernel.diagonal(centers)
     if not variances.max() > 0:
         raise InputError(ZERO_KERNEL)
-    shelf, name = Shelf.of(context, count, tiling.side), _name(context, training, centers, tiling.side)
-    shelf.remove_unless(lambda found: found.startswith(name))
-    begun = [units for units in _SHIFTS if (shelf.folder / f"{name}x{units}").names()]
+    store, name = FactorStore.of(context, count, tiling.side), _name(context, training, centers, tiling.side)
+    store.remove_unless(lambda found: found.startswith(name))
+    begun = [units for units in _SHIFTS if (store.folder / f"{name}x{units}").names()]
     for units in _SHIFTS[_SHIFTS.index(max(begun, default=_SHIFTS[0])) :]:
         shift = units * max(count, 100) * EPSILON * float(variances.max())
-        factor = shelf.triangle(f"{name}x{units}", np.float64, tiling.room)
+        factor = store.triangle(f"{name}x{units}", np.float64, tiling.room)
         source = _ShiftedKernel(training.kernel, centers, tiling.side, shift)
         try:
-            shelf.fill(context, factor, source, before=partial(forget_whitened, context))
+            store.fill(context, factor, source, before=partial(forget_whitened, context))
         except np.linalg.LinAlgError:
             _log.info("Rounding in the centres' kernel matrix exceeds %.1e, so it is factorised again.", shift)
             factor.folder.remove()
             continue
         warn_if_coarse(shift, variances.max(), training.settings)
         pivots, room = factor.diagonal() ** 2, tiling.room - factor.held_bytes
-        return TiledWhitening(shift=shift, shelf=shelf, factor=factor, variances=variances, pivots=pivots, room=room)
+        return TiledWhitening(shift=shift, store=store, factor=factor, variances=variances, pivots=pivots, room=room)
     raise InputError(
         f"The centres' kernel matrix has an eigenvalue below {-shift:.1e}, which the tiled route cannot take for "
         "rounding. Check that the kernel is positive definite and works in float64, or use route='gram' or 'cg'."
@@ -125,12 +125,12 @@ def _distinct(centers: Matrix) -> Array:
     return np.array(list(first.values()))
 
 
-def tiled_features(context: Context, training: Training, centers: Matrix, tiling: Tiling) -> Features:
+def tiled_features(context: Context, training: Training, centers: Matrix, tiling: Tiling) -> WhitenedFeatures:
     kernel, count = training.kernel, len(distinct := _distinct(centers))
     # In a random order, the last pivots are a sample of what the centres miss at a new row.
     order = distinct[permuted(np.arange(count), count, 0)]
     shuffled = centers[order]
-    return Features(
+    return WhitenedFeatures(
         basis=KernelBasis(kernel, held(shuffled)),
         whitening=_whitening(context, training, shuffled, tiling),
         size=count,

@@ -31,7 +31,7 @@ class NoRoomError(Exception):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Target:
+class ShiftedSystem:
     """The system ``s K s + shifts``, and what CG has to do with it."""
 
     kernel: BoundKernel
@@ -87,5 +87,5 @@ class Preconditioner(ABC):
         """About how many CG will take."""
 
     @abstractmethod
-    def build(self, context: Context, target: Target) -> Inverse:
+    def build(self, context: Context, target: ShiftedSystem) -> Inverse:
         """Files go in ``context.scratch / f"{context.scope}factor"``, which the solver removes."""

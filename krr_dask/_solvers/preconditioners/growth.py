@@ -8,7 +8,7 @@ from krr_dask import _costs as costs
 from krr_dask._linalg.factor import CHOLESKY_SHIFTS
 from krr_dask._operators.rows import RowStore
 from krr_dask._runtime.context import Context
-from krr_dask._solvers.preconditioners.base import Target
+from krr_dask._solvers.preconditioners.base import ShiftedSystem
 from krr_dask._solvers.preconditioners.factor import LowRankFactor
 from krr_dask._types import Array, Precision
 
@@ -26,7 +26,7 @@ def _expected_steps(drop: float, alpha: float, reduction: float) -> float:
 
 
 class Growth:
-    def __init__(self, context: Context, target: Target, max_rank: int, factor_bytes: float) -> None:
+    def __init__(self, context: Context, target: ShiftedSystem, max_rank: int, factor_bytes: float) -> None:
         shifts, top = target.shifts, target.top
         self._target, self._max_rank, self._factor_bytes = target, max_rank, factor_bytes
         self._alpha, self._top, self._reduction = float(shifts.min()), top, target.reduction

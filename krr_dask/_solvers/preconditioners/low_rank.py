@@ -16,7 +16,7 @@ from krr_dask._linalg.threads import blas_threads
 from krr_dask._plan.shape import Request
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.stages import resumed
-from krr_dask._solvers.preconditioners.base import Inverse, Preconditioner, Room, Target
+from krr_dask._solvers.preconditioners.base import Inverse, Preconditioner, Room, ShiftedSystem
 from krr_dask._solvers.preconditioners.factor import PANEL_COLUMNS, LowRankFactor, Sharded
 from krr_dask._solvers.preconditioners.growth import Growth, usual_rank
 from krr_dask._solvers.preconditioners.panels import Extension, Recipe
@@ -36,7 +36,7 @@ class _Woodbury:
 
     def __init__(self, factor: Sharded, gram: Array, shifts: Array, threads: int) -> None:
         self._factor, self._core, self.rank = factor, ShiftedInverse(gram, shifts, threads), len(gram)
-        self.kept: Kept | None = None
+        self.kept: ReusableFactor | None = None
 
     def __call__(self, vectors: Array, columns: Array) -> Array:
         if self.rank == 0:
@@ -46,7 +46,7 @@ class _Woodbury:
 
 
 @dataclass(frozen=True)
-class Kept:
+class ReusableFactor:
     """A factor that serves again when rows are added, which only takes their own part of it."""
 
     factor: Sharded
@@ -72,7 +72,7 @@ class Kept:
         made.kept = self
         return made
 
-    def grown(self, context: Context, target: Target) -> "Kept":
+    def grown(self, context: Context, target: ShiftedSystem) -> "ReusableFactor":
         parts, rows, gram = list(self.factor.parts), list(self.factor.rows), self.gram.copy()
         for start in range(self.rows, target.rows.count, 2048):
             own, made = slice(start, min(start + 2048, target.rows.count)), list[Any]()
@@ -148,7 +148,7 @@ class LowRank(Preconditioner):
     def steps(self, tol: float) -> float:
         return (costs.COMPLETE_STEPS_PER_DIGIT if self._is_complete else costs.STEPS_PER_DIGIT) * -math.log10(tol)
 
-    def build(self, context: Context, target: Target) -> Inverse:
+    def build(self, context: Context, target: ShiftedSystem) -> Inverse:
         growth = Growth(context, target, self.max_rank, self.factor_bytes)
         factor = growth.start(target.rows.on_driver() if self.on_driver else target.rows)
         factor.extensions = [] if target.grows else None
@@ -156,7 +156,9 @@ class LowRank(Preconditioner):
         _log.debug("Preconditioner of rank %d, with %d bytes a row.", factor.rank, factor.row_bytes)
         parts = factor.take_gram(), growth.shifts(target.shifts)
         if factor.extensions:
-            return Kept(factor.sharded, factor.extensions, *parts, target.rows.count, factor.row_bytes).inverse(context)
+            return ReusableFactor(
+                factor.sharded, factor.extensions, *parts, target.rows.count, factor.row_bytes
+            ).inverse(context)
         return _Woodbury(factor.sharded, *parts, context.budget.threads)
 
     def _grow(self, context: Context, factor: LowRankFactor, growth: Growth) -> None:

@@ -9,9 +9,9 @@ from krr_dask import _costs as costs
 from krr_dask._linalg.factor import pivoted_whitener, shifted_cholesky
 from krr_dask._plan.shape import Request
 from krr_dask._runtime.context import Context
-from krr_dask._solvers.preconditioners.base import Inverse, NoRoomError, Preconditioner, Room, Target
+from krr_dask._solvers.preconditioners.base import Inverse, NoRoomError, Preconditioner, Room, ShiftedSystem
 from krr_dask._solvers.preconditioners.low_rank import LowRank
-from krr_dask._solvers.preconditioners.vecchia import Neighborhoods, Solve
+from krr_dask._solvers.preconditioners.vecchia import Solve, VecchiaPattern
 from krr_dask._space.geometry import Geometry
 from krr_dask._space.neighbors import TASK_ROWS, Map, earlier_neighbors
 from krr_dask._space.summation import MOST_DIMENSIONS
@@ -56,7 +56,7 @@ def _anchors(shifts: Array) -> Array:
     return np.exp(logs.min() + step * np.round((logs - logs.min()) / step))
 
 
-def _prefers_low_rank(target: Target, geometry: Geometry) -> bool:
+def _prefers_low_rank(target: ShiftedSystem, geometry: Geometry) -> bool:
     """Judged by the variance that a sample's rows keep, given those before them."""
     index = np.unique(np.linspace(0, target.rows.count - 1, _PROBE_ROWS).astype(np.intp))
     X, scale, order = target.rows.take(index), target.scale[index], np.random.default_rng(0).permutation(len(index))
@@ -156,7 +156,7 @@ class Neighbors(Preconditioner):
         rough = len(self.geometry.columns) <= MOST_DIMENSIONS and self.geometry.roughness < np.inf
         return (costs.NEAR_STEPS_PER_DIGIT if rough else costs.STEPS_PER_DIGIT) * -math.log10(tol)
 
-    def _factor(self, target: Target, order: Array, run: Map) -> Array:
+    def _factor(self, target: ShiftedSystem, order: Array, run: Map) -> Array:
         """The kernel as the first rows explain it."""
         rows, kernel = target.rows, target.kernel
         Z = rows.take(np.sort(order[: self.rank]))
@@ -171,14 +171,14 @@ class Neighbors(Preconditioner):
         run(fill, zip(rows.occupied))
         return factor
 
-    def build(self, context: Context, target: Target) -> Inverse:
+    def build(self, context: Context, target: ShiftedSystem) -> Inverse:
         if self.low_rank and _prefers_low_rank(target, self.geometry):
             return self.low_rank.build(context, target)
         geometry, run = target.kernel.traits.geometry, context.runner.local.map  # the plan's is before any scaling
         assert geometry is not None
         points = target.rows.mapped(geometry.places)
         order, neighbors = earlier_neighbors(points * geometry.embedded_units, self.count, run)
-        near, scale = Neighborhoods(geometry, points[order], neighbors, run), target.scale[order]
+        near, scale = VecchiaPattern(geometry, points[order], neighbors, run), target.scale[order]
         del points
         factor = self._factor(target, order, run) if self.rank else None
         shifts, position = np.unique(_anchors(np.maximum(target.shifts, 1e-300)), return_inverse=True)

@@ -40,7 +40,7 @@ def _widened(panel: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class _Halved(Deferred):
+class _Bfloat16Panel(Deferred):
     bits: Array
 
     def load(self) -> Array:
@@ -101,7 +101,7 @@ class Extension:
                 file.write_arrays({"panel": panel})
         if file and not self.resident:
             return _Filed(file)
-        return _Halved(panel) if panel.dtype == np.uint16 else panel
+        return _Bfloat16Panel(panel) if panel.dtype == np.uint16 else panel
 
 
 def new_panel(extension: Extension, handles: list[list[Any]], scales: list[Array | None], panels: Panels) -> list[Any]:
@@ -125,7 +125,7 @@ def rows_of(panels: Panels, wanted: list[Array]) -> Array:
     """``wanted`` has the rows of each block."""
 
     def taken(panel: Any, rows: Array) -> Array:
-        return _widened(panel.bits[rows]) if isinstance(panel, _Halved) else loaded(panel)[rows]
+        return _widened(panel.bits[rows]) if isinstance(panel, _Bfloat16Panel) else loaded(panel)[rows]
 
     return np.block([[taken(panel[i], rows) for panel in panels] for i, rows in enumerate(wanted) if len(rows)])
 

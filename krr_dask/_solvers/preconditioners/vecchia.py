@@ -22,7 +22,7 @@ _INNER_STEPS = 25
 
 
 @dataclass(frozen=True)
-class Neighborhoods:
+class VecchiaPattern:
     geometry: Geometry
     points: Array
     neighbors: Array

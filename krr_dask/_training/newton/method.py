@@ -17,7 +17,7 @@ from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import sum_blocks
 from krr_dask._runtime.stages import resumed
 from krr_dask._settings import Settings
-from krr_dask._solvers.base import Ridge, Solution, Solver
+from krr_dask._solvers.base import RidgeProblem, Solution, Solver
 from krr_dask._training.newton import rowwise
 from krr_dask._training.newton.line_search import line_search
 from krr_dask._types import Array, State
@@ -34,7 +34,7 @@ _FLAT = 1e-8
 
 
 @dataclass(frozen=True)
-class _Iterate(Record):
+class _NewtonIterate(Record):
     coefficients: Array = stored("coefficients")
     image: Array = stored("image")
     intercept: float = stored("intercept")
@@ -82,7 +82,7 @@ class Newton:
             return scored
         return scored.map(partial(rowwise.tamed, smooth=self._loss.smoothed(width), reach=100 * self._spread))
 
-    def _start(self, warm: Array | None) -> _Iterate:
+    def _start(self, warm: Array | None) -> _NewtonIterate:
         context, zeros = self._context, np.zeros((self._solver.size, 1))
         width = 0.0
         if self._loss.smoothed(math.inf) is not self._loss:  # start with the curved part as wide as the targets
@@ -92,16 +92,16 @@ class Newton:
             width = self._spread * steep["weight"] / (steep["rise"] or steep["weight"])
         if warm is not None:
             image = self._solver.next_image(warm[:-1])
-            return _Iterate(warm[:-1], image, warm[-1, 0], self._alpha, width, history=np.zeros(0))
+            return _NewtonIterate(warm[:-1], image, warm[-1, 0], self._alpha, width, history=np.zeros(0))
         intercept = 0.0
         for sign in (1.0, -1.0) if self._settings.fit_intercept else ():
             along = self._rows.map(partial(rowwise.constant_values, values=np.array([intercept, sign])))
             intercept += sign * line_search(context, along, self._loss.smoothed(width), 0, 0)[0]
         totals = self._measured(self._rows.map(partial(rowwise.constant_values, values=np.array([intercept]))), width)
         penalty = max(self._alpha, 1e-3 * totals["curvature"] / 2)
-        return _Iterate(zeros, zeros, intercept, penalty, width, history=np.zeros(0), first=totals["value"])
+        return _NewtonIterate(zeros, zeros, intercept, penalty, width, history=np.zeros(0), first=totals["value"])
 
-    def _gap(self, now: _Iterate, scored: Rows, totals: State) -> float:
+    def _gap(self, now: _NewtonIterate, scored: Rows, totals: State) -> float:
         """The primal objective less the dual at the loss's own slopes."""
         solver, smooth = self._solver, self._loss.smoothed(now.width)
         dual = solver.with_multipliers(self._near(scored, now.width), self._alpha * now.coefficients)
@@ -115,8 +115,8 @@ class Newton:
         return max(gap, 0.0)
 
     def _step(
-        self, now: _Iterate, scored: Rows, totals: State, narrow: bool, allowed_gap: float
-    ) -> tuple[_Iterate, Rows]:
+        self, now: _NewtonIterate, scored: Rows, totals: State, narrow: bool, allowed_gap: float
+    ) -> tuple[_NewtonIterate, Rows]:
         solver, smooth = self._solver, self._loss.smoothed(now.width)
         width = now.width / _NARROWING if narrow else now.width
         damping = 0.0
@@ -126,7 +126,7 @@ class Newton:
         sharpen = _NARROWING if narrow and self._loss.smoothed(width) is not self._loss else 1.0
         flat = _FLAT * totals["curvature"] / totals["weight"]
         model = scored.map(partial(rowwise.quadratic_model, smooth=smooth, sharpen=sharpen, damping=damping, flat=flat))
-        problem = Ridge(
+        problem = RidgeProblem(
             model,
             np.array([[now.penalty]]),
             self._settings.tol,
@@ -158,24 +158,24 @@ class Newton:
             return after, both.map(partial(rowwise.moved, length=length))
         return after, self._scored(after.image, [after.intercept])
 
-    def _standing(self, now: _Iterate, scored: Rows) -> _Standing:
+    def _standing(self, now: _NewtonIterate, scored: Rows) -> _Standing:
         totals = self._measured(scored, now.width)
         objective = totals["value"] + self._alpha * float(np.vdot(now.coefficients, now.image))
         size = max(abs(objective), 1e-6 * (now.first - objective), 1e-300)
         return _Standing(totals, size, self._settings.tol * size, max(totals["slack"], 0.0))
 
-    def _relaxed(self, now: _Iterate, at: _Standing) -> _Iterate:
+    def _relaxed(self, now: _NewtonIterate, at: _Standing) -> _NewtonIterate:
         """With a smaller penalty, once the steps at this one have settled."""
         if now.penalty > self._alpha and (now.decrease < 0.02 * at.size or now.age >= 3):
             return now.replace(penalty=max(self._alpha, now.penalty / _FALL), age=0, decrease=0.1 * at.size)
         return now
 
-    def _may_be_done(self, now: _Iterate, at: _Standing) -> bool:
+    def _may_be_done(self, now: _NewtonIterate, at: _Standing) -> bool:
         """The gap costs a pass, and cannot be small while steps still gain much."""
         gains_little = now.decrease <= max(1e4 * at.allowed, 0.01 * at.size)
         return bool(now.penalty == self._alpha and at.slack <= at.allowed and gains_little or at.totals["pull"] == 0)
 
-    def _advance(self, now: _Iterate, scored: Rows, at: _Standing, gap: float) -> tuple[_Iterate, Rows]:
+    def _advance(self, now: _NewtonIterate, scored: Rows, at: _Standing, gap: float) -> tuple[_NewtonIterate, Rows]:
         """One checkpointed step, whose ridge problem is solved no better than is useful."""
         settled = now.decrease < _SETTLED * at.slack and now.age > 0
         narrow = now.penalty == self._alpha and at.slack > at.allowed / 2 and settled
@@ -189,7 +189,7 @@ class Newton:
 
     def run(self, context: Context, warm: Array | None = None) -> Solution:
         self._context = context
-        now = resumed(context, "newton", _Iterate) or self._start(warm)
+        now = resumed(context, "newton", _NewtonIterate) or self._start(warm)
         with context.progress.stage("Newton steps"):
             context.progress.resumed(now.steps, "iteration")
             scored = self._scored(now.image, [now.intercept])

@@ -45,7 +45,7 @@ def _dual_first(
     newton: Callable[[Context], Solution],
 ) -> Solution:
     if context.load("newton") is None:
-        found = hinge.decomposed(context, solver, rows.block(0), settings, alpha)
+        found = hinge.solve_smo(context, solver, rows.block(0), settings, alpha)
         if found.converged.all():
             return found
     return newton(context)

@@ -20,7 +20,7 @@ from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import add_states, sum_blocks
 from krr_dask._runtime.stages import resumed
 from krr_dask._settings import Settings
-from krr_dask._solvers.base import Ridge, Solution, Solver
+from krr_dask._solvers.base import RidgeProblem, Solution, Solver
 from krr_dask._tiles.base import spans
 from krr_dask._training.newton.method import DEFAULT_STEPS
 from krr_dask._types import Array, State
@@ -33,7 +33,7 @@ _LEAST_CURVATURE, _TETHER = 1e-9, 0.3
 
 
 @dataclass(frozen=True)
-class _Iterate(Record):
+class _SoftmaxIterate(Record):
     #: Along the first axis: the model, and then its last steps.
     coefficients: Array = stored("coefficients")
     images: Array = stored("images")
@@ -149,9 +149,9 @@ class Softmax:
         multipliers = layers * self._alphas * np.divide(1, np.sqrt(w), out=np.zeros(w.shape), where=w > 0)
         return _TETHER * np.tensordot(multipliers, multipliers, ([1, 2], [1, 2]))
 
-    def _step(self, now: _Iterate, scored: Rows, inner: float) -> _Iterate:
+    def _step(self, now: _SoftmaxIterate, scored: Rows, inner: float) -> _SoftmaxIterate:
         solver, name = self._solver, f"step{len(now.history)}"
-        problem = Ridge(
+        problem = RidgeProblem(
             scored.map(_quadratic_model),
             self._alphas[None],
             self._settings.tol,
@@ -173,9 +173,9 @@ class Softmax:
             own[0] += own[1]
         idle = 0 if lengths[1:].any() else now.idle + 1
         coefficients, images, intercepts = (own[: 1 + _REMEMBERED] for own in layers)
-        return _Iterate(coefficients, images, intercepts, now.history, after, before - after, idle)
+        return _SoftmaxIterate(coefficients, images, intercepts, now.history, after, before - after, idle)
 
-    def _gap(self, now: _Iterate, scored: Rows) -> tuple[float, float]:
+    def _gap(self, now: _SoftmaxIterate, scored: Rows) -> tuple[float, float]:
         """And the rows' weight. What an intercept's slopes miss a sum of zero by is charged to second order."""
         solver, coefficients = self._solver, now.coefficients[0]
         dual = solver.with_multipliers(scored, self._alphas * coefficients).map(_dual_point)
@@ -186,16 +186,16 @@ class Softmax:
             gap += np.sum(sums["slope"] ** 2 / np.maximum(2 * sums["curvature"], 1e-12 * sums["weight"]))
         return max(float(gap), 0.0), float(sums["weight"])
 
-    def _start(self, warm: Array | None) -> _Iterate:
+    def _start(self, warm: Array | None) -> _SoftmaxIterate:
         if warm is not None:
             image = self._solver.image(warm[:-1])
-            return _Iterate(warm[None, :-1], image[None], warm[-1:], np.zeros(0))
+            return _SoftmaxIterate(warm[None, :-1], image[None], warm[-1:], np.zeros(0))
         zeros = np.zeros((1, self._solver.size, self._rows.targets))
-        return _Iterate(zeros, zeros, zeros[:, 0], np.zeros(0))
+        return _SoftmaxIterate(zeros, zeros, zeros[:, 0], np.zeros(0))
 
     def run(self, context: Context, warm: Array | None = None) -> Solution:
         self._context, tol = context, self._settings.tol
-        now = resumed(context, "softmax", _Iterate) or self._start(warm)
+        now = resumed(context, "softmax", _SoftmaxIterate) or self._start(warm)
         with context.progress.stage("Newton steps"):
             context.progress.resumed(len(now.history), "iteration")
             while True:

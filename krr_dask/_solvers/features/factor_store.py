@@ -20,7 +20,7 @@ class Tiling:
 
 
 @dataclass(frozen=True)
-class Shelf:
+class FactorStore:
     """Factors of one order, each in a folder whose name says all that it was made from."""
 
     #: Makes the tiles. Solves are a chain of small steps, so they stay on the driver's threads.
@@ -32,7 +32,7 @@ class Shelf:
     filed: bool
 
     @classmethod
-    def of(cls, context: Context, order: int, side: int) -> "Shelf":
+    def of(cls, context: Context, order: int, side: int) -> "FactorStore":
         lasting = context.journal.lasting
         # A probe must outlive the fit's own folder.
         shared = context.runner.sees(context.scratch.parent if lasting else context.scratch)

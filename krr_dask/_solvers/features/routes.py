@@ -13,7 +13,7 @@ from krr_dask._plan.memory import Needs, TooSmallError
 from krr_dask._plan.shape import Request
 from krr_dask._runtime.context import Context
 from krr_dask._solvers.base import Solver
-from krr_dask._solvers.features.base import Features, FeatureSolver, Passes
+from krr_dask._solvers.features.base import FeatureSolver, Passes, WhitenedFeatures
 from krr_dask._solvers.features.one_pass import PIECE_ROWS, GramSolver
 from krr_dask._solvers.features.sampled import SampledSolver, sample_share
 from krr_dask._solvers.features.sketched import SketchedSolver
@@ -48,7 +48,7 @@ class FeatureMethod(Method):
     model_kind = ModelKind.FEATURES
 
     @abstractmethod
-    def features(self, context: Context, training: Training, count: int) -> Features: ...
+    def features(self, context: Context, training: Training, count: int) -> WhitenedFeatures: ...
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,13 +16,13 @@ from krr_dask._runtime.context import Context, digest
 from krr_dask._runtime.passes import join
 from krr_dask._settings import Settings
 from krr_dask._solvers.choice import approximates
-from krr_dask._solvers.features.base import Features, Whitening
+from krr_dask._solvers.features.base import WhitenedFeatures, Whitening
 from krr_dask._solvers.features.one_pass import OnePassSolver
-from krr_dask._solvers.features.planning import FeaturePlan
+from krr_dask._solvers.features.routes import FeaturePlan
 from krr_dask._solvers.method import Plan
-from krr_dask._training import head_starts
+from krr_dask._training import factor_cache
 from krr_dask._training.fit import finish
-from krr_dask._training.planning import plan_fit, request_for
+from krr_dask._training.fit_plan import plan_fit, request_for
 from krr_dask._training.problem import Data, prepared
 from krr_dask._types import Array
 from krr_dask.errors import BudgetError, InputError
@@ -97,25 +97,25 @@ def _exact_plans(context: Context, model: Model, data: Data, settings: Settings,
 
 
 def _exact(context: Context, model: Model, data: Data, settings: Settings, name: str) -> Model:
-    data, earlier = replace(data, rows=_all_rows(model, data.rows)), head_starts.taken(model)
+    data, earlier = replace(data, rows=_all_rows(model, data.rows)), factor_cache.pop(model)
     plans = _exact_plans(context, model, data, settings, earlier)
     with prepared(context, data, settings, plans, name) as (context, problem):
         solver, start = problem.solver(context), None
         if problem.plan.method.name == model.facts.solver:
-            solver.head_start = earlier
+            solver.cached_factor = earlier
         del earlier
         if problem.plan.iterates:
             start = np.pad(model.coefficients, [(0, data.rows.count - len(model.coefficients)), (0, 0)])
         return finish(context, problem, solver, model.alpha, start)
 
 
-def _features(model: Model) -> Features:
+def _features(model: Model) -> WhitenedFeatures:
     arrays, basis = model.arrays, model.basis
     whitening, size = Whitening(arrays["amplitude"][0], arrays.get("whitener")), len(arrays["gram"])
     if not isinstance(basis, KernelBasis):
-        return Features(basis, whitening, size, basis.entry_seconds)
+        return WhitenedFeatures(basis, whitening, size, basis.entry_seconds)
     used = KernelBasis(basis.kernel, held(basis.centers.block(0).X[arrays["kept"]]))
-    return Features(used, whitening, size, basis.entry_seconds, full=basis, kept=arrays["kept"])
+    return WhitenedFeatures(used, whitening, size, basis.entry_seconds, full=basis, kept=arrays["kept"])
 
 
 def _summed(context: Context, model: Model, data: Data, settings: Settings, name: str) -> Model:

@@ -9,7 +9,7 @@ from krr_dask._data.rows import Block, Rows, dense
 from krr_dask._model.model import Model, ModelKind
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import sum_blocks
-from krr_dask._solvers.features.planning import default_components
+from krr_dask._solvers.features.routes import default_components
 from krr_dask._types import Array, State
 from krr_dask.errors import ApproximationWarning, DataWarning
 from krr_dask.kernels._base import Builtin, Kernel, positions

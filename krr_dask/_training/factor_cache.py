@@ -14,18 +14,18 @@ _MOST_BYTES, _SHARE = 2e9, 0.25
 _lock, _kept = threading.RLock(), dict[int, Any]()
 
 
-def keep(model: Model, head_start: Any, budget: Budget) -> None:
-    room = min(_MOST_BYTES, _SHARE * budget.limit) - head_start.nbytes
+def put(model: Model, cached_factor: Any, budget: Budget) -> None:
+    room = min(_MOST_BYTES, _SHARE * budget.limit) - cached_factor.nbytes
     if room >= 0:
         with _lock:
             for key, own in reversed(_kept.copy().items()):
                 if (room := room - own.nbytes) < 0:
                     _kept.pop(key, None)
-            _kept[key := id(model.coefficients)] = head_start
+            _kept[key := id(model.coefficients)] = cached_factor
         weakref.finalize(model.coefficients, _kept.pop, key, None)
 
 
-def taken(model: Model) -> Any:
+def pop(model: Model) -> Any:
     """None if it has none. It then has none."""
     with _lock:
         return _kept.pop(id(model.coefficients), None)
