@@ -21,9 +21,9 @@ from krr_dask._data.rows import stack
 from krr_dask._estimators import applying, inputs
 from krr_dask._estimators.applying import Prediction, Response
 from krr_dask._model.basis import KernelBasis
+from krr_dask._model.conformal import ConformalScale
 from krr_dask._model.model import Model, ModelKind
 from krr_dask._model.predict import Predictor
-from krr_dask._model.spread import Spread
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.notebook import notebook_bar
 from krr_dask._runtime.opening import open_context
@@ -213,7 +213,7 @@ class KernelEstimator(BaseEstimator):
         response: Response = np.asarray,
         with_std: bool = False,
         kriging: bool = False,
-        spread: Spread | None = None,
+        spread: ConformalScale | None = None,
     ) -> Any:
         """The ``response`` to f, which the latent deviations or the spread follow if asked. Lazy for lazy input."""
         return self._applied(X, lambda own: replace(self._predictor(own, with_std, kriging), spread=spread), response)

@@ -15,8 +15,8 @@ from krr_dask._data.checks import require_finite
 from krr_dask._data.rows import as_float
 from krr_dask._data.sizes import size_text
 from krr_dask._estimators.base import KernelEstimator
+from krr_dask._model.conformal import ConformalScale
 from krr_dask._model.model import Model
-from krr_dask._model.spread import Spread
 from krr_dask._runtime.opening import open_context
 from krr_dask._types import Array
 from krr_dask.errors import BudgetError, InputError, SettingWarning
@@ -69,7 +69,7 @@ class Uncertain(KernelEstimator):
         check_is_fitted(self)
         if not (isinstance(level, Real) and 0 < level < 1):
             raise InputError(f"level must lie between 0 and 1, such as 0.95 for 95%; got {level!r}.")
-        if spread := Spread.of(self._model):
+        if spread := ConformalScale.of(self._model):
             bounds = partial(_calibrated, self._model, spread.margin(level))
             return self._halves(self._values(X, bounds, spread=spread))
         _warn_of_unknown_signal(self._model)

@@ -22,7 +22,7 @@ from krr_dask._jobs.ingest.source import Source
 from krr_dask._jobs.job_plan import forecast
 from krr_dask._solvers.choice import exact_rows
 from krr_dask._space.geometry import LATITUDES, LONGITUDES
-from krr_dask._space.summation import MOST_DIMENSIONS
+from krr_dask._space.multipole import MOST_DIMENSIONS
 from krr_dask._tables.coding import MOST_DISTINCT, Column
 from krr_dask._tables.file import Batch
 from krr_dask.errors import InputError

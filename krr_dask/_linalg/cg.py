@@ -28,7 +28,7 @@ _FEWEST_STEPS = 4
 _CHECK_STEPS = {True: 80, False: 250}
 
 
-class System(Protocol):
+class LinearSystem(Protocol):
     """A symmetric positive definite system. ``columns`` says which of its columns the vectors belong to."""
 
     def apply(self, vectors: Array, columns: Array, fast: bool) -> Array:
@@ -88,7 +88,7 @@ def start(solution: Array, residual: Array, goal: Array, fast: bool, noise: floa
     )
 
 
-def advance(system: System, state: CGState, max_steps: int) -> CGState:
+def advance(system: LinearSystem, state: CGState, max_steps: int) -> CGState:
     """One product: a CG step, or a true residual when one is due. Call it while any column is open."""
     norms, floor = _norms(state.residual), state.fast * _FLOAT32_DROP * state.best_norm
     running = state.open & ~state.broken & (norms > np.where(floor > _NEAR * state.goal, floor, 0.8 * state.goal))
@@ -104,7 +104,7 @@ def advance(system: System, state: CGState, max_steps: int) -> CGState:
     return _check(system, state, ~running, drifting, last=state.steps >= max_steps)
 
 
-def _step(system: System, state: CGState, columns: Array) -> CGState:
+def _step(system: LinearSystem, state: CGState, columns: Array) -> CGState:
     residual = state.residual[:, columns]
     direction = system.precondition(residual, columns)
     # Conjugating explicitly tolerates a rounded preconditioner and a replaced residual.
@@ -130,7 +130,7 @@ def _step(system: System, state: CGState, columns: Array) -> CGState:
     )
 
 
-def _check(system: System, state: CGState, paused: Array, drifting: bool, last: bool) -> CGState:
+def _check(system: LinearSystem, state: CGState, paused: Array, drifting: bool, last: bool) -> CGState:
     columns = np.flatnonzero(state.open)
     true = system.residual(state.solution[:, columns], columns)
     norms, before = _norms(true), state.best_norm[columns]

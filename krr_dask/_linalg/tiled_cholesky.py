@@ -1,4 +1,4 @@
-"""Cholesky factorisation into a ``Triangle``, a column of tiles at a time, with one task for each tile.
+"""Cholesky factorisation into a ``TiledTriangle``, a column of tiles at a time, with one task for each tile.
 
 A tile is made from the finished ones to its left. So the matrix itself is never stored, no tile is written twice, and
 the files are their own checkpoint.
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from krr_dask._linalg.triangle import Triangle
+from krr_dask._linalg.triangle import TiledTriangle
 from krr_dask._types import Array, Stream
 
 #: Makes a fresh tile (i, j) of the matrix that is factorised.
@@ -39,7 +39,7 @@ def _divide(rows: Array, lower: Array) -> None:
     _divide(rows[:, half:], lower[half:, half:])
 
 
-def _remainder(factor: Triangle, source: Source, i: int, j: int) -> Array:
+def _remainder(factor: TiledTriangle, source: Source, i: int, j: int) -> Array:
     values = source(i, j)
     product = np.empty_like(values)
     for k in range(j):
@@ -48,7 +48,7 @@ def _remainder(factor: Triangle, source: Source, i: int, j: int) -> Array:
     return values
 
 
-def _corner(factor: Triangle, source: Source, j: int) -> bool:
+def _corner(factor: TiledTriangle, source: Source, j: int) -> bool:
     """Returns whether the matrix is positive definite this far."""
     try:
         lower = np.linalg.cholesky(_remainder(factor, source, j, j))
@@ -59,7 +59,7 @@ def _corner(factor: Triangle, source: Source, j: int) -> bool:
     return definite
 
 
-def _below(factor: Triangle, source: Source, i: int, j: int) -> bool:
+def _below(factor: TiledTriangle, source: Source, i: int, j: int) -> bool:
     """The first task of a column also makes the next corner, so that no other task waits for one."""
     if factor.find(i, j) is None:
         values, lower = _remainder(factor, source, i, j), factor.tile(j, j)
@@ -69,11 +69,11 @@ def _below(factor: Triangle, source: Source, i: int, j: int) -> bool:
     return i > j + 1 or _corner(factor, source, i)
 
 
-def _whole_column(factor: Triangle, j: int) -> bool:
+def _whole_column(factor: TiledTriangle, j: int) -> bool:
     return all(factor.find(i, j) is not None for i in range(j, factor.count))
 
 
-def finished_columns(factor: Triangle) -> int:
+def finished_columns(factor: TiledTriangle) -> int:
     """Those that an earlier run left whole.
 
     Tiles that were made from a lost one are removed: another processor would not round it the same way again.
@@ -84,7 +84,7 @@ def finished_columns(factor: Triangle) -> int:
     return first
 
 
-def factorise(stream: Stream, factor: Triangle, source: Any, first: int = 0) -> Iterator[float]:
+def factorise(stream: Stream, factor: TiledTriangle, source: Any, first: int = 0) -> Iterator[float]:
     """Go on from column ``first``, giving the share of the work that is done after each.
 
     ``source`` is what ``stream`` hands a task as a ``Source``. Raises ``LinAlgError`` unless it is positive definite.

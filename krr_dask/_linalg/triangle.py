@@ -14,7 +14,7 @@ from krr_dask.errors import StorageError
 
 
 @dataclass(frozen=True)
-class Triangle:
+class TiledTriangle:
     """Tile (i, j) has ``i >= j``. It is written once, whole, so a task that is run twice does no harm."""
 
     order: int
@@ -46,7 +46,7 @@ class Triangle:
     def held_bytes(self) -> float:
         return min(self.room, self._bytes_through(self.count - 1, self.count - 1))
 
-    def for_workers(self) -> "Triangle":
+    def for_workers(self) -> "TiledTriangle":
         """The same matrix, known by its files alone."""
         return dataclasses.replace(self, room=0, _held={})
 

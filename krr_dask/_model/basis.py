@@ -17,7 +17,7 @@ from krr_dask._operators.rows import RowStore
 from krr_dask._operators.tree import tree_bytes
 from krr_dask._settings import Settings
 from krr_dask._space.geometry import Geometry
-from krr_dask._space.summation import Summation, tree_of
+from krr_dask._space.multipole import FastMultipole, tree_of
 from krr_dask._tiles.base import FunctionTile, Tile, spans
 from krr_dask._tiles.distance import cosine_tile
 from krr_dask._types import Array, Matrix, Precision
@@ -99,16 +99,16 @@ class TreeBasis(KernelBasis):
     """Sums over the centres by a tree, which each process makes once."""
 
     digits: int
-    _sums: MadeOnce[tuple[Summation, Array]] = field(default_factory=MadeOnce, compare=False, repr=False)
+    _sums: MadeOnce[tuple[FastMultipole, Array]] = field(default_factory=MadeOnce, compare=False, repr=False)
 
     @property
     def _geometry(self) -> Geometry:
         assert self.kernel.traits.geometry is not None
         return self.kernel.traits.geometry
 
-    def _charged(self, coefficients: Array) -> tuple[Summation, Array]:
+    def _charged(self, coefficients: Array) -> tuple[FastMultipole, Array]:
         geometry = self._geometry
-        sums = Summation(geometry, tree_of(geometry, self.operator.rows.mapped(geometry.chart)), self.digits)
+        sums = FastMultipole(geometry, tree_of(geometry, self.operator.rows.mapped(geometry.chart)), self.digits)
         return sums, sums.charges(coefficients)
 
     def product(self, X: Matrix, coefficients: Array) -> Array:

@@ -8,10 +8,10 @@ from krr_dask import _costs as costs
 from krr_dask._data.arrays import BLOCK_BYTES
 from krr_dask._data.rows import dense
 from krr_dask._data.sizes import size_text
+from krr_dask._model.conformal import ConformalScale
 from krr_dask._model.model import Model, ModelKind
 from krr_dask._model.posterior import posterior_kind
 from krr_dask._model.posterior.base import Posterior
-from krr_dask._model.spread import Spread
 from krr_dask._runtime.budget import Budget
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import BudgetError
@@ -23,7 +23,7 @@ class Predictor:
 
     model: Model
     posterior: Posterior | None = None
-    spread: Spread | None = None
+    spread: ConformalScale | None = None
 
     @classmethod
     def of(cls, model: Model, with_std: bool, budget: Budget, kriging: bool = False) -> "Predictor":

@@ -7,7 +7,7 @@ import numpy as np
 from krr_dask import _costs as costs
 from krr_dask._operators.base import ROUGH, OperatorPlan
 from krr_dask._operators.rows import select
-from krr_dask._operators.triangle import Handle, Tiles, Triangle
+from krr_dask._operators.triangle import Handle, TiledOperator, Tiles
 from krr_dask._plan.shape import Request
 from krr_dask._tiles.base import Tile
 from krr_dask._types import Precision
@@ -28,7 +28,7 @@ def _in_float32(kernel: Traits, accuracy: float) -> bool:
     return kernel.fast_in_float32 and accuracy >= ROUGH
 
 
-class Direct(Triangle):
+class Direct(TiledOperator):
     name = "recompute"
     _DIAGONAL_SHARE = 0.55
 

@@ -12,7 +12,7 @@ from krr_dask._formats.identity import kernel_identity
 from krr_dask._operators.base import OperatorPlan
 from krr_dask._operators.rows import RowStore
 from krr_dask._operators.tile_store import TileStore, stored_bytes
-from krr_dask._operators.triangle import Handle, Tiles, Triangle
+from krr_dask._operators.triangle import Handle, TiledOperator, Tiles
 from krr_dask._plan.shape import Request
 from krr_dask._runtime.context import Context, digest
 from krr_dask._settings import Settings
@@ -51,7 +51,7 @@ class _FromStore:
 
 
 @dataclass(frozen=True)
-class Stored(Triangle):
+class Stored(TiledOperator):
     name = "zarr"
     _DIAGONAL_SHARE = 1.0
     store: TileStore

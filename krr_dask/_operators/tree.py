@@ -16,10 +16,10 @@ from krr_dask._plan.shape import Request
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import TASK_SECONDS
 from krr_dask._settings import Settings
-from krr_dask._space import summation
-from krr_dask._space.boxes import half_sides
+from krr_dask._space import multipole
 from krr_dask._space.interactions import Groups
-from krr_dask._space.summation import Share, Summation
+from krr_dask._space.kdtree import half_sides
+from krr_dask._space.multipole import FastMultipole, Share
 from krr_dask._types import Array, Matrix
 from krr_dask.kernels._bound import BoundKernel, Traits
 
@@ -50,7 +50,7 @@ def _direct_sums(kernel: BoundKernel, X: Matrix, handles: list[list[Any]], vecto
 @dataclass
 class _Level:
     digits: int
-    summation: Summation
+    summation: FastMultipole
     #: Each task's groups as the driver and as its worker has them.
     groups: list[Groups]
     shares: list[Any]
@@ -62,7 +62,7 @@ class _Sums:
     def __init__(self, kernel: BoundKernel, rows: RowStore) -> None:
         assert kernel.traits.geometry is not None
         self._kernel, self._rows, self._geometry = kernel, rows, kernel.traits.geometry
-        self._tree = tree = summation.tree_of(self._geometry, rows.mapped(self._geometry.chart))
+        self._tree = tree = multipole.tree_of(self._geometry, rows.mapped(self._geometry.chart))
         self._levels: dict[float, _Level] = {}
         self.check: TreeCheck | None = None
         self.failed = False
@@ -74,7 +74,7 @@ class _Sums:
         self._levels.pop(accuracy, None)
         level = next((own for own in self._levels.values() if own.digits == digits), None)
         if level is None:
-            runner, level = self._rows.tasks, _Level(digits, Summation(self._geometry, self._tree, digits), [], [])
+            runner, level = self._rows.tasks, _Level(digits, FastMultipole(self._geometry, self._tree, digits), [], [])
             for share in level.summation.shares(runner.threads, TASK_SECONDS / 2 / costs.TREE_ENTRY):
                 level.groups.append(share.groups.slots_only())
                 level.shares.append(runner.share(share))
@@ -142,7 +142,7 @@ class Tree(Direct):
     @classmethod
     def plan(cls, request: Request, block_rows: int) -> OperatorPlan | None:
         shape, geometry, direct = request.shape, request.shape.kernel.geometry, Direct.plan(request, block_rows)
-        if direct is None or geometry is None or not summation.serves(geometry):
+        if direct is None or geometry is None or not multipole.serves(geometry):
             return None
         dimensions, n = len(geometry.columns), shape.rows
         shares = 2 * n * (10 + 10 * dimensions)

@@ -60,7 +60,7 @@ def _tile_task(tiles: Tiles, handles: list[list[Any]], i: int, j: int) -> Array:
     return _by_number(tiles, handles)(i, j).matrix()
 
 
-class Triangle(Operator):
+class TiledOperator(Operator):
     #: The work in a tile on the diagonal, over that in any other.
     _DIAGONAL_SHARE: ClassVar[float]
 

@@ -146,7 +146,9 @@ def over_penalty(objective: Array, shifts: Array) -> Array:
     return np.divide(objective, shifts, out=np.full(len(shifts), np.nan), where=shifts > 0)
 
 
-def iterate(context: Context, system: cg.System, state: cg.CGState, max_steps: int, tolerance: float) -> cg.CGState:
+def iterate(
+    context: Context, system: cg.LinearSystem, state: cg.CGState, max_steps: int, tolerance: float
+) -> cg.CGState:
     """Run CG to its end, from a fresh state or a checkpoint, recording every step."""
     with context.progress.stage("conjugate gradients"):
         context.progress.resumed(state.steps, "iteration")

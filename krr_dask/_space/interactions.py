@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from krr_dask._space.boxes import Boxes
+from krr_dask._space.chebyshev import ChebyshevGrids, proxy_points
 from krr_dask._space.geometry import Geometry
-from krr_dask._space.proxies import Proxies, proxy_points
+from krr_dask._space.kdtree import KDTree
 from krr_dask._tiles import loops
 from krr_dask._tiles.compiling import compiled
 from krr_dask._tiles.fused import aligned
@@ -19,7 +19,7 @@ from krr_dask._types import Array
 _SPAN, _LANES = 512, PANEL_BYTES // 8
 
 
-def group_sizes(tree: Boxes, proxies: Proxies) -> Array:
+def group_sizes(tree: KDTree, proxies: ChebyshevGrids) -> Array:
     """By the numbers that ``box_pairs`` gives."""
     counts = tree.stops - tree.starts
     return np.column_stack([counts, np.where(proxies.first < 0, counts, proxies.orders.prod(axis=1))]).ravel()
@@ -42,7 +42,7 @@ class Groups:
     orders: Array
 
     @classmethod
-    def of(cls, tree: Boxes, proxies: Proxies, numbers: Array) -> tuple["Groups", Array]:
+    def of(cls, tree: KDTree, proxies: ChebyshevGrids, numbers: Array) -> tuple["Groups", Array]:
         """With the position of each of the ``numbers`` among them."""
         boxes, count = numbers // 2, len(tree.starts)
         keys, positions = np.unique(boxes + count * (numbers % 2 * (proxies.first[boxes] >= 0)), return_inverse=True)
@@ -72,11 +72,13 @@ class Groups:
     def add_to(self, values: Array, own: Array) -> None:
         _move(values, self.starts, self.offsets, own, True)
 
-    def side(self, geometry: Geometry, charges: Array) -> "_Side":
+    def side(self, geometry: Geometry, charges: Array) -> "_ChargedPoints":
         chart = np.empty((self.offsets[-1], self.points.shape[1]))
         chart[: len(self.points)] = self.points
         proxy_points(*map(np.array, (self.lows, self.highs, self.orders)), chart[len(self.points) :])
-        return _Side(geometry.embedded(chart), np.array(self.offsets), np.array(charges), np.zeros(charges.shape))
+        return _ChargedPoints(
+            geometry.embedded(chart), np.array(self.offsets), np.array(charges), np.zeros(charges.shape)
+        )
 
 
 @compiled
@@ -91,7 +93,7 @@ def _move(values: Array, starts: Array, offsets: Array, own: Array, back: bool) 
                     here[i] = there[i]
 
 
-class _Side(NamedTuple):
+class _ChargedPoints(NamedTuple):
     points: Array
     offsets: Array
     charges: Array
@@ -116,7 +118,7 @@ def _pack(tile: Operands, scales: Array, where: int, width: int, points: Array, 
 
 @compiled
 def _interact(
-    tile: Operands, scales: Array, strip: Array, lines: tuple, one: _Side, other: _Side, pairs: Array
+    tile: Operands, scales: Array, strip: Array, lines: tuple, one: _ChargedPoints, other: _ChargedPoints, pairs: Array
 ) -> None:
     """Each run of pairs has one first group. If ``u`` has lines, each tile serves both ways."""
     (v, kv, u, ktu), index, pair, taken = lines, np.empty(_SPAN, np.uint32), 0, 0
@@ -159,7 +161,7 @@ def _interact(
                 one.potentials[k, start + i] += kv[k, i]
 
 
-def interact(geometry: Geometry, one: _Side, other: _Side, pairs: Array) -> Array:
+def interact(geometry: Geometry, one: _ChargedPoints, other: _ChargedPoints, pairs: Array) -> Array:
     """The potentials of ``one`` side from the charges of the ``other``, which may be the same."""
     steps, factors, scales = map(np.array, geometry.program)
     rows, count, features = -(-np.diff(one.offsets).max() // 64) * 64, len(other.charges), scales.shape[1]

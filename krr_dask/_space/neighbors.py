@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from krr_dask._space import boxes
+from krr_dask._space import kdtree
 from krr_dask._tiles.base import spans
 from krr_dask._tiles.compiling import compiled
 from krr_dask._types import Array
@@ -21,7 +21,7 @@ _ROUNDS = 3
 
 
 @compiled
-def _earliest(tree: boxes.Boxes, ranks: Array) -> Array:
+def _earliest(tree: kdtree.KDTree, ranks: Array) -> Array:
     earliest = np.empty(len(tree.starts), np.int32)
     for box in range(len(earliest) - 1, -1, -1):
         left = tree.children[box]
@@ -32,7 +32,7 @@ def _earliest(tree: boxes.Boxes, ranks: Array) -> Array:
 
 
 @compiled
-def _search(tree: boxes.Boxes, ranks: Array, earliest: Array, places: Array, out: Array) -> None:
+def _search(tree: kdtree.KDTree, ranks: Array, earliest: Array, places: Array, out: Array) -> None:
     points, wanted, distances = tree.points, out.shape[1], np.empty(out.shape[1])
     stack, gaps = np.empty(4096, np.int64), np.empty(4096)
     for row in range(len(places)):
@@ -75,7 +75,7 @@ def _in_steps(values: Array) -> Array:
     return np.argsort(steps, kind="stable").astype(np.int32)
 
 
-def _nearest(tree: boxes.Boxes, places: Array, count: int, run: Map) -> Array:
+def _nearest(tree: kdtree.KDTree, places: Array, count: int, run: Map) -> Array:
     size = len(places)
     ranks, found = np.empty(size, np.int32), np.empty((size, count), np.int32)
     ranks[places] = np.arange(size)
@@ -90,7 +90,7 @@ def earlier_neighbors(points: Array, count: int, run: Map) -> tuple[Array, Array
     The order is random. In few dimensions it is then sorted by each point's distance from those before it, again and
     again. That nears the maximin order, and on clustered rows saves most of CG's steps. Reorders ``points``.
     """
-    tree = boxes.build(points, np.ones(points.shape[1]), 16)
+    tree = kdtree.build(points, np.ones(points.shape[1]), 16)
     places = _in_steps(np.random.default_rng(0).random(len(points)))
     for _ in range(_ROUNDS if points.shape[1] <= 4 else 0):
         gaps, nearest = np.zeros(len(points)), places[_nearest(tree, places, 1, run)[:, 0]]

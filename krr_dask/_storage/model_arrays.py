@@ -9,8 +9,8 @@ from krr_dask._data.arrays import rows_from_arrays
 from krr_dask._data.location import Location
 from krr_dask._data.rows import Rows, even_offsets
 from krr_dask._model.basis import Basis, FourierBasis, KernelBasis, MapBasis, held
+from krr_dask._model.conformal import ConformalScale
 from krr_dask._model.model import Model, ModelKind
-from krr_dask._model.spread import Spread
 from krr_dask._storage.arrays import StoredChunk, damaged, open_array, write_array
 from krr_dask._storage.manifest import Manifest
 from krr_dask._types import Array, Matrix
@@ -24,7 +24,7 @@ ARRAY_NAMES = (
     | {"centers", "centers_data", "centers_indices", "centers_indptr"}
     | {"origin", "frequencies", "phases", "amplitude", "kept", "feature_sums"}
     | {"trend", "trend_origin", "trend_scale"}
-    | {"importances", "kernel_weights", *Spread.names()}
+    | {"importances", "kernel_weights", *ConformalScale.names()}
 )
 
 

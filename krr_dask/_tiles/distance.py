@@ -6,7 +6,7 @@ from scipy import sparse
 from krr_dask._data.rows import dense
 from krr_dask._tiles import loops
 from krr_dask._tiles.base import Tile
-from krr_dask._tiles.fused import Term, pack_into
+from krr_dask._tiles.fused import PackedPoints, pack_into
 from krr_dask._tiles.inner import InnerProductTile, SparseDistanceTile, SparseManhattanTile
 from krr_dask._types import Array, Matrix, Precision
 
@@ -64,9 +64,9 @@ def distance_tile(metric: int, profile: int, x: Matrix, z: Matrix, scale: Array,
             xs, x_norms = _centred(x, origin, scale, precision)
             xs *= -2
             return InnerProductTile(profile, xs, x_norms, zs, z_norms)
-    term = Term.packed(x, z, (origin, origin), scale, precision)
+    term = PackedPoints.packed(x, z, (origin, origin), scale, precision)
     if (reach := term.z_offset.max(initial=0)) > _CENTRED_NORM:
-        term = Term.packed(x, z, (0 * origin, 0 * origin), np.ones(features), np.float64)
+        term = PackedPoints.packed(x, z, (0 * origin, 0 * origin), np.ones(features), np.float64)
         term.x_offset[:features] = scale
         return term.tile(loops.RAW_SQUARED if metric == loops.SQUARED else loops.RAW_MANHATTAN, profile, precision)
     _tamed(term.x, term.x_offset)
@@ -87,6 +87,6 @@ def cosine_tile(x: Matrix, origin: Array, frequencies: Array, phases: Array, pre
     if features >= WIDE_FEATURES:
         xs, zs = x.astype(working, copy=False), frequencies.astype(working, copy=False)
         return InnerProductTile(loops.COSINE, xs, np.zeros(rows, working), zs, phases.astype(working))
-    term = Term.packed(x, frequencies, (np.zeros(features), np.zeros(features)), np.ones(features), working)
+    term = PackedPoints.packed(x, frequencies, (np.zeros(features), np.zeros(features)), np.ones(features), working)
     term.x_offset[:], term.z_offset[: len(phases)] = 0, phases
     return term.tile(loops.INNER, loops.COSINE, precision)

@@ -33,7 +33,7 @@ def pack_into(packed: Array, norms: Array, points: Array, origin: Array, scale: 
 
 
 @dataclass(frozen=True)
-class Term:
+class PackedPoints:
     """Two blocks of points as the loops read them, with their squared norms as offsets. All are views of ``data``."""
 
     shape: tuple[int, int]
@@ -46,7 +46,9 @@ class Term:
     z_offset: Array
 
     @classmethod
-    def packed(cls, x: Array, z: Array, origins: tuple[Array, Array], scale: Array, precision: Precision) -> "Term":
+    def packed(
+        cls, x: Array, z: Array, origins: tuple[Array, Array], scale: Array, precision: Precision
+    ) -> "PackedPoints":
         rows, columns, features = _padded(len(x)), _padded(len(z)), x.shape[1]
         ends = np.cumsum([rows * features, max(rows, _padded(features)), columns * features, columns]).tolist()
         data = aligned(ends[-1], precision)

@@ -16,8 +16,8 @@ from krr_dask._runtime.passes import join, over_blocks
 from krr_dask._settings import Search, Settings
 from krr_dask._space.conditioning import conditioned, with_targets
 from krr_dask._space.geometry import Geometry
+from krr_dask._space.multipole import MOST_DIMENSIONS
 from krr_dask._space.neighbors import TASK_ROWS, earlier_neighbors
-from krr_dask._space.summation import MOST_DIMENSIONS
 from krr_dask._tiles.base import spans
 from krr_dask._training.problem import Problem
 from krr_dask._tuning.hyperparameters import Hyperparameters, spreads

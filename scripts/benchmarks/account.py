@@ -37,7 +37,7 @@ def accounted(data, **settings):
     clock(dual, "collect", lambda _: "reading")
     clock(low_rank.LowRank, "build", lambda _: "making the preconditioner")
     clock(low_rank._Woodbury, "__call__", lambda _: "applying it")
-    clock(triangle.Triangle, "product", lambda _: "Dask and idle threads")
+    clock(triangle.TiledOperator, "product", lambda _: "Dask and idle threads")
     clock(triangle, "_product_task", lambda arguments: f"{np.dtype(arguments[0].precision)} tiles")
     total, _ = timed(lambda: KernelRidge(**settings).fit(X, y))
     for name in ("float32 tiles", "float64 tiles"):

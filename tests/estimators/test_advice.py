@@ -50,7 +50,7 @@ def test_a_search_tells_the_time_left(monkeypatch, caplog):
 @pytest.mark.parametrize("factorised", [0, 500])
 def test_cg_gives_the_dense_deviations_when_asked(factorised, monkeypatch):
     monkeypatch.setattr(posterior, "_FACTORISED_ROWS", factorised)
-    monkeypatch.setattr(posterior.iterated, "_RANK", 60)
+    monkeypatch.setattr(posterior.cg, "_RANK", 60)
     monkeypatch.setattr(posterior.local, "NEIGHBOURS", 16)
     Z, K = X[:70] + 0.1, rbf(X, X, 0.1)
     model = KernelRidge(0.01, kernel="rbf", gamma=0.1, solver="cg", trend="linear").fit(X, Y)

@@ -12,7 +12,7 @@ from sklearn.linear_model import Ridge
 
 from krr_dask import KernelClassifier, KernelRidge, KernelRidgeCV, kernels, load_model
 from krr_dask._data.location import Location
-from krr_dask._linalg.triangle import Triangle
+from krr_dask._linalg.triangle import TiledTriangle
 from krr_dask._runtime.cluster import ClusterRunner
 from krr_dask._runtime.journal import Journal
 from krr_dask._solvers.features import nystrom, tiled_plan
@@ -40,7 +40,7 @@ def made(monkeypatch):
     class Made(list):
         stop = None
 
-    tiles, put = Made(), Triangle.put
+    tiles, put = Made(), TiledTriangle.put
 
     def counted(self, i, j, values):
         if len(tiles) == tiles.stop:
@@ -48,7 +48,7 @@ def made(monkeypatch):
         put(self, i, j, values)
         tiles.append(("cells" in self.folder.name, i, j))
 
-    monkeypatch.setattr(Triangle, "put", counted)
+    monkeypatch.setattr(TiledTriangle, "put", counted)
     return tiles
 
 
@@ -150,7 +150,7 @@ def test_cg_resumes_unless_its_factor_is_damaged(tmp_path, monkeypatch, made, da
 
 
 def test_a_tile_lost_in_mid_fit_is_named(tmp_path):
-    triangle = Triangle(3, 2, np.float64, Location.of(tmp_path / "tiles"), 0, False)
+    triangle = TiledTriangle(3, 2, np.float64, Location.of(tmp_path / "tiles"), 0, False)
     triangle.put(0, 0, np.eye(2))
     shutil.rmtree(tmp_path / "tiles")
     with pytest.raises(StorageError, match=r"0\.0 is missing or damaged"):

@@ -7,8 +7,8 @@ from sklearn.exceptions import ConvergenceWarning
 
 from krr_dask import KernelClassifier, KernelRegressor, KernelRidge, KernelRidgeCV, kernels, load_model
 from krr_dask._operators import tree
-from krr_dask._space import neighbors, proxies
-from krr_dask._space.summation import Summation, tree_of
+from krr_dask._space import chebyshev, neighbors
+from krr_dask._space.multipole import FastMultipole, tree_of
 from krr_dask.errors import ApproximationWarning, BudgetError, InputError
 from krr_dask.kernels._binding import bind
 from krr_dask.kernels._bound import Space
@@ -90,7 +90,7 @@ def test_timestamps_keep_their_digits():
 def test_ten_times_the_rows_take_few_more_entries_each():
     def entries(rows):
         geometry = bind(kernels.Matern(0.1, 0.5), Space(2)).traits.geometry
-        shares = Summation(geometry, tree_of(geometry, field(rows)[0]), 4).shares(1, 1e9)
+        shares = FastMultipole(geometry, tree_of(geometry, field(rows)[0]), 4).shares(1, 1e9)
         return sum(np.diff(own.groups.offsets)[own.pairs].prod(axis=1).sum() for own in shares) / rows
 
     assert entries(200_000) < 1.3 * entries(20_000) < 1000
@@ -104,8 +104,8 @@ def test_the_order_follows_tol():
 
 @pytest.mark.parametrize("falls_back", [True, False])
 def test_a_tree_that_cannot_reach_tol_never_passes_for_converged(falls_back, monkeypatch, caplog):
-    choose, (X, y) = proxies.choose, field(3000)
-    monkeypatch.setattr(proxies, "choose", lambda tree, _, roughness: choose(tree, 2, roughness))
+    choose, (X, y) = chebyshev.choose, field(3000)
+    monkeypatch.setattr(chebyshev, "choose", lambda tree, _, roughness: choose(tree, 2, roughness))
     model = KernelRidge(0.1, kernel="matern", length_scale=0.2, fit_intercept=True, tol=1e-8, **FAST)
     if falls_back:
         assert residual(model.fit(X, y), matern(X, X, 0.2, 1.5), y, 0.1) < 1e-8

@@ -12,8 +12,8 @@ from krr_dask._model.basis import KernelBasis
 from krr_dask._model.model import Model
 from krr_dask._model.posterior import posterior_kind
 from krr_dask._model.posterior.base import Posterior
-from krr_dask._model.posterior.local import Surrounded
-from krr_dask._model.posterior.whole import Dense, Features
+from krr_dask._model.posterior.local import TreeCoresetPosterior
+from krr_dask._model.posterior.whole import DensePosterior, FeaturePosterior
 from krr_dask._model.predict import Predictor
 from krr_dask._runtime.budget import Budget
 from krr_dask._storage.manifest import DeviationMethod
@@ -31,8 +31,8 @@ _MOST_PENALTIES = 4
 
 def _kind(model: Model, method: DeviationMethod) -> type[Posterior]:
     if method == "neighbors":
-        return Surrounded
-    return Dense if model.kind.is_dual else Features
+        return TreeCoresetPosterior
+    return DensePosterior if model.kind.is_dual else FeaturePosterior
 
 
 def _held_bytes(model: Model, method: DeviationMethod) -> float:
@@ -57,7 +57,7 @@ def affordable_method(model: Model) -> DeviationMethod | None:
     )
     if is_small and operations <= _EXACT_OPERATIONS:
         return "exact"
-    if model.kind.is_dual and Surrounded.serves(model) and len(np.unique(model.alpha)) <= _MOST_PENALTIES:
+    if model.kind.is_dual and TreeCoresetPosterior.serves(model) and len(np.unique(model.alpha)) <= _MOST_PENALTIES:
         return "neighbors"
     return None
 

@@ -19,8 +19,8 @@ from krr_dask._jobs.predict.deviations import ScaledPredictor, with_scaled_inter
 from krr_dask._jobs.predict.matching import match_columns, named_coding
 from krr_dask._jobs.predict.reading import Reader, in_sections
 from krr_dask._jobs.predict.spool import Spool, check_copied, prediction_columns
+from krr_dask._model.conformal import ConformalScale
 from krr_dask._model.predict import Predictor
-from krr_dask._model.spread import Spread
 from krr_dask._runtime.budget import PROCESS_BYTES, Budget
 from krr_dask._runtime.context import Context, digest
 from krr_dask._runtime.opening import open_context
@@ -133,7 +133,7 @@ def _open_model(
     predictor = Predictor.of(model, with_std, left, kriging)
     if interface.scaled_interval is not None:
         return with_scaled_intervals(predictor, interface.scaled_interval.deviations, left, kriging), manifest
-    return replace(predictor, spread=Spread.of(model) if interface.interval else None), manifest
+    return replace(predictor, spread=ConformalScale.of(model) if interface.interval else None), manifest
 
 
 def _open_table(

@@ -18,9 +18,9 @@ from krr_dask._jobs.report.repeats import repeats_text
 from krr_dask._jobs.report.summary import Comparison, NewRows
 from krr_dask._jobs.report.tested_rows import TestedRows
 from krr_dask._jobs.report.verdicts import shortfall_warning
+from krr_dask._model.conformal import ConformalScale
 from krr_dask._model.model import Model
 from krr_dask._model.predict import Predictor
-from krr_dask._model.spread import Spread
 from krr_dask._runtime.context import Context
 from krr_dask._storage.manifest import Interval, ScaledInterval
 from krr_dask._tables.cells import note
@@ -41,7 +41,7 @@ def _has_intervals(model: Model, level: float | None) -> bool:
 
 def learned_interval(model: Model, level: float | None) -> Interval | None:
     """Return a learned kernel's interval. It is in units of the spread, and comes from rows that the fit held out."""
-    spread = Spread.of(model)
+    spread = ConformalScale.of(model)
     if level is None or spread is None or not _has_intervals(model, level) or not spread.serves(level):
         return None
     return Interval(level=level, margin=spread.margin(level).tolist())
@@ -61,7 +61,7 @@ class Evaluation:
             sample = take_sample(self._rows, self._rows.count)
             if self.interval is not None:
                 self._margins = Margins.fixed(np.array(self.interval.margin, float))
-            elif level is not None and _has_intervals(model, level) and Spread.of(model) is None:
+            elif level is not None and _has_intervals(model, level) and ConformalScale.of(model) is None:
                 self._calibrate(sample, level)
             sample = self._with_coverage(sample)
             self.scores = self._scores(self._all_rows, sample)

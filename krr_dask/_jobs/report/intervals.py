@@ -11,7 +11,7 @@ from scipy.stats import rankdata
 
 from krr_dask._data.shuffle import mix
 from krr_dask._jobs.report.metrics import Scored, cluster_sums
-from krr_dask._model.spread import conformal_rank
+from krr_dask._model.conformal import conformal_rank
 from krr_dask._types import Array
 
 _FOLDS = 10

@@ -16,9 +16,9 @@ from krr_dask._jobs.report.baselines import Baselines
 from krr_dask._jobs.report.metrics import Scored
 from krr_dask._jobs.report.repeats import count_repeats, find_repeats
 from krr_dask._jobs.report.row_passes import SpoolReader, fill_spool
+from krr_dask._model.conformal import ConformalScale
 from krr_dask._model.model import Model
 from krr_dask._model.predict import Predictor
-from krr_dask._model.spread import Spread
 from krr_dask._runtime.context import Context
 from krr_dask._storage.manifest import DeviationMethod
 from krr_dask._types import Array
@@ -51,7 +51,7 @@ class TestedRows:
     def __init__(self, context: Context, model: Model, dataset: Dataset, baselines: Baselines, intervals: bool) -> None:
         assert dataset.test is not None
         self._dataset, self.count = dataset, dataset.test.count
-        self.predictor = Predictor(model, spread=Spread.of(model) if intervals else None)
+        self.predictor = Predictor(model, spread=ConformalScale.of(model) if intervals else None)
         self._task_rows = int(np.clip(_TASK_VALUES // len(model.intercept), 1, _MOST_TASK_ROWS))
         step = min(self._task_rows, self.predictor.task_rows())
         self._predictions = fill_spool(

@@ -4,9 +4,9 @@ import warnings
 
 from krr_dask._model.model import Model, ModelKind
 from krr_dask._model.posterior.base import Posterior
-from krr_dask._model.posterior.iterated import Iterated
-from krr_dask._model.posterior.local import NEIGHBOURS, Nearest, Surrounded
-from krr_dask._model.posterior.whole import Dense, Features
+from krr_dask._model.posterior.cg import CGPosterior
+from krr_dask._model.posterior.local import NEIGHBOURS, NeighborPosterior, TreeCoresetPosterior
+from krr_dask._model.posterior.whole import DensePosterior, FeaturePosterior
 from krr_dask.errors import ApproximationWarning, InputError
 
 #: Past this size the two m x m matrices of the posterior are not kept with a model.
@@ -28,16 +28,16 @@ def _warn_of_additive_terms(model: Model) -> None:
 
 
 def _of_cg(model: Model, kriging: bool, memory: float) -> type[Posterior]:
-    rows, has_room = len(model.coefficients), 1.5 * Dense.held_bytes(model) <= memory
+    rows, has_room = len(model.coefficients), 1.5 * DensePosterior.held_bytes(model) <= memory
     if model.settings.deviations == "exact":
-        return Dense if rows <= _FACTORISED_ROWS and has_room else Iterated
+        return DensePosterior if rows <= _FACTORISED_ROWS and has_room else CGPosterior
     factorises = kriging and rows <= _UNASKED_ROWS and has_room
-    if (kriging or model.facts.tree_check) and Surrounded.serves(model):
-        return Dense if factorises and Surrounded.is_loose(model) else Surrounded
+    if (kriging or model.facts.tree_check) and TreeCoresetPosterior.serves(model):
+        return DensePosterior if factorises and TreeCoresetPosterior.is_loose(model) else TreeCoresetPosterior
     if factorises:
-        return Dense
+        return DensePosterior
     _warn_of_additive_terms(model)
-    return Nearest
+    return NeighborPosterior
 
 
 def posterior_kind(model: Model, kriging: bool, memory: float) -> type[Posterior]:
@@ -60,4 +60,4 @@ def posterior_kind(model: Model, kriging: bool, memory: float) -> type[Posterior
         )
     if model.kind is ModelKind.LARGE_DUAL:
         return _of_cg(model, kriging, memory)
-    return Dense if model.kind.is_dual else Features
+    return DensePosterior if model.kind.is_dual else FeaturePosterior

@@ -76,7 +76,7 @@ class Posterior(ABC):
         return np.stack([matrices[number] for number in self._columns], axis=-1)
 
 
-class Given:
+class ConditionedProcess:
     """The process given some rows, with their weights and their unpenalised terms."""
 
     def __init__(self, posterior: Posterior, Z: Matrix, weights: Array, terms: Array, floor: float = 0.0) -> None:

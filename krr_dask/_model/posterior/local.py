@@ -14,10 +14,10 @@ from krr_dask._linalg.factor import EPSILON
 from krr_dask._model.basis import KernelBasis
 from krr_dask._model.made_once import MadeOnce
 from krr_dask._model.model import Model
-from krr_dask._model.posterior.base import Given, Parts, Posterior, squares
+from krr_dask._model.posterior.base import ConditionedProcess, Parts, Posterior, squares
 from krr_dask._model.trend import most_terms, term_count
 from krr_dask._operators.rows import RowStore
-from krr_dask._space import summation, surroundings
+from krr_dask._space import coreset, multipole
 from krr_dask._space.conditioning import VACANT, conditioned
 from krr_dask._tiles.base import spans
 from krr_dask._types import Array, Matrix
@@ -58,14 +58,14 @@ class _Local(Posterior):
                 stacklevel=2,
             )
         Z = self._rows.take(index)
-        return Given(self, Z, weights, self._terms(Z), _FLOOR).parts(X)
+        return ConditionedProcess(self, Z, weights, self._terms(Z), _FLOOR).parts(X)
 
 
 def _halving(count: int) -> list[int]:
     return [count >> shift for shift in range(count.bit_length())]
 
 
-class Nearest(_Local):
+class NeighborPosterior(_Local):
     """Conditions on the most informative training rows only. Leaving rows out can only raise the variance."""
 
     COUNT = NEIGHBOURS
@@ -108,12 +108,12 @@ class Nearest(_Local):
         X, terms = sparse.csr_matrix(X) if sparse.issparse(near) else dense(X), self._terms(near)
         out = np.repeat(self._prior(X)[:, None], len(self._alphas), axis=1)
         for row, own in enumerate(positions.reshape(index.shape)):
-            parts = Given(self, near[own], weights[own], terms[own], _FLOOR).parts(X[row : row + 1])
+            parts = ConditionedProcess(self, near[own], weights[own], terms[own], _FLOOR).parts(X[row : row + 1])
             out[row] += [squares(more)[0] - squares(less)[0] for less, more in parts]
         return out
 
 
-class Surrounded(_Local):
+class TreeCoresetPosterior(_Local):
     """Conditions on the near rows, and on one row for each farther box, which carries the weight of all in it.
 
     So a place in a gap sees every side, the noise of many rows averages out, and the trend sees the whole map.
@@ -125,13 +125,13 @@ class Surrounded(_Local):
         super().__init__(model, kriging, threads)
         assert self._kernel.traits.geometry is not None
         self._geometry = self._kernel.traits.geometry
-        self._made = MadeOnce[tuple[surroundings.Summary, Array, Array]]()
+        self._made = MadeOnce[tuple[coreset.WeightedTree, Array, Array]]()
 
     @staticmethod
     def serves(model: Model) -> bool:
         """One row can stand for a far box only under a kernel that a tree can sum."""
         terms = term_count(model.settings, model.features)
-        return summation.serves(model.kernel.traits.geometry) and terms <= _SURROUNDING // 4
+        return multipole.serves(model.kernel.traits.geometry) and terms <= _SURROUNDING // 4
 
     @staticmethod
     def is_loose(model: Model) -> bool:
@@ -148,25 +148,25 @@ class Surrounded(_Local):
     def row_seconds(self) -> float:
         return len(self._alphas) * _SURROUNDING**2 * (costs.FUSED_ENTRY + _SURROUNDING / costs.FLOPS)
 
-    def _summarised(self) -> tuple[surroundings.Summary, Array, Array]:
+    def _summarised(self) -> tuple[coreset.WeightedTree, Array, Array]:
         """With each point's row, and its place and terms."""
         active, units = np.flatnonzero(self._weights), self._geometry.embedded_units
         values = self._rows.mapped(lambda X: np.hstack([self._geometry.places(X), self._terms(X)]))
-        summary = surroundings.summarised(values[active, : len(units)] * units, self._weights[active])
+        summary = coreset.summarised(values[active, : len(units)] * units, self._weights[active])
         return summary, active[summary.tree.order], values
 
     def _joint_sets(self, X: Matrix) -> Iterator[tuple[int, Array, Array]]:
         summary, rows, _ = self._made.get(self._summarised)
         places = self._geometry.places(X) * self._geometry.embedded_units
         for each in _halving(2 * _SURROUNDING):
-            index, weights = surroundings.around_all(summary, places, each)
+            index, weights = coreset.around_all(summary, places, each)
             order = np.argsort(rows[index])
             yield each, rows[index[order]], weights[order]
 
     def _variance(self, X: Matrix) -> Array:
         summary, rows, values = self._made.get(self._summarised)
         places, geometry = self._geometry.places(X), self._geometry
-        index, weights = surroundings.around_each(summary, places * geometry.embedded_units, _SURROUNDING)
+        index, weights = coreset.around_each(summary, places * geometry.embedded_units, _SURROUNDING)
         own = np.hstack([places, self._terms(X)])[:, None]
         given = np.concatenate([values[rows[index]], own], axis=1).reshape(-1, values.shape[1])
         (points, terms), index = np.split(given, [places.shape[1]], axis=1), np.arange(len(given)).reshape(len(own), -1)

@@ -10,7 +10,7 @@ from krr_dask._data.rows import stack
 from krr_dask._linalg.factor import shifted_cholesky, times_lower_transposed
 from krr_dask._model.basis import KernelBasis
 from krr_dask._model.model import Model
-from krr_dask._model.posterior.base import Given, Parts, Posterior, squares, whitened
+from krr_dask._model.posterior.base import ConditionedProcess, Parts, Posterior, squares, whitened
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import ApproximationWarning
 
@@ -22,19 +22,19 @@ class _Whole(Posterior):
         return size * (self._model.basis.entry_seconds + 2 * size / costs.FLOPS)
 
 
-class Dense(_Whole):
+class DensePosterior(_Whole):
     def __init__(self, model: Model, kriging: bool, threads: int) -> None:
         super().__init__(model, kriging, threads)
         assert isinstance(model.basis, KernelBasis)
         centers = model.basis.centers
         rows = stack([centers.block(number).X for number in range(len(centers.parts))])
-        self._given = Given(self, rows, model.arrays["weights"], self._terms(rows))
+        self._given = ConditionedProcess(self, rows, model.arrays["weights"], self._terms(rows))
 
     def _parts(self, X: Matrix, memory: float) -> Iterator[Parts]:
         return self._given.parts(X)
 
 
-class Features(_Whole):
+class FeaturePosterior(_Whole):
     """``alpha phi' (Phi' W Phi + alpha)^-1 phi``, plus for Nyström the prior variance that its centres miss.
 
     An intercept centres the features, and adds ``alpha / sum(w)``.

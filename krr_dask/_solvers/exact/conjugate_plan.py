@@ -16,7 +16,7 @@ from krr_dask._solvers.exact.dual import EXACT_SETTINGS, ExactPlan, task_bytes
 from krr_dask._solvers.method import Cost, Method, Plan, Training
 from krr_dask._solvers.preconditioners import PRECONDITIONERS
 from krr_dask._solvers.preconditioners.base import NoRoomError, Preconditioner, Room
-from krr_dask._space.summation import serves
+from krr_dask._space.multipole import serves
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ import numpy as np
 from krr_dask import _costs as costs
 from krr_dask._data.rows import Block
 from krr_dask._linalg.tiled_cholesky import flushed
-from krr_dask._linalg.triangle import Triangle
+from krr_dask._linalg.triangle import TiledTriangle
 from krr_dask._model.basis import KernelBasis
 from krr_dask._runtime.context import Context, digest
 from krr_dask._runtime.passes import sum_blocks
@@ -45,7 +45,7 @@ def _cells(block: Block, basis: KernelBasis, variances: Array, precision: Precis
 class _CellGram:
     """The tiles of ``L' diag(roots^2) L - mean mean' + I``."""
 
-    factor: Triangle
+    factor: TiledTriangle
     roots: Array
     mean: Array
     precision: Precision
@@ -92,7 +92,9 @@ class CellSolver(ColdSolver):
         shifts = system.shifts + off_centre * (0.7 * system.shifts + 0.5 * missed)
         return _shared(np.maximum(shifts, system.weight * self._whitening.shift / self.size))
 
-    def _factor(self, context: Context, name: str, weights: Array, shift: float, room: float) -> tuple[Triangle, float]:
+    def _factor(
+        self, context: Context, name: str, weights: Array, shift: float, room: float
+    ) -> tuple[TiledTriangle, float]:
         """The factor of the matrix over its shift, which rises if rounding leaves none; and that shift."""
         whitening, store, mean = self._whitening, self._whitening.store, np.zeros(self.size)
         if self.intercept and weights.any():

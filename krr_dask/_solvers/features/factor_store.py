@@ -6,7 +6,7 @@ from functools import partial
 
 from krr_dask._data.location import Location
 from krr_dask._linalg.tiled_cholesky import Source, factorise, finished_columns
-from krr_dask._linalg.triangle import Triangle
+from krr_dask._linalg.triangle import TiledTriangle
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.runner import Runner
 from krr_dask._types import Precision, Stream
@@ -43,10 +43,10 @@ class FactorStore:
     def nearby(self) -> Stream:
         return self.runner.local.stream
 
-    def triangle(self, name: str, precision: Precision, room: float) -> Triangle:
-        return Triangle(self.order, self.side, precision, self.folder / name, room, self.filed)
+    def triangle(self, name: str, precision: Precision, room: float) -> TiledTriangle:
+        return TiledTriangle(self.order, self.side, precision, self.folder / name, room, self.filed)
 
-    def for_tasks(self, factor: Triangle) -> Triangle:
+    def for_tasks(self, factor: TiledTriangle) -> TiledTriangle:
         return factor.for_workers() if self.runner.remote else factor
 
     def remove_unless(self, wanted: Callable[[str], bool]) -> None:
@@ -54,7 +54,9 @@ class FactorStore:
             if not wanted(name):
                 (self.folder / name).remove()
 
-    def fill(self, context: Context, factor: Triangle, source: Source, before: Callable[[], object] = bool) -> None:
+    def fill(
+        self, context: Context, factor: TiledTriangle, source: Source, before: Callable[[], object] = bool
+    ) -> None:
         """Make the tiles that are missing, calling ``before`` if there are any."""
         if (first := finished_columns(factor)) == factor.count:
             return

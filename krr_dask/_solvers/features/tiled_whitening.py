@@ -15,7 +15,7 @@ from scipy import sparse
 from krr_dask._data.shuffle import permuted
 from krr_dask._linalg.factor import EPSILON
 from krr_dask._linalg.tiled_cholesky import flushed
-from krr_dask._linalg.triangle import Triangle
+from krr_dask._linalg.triangle import TiledTriangle
 from krr_dask._model.basis import KernelBasis, held
 from krr_dask._runtime.context import Context, digest
 from krr_dask._solvers.features.base import ZERO_KERNEL, WhitenedFeatures, Whitening
@@ -36,7 +36,7 @@ _GAIN_OVER_MEAN = 7
 @dataclass(frozen=True, kw_only=True)
 class TiledWhitening(Whitening):
     store: FactorStore
-    factor: Triangle
+    factor: TiledTriangle
     #: k(z, z) at each centre, and the part of it that the centres before leave unexplained.
     variances: Array
     pivots: Array

@@ -13,8 +13,8 @@ from krr_dask._solvers.preconditioners.base import Inverse, NoRoomError, Precond
 from krr_dask._solvers.preconditioners.low_rank import LowRank
 from krr_dask._solvers.preconditioners.vecchia import Solve, VecchiaPattern
 from krr_dask._space.geometry import Geometry
+from krr_dask._space.multipole import MOST_DIMENSIONS
 from krr_dask._space.neighbors import TASK_ROWS, Map, earlier_neighbors
-from krr_dask._space.summation import MOST_DIMENSIONS
 from krr_dask._tiles.base import spans
 from krr_dask._types import Array
 

@@ -9,7 +9,7 @@ from krr_dask._linalg.factor import cholesky_solve, shifted_cholesky
 from krr_dask._space.conditioning import conditioned, with_targets
 from krr_dask._space.geometry import Geometry
 from krr_dask._space.neighbors import TASK_ROWS, Map
-from krr_dask._space.precision import Precision
+from krr_dask._space.vecchia import VecchiaFactor
 from krr_dask._tiles.base import spans
 from krr_dask._types import Array
 
@@ -39,7 +39,7 @@ class VecchiaPattern:
             return weights, inverses, np.zeros((0, 0))
         return weights, inverses, np.sqrt(inverses)[:, None] * (near[:, -1] - (weights[:, None] @ near[:, :-1])[:, 0])
 
-    def _precision(self, noise: Array, factor: Array | None = None) -> tuple[Precision, Array]:
+    def _precision(self, noise: Array, factor: Array | None = None) -> tuple[VecchiaFactor, Array]:
         weights, inverses = np.empty(self.neighbors.shape, np.float32), np.empty(len(noise))
         rank = 0 if factor is None else factor.shape[1]
 
@@ -53,7 +53,7 @@ class VecchiaPattern:
             return joined.T @ joined
 
         grams = self.run(fill, zip(spans(len(noise), 2048 if rank else TASK_ROWS)))
-        return Precision(self.neighbors, weights, inverses), sum(grams, np.zeros((rank, rank)))
+        return VecchiaFactor(self.neighbors, weights, inverses), sum(grams, np.zeros((rank, rank)))
 
     def inverse(self, noise: Array) -> Solve:
         middle = slice(len(noise) // 2, min(len(noise) // 2 + 512, len(noise)))
@@ -77,7 +77,7 @@ class _Latent:
     The terms nearly cancel, so an incomplete factor of Q + W is too rough as it is. It steers a few steps of CG.
     """
 
-    def __init__(self, prior: Precision, added: Array) -> None:
+    def __init__(self, prior: VecchiaFactor, added: Array) -> None:
         self._prior, self._added, self._factor = prior, added, prior.plus(added)
 
     def _solved(self, vector: Array) -> tuple[Array, bool]:

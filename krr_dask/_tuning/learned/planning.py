@@ -1,7 +1,7 @@
 """The memory and the time that learning the kernel takes."""
 
 from krr_dask import _costs as costs
-from krr_dask._model.spread import Spread
+from krr_dask._model.conformal import ConformalScale
 from krr_dask._plan.shape import Request, Shape
 from krr_dask._settings import CALIBRATION_ROWS
 from krr_dask._tuning.learned.design import FEW_ROWS, MOST_FOLDS, fold_count
@@ -32,7 +32,9 @@ def needed_bytes(request: Request) -> float:
     batches = min(max(request.budget.threads, 2), MOST_FOLDS + 1)
     rows = min(effort.rows, shape.rows)
     learning = pool + batches * 8 * 14 * rows * (rows + shape.features)
-    calibrating = 0.0 if request.settings.classifies else Spread.fitting_bytes(_calibration_rows(shape), shape.features)
+    calibrating = (
+        0.0 if request.settings.classifies else ConformalScale.fitting_bytes(_calibration_rows(shape), shape.features)
+    )
     return max(learning, calibrating) + 10e6
 
 

@@ -9,9 +9,9 @@ from krr_dask._data.rows import dense
 from krr_dask._formats.facts import Tuning
 from krr_dask._linalg.threads import serial_blas
 from krr_dask._model.basis import KernelBasis
+from krr_dask._model.conformal import ConformalScale
 from krr_dask._model.effects import affordable_rows, importances, shuffled
 from krr_dask._model.model import Model
-from krr_dask._model.spread import Spread
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import sample
 from krr_dask._runtime.stages import once
@@ -120,13 +120,13 @@ def _importances(context: Context, problem: Problem, model: Model, columns: list
     return importances(context, model, rows, columns)
 
 
-def _spread(context: Context, validation: penalty.Validation, model: Model, f: Array) -> Spread:
+def _spread(context: Context, validation: penalty.Validation, model: Model, f: Array) -> ConformalScale:
     """Return what the intervals need, from the held-out values ``f``."""
     with context.progress.stage("intervals"):
         held = validation.calibration_rows(context)
         errors = np.abs(held.y - model.settings.make_loss().prediction(f))
         X, units = dense(held.X), validation.design.units(held)
-        spread = Spread.fitted(model.kernel, X, f, errors, units, context.budget)
+        spread = ConformalScale.fitted(model.kernel, X, f, errors, units, context.budget)
         return spread if units is None else spread.worth(round(effective_rows(X, units)))
 
 

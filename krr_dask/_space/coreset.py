@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from krr_dask._space import boxes
+from krr_dask._space import kdtree
 from krr_dask._tiles.compiling import compiled
 from krr_dask._types import Array
 
@@ -12,8 +12,8 @@ from krr_dask._types import Array
 _NEARNESS = 1.3
 
 
-class Summary(NamedTuple):
-    tree: boxes.Boxes
+class WeightedTree(NamedTuple):
+    tree: kdtree.KDTree
     #: Of each point, in the tree's order.
     weights: Array
     #: Of each box: its weight, and the point nearest its centre of weight.
@@ -22,7 +22,7 @@ class Summary(NamedTuple):
 
 
 @compiled
-def _summarise(summary: Summary) -> None:
+def _summarise(summary: WeightedTree) -> None:
     tree, centre = summary.tree, np.empty(summary.tree.points.shape[1])
     for box in range(len(tree.starts)):
         centre[:], total, best = 0, 0.0, np.inf
@@ -39,16 +39,16 @@ def _summarise(summary: Summary) -> None:
                 best, summary.middles[box] = distance, i
 
 
-def summarised(points: Array, weights: Array) -> Summary:
+def summarised(points: Array, weights: Array) -> WeightedTree:
     """The weights are above zero. Reorders ``points``."""
-    tree = boxes.build(points, np.ones(points.shape[1]), 2)
-    summary = Summary(tree, weights[tree.order], np.empty(len(tree.starts)), np.empty(len(tree.starts), np.int32))
+    tree = kdtree.build(points, np.ones(points.shape[1]), 2)
+    summary = WeightedTree(tree, weights[tree.order], np.empty(len(tree.starts)), np.empty(len(tree.starts), np.int32))
     _summarise(summary)
     return summary
 
 
 @compiled
-def _surround(summary: Summary, places: Array, index: Array, weights: Array, opened: Array) -> None:
+def _surround(summary: WeightedTree, places: Array, index: Array, weights: Array, opened: Array) -> None:
     tree, held, urgency = summary.tree, np.empty(index.shape[1], np.int64), np.empty(index.shape[1])
     for row in range(len(places)):
         x, count = places[row], 1
@@ -78,14 +78,14 @@ def _surround(summary: Summary, places: Array, index: Array, weights: Array, ope
                 opened[box] = True
 
 
-def around_each(summary: Summary, places: Array, count: int, opened: Array | None = None) -> tuple[Array, Array]:
+def around_each(summary: WeightedTree, places: Array, count: int, opened: Array | None = None) -> tuple[Array, Array]:
     """For each place, points by their position in the tree, and the weight that each stands for: zero for a vacancy."""
     index, weights = np.empty((len(places), count), np.int32), np.empty((len(places), count))
     _surround(summary, np.array(places, order="C"), index, weights, np.zeros(0, bool) if opened is None else opened)
     return index, weights
 
 
-def around_all(summary: Summary, places: Array, count: int) -> tuple[Array, Array]:
+def around_all(summary: WeightedTree, places: Array, count: int) -> tuple[Array, Array]:
     """One set that is as fine near every place as its own would be."""
     tree, opened = summary.tree, np.zeros(len(summary.totals), bool)
     around_each(summary, places, count, opened)

@@ -90,7 +90,7 @@ class _LeaveOut:
 
 
 @dataclass(frozen=True)
-class Spread:
+class ConformalScale:
     """Its fields but the kernel are stored among a model's arrays."""
 
     kernel: BoundKernel
@@ -106,7 +106,7 @@ class Spread:
         return [f"spread_{field.name}" for field in fields(cls)[1:]]
 
     @classmethod
-    def of(cls, model: Model) -> "Spread | None":
+    def of(cls, model: Model) -> "ConformalScale | None":
         return (
             cls(model.kernel, *map(model.arrays.__getitem__, cls.names())) if "spread_scores" in model.arrays else None
         )
@@ -123,7 +123,7 @@ class Spread:
     @classmethod
     def fitted(
         cls, kernel: BoundKernel, X: Array, f: Array, errors: Array, units: Array | None, budget: Budget
-    ) -> "Spread":
+    ) -> "ConformalScale":
         """Fit the ``errors`` of values ``f`` from models that did not see these rows.
 
         Rows with equal ``units`` have errors that go together, so none of them helps to predict another's.
@@ -145,7 +145,7 @@ class Spread:
         coefficients = np.vstack([solved[best, :, targets].T, mean])
         return cls(kernel, inputs.centers, f, coefficients, np.sort(ratios, axis=0))
 
-    def worth(self, count: int) -> "Spread":
+    def worth(self, count: int) -> "ConformalScale":
         """Return it with only ``count`` evenly spaced scores, for held-out rows that are worth no more than so many."""
         positions = ((np.arange(count) + 0.5) * len(self.scores) / count).astype(int)
         return replace(self, scores=self.scores[positions])

@@ -14,7 +14,7 @@ _FLAT_RADIANS = math.pi / 4
 WIDEST = 1e4
 
 
-class Boxes(NamedTuple):
+class KDTree(NamedTuple):
     #: In the tree's order, where each box is a run of them, and the position that each was given at.
     points: Array
     order: Array
@@ -30,7 +30,7 @@ class Boxes(NamedTuple):
 
 
 @compiled
-def _half_side(tree: Boxes, box: int, axis: int) -> float:
+def _half_side(tree: KDTree, box: int, axis: int) -> float:
     half = (tree.highs[box, axis] / 2 - tree.lows[box, axis] / 2) * tree.units[axis]
     if not (tree.spherical and axis == 0):
         return half
@@ -40,7 +40,7 @@ def _half_side(tree: Boxes, box: int, axis: int) -> float:
 
 
 @compiled
-def half_sides(tree: Boxes) -> Array:
+def half_sides(tree: KDTree) -> Array:
     sides = np.empty(tree.lows.shape)
     for box in range(len(sides)):
         for axis in range(len(tree.units)):
@@ -49,7 +49,7 @@ def half_sides(tree: Boxes) -> Array:
 
 
 @compiled
-def _bound(tree: Boxes, box: int) -> None:
+def _bound(tree: KDTree, box: int) -> None:
     points = tree.points
     for axis in range(points.shape[1]):
         low = high = points[tree.starts[box], axis]
@@ -59,7 +59,7 @@ def _bound(tree: Boxes, box: int) -> None:
 
 
 @compiled
-def _partition(tree: Boxes, box: int, axis: int) -> int:
+def _partition(tree: KDTree, box: int, axis: int) -> int:
     """Put the points of the box's lower half first, and return where the others start."""
     points, order, low, high = tree.points, tree.order, tree.lows[box, axis], tree.highs[box, axis]
     middle, i, j = low / 2 + high / 2, tree.starts[box] + 0, tree.stops[box] - 1
@@ -77,7 +77,7 @@ def _partition(tree: Boxes, box: int, axis: int) -> int:
 
 
 @compiled
-def _grow(tree: Boxes, leaf: int, done: int, count: int) -> tuple[int, int]:
+def _grow(tree: KDTree, leaf: int, done: int, count: int) -> tuple[int, int]:
     """Split the boxes from ``done`` on, while the arrays have room."""
     while done < count <= len(tree.starts) - 2:
         _bound(tree, done)
@@ -95,7 +95,7 @@ def _grow(tree: Boxes, leaf: int, done: int, count: int) -> tuple[int, int]:
     return done, count
 
 
-def _resized(tree: Boxes, size: int) -> Boxes:
+def _resized(tree: KDTree, size: int) -> KDTree:
     arrays = {}
     for name in ("starts", "stops", "children", "lows", "highs"):
         old = getattr(tree, name)
@@ -104,12 +104,12 @@ def _resized(tree: Boxes, size: int) -> Boxes:
     return tree._replace(**arrays)  # type: ignore[arg-type]
 
 
-def build(points: Array, units: Array, leaf: int, spherical: bool = False) -> Boxes:
+def build(points: Array, units: Array, leaf: int, spherical: bool = False) -> KDTree:
     """Reorders ``points``, of which there must be some, in place."""
     count, corner = len(points), np.zeros((1, points.shape[1]))
     starts, stops, children = (np.array([value], np.int32) for value in (0, count, 0))
     order = np.arange(count, dtype=np.int32)
-    tree = Boxes(points, order, starts, stops, children, corner, corner, np.array(units), spherical)
+    tree = KDTree(points, order, starts, stops, children, corner, corner, np.array(units), spherical)
     done, boxes, size = 0, 1, 3 * count // leaf + 8
     while done < boxes:
         tree, size = _resized(tree, size), size + size // 2
@@ -118,7 +118,7 @@ def build(points: Array, units: Array, leaf: int, spherical: bool = False) -> Bo
 
 
 @compiled
-def _gap(one: Boxes, a: int, other: Boxes, b: int) -> float:
+def _gap(one: KDTree, a: int, other: KDTree, b: int) -> float:
     """At most the distance between any point of box a and any of box b."""
     total = 0.0
     for axis in range(one.lows.shape[1]):
@@ -142,7 +142,7 @@ def _gap(one: Boxes, a: int, other: Boxes, b: int) -> float:
 
 
 @compiled
-def box_pairs(one: Boxes, needs: Array, other: Boxes, their_needs: Array, same: bool, reach: float) -> Array:
+def box_pairs(one: KDTree, needs: Array, other: KDTree, their_needs: Array, same: bool, reach: float) -> Array:
     """Pairs of boxes that hold every pair of points within ``reach`` once; if the trees are the ``same``, in one order.
 
     A box serves whole if the gap is as large as it ``needs``. It is given as twice its number, plus one if so;

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from krr_dask._space import boxes, proxies
+from krr_dask._space import chebyshev, kdtree
 from krr_dask._space.geometry import Geometry
 from krr_dask._space.interactions import Groups, group_sizes, interact
 from krr_dask._types import Array
@@ -17,9 +17,9 @@ def serves(geometry: Geometry | None) -> bool:
     return geometry is not None and len(geometry.columns) <= MOST_DIMENSIONS and geometry.has_one_metric
 
 
-def tree_of(geometry: Geometry, chart: Array) -> boxes.Boxes:
+def tree_of(geometry: Geometry, chart: Array) -> kdtree.KDTree:
     """Reorders the chart."""
-    return boxes.build(chart, geometry.units, proxies.FEWEST, geometry.spherical)
+    return kdtree.build(chart, geometry.units, chebyshev.FEWEST, geometry.spherical)
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,12 @@ class Share:
         return interact(self.geometry, side, side, self.pairs)
 
 
-class Summation:
+class FastMultipole:
     """A tree at one accuracy."""
 
-    def __init__(self, geometry: Geometry, tree: boxes.Boxes, digits: float) -> None:
+    def __init__(self, geometry: Geometry, tree: kdtree.KDTree, digits: float) -> None:
         self._geometry, self._tree, self._digits = geometry, tree, digits
-        self._proxies = proxies.choose(tree, digits, geometry.roughness)
+        self._proxies = chebyshev.choose(tree, digits, geometry.roughness)
 
     @property
     def order(self) -> int:
@@ -51,7 +51,7 @@ class Summation:
         """A line of slots for each column."""
         values = np.zeros((vectors.shape[1], self._proxies.slots))
         values[:, : len(vectors)] = vectors[self._tree.order].T
-        proxies.carry(self._tree, self._proxies, values, True)
+        chebyshev.carry(self._tree, self._proxies, values, True)
         return values
 
     def values(self, columns: int, parts: Iterable[tuple[Groups, Array]]) -> Array:
@@ -59,13 +59,13 @@ class Summation:
         potentials, out = np.zeros((columns, self._proxies.slots)), np.empty((len(self._tree.order), columns))
         for groups, own in parts:
             groups.add_to(potentials, np.require(own, requirements=["C", "W"]))
-        proxies.carry(self._tree, self._proxies, potentials, False)
+        chebyshev.carry(self._tree, self._proxies, potentials, False)
         out[self._tree.order] = potentials[:, : len(out)].T
         return out
 
-    def _pairs(self, other: "Summation") -> Array:
+    def _pairs(self, other: "FastMultipole") -> Array:
         needs, theirs = self._proxies.needs, other._proxies.needs
-        return boxes.box_pairs(self._tree, needs, other._tree, theirs, other is self, self._geometry.reach)
+        return kdtree.box_pairs(self._tree, needs, other._tree, theirs, other is self, self._geometry.reach)
 
     def shares(self, least: int, most_entries: float) -> Iterator[Share]:
         """The tiles of the symmetric product, in a multiple of ``least`` compact regions of equal work."""
@@ -84,7 +84,7 @@ class Summation:
     def at(self, chart: Array, charges: Array) -> Array:
         """The sums at other points, in this thread."""
         geometry = self._geometry
-        targets = Summation(geometry, tree_of(geometry, chart), self._digits)
+        targets = FastMultipole(geometry, tree_of(geometry, chart), self._digits)
         pairs = targets._pairs(self)
         if len(pairs) == 0:
             return np.zeros((len(chart), len(charges)))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from krr_dask._space.boxes import WIDEST, Boxes, half_sides
+from krr_dask._space.kdtree import WIDEST, KDTree, half_sides
 from krr_dask._tiles.compiling import compiled
 from krr_dask._types import Array
 
@@ -20,7 +20,7 @@ FEWEST = 40
 _MOST = 40
 
 
-class Proxies(NamedTuple):
+class ChebyshevGrids(NamedTuple):
     #: For each box: its points along three axes, its first slot or -1 if it has none, and the gap that they need.
     orders: Array
     first: Array
@@ -28,7 +28,7 @@ class Proxies(NamedTuple):
     slots: int
 
 
-def choose(tree: Boxes, digits: float, roughness: float) -> Proxies:
+def choose(tree: KDTree, digits: float, roughness: float) -> ChebyshevGrids:
     """As many along each axis as leave errors of about ``10 ** -digits`` of the kernel's largest value.
 
     Two things set that number: the kink where points meet, which lies one gap away, and the kernel's own width.
@@ -50,7 +50,7 @@ def choose(tree: Boxes, digits: float, roughness: float) -> Proxies:
     needs = np.where((own > 0) & (size > gaussian), _APART * size, 0)
     needs[size > WIDEST] = np.inf
     ends = len(tree.points) + np.cumsum(own)
-    return Proxies(padded, np.where(own > 0, ends - own, -1), needs, int(ends[-1]))
+    return ChebyshevGrids(padded, np.where(own > 0, ends - own, -1), needs, int(ends[-1]))
 
 
 @compiled
@@ -138,7 +138,7 @@ def _with_child(basis: Array, orders: Array, theirs: Array, own: Array, child: A
 
 
 @compiled
-def carry(tree: Boxes, proxies: Proxies, values: Array, up: bool) -> None:
+def carry(tree: KDTree, proxies: ChebyshevGrids, values: Array, up: bool) -> None:
     """Up: add each point's charge to the proxies of its boxes. Down: add their potentials to the points.
 
     ``values`` has a line of slots for each right-hand side.

@@ -63,7 +63,7 @@ def _add_diagonal(neighbors: Array, weights: Array, inverses: Array, added: Arra
 
 
 @dataclass(frozen=True)
-class Precision:
+class VecchiaFactor:
     neighbors: Array
     weights: Array
     #: Of the variance that each row's neighbours leave.
@@ -75,8 +75,8 @@ class Precision:
     def solve(self, vector: Array) -> Array:
         return _solve(self.neighbors, self.weights, self.inverses, vector)
 
-    def plus(self, diagonal: Array) -> "Precision":
+    def plus(self, diagonal: Array) -> "VecchiaFactor":
         """About this matrix plus a diagonal one, with the same neighbours."""
         weights, inverses = np.zeros_like(self.weights), np.zeros(len(diagonal))
         _add_diagonal(self.neighbors, self.weights, self.inverses, diagonal, weights, inverses)
-        return Precision(self.neighbors, weights, inverses)
+        return VecchiaFactor(self.neighbors, weights, inverses)

@@ -37,7 +37,7 @@ def _inverse_root(matrix: Array) -> Array:
     return (vectors[:, kept] / np.sqrt(values[kept])).T * units
 
 
-class Iterated(Posterior):
+class CGPosterior(Posterior):
     STEP = 64
 
     def __init__(self, model: Model, kriging: bool, threads: int) -> None:
