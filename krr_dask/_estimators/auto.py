@@ -10,7 +10,7 @@ from krr_dask._data import named
 from krr_dask._data.aligned import Convert
 from krr_dask._estimators import inputs
 from krr_dask._estimators.convex import Classifier, Regressor
-from krr_dask._estimators.growing import Growing
+from krr_dask._estimators.partial_fit import Incremental
 from krr_dask._estimators.tuned import Tuned
 from krr_dask._estimators.uncertainty import Uncertain
 from krr_dask._model.model import Model
@@ -36,7 +36,7 @@ class _Auto(Tuned):
         }
         return super()._settings(own | defaults | {"kernel": self.kernel})
 
-    def _features(self, X: Any) -> inputs.Features:
+    def _features(self, X: Any) -> inputs.CheckedFeatures:
         from krr_dask._tables import frames
 
         texts = [] if self.categorical is None else list(map(str, np.atleast_1d(self.categorical)))
@@ -46,13 +46,15 @@ class _Auto(Tuned):
                 raise InputError("categorical names columns of a data frame, but X is an array. Pass a data frame.")
             X = super()._features(X).X
             if not isinstance(X, np.ndarray):
-                return inputs.Features(X)
+                return inputs.CheckedFeatures(X)
             coding = frames.matrix_coding(X)
-            return inputs.Features(frames.coded_matrix(X, coding, most_bytes), coding=coding)
+            return inputs.CheckedFeatures(frames.coded_matrix(X, coding, most_bytes), coding=coding)
         lazy, coding = named.is_dask_frame(X), frames.frame_coding(X, texts)
         validate_data(self, (X._meta if lazy else X.iloc[:0]).rename(columns=str), reset=True, skip_check_array=True)
         convert = partial(frames.densely_encoded, coding=coding, quiet=True)
-        return inputs.Features(X if lazy else frames.coded_frame(X, coding, most_bytes, quiet=True), convert, coding)
+        return inputs.CheckedFeatures(
+            X if lazy else frames.coded_frame(X, coding, most_bytes, quiet=True), convert, coding
+        )
 
     def _coded(self, X: Any) -> tuple[Any, Convert]:
         """After a fit on an array, columns go by position."""
@@ -72,7 +74,7 @@ class _Auto(Tuned):
         return super()._stored_parameters() | describe({"categorical": self.categorical, "tol": self.tol})
 
 
-class AutoKernelRegressor(_Auto, Regressor, Uncertain, Growing):
+class AutoKernelRegressor(_Auto, Regressor, Uncertain, Incremental):
     """Regression on a raw table, with a kernel that is learned from it.
 
     It learns a warp and a scale for each feature, in a sum of Matérn and Laplacian terms, at a cost that does not grow

@@ -75,8 +75,8 @@ class KernelEstimator(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_model")
 
-    def _features(self, X: Any) -> inputs.Features:
-        return inputs.Features(inputs.features(self, X, reset=True))
+    def _features(self, X: Any) -> inputs.CheckedFeatures:
+        return inputs.CheckedFeatures(inputs.features(self, X, reset=True))
 
     def _targets(self, y: Any) -> tuple[Array | None, Any]:
         return None, inputs.numbers(y, "y")

@@ -27,7 +27,7 @@ _SHARE_MADE_AT_ONCE = 0.05
 
 
 @dataclass(frozen=True)
-class Features:
+class CheckedFeatures:
     """X as an array or a Dask frame, how to read the frame's partitions, and the coding that it went through."""
 
     X: Any

@@ -10,7 +10,7 @@ from sklearn.base import MultiOutputMixin, RegressorMixin
 from krr_dask._estimators.applying import Response
 from krr_dask._estimators.base import KernelEstimator
 from krr_dask._estimators.gradients import Differentiable
-from krr_dask._estimators.growing import Growing
+from krr_dask._estimators.partial_fit import Incremental
 from krr_dask._estimators.tuned import Tuned
 from krr_dask._estimators.uncertainty import Uncertain
 from krr_dask._model.model import Model
@@ -46,7 +46,7 @@ def _warn_of_latent_units(model: Model) -> None:
     )
 
 
-class _Ridge(MultiOutputMixin, RegressorMixin, Uncertain, Differentiable, Growing):
+class _Ridge(MultiOutputMixin, RegressorMixin, Uncertain, Differentiable, Incremental):
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """Predict in one pass over X: a NumPy array, or a lazy Dask array for Dask or Zarr input.
 

@@ -20,7 +20,7 @@ from krr_dask.errors import SettingWarning
 _FREE_TO_CHANGE = OPERATIONAL | {"deviations", "cv"}
 
 
-class Growing(KernelEstimator):
+class Incremental(KernelEstimator):
     _grows = True
     #: The parameters when the model was fitted or loaded. A pickle of an earlier release has none.
     _fitted_parameters: dict[str, Any] | None = None
