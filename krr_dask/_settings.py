@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 from numbers import Integral, Real
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 import numpy as np
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -24,6 +24,37 @@ OPERATIONAL = frozenset({"memory_limit", "work_dir", "tile_dir", "tiles", "preco
 _LEARNED_HOLD_OUT = 0.15
 #: The most held-out rows from which intervals are calibrated.
 CALIBRATION_ROWS = 2000
+
+SolverName = Literal["auto", "exact", "dense", "cg", "nystrom", "random_features", "primal"]
+RouteName = Literal["auto", "gram", "cg", "sampled", "tiled"]
+TilesName = Literal["auto", "zarr", "recompute"]
+CoordinatesName = Literal["lonlat"]
+PreconditionerName = Literal["auto", "low_rank", "neighbors"]
+SummationName = Literal["auto", "direct", "tree"]
+TransformName = Literal["log", "log1p"]
+DeviationsName = Literal["auto", "exact"]
+EffortName = Literal["fast", "standard", "best"]
+MultiClassName = Literal["ovr", "softmax"]
+CentersName = Literal["uniform", "rpcholesky"]
+TrendName = Literal["linear", "quadratic"]
+LearnedScaleName = Literal["auto", "per_feature"]
+# These three repeat the keys of FAMILIES and LOSSES for type checkers, and a test holds them to those tables.
+KernelName = Literal[
+    "linear",
+    "rbf",
+    "laplacian",
+    "poly",
+    "polynomial",
+    "sigmoid",
+    "chi2",
+    "matern",
+    "cosine",
+    "additive_chi2",
+    "tanimoto",
+    "precomputed",
+]
+RegressionLossName = Literal["squared", "huber", "quantile", "epsilon_insensitive", "poisson"]
+ClassificationLossName = Literal["logistic", "squared_hinge", "hinge", "squared"]
 
 
 def learned_defaults(effort: Any, loss: Any) -> dict[str, Any]:
@@ -52,14 +83,14 @@ def _numbers(positive: bool, many: bool | None) -> BeforeValidator:
 
 
 def _scale_or_word(value: Any) -> Any:
-    if isinstance(value, str) and value in ("auto", "per_feature"):
+    if isinstance(value, str) and value in get_args(LearnedScaleName):
         return value
     return _numbers(True, None).func(value)  # type: ignore[call-arg]
 
 
 def _centers(value: Any) -> Any:
     if isinstance(value, str):
-        if value not in ("uniform", "rpcholesky"):
+        if value not in get_args(CentersName):
             raise ValueError(f"must be 'uniform', 'rpcholesky' or an array of centres; got {value!r}")
         return value
     from sklearn.utils import check_array
@@ -68,7 +99,7 @@ def _centers(value: Any) -> Any:
 
 
 def _trend(value: Any) -> Any:
-    if value is None or (isinstance(value, str) and value in ("linear", "quadratic")):
+    if value is None or (isinstance(value, str) and value in get_args(TrendName)):
         return value
     if isinstance(value, str) or not np.iterable(value):
         raise ValueError(f"must be 'linear', 'quadratic' or a list of columns; got {value!r}")
@@ -132,7 +163,7 @@ def problems(error: ValidationError) -> list[tuple[tuple[int | str, ...], str]]:
 
 
 class Settings(Checked):
-    """The estimators' parameters; ``docs/python.md`` describes each."""
+    """The estimators' parameters; ``_estimators/docstrings.py`` describes each."""
 
     alpha: Penalty = None
     lam: Penalty = None
@@ -145,11 +176,11 @@ class Settings(Checked):
     nu: Literal[0.5, 1.5, 2.5] = 1.5  # type: ignore[valid-type]
     fit_intercept: bool = True
     standardize: bool = False
-    solver: Literal["auto", "exact", "dense", "cg", "nystrom", "random_features", "primal"] = "auto"
+    solver: SolverName = "auto"
     n_components: Count | None = None
     centers: Annotated[Any, AfterValidator(_centers)] = "uniform"
-    route: Literal["auto", "gram", "cg", "sampled", "tiled"] = "auto"
-    tiles: Literal["auto", "zarr", "recompute"] = "auto"
+    route: RouteName = "auto"
+    tiles: TilesName = "auto"
     tile_dir: Any = None
     block_size: Count | None = None
     tol: Annotated[float, Field(gt=0, lt=1)] = 1e-6
@@ -159,12 +190,12 @@ class Settings(Checked):
     random_state: Annotated[Any, AfterValidator(_seed)] = None
     verbose: int = 0
     trend: Annotated[Any, AfterValidator(_trend)] = None
-    coordinates: Literal["lonlat"] | None = None
-    preconditioner: Literal["auto", "low_rank", "neighbors"] = "auto"
-    summation: Literal["auto", "direct", "tree"] = "auto"
-    target_transform: Literal["log", "log1p"] | None = None
-    deviations: Literal["auto", "exact"] = "auto"
-    effort: Literal["fast", "standard", "best"] = "standard"
+    coordinates: CoordinatesName | None = None
+    preconditioner: PreconditionerName = "auto"
+    summation: SummationName = "auto"
+    target_transform: TransformName | None = None
+    deviations: DeviationsName = "auto"
+    effort: EffortName = "standard"
 
     task: Literal["regression", "classification"] = "regression"
     loss: Any = "squared"
@@ -172,7 +203,7 @@ class Settings(Checked):
     quantile: Annotated[float, Field(gt=0, lt=1)] = 0.5
     epsilon: Annotated[float, Field(ge=0)] = 0.1
     class_weight: Any = None
-    multi_class: Literal["ovr", "softmax"] = "ovr"
+    multi_class: MultiClassName = "ovr"
 
     @model_validator(mode="before")
     @classmethod

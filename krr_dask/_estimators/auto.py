@@ -1,5 +1,6 @@
 """Estimators that need no hints: they code a raw table, and learn the kernel."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -10,11 +11,31 @@ from krr_dask._data import named
 from krr_dask._data.aligned import Convert
 from krr_dask._estimators import inputs
 from krr_dask._estimators.convex import Classifier, Regressor
+from krr_dask._estimators.docstrings import (
+    FOR_CLASSIFIERS,
+    FOR_LEARNED,
+    LEARNED_ATTRIBUTES,
+    documented,
+)
 from krr_dask._estimators.partial_fit import Incremental
+from krr_dask._estimators.signatures import (
+    ClassificationLoss,
+    ClassWeights,
+    Folder,
+    RegressionLoss,
+    Seed,
+)
 from krr_dask._estimators.tuned import Tuned
 from krr_dask._estimators.uncertainty import Uncertain
 from krr_dask._model.model import Model
-from krr_dask._settings import Settings, learned_defaults
+from krr_dask._settings import (
+    EffortName,
+    MultiClassName,
+    Settings,
+    SolverName,
+    TransformName,
+    learned_defaults,
+)
 from krr_dask._specs import describe
 from krr_dask.errors import InputError
 
@@ -74,6 +95,7 @@ class _Auto(Tuned):
         return super()._stored_parameters() | describe({"categorical": self.categorical, "tol": self.tol})
 
 
+@documented(FOR_LEARNED, attributes=(*LEARNED_ATTRIBUTES, "signal_variance_"))
 class AutoKernelRegressor(_Auto, Regressor, Uncertain, Incremental):
     """Regression on a raw table, with a kernel that is learned from it.
 
@@ -83,74 +105,81 @@ class AutoKernelRegressor(_Auto, Regressor, Uncertain, Incremental):
     together. Then it fits all the rows as :class:`KernelRegressor` would. A job with ``kernel: learned`` makes the
     same model.
 
-    Parameters
-    ----------
-    effort : {"fast", "standard", "best"}
-        How long the kernel is learned.
-    loss, delta, quantile, epsilon, target_transform
-        As in :class:`KernelRegressor`.
-    categorical : list of str, optional
-        Numeric columns to treat as text. Text, dates and gaps are found unaided.
-    cv : int, float or splitter, optional
-        As in :class:`KernelRidgeCV`. Past 3,000 rows, the kernel is learned and the intervals are calibrated on the
-        first fold alone.
-    solver, n_components, tol, max_iter, memory_limit, work_dir, random_state, verbose
-        As in :class:`KernelRidge`, but ``tol`` defaults to 1e-4, or to 1e-3 if the effort is "fast".
-
-    Attributes
-    ----------
-    feature_importances_ : array of shape (columns,)
-        Each input column's share of the squared change in the predictions, when it is shuffled.
-    kernel_, alpha_, cv_results_
-        As in :class:`KernelRidgeCV`, with the attributes of :class:`KernelRidge`. The kernel sees the coded features.
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import pandas as pd
+    >>> from krr_dask import AutoKernelRegressor
+    >>> random = np.random.default_rng(0)
+    >>> table = pd.DataFrame({"area": random.uniform(30, 90, 60), "town": ["Ayr", "Ely"] * 30})
+    >>> price = 3 * table.area + 20 * (table.town == "Ely") + random.normal(0, 5, 60)
+    >>> model = AutoKernelRegressor(effort="fast").fit(table, price)
+    >>> round(model.score(table, price), 1)
+    1.0
+    >>> model.feature_names_in_[model.feature_importances_.argmax()]
+    'area'
+    >>> lower, upper = model.predict_interval(table, level=0.8)
     """
 
     def __init__(
         self,
-        effort: str = "standard",
+        effort: EffortName = "standard",
         *,
-        loss: Any = "squared",
+        loss: RegressionLoss = "squared",
         delta: float = 1.0,
         quantile: float = 0.5,
         epsilon: float = 0.1,
-        target_transform: str | None = None,
-        categorical: Any = None,
+        target_transform: TransformName | None = None,
+        categorical: Sequence[str] | None = None,
         cv: Any = None,
-        solver: str = "auto",
+        solver: SolverName = "auto",
         n_components: int | None = None,
         tol: float | None = None,
         max_iter: int | None = None,
         memory_limit: str | int | None = None,
-        work_dir: Any = None,
-        random_state: Any = 0,
+        work_dir: Folder | None = None,
+        random_state: Seed | None = 0,
         verbose: int = 0,
     ) -> None:
         self._keep(locals())
 
 
+@documented(FOR_CLASSIFIERS, FOR_LEARNED, attributes=(*LEARNED_ATTRIBUTES, "classes_"))
 class AutoKernelClassifier(_Auto, Classifier):
-    """Classification on a raw table, as :class:`AutoKernelRegressor` does regression.
+    """Classification on a raw table, with a kernel that is learned from it.
 
-    ``loss``, ``multi_class`` and ``class_weight`` are those of :class:`KernelClassifier`. With the logistic loss,
-    ``multi_class`` defaults to the softmax.
+    It learns the kernel as :class:`AutoKernelRegressor` does, and then fits all the rows as :class:`KernelClassifier`
+    would.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import pandas as pd
+    >>> from krr_dask import AutoKernelClassifier
+    >>> random = np.random.default_rng(0)
+    >>> table = pd.DataFrame({"area": random.uniform(30, 90, 60), "town": ["Ayr", "Ely"] * 30})
+    >>> size = np.where(table.area + random.normal(0, 8, 60) > 60, "large", "small")
+    >>> model = AutoKernelClassifier(effort="fast").fit(table, size)
+    >>> model.predict(pd.DataFrame({"area": [35, 85], "town": "Ayr"})).tolist()
+    ['small', 'large']
     """
 
     def __init__(
         self,
-        effort: str = "standard",
+        effort: EffortName = "standard",
         *,
-        loss: Any = "logistic",
-        multi_class: str | None = None,
-        class_weight: Any = None,
-        categorical: Any = None,
+        loss: ClassificationLoss = "logistic",
+        multi_class: MultiClassName | None = None,
+        class_weight: ClassWeights | None = None,
+        categorical: Sequence[str] | None = None,
         cv: Any = None,
-        solver: str = "auto",
+        solver: SolverName = "auto",
         n_components: int | None = None,
         tol: float | None = None,
         max_iter: int | None = None,
         memory_limit: str | int | None = None,
-        work_dir: Any = None,
-        random_state: Any = 0,
+        work_dir: Folder | None = None,
+        random_state: Seed | None = 0,
         verbose: int = 0,
     ) -> None:
         self._keep(locals())

@@ -241,7 +241,7 @@ class KernelEstimator(BaseEstimator):
         return given
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """R², or a classifier's accuracy. Rows are paired as in ``fit``; y and the predictions are held in memory."""
+        """Return R², or a classifier's accuracy. Rows pair as in ``fit``; y and the predictions are held in memory."""
         check_is_fitted(self)
         given, metric = self._like_fitted(X, y, sample_weight), accuracy_score if is_classifier(self) else r2_score
         if not any(is_lazy(named.bare(value)) for value in given.values()):

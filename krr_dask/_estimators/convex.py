@@ -3,15 +3,38 @@
 from typing import Any, Self
 
 from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
-from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from krr_dask._estimators import inputs
+from krr_dask._estimators.availability import available_with, require_probabilities
 from krr_dask._estimators.base import KernelEstimator
+from krr_dask._estimators.docstrings import FOR_CLASSIFIERS, REGRESSION_ATTRIBUTES, documented
 from krr_dask._estimators.gradients import Differentiable
+from krr_dask._estimators.signatures import (
+    CentersChoice,
+    ClassificationLoss,
+    ClassWeights,
+    Folder,
+    KernelChoice,
+    Numbers,
+    RegressionLoss,
+    RowValues,
+    Seed,
+    TrendChoice,
+)
 from krr_dask._loss_traits import loss_traits
 from krr_dask._model.model import Model
-from krr_dask._settings import Settings
+from krr_dask._settings import (
+    CoordinatesName,
+    MultiClassName,
+    PreconditionerName,
+    RouteName,
+    Settings,
+    SolverName,
+    SummationName,
+    TilesName,
+    TransformName,
+)
 from krr_dask._types import Array
 
 
@@ -23,15 +46,11 @@ class Regressor(MultiOutputMixin, RegressorMixin, Differentiable):
         tags.target_tags.positive_only = loss_traits(self.loss).floor >= 0
         return tags
 
-    def predict(self, X: Any) -> Any:
-        """f(X), or ``exp(f(X))`` for the Poisson loss. Lazy for Dask or Zarr input."""
+    def predict(self, X: Any) -> RowValues:
+        """Return f(X), or ``exp(f(X))`` for the Poisson loss. The result is lazy for Dask or Zarr input."""
         return self._shaped(self._values(X, self._response()))
 
     score = KernelEstimator.score
-
-
-def _has_probabilities(estimator: Any) -> bool:
-    return loss_traits(estimator.loss).probabilities
 
 
 class Classifier(ClassifierMixin, KernelEstimator):
@@ -45,74 +64,78 @@ class Classifier(ClassifierMixin, KernelEstimator):
         self.classes_ = model.classes
         return super()._adopt(model, interface, X)
 
-    def decision_function(self, X: Any) -> Any:
-        """f(X): of shape (rows,) for two classes, positive for the second, and otherwise (rows, classes)."""
+    def decision_function(self, X: Any) -> RowValues:
+        """Return f(X), of shape (rows, classes). For two classes it is one value, positive for the second."""
         return self._shaped(self._values(X))
 
-    def predict(self, X: Any) -> Any:
-        """The class with the largest f. Lazy for Dask or Zarr input."""
+    def predict(self, X: Any) -> RowValues:
+        """Return each row's class, the one with the largest f. The result is lazy for Dask or Zarr input."""
         return self._values(X, self._response())
 
     score = KernelEstimator.score
 
-    @available_if(_has_probabilities)
-    def predict_proba(self, X: Any) -> Any:
-        """Probabilities of shape (rows, classes), in the order of ``classes_``."""
+    @available_with(require_probabilities)
+    def predict_proba(self, X: Any) -> RowValues:
+        """Return probabilities of shape (rows, classes), in the order of ``classes_``. It needs the logistic loss."""
         check_is_fitted(self)
         return self._values(X, self._model.probabilities)
 
 
+@documented(attributes=REGRESSION_ATTRIBUTES)
 class KernelRegressor(Regressor):
-    """Minimises ``sum_i w_i loss(f(x_i), y_i) + alpha |f|^2`` as a series of weighted ridge problems.
+    """Kernel regression with any convex loss, such as Huber's, a quantile's or the Poisson likelihood.
 
-    Parameters
-    ----------
-    loss : {"squared", "huber", "quantile", "epsilon_insensitive", "poisson"} or krr_dask.losses.Loss
-    delta, quantile, epsilon : float
-        The parameter of the Huber, quantile and epsilon-insensitive loss.
-    tol, max_iter
-        The duality gap to reach, relative to the objective, and the most Newton steps (300).
+    It minimises ``sum_i w_i loss(f(x_i), y_i) + alpha |f|^2`` by Newton's method, each step of which is a weighted
+    ridge problem for the solvers of :class:`KernelRidge`.
 
-    The other parameters and the attributes are those of :class:`KernelRidge`, and ``residual_`` is the
-    relative gap. The kernel defaults to rbf, with an intercept.
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from krr_dask import KernelRegressor
+    >>> X = np.linspace(0, 6, 60)[:, None]
+    >>> y = np.sin(X[:, 0])
+    >>> y[15] = 50  # an outlier, near x = 1.5
+    >>> model = KernelRegressor(alpha=0.1, loss="huber", delta=0.1).fit(X, y)
+    >>> model.predict([[1.5]]).round(1).tolist()
+    [1.0]
     """
 
     def __init__(
         self,
-        alpha: Any = None,
+        alpha: Numbers | None = None,
         *,
-        lam: Any = None,
-        loss: Any = "squared",
+        lam: Numbers | None = None,
+        loss: RegressionLoss = "squared",
         delta: float = 1.0,
         quantile: float = 0.5,
         epsilon: float = 0.1,
-        kernel: Any = "rbf",
+        kernel: KernelChoice = "rbf",
         gamma: float | None = None,
         degree: float = 3,
         coef0: float = 1,
         kernel_params: dict[str, Any] | None = None,
-        length_scale: Any = None,
+        length_scale: Numbers | None = None,
         nu: float = 1.5,
         fit_intercept: bool = True,
         standardize: bool = False,
-        solver: str = "auto",
+        solver: SolverName = "auto",
         n_components: int | None = None,
-        centers: Any = "uniform",
-        route: str = "auto",
-        tiles: str = "auto",
-        tile_dir: Any = None,
+        centers: CentersChoice = "uniform",
+        route: RouteName = "auto",
+        tiles: TilesName = "auto",
+        tile_dir: Folder | None = None,
         block_size: int | None = None,
         tol: float = 1e-6,
         max_iter: int | None = None,
         memory_limit: str | int | None = None,
-        work_dir: Any = None,
-        random_state: Any = None,
+        work_dir: Folder | None = None,
+        random_state: Seed | None = None,
         verbose: int = 0,
-        trend: Any = None,
-        coordinates: str | None = None,
-        preconditioner: str = "auto",
-        summation: str = "auto",
-        target_transform: str | None = None,
+        trend: TrendChoice | None = None,
+        coordinates: CoordinatesName | None = None,
+        preconditioner: PreconditionerName = "auto",
+        summation: SummationName = "auto",
+        target_transform: TransformName | None = None,
     ) -> None:
         self._keep(locals())
 
@@ -121,57 +144,60 @@ class KernelRegressor(Regressor):
         return self._fit(X, y, sample_weight)
 
 
+@documented(FOR_CLASSIFIERS, attributes=["classes_"])
 class KernelClassifier(Classifier):
-    """Minimises ``sum_i w_i loss(f(x_i), y_i) + alpha |f|^2`` with y of -1 and +1, each class against the rest.
+    """Kernel classification: logistic regression, a support vector machine or least squares.
 
-    scikit-learn's ``C`` is ``1 / (2 alpha)``.
+    It minimises ``sum_i w_i loss(f(x_i), y_i) + alpha |f|^2`` with y of -1 and +1, by default for each class against
+    the rest. scikit-learn's ``C`` is ``1 / (2 alpha)``.
 
-    Parameters
-    ----------
-    loss : {"logistic", "squared_hinge", "hinge", "squared"} or krr_dask.losses.Loss
-        The squared loss solves all classes in shared passes, and is by far the fastest.
-    class_weight : "balanced" or dict, optional
-        Factors on the sample weights.
-    multi_class : {"ovr", "softmax"}
-        With the logistic loss, "softmax" fits all the classes' probabilities jointly.
-
-    The other parameters and the attributes are those of :class:`KernelRegressor`, with ``classes_``.
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from krr_dask import KernelClassifier
+    >>> X = np.random.default_rng(0).normal(size=(100, 2))
+    >>> y = np.where(np.hypot(*X.T) < 1, "inside", "outside")
+    >>> model = KernelClassifier(alpha=0.01).fit(X, y)
+    >>> model.predict([[0, 0], [2, 0]]).tolist()
+    ['inside', 'outside']
+    >>> model.predict_proba([[0, 0]]).round(1).tolist()
+    [[1.0, 0.0]]
     """
 
     def __init__(
         self,
-        alpha: Any = None,
+        alpha: Numbers | None = None,
         *,
-        lam: Any = None,
-        loss: Any = "logistic",
-        class_weight: Any = None,
-        kernel: Any = "rbf",
+        lam: Numbers | None = None,
+        loss: ClassificationLoss = "logistic",
+        class_weight: ClassWeights | None = None,
+        kernel: KernelChoice = "rbf",
         gamma: float | None = None,
         degree: float = 3,
         coef0: float = 1,
         kernel_params: dict[str, Any] | None = None,
-        length_scale: Any = None,
+        length_scale: Numbers | None = None,
         nu: float = 1.5,
         fit_intercept: bool = True,
         standardize: bool = False,
-        solver: str = "auto",
+        solver: SolverName = "auto",
         n_components: int | None = None,
-        centers: Any = "uniform",
-        route: str = "auto",
-        tiles: str = "auto",
-        tile_dir: Any = None,
+        centers: CentersChoice = "uniform",
+        route: RouteName = "auto",
+        tiles: TilesName = "auto",
+        tile_dir: Folder | None = None,
         block_size: int | None = None,
         tol: float = 1e-6,
         max_iter: int | None = None,
         memory_limit: str | int | None = None,
-        work_dir: Any = None,
-        random_state: Any = None,
+        work_dir: Folder | None = None,
+        random_state: Seed | None = None,
         verbose: int = 0,
-        trend: Any = None,
-        coordinates: str | None = None,
-        preconditioner: str = "auto",
-        summation: str = "auto",
-        multi_class: str = "ovr",
+        trend: TrendChoice | None = None,
+        coordinates: CoordinatesName | None = None,
+        preconditioner: PreconditionerName = "auto",
+        summation: SummationName = "auto",
+        multi_class: MultiClassName = "ovr",
     ) -> None:
         self._keep(locals())
 

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
+from krr_dask._estimators.availability import available_with, require_gradient
 from krr_dask._estimators.base import KernelEstimator
+from krr_dask._estimators.signatures import RowValues
 from krr_dask._model.predict import Gradients
 from krr_dask._types import Array
 
@@ -18,11 +20,13 @@ def _by_column(features: list[int | None], outputs: int, flat: bool, values: Arr
 
 
 class Differentiable(KernelEstimator):
-    def predict_gradient(self, X: Any) -> Any:
-        """The prediction's slope in each feature, in the user's units: rows by features, and by targets if several.
+    @available_with(require_gradient)
+    def predict_gradient(self, X: Any) -> RowValues:
+        """Return the prediction's slopes in your units, of shape (rows, features) or (rows, features, targets).
 
         At a kink it is the mean of the two sides'. A text column has NaN, and a date the slope of a day with its
-        cycles held still. Lazy for Dask or Zarr input.
+        cycles held still. The result is lazy for Dask or Zarr input. The method is absent for a precomputed kernel, a
+        ``FeatureMap`` and a kernel of your own.
         """
         check_is_fitted(self)
         model, features = self._model, list[int | None](range(self._model.features))

@@ -1,7 +1,7 @@
 """The kernel matrix as a lazy Dask array."""
 
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy import sparse
@@ -11,6 +11,7 @@ from krr_dask._data import named
 from krr_dask._data.aligned import aligned
 from krr_dask._data.arrays import dask_rows, is_lazy, opened, sized
 from krr_dask._data.rows import as_float, unmasked
+from krr_dask._estimators.signatures import KernelChoice
 from krr_dask._linalg.threads import serial_blas
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import InputError
@@ -18,6 +19,9 @@ from krr_dask.kernels._binding import bind
 from krr_dask.kernels._bound import BoundKernel, Space
 from krr_dask.kernels._composed import by_position, finder
 from krr_dask.kernels._named import family, make_kernel, warn_of_idle_arguments
+
+if TYPE_CHECKING:
+    import dask.array
 
 
 def _matrix(X: Any, name: str) -> Any:
@@ -44,17 +48,17 @@ def _tile(X: Matrix, Z: Matrix, kernel: BoundKernel) -> Array:
 
 
 def kernel_matrix(
-    X: Any, Z: Any = None, kernel: Any = "rbf", *, chunks: int | tuple[int, int] = 2048, **parameters: Any
-) -> Any:
-    """The matrix of k(X[i], Z[j]) as a lazy Dask array. Nothing is computed until a block is asked for.
+    X: Any, Z: Any = None, kernel: KernelChoice = "rbf", *, chunks: int | tuple[int, int] = 2048, **parameters: Any
+) -> "dask.array.Array":
+    """Return the matrix of k(X[i], Z[j]) as a lazy Dask array. Nothing is computed until a block is asked for.
 
     Parameters
     ----------
     X, Z : NumPy, pandas, polars, xarray, SciPy sparse, Dask or Zarr, of shape (rows, features)
         Z defaults to X. Named columns are matched to X's.
-    kernel : str, Kernel or callable
+    kernel : str, krr_dask.kernels.Kernel or callable, default='rbf'
         As for :class:`KernelRidge`, except ``"precomputed"``.
-    chunks : int or (int, int)
+    chunks : int or (int, int), default=2048
         Rows and columns in a block, which takes 8 bytes for each entry.
     **parameters
         ``gamma``, ``degree``, ``coef0``, ``kernel_params``, ``length_scale`` and ``nu``.
@@ -62,6 +66,16 @@ def kernel_matrix(
     Returns
     -------
     dask.array.Array of shape (len(X), len(Z)), float64
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from krr_dask import kernel_matrix
+    >>> K = kernel_matrix(np.arange(1000.0)[:, None], gamma=1.0, chunks=100)
+    >>> K.shape
+    (1000, 1000)
+    >>> K[0, :3].compute().round(2).tolist()
+    [1.0, 0.37, 0.02]
     """
     import dask.array as da
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 from krr_dask._data import named
 from krr_dask._data.arrays import is_lazy, large_blocks_explained, rows_from_arrays
 from krr_dask._estimators import inputs
+from krr_dask._estimators.availability import available_with, require_added_rows
 from krr_dask._estimators.base import KernelEstimator, working
 from krr_dask._formats.identity import counted
 from krr_dask._model.model import Model
@@ -59,12 +60,16 @@ class Incremental(KernelEstimator):
 
         return Coding.from_json(self._interface["coding"]).feature_names()
 
+    @available_with(require_added_rows)
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Add rows: the model that ``fit`` would give on all so far, with the kernel, alpha, scaling and centres kept.
+        """Add rows, to get the model of all the rows so far with the kernel, alpha, scaling and centres kept.
 
         The first call is ``fit``, on a route that can add rows. A failed call leaves the model as it was. A warning
         says when what is kept falls short: a parameter has changed since, the first rows were too few for the centres,
         or the new ones lie outside the range that the kernel was learned on.
+
+        The method is absent for losses other than the squared one, a precomputed kernel, ``weights_per_target``, and
+        approximations that keep no sums of their rows.
         """
         if not self.__sklearn_is_fitted__():
             X, y, sample_weight = (

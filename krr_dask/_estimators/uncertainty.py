@@ -14,7 +14,9 @@ from krr_dask._data.arrays import dask_rows, is_lazy, sized
 from krr_dask._data.checks import require_finite
 from krr_dask._data.rows import as_float
 from krr_dask._data.sizes import size_text
+from krr_dask._estimators.availability import available_with, require_intervals, require_posterior
 from krr_dask._estimators.base import KernelEstimator
+from krr_dask._estimators.signatures import RowValues
 from krr_dask._model.conformal import ConformalScale
 from krr_dask._model.model import Model
 from krr_dask._runtime.opening import open_context
@@ -52,19 +54,24 @@ class Uncertain(KernelEstimator):
         targets = values.shape[1] // 2
         return self._shaped(values[:, :targets]), self._shaped(values[:, targets:])
 
-    def predict_std(self, X: Any, noise: bool = False) -> Any:
-        """The Gaussian-process deviation in the target's units, counting the uncertainty of the intercept and trend.
+    @available_with(require_posterior)
+    def predict_std(self, X: Any, noise: bool = False) -> RowValues:
+        """Return the Gaussian process's standard deviation in the target's units, shaped as the predictions are.
 
-        With ``noise`` it is that of a new observation of weight one. Lazy for Dask or Zarr input.
+        It counts the uncertainty of the intercept and the trend. With ``noise`` it is that of a new observation of
+        weight one. The result is lazy for Dask or Zarr input. The method is absent for losses other than the squared
+        one, precomputed and indefinite kernels, ``weights_per_target`` and the tiled route.
         """
         check_is_fitted(self)
         _warn_of_unknown_signal(self._model)
         return self._shaped(self._values(X, partial(_deviations, self._model, bool(noise)), True, True))
 
-    def predict_interval(self, X: Any, level: float = 0.9) -> tuple[Any, Any]:
-        """Lower and upper bounds that hold a new observation with this probability.
+    @available_with(require_intervals)
+    def predict_interval(self, X: Any, level: float = 0.9) -> tuple[RowValues, RowValues]:
+        """Return lower and upper bounds that hold a new observation with the probability ``level``.
 
-        With the learned kernel they are calibrated on held-out rows. Otherwise they hold if the errors are Gaussian.
+        With the learned kernel they are calibrated on held-out rows. Otherwise they hold if the errors are Gaussian,
+        and the method is absent where ``predict_std`` is.
         """
         check_is_fitted(self)
         if not (isinstance(level, Real) and 0 < level < 1):
@@ -75,8 +82,12 @@ class Uncertain(KernelEstimator):
         _warn_of_unknown_signal(self._model)
         return self._halves(self._values(X, partial(_bounds, self._model, float(level)), True, True))
 
-    def predict_cov(self, X: Any) -> Array:
-        """The latent covariance of the rows in the target's units squared: rows by rows, and by targets if several."""
+    @available_with(require_posterior)
+    def predict_cov(self, X: Any) -> np.ndarray:
+        """Return the latent covariance in the target's units squared, of shape (rows, rows) or (rows, rows, targets).
+
+        It is held in memory, also for lazy input. The method is absent where ``predict_std`` is.
+        """
         X, convert = self._coded(X)
         if named.is_dask_frame(X):
             X = convert(X.compute())

@@ -1,0 +1,153 @@
+"""Methods that are absent where the settings rule them out, so that ``hasattr`` tells whether one can work.
+
+A fitted estimator goes by the settings that it was fitted with, and any other by its parameters. Each ``require_``
+function raises an ``InputError`` that says why the method is absent and what to do.
+"""
+
+import functools
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, TypeVar, cast
+
+from krr_dask._model.conformal import ConformalScale
+from krr_dask._settings import Settings
+from krr_dask._training.added_rows import require_growable
+from krr_dask.errors import InputError
+from krr_dask.kernels._base import Builtin, Kernel
+from krr_dask.kernels._similarity import FeatureMap
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+Requirement = Callable[[Any], None]
+
+
+class UnavailableError(InputError, AttributeError):
+    """The estimator's settings rule out the method that was asked for."""
+
+
+class _ConditionalMethod:
+    """A descriptor like that of scikit-learn's ``available_if``, whose error keeps the reason in its message."""
+
+    def __init__(self, function: Callable[..., Any], requirement: Requirement) -> None:
+        @functools.wraps(function)
+        def checked(estimator: Any, *arguments: Any, **keywords: Any) -> Any:
+            return self.__get__(estimator)(*arguments, **keywords)
+
+        self._function = function
+        self._requirement = requirement
+        self._unbound = checked
+        self.__doc__ = function.__doc__
+
+    def __get__(self, estimator: Any, owner: type | None = None) -> Callable[..., Any]:
+        if estimator is None:
+            return self._unbound
+        try:
+            self._requirement(estimator)
+        except InputError as error:
+            raise UnavailableError(
+                f"This {type(estimator).__name__} has no {self._function.__name__}. {error}"
+            ) from None
+        return MethodType(self._function, estimator)
+
+
+def available_with(requirement: Requirement) -> Callable[[_Method], _Method]:
+    """Return a decorator that makes a method absent from the estimators that fail the requirement."""
+
+    def decorate(function: _Method) -> _Method:
+        return cast(_Method, _ConditionalMethod(function, requirement))
+
+    return decorate
+
+
+def _settings_of(estimator: Any) -> Settings:
+    """Return the fitted settings, or else the deciding parameters, unchecked since only ``fit`` may refuse them."""
+    if estimator.__sklearn_is_fitted__():
+        return estimator._model.settings
+    names = ("kernel", "degree", "coef0", "loss", "solver", "route")
+    return Settings.model_construct(**{name: getattr(estimator, name) for name in names if hasattr(estimator, name)})
+
+
+def _is_banded(estimator: Any) -> bool:
+    if estimator.__sklearn_is_fitted__():
+        return hasattr(estimator, "kernel_weights_")
+    return bool(getattr(estimator, "weights_per_target", False))
+
+
+def _approximation_route(estimator: Any) -> str | None:
+    """Return the route that was taken, or that an approximation is asked to take."""
+    source = estimator._model.facts if estimator.__sklearn_is_fitted__() else _settings_of(estimator)
+    return source.route if source.solver in ("nystrom", "random_features") else None
+
+
+def _is_indefinite(settings: Settings) -> bool:
+    if isinstance(settings.kernel, Kernel):
+        return not settings.kernel.positive_definite
+    try:
+        return not settings.make_kernel(features=1).positive_definite
+    except (TypeError, ValueError):  # fit explains what is wrong with the parameters
+        return False
+
+
+def _has_gradient(kernel: Any) -> bool:
+    """Tell whether all of the kernel's mathematics is this package's."""
+    if isinstance(kernel, str | dict):
+        return kernel != "precomputed"
+    if not isinstance(kernel, Builtin) or isinstance(kernel, FeatureMap) or kernel._is_overridden():
+        return False
+    return all(_has_gradient(part) for part in vars(kernel).values() if isinstance(part, Kernel))
+
+
+def require_probabilities(estimator: Any) -> None:
+    if not _settings_of(estimator).loss_traits.probabilities:
+        raise InputError("Only the logistic loss gives probabilities. Fit with it, or use decision_function.")
+
+
+def require_gradient(estimator: Any) -> None:
+    if not _has_gradient(_settings_of(estimator).kernel):
+        raise InputError(
+            "The gradient is not known for a precomputed kernel, a FeatureMap or a kernel of your own. Fit with other "
+            "kernels of krr_dask.kernels, or take differences of predict."
+        )
+
+
+def require_posterior(estimator: Any) -> None:
+    settings = _settings_of(estimator)
+    if not settings.is_ridge:
+        raise InputError("A standard deviation is defined only for regression with the squared loss. Fit with that.")
+    if _is_banded(estimator):
+        raise InputError(
+            "With weights_per_target each target has a kernel of its own, and there are no standard deviations. Fit "
+            "one target with its weighted sum to get them."
+        )
+    if settings.family.precomputed or _is_indefinite(settings):
+        raise InputError(
+            "A standard deviation needs k(x, x) from a positive definite kernel, and not a precomputed one. Fit the "
+            "features with a kernel such as rbf."
+        )
+    if _approximation_route(estimator) == "tiled":
+        raise InputError("A model from the tiled route keeps no posterior. Fit with route='gram' or 'cg'.")
+
+
+def require_intervals(estimator: Any) -> None:
+    """Intervals come from the calibration of a learned kernel, or else from the posterior."""
+    if estimator.__sklearn_is_fitted__():
+        is_calibrated = ConformalScale.of(estimator._model) is not None
+    else:
+        settings = _settings_of(estimator)
+        is_calibrated = settings.family.learned and settings.loss_traits.central
+    if not is_calibrated:
+        require_posterior(estimator)
+
+
+def require_added_rows(estimator: Any) -> None:
+    if estimator.__sklearn_is_fitted__():
+        require_growable(estimator._model)
+        return
+    settings = _settings_of(estimator)
+    if not settings.is_ridge or settings.family.precomputed or _is_banded(estimator):
+        raise InputError(
+            "Adding rows needs the squared loss, and neither a precomputed kernel nor weights_per_target. Call fit "
+            "with all the rows."
+        )
+    route = _approximation_route(estimator)
+    if route in ("cg", "sampled", "tiled"):
+        raise InputError(f"The {route} route keeps no sums of its rows to add to. Set route='gram', or call fit.")
