@@ -19,6 +19,17 @@ class TooSmallError(BudgetError):
         self.needed = needed
 
 
+def _rounded_up(size: float) -> float:
+    """Round up to the digits that a message prints, so that the size it names is one that works."""
+    if size < 1e9:
+        step = 1e7
+    elif size < 1e11:
+        step = 1e8
+    else:
+        step = 1e9
+    return math.ceil(size / step) * step
+
+
 @dataclass(frozen=True)
 class Needs:
     """Bytes on the driver, in each running task, once on every worker, and in each result on its way back."""
@@ -29,11 +40,13 @@ class Needs:
     result: float = 0
 
     def on_driver(self, budget: Budget, tasks: int) -> float:
+        """Return the driver's peak with so many tasks under way. Without workers, it runs them itself."""
         if budget.workers:
             return _SLACK_BYTES + self.driver + (tasks + 1) * self.result
         return _SLACK_BYTES + self.driver + tasks * (self.task + self.result)
 
     def on_worker(self, budget: Budget, tasks: int) -> float:
+        """Return one worker's peak with so many tasks under way."""
         each = min(budget.worker_threads, tasks)
         return self.every_worker + each * (self.task + self.result) if budget.workers else 0
 
@@ -42,10 +55,9 @@ class Needs:
         return on_workers and self.on_driver(budget, tasks) <= budget.driver
 
     def refusal(self, budget: Budget, tasks: int, what: str, fix: str) -> TooSmallError:
+        """Return the error that says how much memory ``what`` needs, and offers ``fix`` or a higher limit."""
         if self.on_driver(budget, tasks) > budget.driver:
-            # Rounded up, so that the size named is one that works.
-            needed = 1.02 * (self.on_driver(budget, tasks) + budget.reserved)
-            needed = math.ceil(needed / (step := 1e7 if needed < 1e9 else 1e8 if needed < 1e11 else 1e9)) * step
+            needed = _rounded_up(1.02 * (self.on_driver(budget, tasks) + budget.reserved))
             return TooSmallError(
                 f"{what} needs {size_text(needed)} of memory, but memory_limit is {size_text(budget.limit)}. "
                 f"{fix}, or raise the limit.",

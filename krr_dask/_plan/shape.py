@@ -46,14 +46,21 @@ class Work:
         return self.solves > 1
 
     def seconds(self, prepare: float, solve: Callable[[float, int], float]) -> float:
-        """All of it, from the time to prepare a solver and to ``solve`` a share of the rows for some penalties."""
+        """Return the time of all the work.
+
+        ``prepare`` is the time to prepare one solver. ``solve`` gives the time of one ridge problem, from the share of
+        the rows that it fits and the number of its penalties.
+        """
         folds = self.folds * self.fold_solves * solve(self.share, self.penalties) if self.folds else 0
         # The best width is seldom the last, so it is prepared again.
-        return self.widths * (prepare + folds) + (self.widths > 1) * prepare + self.final_solves * solve(1, 1)
+        again = prepare if self.widths > 1 else 0
+        return self.widths * (prepare + folds) + again + self.final_solves * solve(1, 1)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Shape:
+    """The sizes of a problem, and the traits of its kernel."""
+
     rows: int
     features: int
     #: Columns of y, and how many of them one ridge problem solves.
@@ -66,12 +73,13 @@ class Shape:
     kernel: Traits
     #: Width of the kernel's explicit feature map, if it has one.
     map_width: int | None
-    #: Of the trend.
+    #: The number of the trend's terms, or zero without a trend.
     terms: int
     work: Work
 
     @property
     def columns(self) -> int:
+        """The number of right-hand sides that are solved at once."""
         return self.targets * self.work.penalties
 
     @property
@@ -104,9 +112,13 @@ class Shape:
         return 3 * block + min(4 * block, 32e6) + 8 * self.block_rows * self._block_columns
 
     def result_bytes(self, size: int) -> float:
-        """Coefficients of targets that are solved one at a time, which wait for the rest, and their joined copy."""
-        waiting = 3 * self.work.fold_penalties * (self.targets != self.outputs or self.work.joint)
-        return 8.0 * size * self.outputs * (waiting + 24 * self.work.joint)
+        """Return the bytes of coefficients that wait for the other targets' solves, with their joined copy."""
+        copies = 0
+        if self.targets != self.outputs or self.work.joint:
+            copies += 3 * self.work.fold_penalties
+        if self.work.joint:
+            copies += 24
+        return 8.0 * size * self.outputs * copies
 
 
 @dataclass(frozen=True)
@@ -117,14 +129,19 @@ class Request:
     settings: Settings
     budget: Budget
     free_disk: float
+    #: Whether ``partial_fit`` is going to add rows to the model.
+    rows_follow: bool = False
 
     @property
     def threads(self) -> int:
-        """That run tasks."""
+        """The number of threads that run tasks: the workers', or without workers the driver's."""
         return self.budget.workers * self.budget.worker_threads or self.budget.threads
 
     @property
     def least_penalty(self) -> float:
-        """As alpha, if the rows have no weights."""
-        penalty, rows = self.settings.penalty, 1 if self.settings.lam is None else self.shape.rows
-        return 1.0 if penalty is None else float(np.min(penalty)) * rows
+        """The smallest penalty that is given, as alpha for rows without weights; 1 if none is given."""
+        penalty = self.settings.penalty
+        if penalty is None:
+            return 1.0
+        least = float(np.min(penalty))
+        return least if self.settings.lam is None else least * self.shape.rows

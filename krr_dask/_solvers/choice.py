@@ -4,8 +4,6 @@ import dataclasses
 import math
 from contextlib import suppress
 
-import numpy as np
-
 from krr_dask._data.sizes import size_text
 from krr_dask._plan.memory import TooSmallError
 from krr_dask._plan.shape import Request
@@ -16,11 +14,12 @@ from krr_dask._solvers.features.fourier import RandomFeatures
 from krr_dask._solvers.features.nystrom import Nystrom
 from krr_dask._solvers.features.primal import Primal
 from krr_dask._solvers.method import Method, Plan
+from krr_dask._solvers.refusals import require_served
 from krr_dask.errors import BudgetError, InputError
 
 _DENSE, _CG, _PRIMAL, _NYSTROM = DenseMethod(), ConjugateMethod(), Primal(), Nystrom()
 #: Every solver, by the value of the ``solver`` setting that asks for it.
-METHODS: dict[str, Method] = {own.name: own for own in (_DENSE, _CG, _PRIMAL, _NYSTROM, RandomFeatures())}
+METHODS: dict[str, Method] = {method.name: method for method in (_DENSE, _CG, _PRIMAL, _NYSTROM, RandomFeatures())}
 DENSE_ROWS = 3000
 PRIMAL_FEATURES = 8192
 _EXACT_WORK = 4e12
@@ -30,7 +29,7 @@ _ANY_MACHINE = Budget(limit=1e13, threads=2)
 
 
 def exact_rows(features: float) -> int:
-    """The most rows that ``auto`` solves exactly."""
+    """Return the most rows that ``auto`` solves exactly, when each has so many features."""
     return int(math.sqrt(_EXACT_WORK / (features + 32)))
 
 
@@ -43,7 +42,7 @@ def _factorising_is_quicker(request: Request) -> bool:
 
 
 def _candidates(request: Request) -> list[tuple[Method, str]]:
-    """Solvers in order of preference, with the reason for each. All in one list give the same model."""
+    """Return the solvers in order of preference, with the reason for each. All in one list give the same model."""
     shape, settings = request.shape, request.settings
     n, width, kernel = shape.rows, shape.map_width, shape.kernel
     if settings.solver in METHODS:
@@ -52,44 +51,42 @@ def _candidates(request: Request) -> list[tuple[Method, str]]:
         return [(_DENSE, "the kernel is not positive definite")]
     limit = exact_rows(min(shape.row_bytes / 8, shape.features))
     exact = settings.solver == "exact" or n <= limit or kernel.precomputed
+    has_narrow_map = kernel.given_as_map and width is not None and width < n and width <= PRIMAL_FEATURES
     found: list[tuple[Method, str]] = []
-    if kernel.given_as_map and not shape.terms and width is not None and width < n and width <= PRIMAL_FEATURES:
+    if has_narrow_map and _PRIMAL.serving_routes(request):
         found.append((_PRIMAL, f"there are fewer features ({width:,}) than rows"))
     elif not exact:
+        # If Nyström cannot serve the request, a refusal is kinder than an exact fit that may take days unasked.
         return [(_NYSTROM, f"{n:,} rows are past the {limit:,} that auto solves exactly at this width")]
     elif n <= DENSE_ROWS:
         found.append((_DENSE, f"{n:,} rows are few enough to factorise"))
-    elif settings.penalty is not None and np.min(settings.penalty) == 0:
+    elif request.least_penalty == 0:
         found.append((_DENSE, "without a penalty the system may be singular"))
     elif _factorising_is_quicker(request):
         found.append((_DENSE, f"for {shape.targets:,} targets, factorising is quicker than iterating"))
+    if not found:
+        return [(_CG, f"{n:,} rows are too many to factorise quickly, and few enough to solve exactly")]
     if exact:
-        why = f"{n:,} rows are too many to factorise quickly, and few enough to solve exactly"
-        found.append((_CG, f"the {found[0][0].name} solver does not fit in memory" if found else why))
+        preferred, _ = found[0]
+        found.append((_CG, f"the {preferred.name} solver does not fit in memory"))
     return found
 
 
-def approximates(request: Request) -> bool:
-    """Whether the solver that was asked for, or that ``auto`` takes, gives an approximation."""
+def serving_route(request: Request) -> str:
+    """Return the ``route`` setting that holds the preferred solver to a route that serves the request, or refuse."""
     method, _ = _candidates(request)[0]
-    return method.approximate
-
-
-def _check_usable(method: Method, request: Request) -> None:
-    given = request.settings.kernel
-    name = given if isinstance(given, str) else "composed" if isinstance(given, dict) else type(given).__name__
-    if not request.shape.kernel.positive_definite and not request.settings.is_ridge:
-        raise InputError(
-            f"The kernel {name!r} is not positive definite, so only the squared loss has a solution with it."
-        )
-    if problem := method.unusable(request, name):
-        raise InputError(problem)
+    require_served(method, request, METHODS)
+    if "route" not in method.takes:
+        return request.settings.route
+    return method.serving_routes(request)[0].name or "auto"
 
 
 def _fitting(request: Request) -> list[Plan]:
-    plans, refusals = list[Plan](), list[TooSmallError]()
+    """Return the candidates' plans that fit the budget. If none does, raise the refusal that asks for the least."""
+    plans: list[Plan] = []
+    refusals: list[TooSmallError] = []
     for method, reason in _candidates(request):
-        _check_usable(method, request)
+        require_served(method, request, METHODS)
         try:
             plans += [dataclasses.replace(plan, reason=reason) for plan in method.plans(request)]
         except TooSmallError as refusal:
@@ -100,7 +97,7 @@ def _fitting(request: Request) -> list[Plan]:
 
 
 def _quick_exact_seconds(request: Request) -> float | None:
-    """Only a tree makes so many rows quick."""
+    """Return the time of the exact fit if it is short, which for so many rows takes a tree."""
     with suppress(InputError):
         settings = request.settings.replace(solver="cg", summation="tree")
         seconds = _fitting(dataclasses.replace(request, settings=settings))[0].cost.seconds
@@ -109,7 +106,7 @@ def _quick_exact_seconds(request: Request) -> float | None:
 
 
 def choose(request: Request) -> list[Plan]:
-    """The plans that give the model asked for, the best first. With little memory they use fewer threads."""
+    """Return the plans that give the model asked for, the best first. With little memory they use fewer threads."""
     while True:
         try:
             plans = _fitting(request)
@@ -117,9 +114,8 @@ def choose(request: Request) -> list[Plan]:
         except TooSmallError:
             if request.budget.threads == 1:
                 raise
-        request = dataclasses.replace(
-            request, budget=dataclasses.replace(request.budget, threads=request.budget.threads // 2)
-        )
+        fewer_threads = dataclasses.replace(request.budget, threads=request.budget.threads // 2)
+        request = dataclasses.replace(request, budget=fewer_threads)
     if plans[0].cost.disk > request.free_disk and request.settings.tile_dir is None:
         raise BudgetError(
             f"The {plans[0].method.name} solver needs {size_text(plans[0].cost.disk)} of scratch disk, but "

@@ -11,6 +11,7 @@ from krr_dask._plan.shape import Request
 from krr_dask._runtime.context import Context
 from krr_dask._settings import Settings
 from krr_dask._solvers.base import Solver
+from krr_dask._solvers.capabilities import Capability, Restriction, Route
 from krr_dask._types import Array
 from krr_dask.kernels._bound import BoundKernel
 
@@ -30,6 +31,8 @@ class Training:
 
 @dataclass(frozen=True, kw_only=True)
 class Cost:
+    """What a plan is expected to take, in bytes, passes over the rows and seconds."""
+
     #: The driver's peak, with what it reserves, and each worker's data; and the scratch disk.
     memory: float
     worker_memory: float = 0
@@ -45,11 +48,13 @@ class Plan(ABC):
     #: What to change when it misses the tolerance.
     advice: ClassVar[str] = "Raise the penalty or tol"
     iterates: ClassVar[bool] = False
+    #: Whether its solver has ``leave_one_out``.
     leaves_one_out: ClassVar[bool] = False
 
     method: "Method"
     request: Request
     cost: Cost
+    #: Why its method was chosen, in words that follow "because".
     reason: str = ""
     route: str | None = None
     components: int | None = None
@@ -73,34 +78,46 @@ class Plan(ABC):
         return replace(self, cost=replace(self.cost, seconds=self.cost.seconds + seconds))
 
     @abstractmethod
-    def prepare(self, context: Context, training: Training) -> Solver: ...
+    def prepare(self, context: Context, training: Training) -> Solver:
+        """Do the work that every solve shares, such as drawing centres, and return the solver."""
 
 
 class Method(ABC):
+    """A solver as the planner sees it: what it declares that it supports, and the plans that it offers."""
+
     name: ClassVar[str]
     model_kind: ClassVar[ModelKind]
     approximate: ClassVar[bool] = False
     #: Whether it centres the features itself, so that it keeps the digits of those far from zero.
     centres_features: ClassVar[bool] = False
-    #: The settings that only some methods take, and this one does.
+    #: Its routes, with what each supports. The planner refuses a request that none of them serves.
+    routes: ClassVar[tuple[Route, ...]]
+    #: The settings that only some methods take, and this one does. The other methods warn that these have no effect.
     takes: ClassVar[tuple[str, ...]] = ()
+    #: Values of those settings that serve only some kernels.
+    restrictions: ClassVar[tuple[Restriction, ...]] = ()
 
-    def unusable(self, request: Request, kernel: str) -> str | None:
-        """Why it cannot fit the kernel, which a message calls by this name, and what to use instead."""
-        if not request.shape.kernel.positive_definite:
-            return f"The kernel {kernel!r} is not positive definite, which {self.name} needs. Use solver='dense'."
-        if request.settings.trend is not None and "trend" not in self.takes:
-            return f"A trend is fitted by the dense and cg solvers, and not by {self.name}. Set solver='exact'."
-        return self.unsuited(request, kernel)
+    def routes_asked_for(self, settings: Settings) -> list[Route]:
+        """Return the routes that the ``route`` setting leaves open."""
+        if "route" not in self.takes or settings.route == "auto":
+            return list(self.routes)
+        return [route for route in self.routes if route.name == settings.route]
 
-    def unsuited(self, request: Request, kernel: str) -> str | None:
-        """The same, for reasons that are this method's alone. It is asked only once the common ones have passed."""
-        return None
+    def serving_routes(self, request: Request) -> list[Route]:
+        """Return the routes that were asked for and that support all that the request needs."""
+        return [route for route in self.routes_asked_for(request.settings) if not route.lacks(request)]
+
+    def supports(self, route_name: str | None, capability: Capability) -> bool:
+        """Return whether the route of this name has the capability."""
+        return any(route.name == route_name and capability in route.supports for route in self.routes)
 
     def draws_by_kernel(self, settings: Settings) -> bool:
-        """Whether what ``prepare`` keeps in checkpoints depends on the kernel's width."""
+        """Return whether what ``prepare`` keeps in checkpoints depends on the kernel's width."""
         return False
 
     @abstractmethod
     def plans(self, request: Request) -> list[Plan]:
-        """Those that fit the budget, the best first. Raises ``TooSmallError`` if none does."""
+        """Return the plans that fit the budget, the best first, or raise ``TooSmallError`` if none does.
+
+        The planner asks only once it knows that one of the method's routes serves the request.
+        """

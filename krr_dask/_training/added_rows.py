@@ -11,11 +11,13 @@ from krr_dask._data.rows import Block, Deferred, Rows, dense
 from krr_dask._linalg.bordered import Bordered
 from krr_dask._model.basis import KernelBasis, held
 from krr_dask._model.model import Model
+from krr_dask._model.posterior import MOST_COMPONENTS
 from krr_dask._plan.shape import Work
 from krr_dask._runtime.context import Context, digest
 from krr_dask._runtime.passes import join
 from krr_dask._settings import Settings
-from krr_dask._solvers.choice import approximates
+from krr_dask._solvers.capabilities import Capability
+from krr_dask._solvers.choice import METHODS, serving_route
 from krr_dask._solvers.features.base import WhitenedFeatures, Whitening
 from krr_dask._solvers.features.one_pass import OnePassSolver
 from krr_dask._solvers.features.routes import FeaturePlan
@@ -33,25 +35,32 @@ _MOST_ADDED, _MOST_PANELS = 0.3, 200
 
 
 def on_growable_route(context: Context, data: Data, settings: Settings) -> Settings:
-    """Return the settings for a first fit to which rows will be added: an approximation has to keep its sums."""
-    if settings.route == "auto" and approximates(request_for(context, data, settings)):
-        return settings.replace(route="gram")
-    return settings
+    """Return the settings for a first fit to which rows will be added, or refuse if its route cannot add them."""
+    request = replace(request_for(context, data, settings), rows_follow=True)
+    route = serving_route(request)
+    return settings if route == settings.route else settings.replace(route=route)
 
 
 def require_growable(model: Model) -> None:
+    """Raise an ``InputError`` that says what to do instead, unless rows can be added to the fitted model."""
     if not model.settings.is_ridge or model.kernel.traits.precomputed or "kernel_weights" in model.arrays:
         raise InputError(
             "partial_fit needs the squared loss, and neither a precomputed kernel nor weights_per_target. Call fit "
             "with all the rows."
         )
-    if not model.arrays.keys() & {"targets", "target_sums"}:
-        if model.kind.is_dual or (model.facts.route in ("gram", "qr") and "gram" in model.arrays):
-            raise InputError("This model is from a release that kept too little to add rows to it. Fit it again.")
+    if model.arrays.keys() & {"targets", "target_sums"}:
+        return
+    route, components = model.facts.route, len(model.coefficients)
+    if not model.kind.is_dual and "gram" not in model.arrays and components > MOST_COMPONENTS:
+        fix = "route='gram' and fewer" if model.facts.approximate else "fewer, or with solver='cg'"
         raise InputError(
-            f"With {len(model.coefficients):,} components on the {model.facts.route} route, this model kept no sums "
-            "of its rows to add to. Fit it with route='gram' and at most 8,192 components."
+            f"With {components:,} components, this model kept no sums of its rows to add to: those are kept for up to "
+            f"{MOST_COMPONENTS:,}. Fit it with {fix}."
         )
+    if not model.kind.is_dual and not METHODS[model.facts.solver].supports(route, Capability.ADDED_ROWS):
+        cause = Capability.ADDED_ROWS.refusal.format(subject=f"the {route} route")
+        raise InputError(f"{cause} Fit the model again with route='gram'.")
+    raise InputError("This model is from a release that kept too little to add rows to it. Fit it again.")
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,12 @@ from sklearn.exceptions import ConvergenceWarning
 
 from krr_dask._data.rows import Block, Rows
 from krr_dask._loss_traits import LOSSES
+from krr_dask._model.posterior import MOST_COMPONENTS
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import over_blocks
 from krr_dask._settings import OPERATIONAL, Settings
 from krr_dask._solvers.base import Solution
+from krr_dask._solvers.capabilities import Capability
 from krr_dask._solvers.choice import METHODS
 from krr_dask._solvers.method import Plan
 from krr_dask._types import Matrix
@@ -87,9 +89,19 @@ def warn_of_unsuited_width(context: Context, rows: Rows, kernel: BoundKernel, se
     warnings.warn(message, SettingWarning, stacklevel=2)
 
 
+def _log_lost_deviations(plan: Plan, settings: Settings) -> None:
+    """Say so if a want of memory has put the fit on a route that gives up ``predict_std``."""
+    could_have_them = settings.route == "auto" and not settings.classifies and (plan.components or 0) <= MOST_COMPONENTS
+    if could_have_them and not plan.method.supports(plan.route, Capability.DEVIATIONS):
+        cause = Capability.DEVIATIONS.refusal.format(subject="that route")
+        _log.info("Only the %s route fits in memory. %s Raise memory_limit to have them.", plan.route, cause)
+
+
 def announce(plan: Plan, settings: Settings, adds_rows: bool = False) -> None:
+    """Log the solver, and warn of an approximation that was not asked for and of settings without effect."""
     size = f" with {plan.components:,} components" if plan.method.approximate else ""
     _log.info("Solver: %s%s, because %s.", plan.method.name, size, plan.reason)
+    _log_lost_deviations(plan, settings)
     if plan.method.approximate and settings.solver not in METHODS:
         quick = ""
         if (seconds := plan.exact_seconds) is not None:

@@ -84,7 +84,7 @@ def test_a_kernel_without_a_spectrum_or_a_feature_map_is_refused_by_name():
     X, y = smooth_data(20)
     with pytest.raises(InputError, match="'poly' has no spectrum"):
         KernelRidge(kernel="poly", solver="random_features").fit(X, y)
-    with pytest.raises(InputError, match="not 'rbf'"):
+    with pytest.raises(InputError, match="'rbf' has no explicit features"):
         KernelRidge(kernel="rbf", solver="primal").fit(X, y)
 
 

@@ -11,10 +11,10 @@ GRAM = rbf(X, X, 1.0)
 FOURIER = {"solver": "random_features", "kernel": "matern"}
 EXACT, NYSTROM, AUTO_ROUTE = {"solver": "exact"}, {"solver": "nystrom"}, {"route": "auto"}
 CASES = [
-    (KernelRidge(solver="primal", trend="linear"), "not by primal", EXACT),
-    (KernelRidge(trend="linear", **FOURIER), "not by random_features", EXACT),
-    (KernelRidgeCV(trend="linear", coordinates="lonlat", **FOURIER), "not by random_features", EXACT),
-    (KernelClassifier(loss="squared", trend=[0], **FOURIER), "not by random_features", EXACT),
+    (KernelRidge(solver="primal", trend="linear"), "trend cannot be fitted by the primal solver", EXACT),
+    (KernelRidge(trend="linear", **FOURIER), "trend cannot be fitted", EXACT),
+    (KernelRidgeCV(trend="linear", coordinates="lonlat", **FOURIER), "trend cannot be fitted", EXACT),
+    (KernelClassifier(loss="squared", trend=[0], **FOURIER), "trend cannot be fitted", EXACT),
     (KernelClassifier(route="sampled", **FOURIER), "squared loss", AUTO_ROUTE),
     (KernelRidgeCV(route="sampled", **FOURIER), "one fit", AUTO_ROUTE),
     (KernelRidge(coordinates="lonlat", length_scale=50, **FOURIER), "on the globe", NYSTROM),
@@ -22,6 +22,7 @@ CASES = [
     (KernelRidge(solver="random_features", kernel="additive_chi2"), "not positive definite", {"solver": "dense"}),
     (KernelRidge(solver="random_features", kernel="poly"), "no spectrum", NYSTROM),
     (KernelRegressor(loss="huber", route="tiled", **FOURIER), "Use route='auto'[.]", AUTO_ROUTE),
+    (KernelRidge(solver="random_features", kernel="poly", route="sampled"), "no spectrum", NYSTROM | AUTO_ROUTE),
 ]
 
 

@@ -107,7 +107,7 @@ def test_only_a_sample_enters_the_gram_matrix_and_heavy_rows_always_do():
     ids=["kernel", "penalty", "loss", "tuning"],
 )
 def test_what_it_cannot_serve_is_refused(estimator):
-    with pytest.raises(InputError, match="route='sampled' serves one fit"):
+    with pytest.raises(InputError, match="route='sampled'.*Use route='auto'"):
         estimator.set_params(solver="nystrom", route="sampled").fit(X[:100], Y[:100, 0])
 
 

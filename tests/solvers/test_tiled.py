@@ -186,7 +186,7 @@ class Indefinite(kernels.Kernel):
 def test_what_it_cannot_fit_is_refused():
     with pytest.raises(InputError, match="only the squared loss"):
         KernelClassifier(**TILED).fit(X, Y[:, 0] > 0)
-    with pytest.raises(InputError, match="needs centres"):
+    with pytest.raises(InputError, match="has no route='tiled'"):
         KernelRidge(**TILED | {"solver": "random_features"}).fit(X, Y)
     with pytest.raises(InputError, match="positive definite"):
         KernelRidge(**TILED | {"kernel": Indefinite(), "gamma": None}).fit(X, Y)

@@ -11,6 +11,7 @@ from krr_dask._plan.memory import Needs, TooSmallError
 from krr_dask._plan.shape import Request, Shape
 from krr_dask._runtime.context import Context
 from krr_dask._solvers.base import Solver
+from krr_dask._solvers.capabilities import Capability, Restriction, Route
 from krr_dask._solvers.exact.conjugate import ConjugateSolver
 from krr_dask._solvers.exact.dual import EXACT_SETTINGS, ExactPlan, task_bytes
 from krr_dask._solvers.method import Cost, Method, Plan, Training
@@ -94,22 +95,23 @@ def _seconds(request: Request, operator: OperatorPlan, preconditioner: Precondit
 class ConjugateMethod(Method):
     name = "cg"
     model_kind = ModelKind.LARGE_DUAL
+    routes = (Route(None, frozenset(Capability) - {Capability.INDEFINITE_KERNEL}),)
     takes = (*EXACT_SETTINGS, "preconditioner", "summation")
-
-    def unsuited(self, request: Request, kernel: str) -> str | None:
-        settings, geometry = request.settings, request.shape.kernel.geometry
-        if settings.summation == "tree" and not serves(geometry):
-            return (
-                f"summation='tree' serves one to three dimensions, with rbf, matern, and sums and products of them "
-                f"whose terms see every column at like scales; not the kernel {kernel!r} on these "
-                f"{request.shape.features} features. Leave it out, or give the kernel fewer columns."
-            )
-        if settings.preconditioner == "neighbors" and geometry is None:
-            return (
-                "preconditioner='neighbors' serves rbf, laplacian, matern, and their sums and products, unless the "
-                f"rows are very wide; not the kernel {kernel!r} on these rows. Leave it out."
-            )
-        return None
+    restrictions = (
+        Restriction(
+            "summation",
+            "tree",
+            lambda request: serves(request.shape.kernel.geometry),
+            "one to three dimensions, with rbf, matern, and sums and products of them whose terms see every column at "
+            "like scales",
+        ),
+        Restriction(
+            "preconditioner",
+            "neighbors",
+            lambda request: request.shape.kernel.geometry is not None,
+            "rbf, laplacian, matern, and their sums and products, unless the rows are very wide",
+        ),
+    )
 
     def _plan(self, request: Request, operator: OperatorPlan, kind: type[Preconditioner]) -> Plan | None:
         shape, budget, threads = request.shape, request.budget, request.threads

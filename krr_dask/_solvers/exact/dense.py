@@ -21,6 +21,7 @@ from krr_dask._plan.memory import Needs
 from krr_dask._plan.shape import Request
 from krr_dask._runtime.context import Context
 from krr_dask._solvers.base import RidgeProblem, Solver
+from krr_dask._solvers.capabilities import Capability, Route
 from krr_dask._solvers.exact.dual import EXACT_SETTINGS, Dual, DualAnswer, ExactPlan, ExactSolver, task_bytes
 from krr_dask._solvers.method import Cost, Method, Plan, Training
 from krr_dask._types import Array
@@ -30,10 +31,8 @@ from krr_dask.errors import BudgetError
 class DenseMethod(Method):
     name = "dense"
     model_kind = ModelKind.DUAL
+    routes = (Route(None, frozenset(Capability)),)
     takes = EXACT_SETTINGS
-
-    def unusable(self, request: Request, kernel: str) -> str | None:
-        return None
 
     def plans(self, request: Request) -> list[Plan]:
         shape, budget, threads = request.shape, request.budget, request.threads

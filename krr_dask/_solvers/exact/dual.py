@@ -28,7 +28,7 @@ from krr_dask._types import Array, Matrix
 from krr_dask.errors import SettingWarning
 from krr_dask.kernels._bound import BoundKernel
 
-EXACT_SETTINGS = ("tiles", "tile_dir", "block_size", "trend")
+EXACT_SETTINGS = ("tiles", "tile_dir", "block_size")
 
 
 def task_bytes(shape: Shape, operator: OperatorPlan, resident: bool) -> float:

@@ -5,30 +5,16 @@ import numpy as np
 from krr_dask._model.basis import FourierBasis
 from krr_dask._plan.shape import Request
 from krr_dask._runtime.context import Context
+from krr_dask._solvers.capabilities import Capability
 from krr_dask._solvers.features.base import WhitenedFeatures, Whitening
-from krr_dask._solvers.features.routes import Approximation, Drawing, default_components
+from krr_dask._solvers.features.routes import Approximation, Drawing, approximation_routes, default_components
 from krr_dask._solvers.method import Training
 from krr_dask._tiles.distance import middle
 
 
 class RandomFeatures(Approximation):
     name = "random_features"
-
-    def unsuited(self, request: Request, kernel: str) -> str | None:
-        traits = request.shape.kernel
-        if traits.precomputed:
-            return "The random_features solver needs features, not a precomputed kernel. Use solver='exact'."
-        if traits.on_globe:
-            return "Random features cannot follow distances on the globe (coordinates='lonlat'). Use solver='nystrom'."
-        if traits.spectrum is None:
-            return (
-                f"The kernel {kernel!r} has no spectrum to draw random features from; rbf, laplacian, matern and "
-                "periodic kernels do, and their sums and products. Use solver='nystrom'."
-            )
-        if request.settings.route == "tiled":
-            alternative = " or solver='nystrom'" if request.settings.is_ridge else ""
-            return f"route='tiled' needs centres, which random features lack. Use route='auto'{alternative}."
-        return super().unsuited(request, kernel)
+    routes = approximation_routes(Capability.KERNEL_WITHOUT_MAP)
 
     def drawing(self, request: Request) -> Drawing:
         count = request.settings.n_components or default_components(request.shape.rows)

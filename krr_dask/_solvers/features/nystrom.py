@@ -19,9 +19,16 @@ from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import sample
 from krr_dask._runtime.stages import once
 from krr_dask._settings import Settings
+from krr_dask._solvers.capabilities import Capability, Route
 from krr_dask._solvers.features.base import ZERO_KERNEL, WhitenedFeatures, Whitening
 from krr_dask._solvers.features.pivots import whitener
-from krr_dask._solvers.features.routes import Approximation, Drawing, best_first, default_components
+from krr_dask._solvers.features.routes import (
+    Approximation,
+    Drawing,
+    approximation_routes,
+    best_first,
+    default_components,
+)
 from krr_dask._solvers.features.tiled_plan import hardness, tiled_plan
 from krr_dask._solvers.method import Plan, Training
 from krr_dask._solvers.preconditioners.factor import PANEL_COLUMNS, LowRankFactor
@@ -29,7 +36,10 @@ from krr_dask._types import Matrix
 from krr_dask.errors import InputError
 from krr_dask.kernels._bound import BoundKernel
 
+#: The tiled route is chosen for its speed only if a small penalty multiplies its steps by no more than this.
 _SAFE_HARDNESS = 3
+_KERNELS = Capability.KERNEL_WITHOUT_MAP, Capability.KERNEL_WITHOUT_SPECTRUM, Capability.GLOBE
+_TILED = Route("tiled", frozenset({*_KERNELS, Capability.REPEATED_FITS, Capability.ZERO_PENALTY}))
 
 
 @dataclass(frozen=True)
@@ -65,14 +75,8 @@ def _without_targets(block: Block) -> Block:
 class Nystrom(Approximation):
     name = "nystrom"
     model_kind = ModelKind.CENTERS
+    routes = (*approximation_routes(*_KERNELS), _TILED)
     takes = (*Approximation.takes, "centers")
-
-    def unsuited(self, request: Request, kernel: str) -> str | None:
-        if request.shape.kernel.precomputed:
-            return "The nystrom solver needs features, not a precomputed kernel. Use solver='exact'."
-        if request.settings.route == "tiled" and not request.settings.is_ridge:
-            return f"route='tiled' fits only the squared loss, not {request.settings.loss!r}. Use route='auto'."
-        return super().unsuited(request, kernel)
 
     def draws_by_kernel(self, settings: Settings) -> bool:
         return isinstance(settings.centers, str) and settings.centers == "rpcholesky"
@@ -102,24 +106,31 @@ class Nystrom(Approximation):
         return []
 
     def plans(self, request: Request) -> list[Plan]:
-        """The tiled route keeps no posterior, so it is chosen for speed only where the others would keep none."""
-        if request.settings.route == "tiled":
-            return [self._tiled(request)]
-        if request.settings.route != "auto" or not request.settings.is_ridge:
+        """Return the plans of the routes that serve the request, the best first.
+
+        The tiled route keeps no posterior. So that no estimate of time decides whether ``predict_std`` works, it
+        competes on speed only where the other routes would keep none either.
+        """
+        serving = self.serving_routes(request)
+        if _TILED not in serving:
             return super().plans(request)
-        many = (m := self.drawing(request).components) > MOST_COMPONENTS
+        if serving == [_TILED]:
+            return [self._tiled(request)]
+        m = self.drawing(request).components
+        others_keep_posterior = m <= MOST_COMPONENTS
         try:
             plans = super().plans(request)
         except TooSmallError as refusal:
-            if (plans := self._on_one_thread(request)) and not many:
-                raise
+            plans = self._on_one_thread(request)
+            if plans and others_keep_posterior:
+                raise  # the planner tries again with fewer threads
             try:
                 # The others stay on the list for a fit that began on one of them.
                 return [self._tiled(request), *plans]
-            except TooSmallError as other:
-                raise min(refusal, other, key=lambda own: own.needed) from None
+            except TooSmallError as tiled_refusal:
+                raise min(refusal, tiled_refusal, key=lambda error: error.needed) from None
         # It takes more steps than the cg route, and at a small penalty too many to be sure of.
-        if many and hardness(request, m) <= _SAFE_HARDNESS and request.settings.max_iter is None:
+        if not others_keep_posterior and hardness(request, m) <= _SAFE_HARDNESS and request.settings.max_iter is None:
             with suppress(TooSmallError):
                 plans.append(self._tiled(request, fallback=plans[0]))
         return best_first(plans)

@@ -5,21 +5,18 @@ from krr_dask._model.basis import MapBasis
 from krr_dask._plan.memory import Needs
 from krr_dask._plan.shape import Request
 from krr_dask._runtime.context import Context
+from krr_dask._solvers.capabilities import Capability, Route
 from krr_dask._solvers.features.base import WhitenedFeatures, Whitening
 from krr_dask._solvers.features.one_pass import PIECE_ROWS
 from krr_dask._solvers.features.qr import QRSolver
-from krr_dask._solvers.features.routes import FeatureMethod, FeaturePlan, one_pass
+from krr_dask._solvers.features.routes import ONE_PASS_SUPPORTS, FeatureMethod, FeaturePlan, one_pass
 from krr_dask._solvers.method import Plan, Training
 
 
 class Primal(FeatureMethod):
     name = "primal"
     centres_features = True
-
-    def unsuited(self, request: Request, kernel: str) -> str | None:
-        if request.shape.map_width is None:
-            return f"The primal solver needs the linear kernel or a FeatureMap, not {kernel!r}. Use solver='exact'."
-        return None
+    routes = (Route("qr", ONE_PASS_SUPPORTS | {Capability.KERNEL_WITHOUT_SPECTRUM}),)
 
     def features(self, context: Context, training: Training, count: int) -> WhitenedFeatures:
         return WhitenedFeatures(MapBasis(training.kernel), Whitening(), count, 2 * costs.MOVED_ENTRY)

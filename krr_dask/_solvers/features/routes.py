@@ -2,7 +2,6 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -13,11 +12,31 @@ from krr_dask._plan.memory import Needs, TooSmallError
 from krr_dask._plan.shape import Request
 from krr_dask._runtime.context import Context
 from krr_dask._solvers.base import Solver
+from krr_dask._solvers.capabilities import Capability, Route
 from krr_dask._solvers.features.base import FeatureSolver, Passes, WhitenedFeatures
 from krr_dask._solvers.features.one_pass import PIECE_ROWS, GramSolver
 from krr_dask._solvers.features.sampled import SampledSolver, sample_share
 from krr_dask._solvers.features.sketched import SketchedSolver
 from krr_dask._solvers.method import Cost, Method, Plan, Training
+
+#: What every route supports that reduces the rows to one summary, whatever its features are.
+ONE_PASS_SUPPORTS = frozenset(
+    {
+        Capability.OTHER_LOSSES,
+        Capability.REPEATED_FITS,
+        Capability.ZERO_PENALTY,
+        Capability.DEVIATIONS,
+        Capability.ADDED_ROWS,
+    }
+)
+
+
+def approximation_routes(*kernels: Capability) -> tuple[Route, ...]:
+    """Return the routes that all approximations have, for one whose features can stand for these kinds of kernel."""
+    gram = ONE_PASS_SUPPORTS | set(kernels)
+    # The sample is drawn by a bound on each row's leverage, k(x, x) / alpha, known only for a kernel with a spectrum.
+    sampled = frozenset({Capability.DEVIATIONS, *kernels}) - {Capability.KERNEL_WITHOUT_SPECTRUM, Capability.GLOBE}
+    return Route("gram", gram), Route("cg", gram - {Capability.ADDED_ROWS}), Route("sampled", sampled)
 
 
 def default_components(rows: int) -> int:
@@ -108,12 +127,6 @@ def one_pass(
     return cost, Passes(resident=resident, window=window, repeated=work.repeated)
 
 
-def _may_sample(request: Request) -> bool:
-    """Only a stationary kernel bounds each row's leverage."""
-    single = request.settings.is_ridge and not request.shape.work.repeated
-    return single and request.shape.kernel.spectrum is not None and request.least_penalty > 0
-
-
 def best_first(plans: list[Plan]) -> list[Plan]:
     """One pass cannot fail to converge and gives the exact posterior, so CG has to win clearly."""
     return sorted(plans, key=lambda plan: 1.5 * plan.cost.seconds + 0.5 if plan.iterates else plan.cost.seconds)
@@ -128,14 +141,6 @@ class Approximation(FeatureMethod):
 
     def _refusal(self, m: int) -> tuple[str, str]:
         return f"The {self.name} solver with {m:,} components", "Use a smaller n_components"
-
-    def unsuited(self, request: Request, kernel: str) -> str | None:
-        if request.settings.route == "sampled" and not _may_sample(request):
-            return (
-                "route='sampled' serves one fit with the squared loss, a penalty above zero and a kernel of distance. "
-                "Use route='auto'."
-            )
-        return None
 
     def _gram(self, request: Request, drawing: Drawing, spare_matrices: int = 0) -> FeaturePlan:
         shape, work, m = request.shape, request.shape.work, drawing.components
@@ -218,15 +223,19 @@ class Approximation(FeatureMethod):
         )
 
     def plans(self, request: Request) -> list[Plan]:
-        drawing, plans, refusals = self.drawing(request), [], []
-        routes: dict[str, Callable[[Request, Drawing], Plan]] = {"gram": self._gram, "cg": self._sketched}
-        if _may_sample(request):
+        drawing = self.drawing(request)
+        planners = {"gram": self._gram, "cg": self._sketched, "sampled": self._sampled}
+        serving = {route.name for route in self.serving_routes(request)}
+        if "sampled" in serving and request.settings.route == "auto":
             share = sample_share(request.shape, drawing.components, request.least_penalty)
-            routes |= {"sampled": self._sampled} if share < 0.5 or request.settings.route == "sampled" else {}
-        for route, make in routes.items():
-            if request.settings.route in ("auto", route):
+            if share >= 0.5:  # so large a sample saves nothing
+                serving.remove("sampled")
+        plans: list[Plan] = []
+        refusals: list[TooSmallError] = []
+        for name, planner in planners.items():
+            if name in serving:
                 try:
-                    plans.append(make(request, drawing))
+                    plans.append(planner(request, drawing))
                 except TooSmallError as refusal:
                     refusals.append(refusal)
         if not plans:
