@@ -68,11 +68,12 @@ def with_groups(block: Block, codes: Array) -> Block:
 
 
 def thinned(block: Block, share: float, seed: int = 11) -> Block:
-    """With weight left on about this share of the rows, which their positions decide."""
+    """Return the block with weight left on about this share of the rows, which their positions decide."""
     return block.replace(w=block.w * (mix(block.index, seed) >> np.uint64(11) < share * 2.0**53))
 
 
 def training_share(cv: Any, count: int) -> float:
+    """Return about the share of the rows that each of ``count`` folds trains on."""
     return 1 - (1 / count if count > 1 else cv if isinstance(cv, float) else HOLD_OUT)
 
 
@@ -110,7 +111,7 @@ def _partition(label: Callable[[Block], Array], folds: int, labels: int, descrip
 
 
 def by_position(cv: Any, rows: int, seed: int, shuffle: bool) -> Folds:
-    """K folds, consecutive as scikit-learn's unless ``shuffle``; or one random hold-out."""
+    """Return K folds, consecutive as scikit-learn's unless ``shuffle``; or one random hold-out."""
     if rows < max(cv or 0, 2):
         raise InputError(
             f"Cannot hold rows out with cv={cv}: there are n_samples={rows}. Use fewer folds or more rows."
@@ -127,10 +128,11 @@ def by_position(cv: Any, rows: int, seed: int, shuffle: bool) -> Folds:
 
 
 def by_key(cv: float | None, keys: Array, seed: int, in_time: bool) -> Folds:
-    """Folds that keep groups whole, or that always test on later rows. ``keys`` is a sample of the rows' keys."""
+    """Return folds that keep groups whole, or that always test on later rows. ``keys`` is a sample of the keys."""
     folds = int(cv) if isinstance(cv, Integral) else 1
     share = cv or HOLD_OUT
-    cuts = np.arange(1, folds + in_time) / (folds + in_time) if folds > 1 else [1 - share if in_time else share]
+    parts = folds + 1 if in_time else folds  # the earliest period is never held out
+    cuts = np.arange(1, parts) / parts if folds > 1 else [1 - share if in_time else share]
     shuffle = None if in_time else seed
     values = _shuffled(keys, shuffle)
     bounds = np.quantile(values, cuts, method="lower")
@@ -185,7 +187,7 @@ def _counted(block: Block, counts: Array) -> Array:
 
 
 def from_splitter(cv: Any, rows: int, y: Any, groups: Any) -> Folds:
-    """A scikit-learn splitter, or pairs of index arrays. These keep a byte for each row and fold on the driver."""
+    """Return the folds of a splitter, or of pairs of index arrays. They keep a byte for each row on the driver."""
     splits = cv.split(np.empty((rows, 0)), y, groups) if hasattr(cv, "split") else cv
     pairs, hasher = [], hashlib.sha256()
     for pair in splits:
@@ -201,5 +203,6 @@ def from_splitter(cv: Any, rows: int, y: Any, groups: Any) -> Folds:
     train, test = ([step(pair[side]) for pair in pairs] for side in (0, 1))
     tested = np.sum([pair[1] for pair in pairs], axis=0)
     divides = len(pairs) <= 20 and tested.max() <= 1 and all(np.all(a + b == 1) for a, b in pairs)
-    parts = test + [step(tested == 0)] * int(not tested.all()) if divides else None
+    never_tested = [] if tested.all() else [step(tested == 0)]
+    parts = test + never_tested if divides else None
     return Folds(train, test, parts, f"{len(pairs)} folds", hasher.hexdigest())

@@ -45,7 +45,10 @@ def _rebuilt(
     scale: Callable[[Kernel, Sequence[int]], Any],
     weight: Callable[[Kernel, Sequence[int]], float],
 ) -> Kernel:
-    """With each length scale and each weight in a sum replaced, always in the same order."""
+    """Return the kernel with each length scale, and each weight in a sum, replaced by what the two functions give.
+
+    They are called in the same order every time, with a term and the features that it has ``seen``.
+    """
     if not isinstance(kernel, Builtin) or kernel._is_overridden():
         return kernel
     if kernel._selection is not None:
@@ -53,8 +56,8 @@ def _rebuilt(
     inner = functools.partial(_rebuilt, seen=seen, scale=scale, weight=weight)
     if isinstance(kernel, Sum):
         terms = summands(kernel.left) + summands(kernel.right)
-        bare = [inner(own.kernel if type(own) is Scaled and own.columns is None else own) for own in terms]
-        weighted: list[Kernel] = [Scaled(own, weight(own, seen)) for own in bare]
+        bare = [inner(term.kernel if type(term) is Scaled and term.columns is None else term) for term in terms]
+        weighted: list[Kernel] = [Scaled(term, weight(term, seen)) for term in bare]
         return _with(functools.reduce(Sum, weighted), columns=kernel.columns)
     if isinstance(kernel, Product):
         return _with(kernel, left=inner(kernel.left), right=inner(kernel.right))
@@ -65,30 +68,34 @@ def _rebuilt(
 
 @dataclass(frozen=True)
 class Hyperparameters:
+    """The scales and weights of a problem's composed kernel, in the order in which its terms are visited."""
+
     problem: Problem
 
-    def _owners(self, seen: Sequence[int]) -> Array:
-        """For each feature of one term, which of that term's hyperparameters it follows."""
+    def _scale_indices(self, seen: Sequence[int]) -> Array:
+        """Return which of one term's length scales each of its features follows."""
         if self.problem.settings.length_scale != "per_feature":
             return np.zeros(1, int)
         tied = self.problem.settings.coordinates and {0, 1} <= set(seen)
-        return np.unique([max(own, 1) if tied else own for own in seen], return_inverse=True)[1]
+        return np.unique([max(feature, 1) if tied else feature for feature in seen], return_inverse=True)[1]
 
     def _walk(self, scale: Callable[..., Any], weight: Callable[..., float]) -> Kernel:
         return _rebuilt(self.problem.settings.kernel, range(self.problem.space.features), scale, weight)
 
     def start(self, X: Matrix) -> tuple[Array, Array]:
-        """Values at which typical rows are one scale apart and all terms vary alike; and which of them are scales."""
-        found, each, few = list[tuple[float, bool]](), spreads(self.problem, X), X[:: max(1, X.shape[0] // 200)]
+        """Return values at which typical rows are one scale apart and all terms vary alike, and which are scales."""
+        found: list[tuple[float, bool]] = []
+        feature_spreads = spreads(self.problem, X)
+        few = X[:: max(1, X.shape[0] // 200)]
         globe = (0, 1) if self.problem.settings.coordinates else ()
         space = Space(X.shape[1], self.problem.space.scaler, self.problem.space.sparse_width, globe)
 
         def scale(kernel: Kernel, seen: Sequence[int]) -> Any:
-            owners, order = self._owners(seen), 1 if isinstance(kernel, Laplacian) else 2
-            own = each[list(seen)]
-            values = np.array([np.linalg.norm(own, order)]) if len(owners) == 1 else own * len(seen) ** (1 / order)
+            indices, order = self._scale_indices(seen), 1 if isinstance(kernel, Laplacian) else 2
+            sizes = feature_spreads[list(seen)]
+            values = np.array([np.linalg.norm(sizes, order)]) if len(indices) == 1 else sizes * len(seen) ** (1 / order)
             values = np.where((values > 0) & (not isinstance(kernel, Periodic)), values, 1.0)
-            found.extend((value, True) for value in values[np.unique(owners, return_index=True)[1]])
+            found.extend((value, True) for value in values[np.unique(indices, return_index=True)[1]])
             return values if len(values) > 1 else values[0]
 
         def weight(term: Kernel, seen: Sequence[int]) -> float:
@@ -106,26 +113,27 @@ class Hyperparameters:
         return np.array([value for value, _ in found]), np.array([is_scale for _, is_scale in found])
 
     def changes(self, values: Array) -> dict[str, Any]:
-        """To the settings."""
+        """Return the changes to the settings that give the kernel these values."""
         left = iter(values.tolist())
 
         def scale(_: Kernel, seen: Sequence[int]) -> Any:
-            owners = self._owners(seen)
-            own = np.array([next(left) for _ in range(owners.max() + 1)])[owners]
-            return own if len(own) > 1 else own[0]
+            indices = self._scale_indices(seen)
+            scales = np.array([next(left) for _ in range(indices.max() + 1)])[indices]
+            return scales if len(scales) > 1 else scales[0]
 
         return {"kernel": self._walk(scale, lambda *_: next(left)), "length_scale": None}
 
 
 def warn_of_unit_scales(problem: Problem) -> None:
-    """Tuning learns a named kernel's width unasked, so a user may expect it of a composed one."""
-    untold = []
+    """Warn of a term that keeps its default scale. A named kernel's is learned unasked, so a user may expect that."""
+    unscaled = []
 
     def scale(kernel: Any, _: Sequence[int]) -> Any:
-        untold.extend([kernel] * (isinstance(kernel, DistanceKernel) and kernel.length_scale == 1))
+        if isinstance(kernel, DistanceKernel) and kernel.length_scale == 1:
+            unscaled.append(kernel)
         return kernel.length_scale
 
     _rebuilt(problem.settings.kernel, range(problem.space.features), scale, lambda *_: 1.0)
-    if untold:
-        message = f"{untold[0]!r} keeps its scale of 1. To learn every scale and weight, tune length_scale='auto'."
+    if unscaled:
+        message = f"{unscaled[0]!r} keeps its scale of 1. To learn every scale and weight, tune length_scale='auto'."
         warnings.warn(message, TuningWarning, stacklevel=2)

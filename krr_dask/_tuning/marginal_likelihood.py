@@ -159,10 +159,10 @@ def _profiled(values: Array, noise: Array, y: Array, terms: Array, threads: int)
 
 
 def _with_prior(point: Array, cost: float, by_scale: Array, by_noise: float, count: int) -> tuple[float, Array]:
+    """Return the cost and its gradient per row, with the prior on the log scales added."""
     offsets = point[:-1] / PRIOR_DEVIATION
-    return float(cost + offsets @ offsets / 2) / count, np.append(
-        by_scale + offsets / PRIOR_DEVIATION, by_noise
-    ) / count
+    gradient = np.append(by_scale + offsets / PRIOR_DEVIATION, by_noise)
+    return float(cost + offsets @ offsets / 2) / count, gradient / count
 
 
 class _MarginalLikelihood:
@@ -180,7 +180,8 @@ class _MarginalLikelihood:
         self._manhattan = kernel.order == 1
 
     def __call__(self, point: Array) -> tuple[float, Array]:
-        scales, noise, count = self._typical * np.exp(point[:-1]), np.exp(point[-1]) * self._noise, len(self._y)
+        scales = self._typical * np.exp(point[:-1])
+        noise = np.exp(point[-1]) * self._noise
         X = self._X / scales[0] if sparse.issparse(self._X) else self._X / scales
         with blas_threads(self._threads):
             distances = pairwise_distances(X, metric="manhattan" if self._manhattan else "euclidean")
@@ -194,32 +195,36 @@ class _MarginalLikelihood:
                 by_scale = np.array([np.vdot(M, np.abs(column[:, None] - column)) / 2 for column in X.T])
             else:
                 by_scale = 2 * (M.sum(axis=1) @ X**2 - np.einsum("ij,ij->j", X, M @ X))
-        return _with_prior(point, cost, by_scale, by_noise, count)
+        return _with_prior(point, cost, by_scale, by_noise, len(self._y))
 
 
 def minimised(
     context: Context,
-    evidence: Callable[[Array], tuple[float, Array]],
+    objective: Callable[[Array], tuple[float, Array]],
     starts: list[Array],
     name: str,
     gain: float = 1e-5,
 ) -> Array:
-    """A resumed search replays its evaluations, so that it ends just where an unbroken one would."""
+    """Return the minimum that L-BFGS finds from the best start. It stops once a step gains less than ``gain``.
+
+    A resumed search replays its evaluations, so that it ends just where an unbroken one would.
+    """
     saved, size = resumed(context, name, _Search), len(starts[0])
     if saved is not None and saved.done:
         return saved.point
     known = {row[:size].tobytes(): row for row in (saved.point if saved and saved.point.ndim == 2 else [])}
 
     def evaluated(point: Array) -> tuple[float, Array]:
-        if (key := point.tobytes()) not in known:
-            known[key] = np.hstack([point, *evidence(point)])
+        key = point.tobytes()
+        if key not in known:
+            known[key] = np.hstack([point, *objective(point)])
             context.record(name, _Search(np.array(list(known.values())), False).to_state())
             expected = costs.ONE_SCALE_EVALUATIONS if size <= 2 else costs.EACH_SCALE_EVALUATIONS
             context.progress.update(f"noise ratio {np.exp(point[-1]):.1e}", len(known) / max(expected, len(known) + 3))
         return known[key][size], known[key][size + 1 :].copy()
 
     start = min(starts, key=lambda point: evaluated(point)[0])
-    bounds = [(min(-7.0, own - 4), 9.0) for own in start[:-1]] + [(np.log(LEAST_NOISE), 5.0)]
+    bounds = [(min(-7.0, log_scale - 4), 9.0) for log_scale in start[:-1]] + [(np.log(LEAST_NOISE), 5.0)]
     options = {"maxiter": 60, "ftol": gain, "gtol": max(10 * gain, 1e-6)}
     point = minimize(evaluated, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options).x
     context.record(name, _Search(point, True).to_state())
@@ -227,7 +232,7 @@ def minimised(
 
 
 def _without_far_rows(sample: Block) -> Block:
-    """A stray value thousands of times beyond the rest would set its feature's spread, and so the scale."""
+    """Return the rows without a stray value, which would set its feature's spread and so the scale."""
     if sparse.issparse(sample.X):
         return sample
     low, high = np.quantile(sample.X, [0.02, 0.98], axis=0, method="nearest")
@@ -263,20 +268,18 @@ def _scales(context: Context, problem: Problem, sample: Block) -> Width:
         starts = [np.log([scale, noise]) for scale in (0.25, 1, 4) for noise in (1e-3, 0.3)]
         X = X / shape if per_feature else X
         unit = np.ones(1) if per_feature else typical
-        point = minimised(
-            context, _MarginalLikelihood(X, y, sample.w, kernel, unit, threads, terms), starts, "one-scale"
-        )
+        of_one = _MarginalLikelihood(X, y, sample.w, kernel, unit, threads, terms)
+        point = minimised(context, of_one, starts, "one-scale")
         scales = shape * np.exp(point[0])
         if per_feature and features > 1:
-            evidence = _MarginalLikelihood(X, y, sample.w, kernel, np.full(features, np.exp(point[0])), threads, terms)
-            scales = scales * np.exp(
-                minimised(context, evidence, [np.append(np.zeros(features), point[1])], "scales")[:-1]
-            )
+            of_each = _MarginalLikelihood(X, y, sample.w, kernel, np.full(features, np.exp(point[0])), threads, terms)
+            point = minimised(context, of_each, [np.append(np.zeros(features), point[1])], "scales")
+            scales = scales * np.exp(point[:-1])
     return Width(scales, spread / scales)
 
 
 def _composed(context: Context, problem: Problem, block: Block) -> Width:
-    """Each knob's effect on the kernel matrix is taken by a difference, which serves any composition."""
+    """Learn a composed kernel's scales and weights. Slopes are taken by differences, which serve any composition."""
     hyperparameters, threads = Hyperparameters(problem), context.budget.threads
     start, is_scale = hyperparameters.start(block.X)
     if len(start) > 8 and len(block) > GRID_ROWS:
@@ -288,12 +291,13 @@ def _composed(context: Context, problem: Problem, block: Block) -> Width:
     def matrix(logs: Array) -> Array:
         kernel = problem.settings.replace(**hyperparameters.changes(start * np.exp(logs))).bound_kernel(problem.space)
         values = kernel.tile(block.X, block.X).matrix()
-        for axis in (0, 1) if centre else ():
-            values -= np.average(values, axis, block.w, keepdims=True)
-        values += centre
+        if centre:  # the constant's direction is taken out, and a term of one keeps the matrix definite there
+            for axis in (0, 1):
+                values -= np.average(values, axis, block.w, keepdims=True)
+            values += 1
         return values
 
-    def evidence(point: Array) -> tuple[float, Array]:
+    def objective(point: Array) -> tuple[float, Array]:
         values, noise = matrix(point[:-1]), np.exp(point[-1]) * block.w.mean() / block.w
         cost, M, by_noise = _profiled(values.copy(), noise, y, terms, threads)
 
@@ -305,8 +309,10 @@ def _composed(context: Context, problem: Problem, block: Block) -> Width:
 
     if y.shape[1] == 0 or len(y) <= 2:
         return Width(start, np.zeros(0))
-    starts = [np.append(is_scale * np.log(scale), np.log(noise)) for scale in (0.1, 0.4, 2) for noise in (1e-2, 0.3)]
-    return Width(start * np.exp(minimised(context, evidence, starts, "knobs")[:-1]), np.zeros(0))
+    starts = [
+        np.log(np.append(np.where(is_scale, scale, 1), noise)) for scale in (0.1, 0.4, 2) for noise in (1e-2, 0.3)
+    ]
+    return Width(start * np.exp(minimised(context, objective, starts, "knobs")[:-1]), np.zeros(0))
 
 
 def search_scope(context: Context, problem: Problem) -> Context:
@@ -322,7 +328,8 @@ def search_scope(context: Context, problem: Problem) -> Context:
 def learned_width(context: Context, problem: Problem) -> Width:
     """Learn the kernel's scales from a sample of the rows."""
     block = _without_far_rows(weighted_sample(context, problem, SAMPLE_ROWS))
-    if link := problem.settings.loss_traits.link:
+    link = problem.settings.loss_traits.link
+    if link:
         block = block.replace(y=link(block.y, problem.survey.y_mean))
     learn = _composed if problem.settings.family.composed else _scales
     with context.progress.stage("length scales"):

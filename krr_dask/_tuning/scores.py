@@ -15,6 +15,7 @@ from krr_dask.losses import Loss
 
 
 def metric_name(settings: Settings) -> str:
+    """Return the name of the score by which candidates are compared."""
     if settings.classifies:
         return "log_loss" if settings.loss_traits.probabilities else "error_rate"
     return "mse" if settings.is_ridge else "loss"
@@ -35,7 +36,7 @@ def _block_scores(block: Block, loss: Loss, by_error: bool, joint: bool) -> Stat
 
 
 def held_out_scores(context: Context, settings: Settings, scored: Rows, size: int) -> Array:
-    """The weighted mean score of each penalty and target on the rows that have weight. ``size`` is the solver's."""
+    """Return the weighted mean score of each penalty and target. ``size`` is the length of the solver's columns."""
     arguments = settings.make_loss(), metric_name(settings) == "error_rate", settings.is_joint(scored.targets)
     totals = sum_blocks(context, scored, _block_scores, *arguments, row_seconds=costs.FUSED_ENTRY * size)
     if totals["weight"] == 0:

@@ -35,52 +35,63 @@ from krr_dask.errors import InputError
 _COPY_ROWS, _COPY_VALUES = 20_000, 500_000
 
 
-def _draw_apart(problem: Problem, widths: int) -> bool:
+def _has_centers_for_each(problem: Problem, widths: int) -> bool:
+    """Return whether each of so many widths draws centres or features of its own."""
     return widths > 1 and problem.plan.method.draws_by_kernel(problem.settings)
+
+
+def _learn_width(context: Context, problem: Problem, search: Search) -> Width:
+    """Learn the scales, and perhaps the noise, by a likelihood. They are empty if none is asked for."""
+    settings, plan = problem.settings, problem.plan
+    if vecchia_likelihood.is_used(plan.request, plan.method.approximate, settings, search):
+        return once(context, "width", Width, partial(vecchia_likelihood.learned_from_all, problem=problem))
+    if vecchia_likelihood.lacks_memory(plan.request, plan.method.approximate, settings):
+        warn("The scale is learned from a sample, since all the rows do not fit in memory_limit. Raise it.")
+    if isinstance(settings.length_scale, str):
+        return once(context, "width", Width, partial(learned_width, problem=problem))
+    return Width(np.zeros(0), np.zeros(0))
+
+
+def _changed(problem: Problem, changes: dict[str, Any]) -> Problem:
+    return dataclasses.replace(problem, settings=problem.settings.replace(**changes))
 
 
 class _Widths:
     """The candidate widths as changes to the settings, with a solver for one of them at a time."""
 
     def __init__(self, context: Context, problem: Problem, search: Search) -> None:
-        self._context, self._solvers, self.learned = context, dict[int, Solver](), dict[str, Any]()
+        self._context = context
+        self._solvers: dict[int, Solver] = {}
+        #: What a likelihood learned, and what the account of the tuning says of it.
+        self.width = _learn_width(context, problem, search)
+        self.learned: dict[str, Any] = {}
         self.values: list[dict[str, Any]] = [{"gamma": gamma} for gamma in search.gammas or []]
         self.values += [{"length_scale": scale} for scale in search.length_scales or []]
-        settings, plan, self.width = problem.settings, problem.plan, Width(np.zeros(0), np.zeros(0))
-        scale, composed = settings.length_scale, settings.family.composed
-        from_all = vecchia_likelihood.is_used(plan.request, plan.method.approximate, settings, search)
-        if not from_all and vecchia_likelihood.is_cramped(plan.request, plan.method.approximate, settings):
-            warn("The scale is learned from a sample, since all the rows do not fit in memory_limit. Raise it.")
-        if from_all or isinstance(scale, str):
-            learn = vecchia_likelihood.learned_from_all if from_all else learned_width
-            self.width = width = once(context, "width", Width, partial(learn, problem=problem))
+        scale, composed = problem.settings.length_scale, problem.settings.family.composed
         if composed and isinstance(scale, str):
-            problem = dataclasses.replace(
-                problem, settings=settings.replace(**Hyperparameters(problem).changes(width.scales))
-            )
+            problem = _changed(problem, Hyperparameters(problem).changes(self.width.scales))
         elif composed:
             warn_of_unit_scales(problem)
-        elif isinstance(scale, str):
-            self.values = [
-                {"length_scale": width.scales.tolist() if scale == "per_feature" else float(width.scales[0])}
-            ]
-            self.learned = {"relevance": width.relevance.tolist()} if scale == "per_feature" else {}
+        elif scale == "per_feature":
+            self.values = [{"length_scale": self.width.scales.tolist()}]
+            self.learned = {"relevance": self.width.relevance.tolist()}
+        elif scale == "auto":
+            self.values = [{"length_scale": float(self.width.scales[0])}]
         self.values = self.values or [{}]
-        self.problems = [dataclasses.replace(problem, settings=problem.settings.replace(**own)) for own in self.values]
+        self.problems = [_changed(problem, changes) for changes in self.values]
         for candidate in self.problems:  # refuse a bad one before any is tried
             candidate.settings.bound_kernel(problem.space)
 
     def solver(self, number: int) -> Solver:
+        """Return the solver of one width, in place of the last one's."""
         if number not in self._solvers:
             self._solvers.clear()
+            context, problem = self._context, self.problems[number]
             if len(self.values) > 1:
-                (self._context.scratch / "tiles").remove()
-            context = (
-                self._context.within(f"drawn{number}")
-                if _draw_apart(self.problems[number], len(self.values))
-                else self._context
-            )
-            self._solvers[number] = self.problems[number].solver(context)
+                (context.scratch / "tiles").remove()
+            if _has_centers_for_each(problem, len(self.values)):
+                context = context.within(f"drawn{number}")
+            self._solvers[number] = problem.solver(context)
         return self._solvers[number]
 
 
@@ -92,6 +103,8 @@ def _folds(context: Context, problem: Problem, scheme: Scheme) -> Folds | None:
 
 
 def _paths(context: Context, widths: _Widths, search: Search, folds: Folds | None) -> list[Path]:
+    """Return each width's scores. The likelihood has chosen the penalty already, and has just the one."""
+
     def path(inner: Context, number: int) -> Path:
         with context.progress.stage("validation"):
             return penalty_path(
@@ -106,6 +119,7 @@ def _paths(context: Context, widths: _Widths, search: Search, folds: Folds | Non
 
 
 def _tuned(context: Context, widths: _Widths, search: Search, folds: Folds | None) -> tuple[Model, Tuning]:
+    """Score the candidates, and fit the best on all the rows."""
     paths = _paths(context, widths, search, folds)
     best, alphas = best_of(paths, search.alpha_per_target)
     warn_of_failures(paths)
@@ -138,7 +152,7 @@ def _tune_given(context: Context, problem: Problem, search: Search, scheme: Sche
     """Tune a kernel whose form the caller gave."""
     if scheme.split == "random":
         _warn_of_copies(context, problem)
-    if _draw_apart(problem, len(search.gammas or search.length_scales or [])):
+    if _has_centers_for_each(problem, len(search.gammas or search.length_scales or [])):
         context = context.within("apart")  # outside it, format 1 has work on the centres of another width
     unfolded = search.by_likelihood or (search.weights_per_target and scheme.identity is None)
     folds = None if unfolded else _folds(context, problem, scheme)
@@ -151,6 +165,7 @@ def _tune_given(context: Context, problem: Problem, search: Search, scheme: Sche
 def tune(
     context: Context, data: Data, settings: Settings, search: Search, scheme: Scheme, plans: list[Plan] | None = None
 ) -> Model:
+    """Choose what the settings leave open, and fit. ``plans`` are those of ``plan_tuning``, if the caller has them."""
     search, settings = search.resolved(settings)
     plans = plans or plan_tuning(context, data, settings, search, scheme)
     extra = [search_identity(search, frozenset({"cv"})), scheme.identity]

@@ -18,7 +18,7 @@ from krr_dask.kernels._distance import DistanceKernel, Radial
 from krr_dask.kernels._similarity import Linear
 from krr_dask.kernels._warped import Warped
 
-#: The priors' deviations: of a feature's log scale, a piece's log slope, its change to the next, and a mixing entry.
+#: The weak priors' deviations: of a log scale, a piece's log slope, its change to the next, and a mixing entry.
 _SCALE, _SLOPE, _BEND, _MIXING = 2.0, 1.0, 1.0, 0.3
 #: Mixing entries are many, so each moves more slowly. Past the first number of features they are also held ever closer
 #: to zero, or their noise would swamp a sharp effect of one feature. Past the second there are none.
@@ -56,17 +56,19 @@ class Form:
 
 
 def _knots(column: Array, pieces: int) -> Array:
-    """At quantiles. Where a few values hold most rows, the rarer ones get some knots too."""
+    """Return knots at quantiles. Where a few values hold most rows, the rarer ones get some knots too."""
     distinct = np.unique(column)
     if len(distinct) <= pieces + 1:
         return distinct
-    sources = [(column, pieces)] + [(distinct, pieces // 3)] * (10 * len(distinct) < len(column))
+    sources = [(column, pieces)]
+    if 10 * len(distinct) < len(column):
+        sources.append((distinct, pieces // 3))
     knots = [np.quantile(values, np.linspace(0, 1, count + 1), method="nearest") for values, count in sources]
     return np.unique(np.concatenate(knots))
 
 
 def _first_rises(column: Array, knots: Array) -> Array:
-    """From each knot to the next: halfway between the standardised feature and its rank."""
+    """Return a warp's first rise from each knot to the next: halfway between the standardised feature and its rank."""
     if len(knots) <= 2:
         return np.array([1.5, 0.0])[-len(knots) :]
     ordered, unit = np.sort(column), np.abs(knots).max()
@@ -85,7 +87,7 @@ class WarpedTerm:
         self._form, self._knots, self._radial = form, Knots.of(each), Radial(form.kernel, Space(features))
         self._first = np.concatenate([_first_rises(*pair) for pair in zip(X.T, each, strict=True)])
         self._owners = np.repeat(np.arange(features), np.diff(self._knots.starts))
-        mixed = features**2 * (form.mixes and 1 < features <= _MOST_MIXED)
+        mixed = features**2 if form.mixes and 1 < features <= _MOST_MIXED else 0
         self._ends = np.cumsum([1, 1, features, len(self._first)])
         self.mixing_freedom = min(1, _FREELY_MIXED / features) ** 2
         self.rates = np.append(np.ones(self._ends[-1]), np.full(mixed, _MIXING_RATE * self.mixing_freedom))
@@ -102,18 +104,23 @@ class WarpedTerm:
         return self._first * np.exp(common + scales[self._owners] + slopes)
 
     def warp(self, point: Array) -> Warp:
-        values, mixing = np.cumsum(rises := self._rises(point)) - rises, point[self._ends[-1] :]
+        """Return the warp that these parameters describe. Each feature's starts from zero."""
+        rises = self._rises(point)
+        mixing = point[self._ends[-1] :]
+        values = np.cumsum(rises) - rises
         values -= values[self._knots.starts[:-1]][self._owners]
         features = len(self._knots.starts) - 1
         return Warp(self._knots, values, np.eye(features) + mixing.reshape(features, -1) if len(mixing) else None)
 
     def places(self, point: Array, X: Array) -> Array:
-        """Where Euclidean distance ranks neighbours about as the term does."""
+        """Return points whose Euclidean distances rank neighbours about as the term does."""
         return self.warp(point)(X) * (3 if self._radial.order == 1 else 1)
 
     def matrix(self, point: Array, X: Array) -> tuple[Array, Backward]:
         """Return the term's matrix on these rows, and the way back from it to the parameters."""
-        warp, (below, shares), variance = self.warp(point), self._knots.located(X), math.exp(point[0])
+        warp = self.warp(point)
+        below, shares = self._knots.located(X)
+        variance = self.variance(point)
         bent = interpolated(warp.values, below, shares)
         bent -= bent.mean(axis=0)
         Z = bent if warp.matrix is None else bent @ warp.matrix
@@ -133,15 +140,17 @@ class WarpedTerm:
         return variance * values, gradient
 
     def _pull(self, M: Array, values: Array, Z: Array) -> Array:
-        """The gradient in the places."""
+        """Return the gradient in the warped and mixed rows Z, at which the kernel has these ``values``."""
         if self._radial.order == 1:
-            sums = Signs(points := Z.astype(np.float32)).sums(points, M, values)
+            points = Z.astype(np.float32)
+            sums = Signs(points).sums(points, M, values)
             return sums.mean(axis=0, dtype=float) - sums
         norms = np.einsum("ij,ij->i", Z, Z)
         weights = M * self._radial.slope(values, np.sqrt(np.maximum(norms + norms[:, None] - 2 * Z @ Z.T, 0)))
         return 2 * (weights @ Z - weights.sum(axis=1)[:, None] * Z)
 
     def prior_gradient(self, point: Array) -> Array:
+        """Return the gradient of the weak priors that a large table's descent uses."""
         _, _, scales, slopes, mixing = np.split(point, self._ends)
         bends = np.diff(slopes) * (self._first[1:] * self._first[:-1] > 0) / _BEND**2
         smoothing = slopes / _SLOPE**2 - np.diff(bends, prepend=0, append=0)
