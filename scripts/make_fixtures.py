@@ -39,17 +39,18 @@ def later_models(folder, table):
     raw.assign(day=pd.date_range("2024-01-01", periods=20, freq="31h")).to_csv(folder / "raw.csv", index=False)
     raw, found = pd.read_csv(folder / "raw.csv"), {}
     banded = KernelRidgeCV(kernel=kernels.Linear(columns=[0]) + kernels.RBF(2), weights_per_target=True)
+    on_sphere = KernelRidge(0.1, kernel="matern", length_scale=3000, coordinates="lonlat", trend="linear")
+    round_the_globe = np.column_stack([np.arange(-180.0, 180, 18), 10 * X[:, 1], X[:, 2]])
     for label, model, method in (
         ("learned", AutoKernelRegressor("fast", target_transform="log", cv=0.5).fit(raw, y + 9), "predict_interval"),
         ("banded", banded.fit(X, np.column_stack([y, X[:, 0]])), "predict"),
         ("softmax", KernelClassifier(0.1, multi_class="softmax").fit(X, np.arange(20) % 3), "predict_proba"),
+        ("empty", AutoKernelRegressor("fast", cv=0.5).fit(raw.assign(b=np.nan), y), "predict"),
+        ("sphere", on_sphere.fit(round_the_globe, y), "predict"),
     ):
         model.save(folder / f"{label}.zarr")
-        found[label] = (
-            method,
-            label == "learned",
-            np.asarray(getattr(model, method)(raw if label == "learned" else X)).tolist(),
-        )
+        is_raw = isinstance(model, AutoKernelRegressor)
+        found[label] = (method, is_raw, np.asarray(getattr(model, method)(raw if is_raw else X)).tolist())
     return found
 
 

@@ -30,6 +30,7 @@ from krr_dask._runtime.opening import open_context
 from krr_dask._runtime.progress import shown
 from krr_dask._settings import Settings
 from krr_dask._specs import describe
+from krr_dask._storage.model_state import Packer, model_from_state, model_state, require_readable
 from krr_dask._training import factor_cache
 from krr_dask._training.added_rows import on_growable_route
 from krr_dask._training.fit import fit
@@ -38,6 +39,9 @@ from krr_dask._types import Array
 from krr_dask.kernels._base import Builtin
 from krr_dask.kernels._composed import finder
 from krr_dask.kernels._named import family
+
+#: The attributes that are dictionaries in which a kernel or a loss may stand.
+_NESTED_STATE = ("_interface", "_fitted_parameters")
 
 
 @contextmanager
@@ -258,12 +262,34 @@ class KernelEstimator(BaseEstimator):
         return metric(y, predicted, sample_weight=weights)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_predictors"}
+        """Return the attributes, with the model in its stored form, so that a pickle outlives the private classes."""
+        packer = Packer()
+        state = packer.pack(super().__getstate__())
+        state.pop("_predictors", None)
+        for name in _NESTED_STATE:
+            if state.get(name):
+                state[name] = packer.pack(state[name])
+        if "_model" in state:
+            state["_stored_model"] = model_state(state.pop("_model"), packer)
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """One that an earlier release pickled lacks the later parameters."""
+        """Restore the attributes. An earlier release's state holds the model itself, and lacks later parameters."""
+        stored = state.get("_stored_model")
+        if stored is not None:
+            require_readable(stored)
+        packer = Packer(None if stored is None else stored["written_by"])
+        state = packer.unpack(state)
+        for name in _NESTED_STATE:
+            if state.get(name):
+                state[name] = packer.unpack(state[name])
+        if stored is not None:
+            state["_model"] = model_from_state(state.pop("_stored_model"), packer)
         declared = inspect.signature(type(self)).parameters.values()
-        super().__setstate__({own.name: own.default for own in declared if own.default is not own.empty} | state)
+        defaults = {
+            parameter.name: parameter.default for parameter in declared if parameter.default is not parameter.empty
+        }
+        super().__setstate__(defaults | state)
 
     def _stored_parameters(self) -> dict[str, Any]:
         """Constructor arguments that the model's own settings do not hold."""

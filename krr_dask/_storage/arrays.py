@@ -1,4 +1,7 @@
-"""Arrays of a stored model. Zarr reads a lost chunk as its fill value, so each array also has a digest."""
+"""Arrays of a stored model. Zarr reads a lost chunk as its fill value, so each array also has a digest.
+
+Zarr is imported where it is used, since unpickling a model needs this package but no storage.
+"""
 
 import hashlib
 from collections import deque
@@ -7,8 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import zarr
-from zarr.codecs import Crc32cCodec
 
 from krr_dask._data.location import Location
 from krr_dask._data.rows import Deferred
@@ -25,7 +26,10 @@ def damaged(location: Any, why: Any) -> StorageError:
 
 
 def write_array(location: Location, shape: tuple[int, ...], dtype: Any, pieces: Iterable[Array]) -> str:
-    """Write consecutive pieces of rows, holding about one chunk at a time. Returns the digest."""
+    """Write consecutive pieces of rows, holding about one chunk at a time. Return the digest."""
+    import zarr
+    from zarr.codecs import Crc32cCodec
+
     step = max(1, min(shape[0], _CHUNK_BYTES // max(8 * int(np.prod(shape[1:])), 8)))
     array = zarr.create_array(
         location.zarr_store(),
@@ -49,6 +53,8 @@ def write_array(location: Location, shape: tuple[int, ...], dtype: Any, pieces: 
 
 
 def open_array(location: Location) -> Any:
+    import zarr
+
     try:
         return zarr.open_array(location.zarr_store(read_only=True), mode="r", zarr_format=3)
     except (FileNotFoundError, NotADirectoryError, KeyError, TypeError, ValueError) as error:

@@ -78,9 +78,11 @@ class Manifest(JsonRecord):
     checksum: str | None = None
 
 
-def newer(location: Location, written_by: object, what: str) -> InputError:
+def newer(source: Location | str, written_by: object, what: str) -> InputError:
+    """Return the error for a model that has ``what``, which only a later release knows."""
+    place = f"in {source}" if isinstance(source, str) else f"at {source}"
     return InputError(
-        f"The model at {location}, from krr_dask {written_by}, has {what.rstrip('.')}. This version cannot read that. "
+        f"The model {place}, from krr_dask {written_by}, has {what.rstrip('.')}. This version cannot read that. "
         "Upgrade krr_dask."
     )
 

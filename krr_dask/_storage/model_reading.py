@@ -6,15 +6,12 @@ from typing import Any
 import numpy as np
 
 from krr_dask._data.location import Location
-from krr_dask._data.scaler import Scaler
-from krr_dask._model.basis import BandedBasis, KernelBasis
 from krr_dask._model.model import Model, ModelKind
-from krr_dask._model.trend import Trend
 from krr_dask._settings import Settings
 from krr_dask._solvers.choice import METHODS
 from krr_dask._storage.arrays import open_array, read_array, verify_array
 from krr_dask._storage.manifest import Manifest, newer, read_manifest
-from krr_dask._storage.model_arrays import ARRAY_NAMES, POSTERIOR_MATRICES, make_basis
+from krr_dask._storage.model_arrays import POSTERIOR_MATRICES, assemble_model, take_centers, unknown_part
 from krr_dask._storage.model_settings import read_settings
 from krr_dask.errors import SettingWarning, StorageError
 from krr_dask.kernels._binding import without_override
@@ -42,11 +39,11 @@ def _unread_keys(coding: dict[str, Any]) -> list[str]:
 
 
 def _require_known(location: Location, manifest: Manifest) -> None:
-    if manifest.facts.solver not in METHODS:
-        raise newer(location, manifest.written_by, f"the solver {manifest.facts.solver!r}")
-    if unknown := sorted(manifest.digests.keys() - ARRAY_NAMES):
-        raise newer(location, manifest.written_by, f"the array {unknown[0]!r}")
-    if manifest.interface.coding is not None and (unknown := _unread_keys(manifest.interface.coding)):
+    if part := unknown_part(manifest.facts.solver, manifest.digests):
+        raise newer(location, manifest.written_by, part)
+    coding = manifest.interface.coding
+    unknown = [] if coding is None else _unread_keys(coding)
+    if unknown:
         raise newer(location, manifest.written_by, f"the key {unknown[0]!r} in the coding of its columns")
 
 
@@ -66,39 +63,19 @@ def _as_fitted(settings: Settings, manifest: Manifest, kind: ModelKind) -> Setti
 def _model(location: Location, manifest: Manifest, trust: bool, hold: float, posterior: bool) -> Model:
     _require_known(location, manifest)
     kind = METHODS[manifest.facts.solver].model_kind
-    settings, folder = (
-        _as_fitted(read_settings(location, manifest, trust), manifest, kind),
-        location / manifest.generation,
-    )
+    settings = _as_fitted(read_settings(location, manifest, trust), manifest, kind)
+    folder = location / manifest.generation
     skipped = set() if posterior else set(POSTERIOR_MATRICES)
     if kind.is_dual and 8 * manifest.facts.n_train * manifest.features > hold:
         skipped.add("centers")
     arrays = {
         name: read_array(folder / name, digest) for name, digest in manifest.digests.items() if name not in skipped
     }
-    scaler = Scaler(mean=arrays.pop("mean"), scale=arrays.pop("scale")) if "scale" in arrays else None
-    basis = make_basis(manifest, arrays, folder, settings.bound_kernel(Space(manifest.features, scaler)), kind)
-    if "kernel_weights" in arrays and isinstance(basis, KernelBasis):
-        terms = BandedBasis.terms_of(settings, Space(manifest.features, scaler))
-        basis = BandedBasis(basis.kernel, basis.centers, terms, arrays["kernel_weights"])
-    if manifest.settings["centers"] == "given" and isinstance(basis, KernelBasis):
-        settings = settings.replace(centers=basis.centers.block(0).X)
-    trend = Trend.of(settings, arrays.pop("trend_origin"), arrays.pop("trend_scale")) if "trend" in arrays else None
+    centers = take_centers(manifest, arrays, folder, kind)
+    if manifest.settings["centers"] == "given" and centers is not None:
+        settings = settings.replace(centers=centers.block(0).X)
     classes = None if manifest.classes is None else np.array(manifest.classes.labels, dtype=manifest.classes.dtype)
-    return Model(
-        settings=settings,
-        kind=kind,
-        features=manifest.features,
-        scaler=scaler,
-        basis=basis,
-        coefficients=arrays.pop("coefficients"),
-        intercept=arrays.pop("intercept"),
-        alpha=arrays.pop("alpha"),
-        facts=manifest.facts,
-        arrays=arrays,
-        classes=classes,
-        trend=trend,
-    )
+    return assemble_model(settings, manifest.facts, Space(manifest.features), arrays, centers, classes)
 
 
 def open_model(
