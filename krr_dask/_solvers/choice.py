@@ -34,9 +34,11 @@ def exact_rows(features: float) -> int:
 
 
 def _factorising_is_quicker(request: Request) -> bool:
-    """One factorisation serves any number of targets, while each adds to every step of CG."""
+    """Return whether dense beats cg: one factorisation serves all targets, while each adds to every CG step."""
     if request.shape.targets < 8 or request.shape.rows > 50_000:
         return False
+    if any(restriction.is_violated(request) for restriction in _CG.restrictions):
+        return False  # cg has no plan to compare, and the request will be refused
     anywhere = dataclasses.replace(request, budget=_ANY_MACHINE, free_disk=math.inf)
     return _DENSE.plans(anywhere)[0].cost.seconds < _CG.plans(anywhere)[0].cost.seconds
 

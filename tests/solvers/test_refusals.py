@@ -4,7 +4,7 @@ import pytest
 
 from krr_dask import KernelClassifier, KernelRegressor, KernelRidge, KernelRidgeCV, kernels
 from krr_dask.errors import BudgetError, InputError
-from tests.reference import field, rbf
+from tests.reference import field, rbf, smooth_data
 
 X, Y = field(60)
 GRAM = rbf(X, X, 1.0)
@@ -41,6 +41,12 @@ def test_the_refusal_is_early_and_its_advice_works(model, cause, advice, monkeyp
 def test_an_indefinite_kernel_with_another_loss_is_not_sent_to_the_dense_solver():
     with pytest.raises(InputError, match="only the squared loss"):
         KernelClassifier(kernel="sigmoid", solver="cg").fit(X, Y > 1)
+
+
+@pytest.mark.parametrize("setting", [{"summation": "tree"}, {"preconditioner": "neighbors"}])
+def test_auto_refuses_a_setting_of_cg_before_it_compares_times(setting):
+    with pytest.raises(InputError, match="not the kernel 'poly'.*Leave it out"):
+        KernelRidge(kernel="poly", **setting).fit(*smooth_data(3100, targets=8))
 
 
 def test_a_trend_over_its_budget_is_told_what_fits():
