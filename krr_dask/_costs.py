@@ -1,4 +1,6 @@
-"""Every cost that a plan or a solver weighs. Nothing else in the package holds a time, and no choice reads the clock.
+"""The unit costs from which plans and solvers estimate their times. No choice reads the clock.
+
+Thresholds on those estimates, such as how long a pass must be to get a checkpoint, stay beside the code that uses them.
 
 Times are seconds on one core, for float64, with the loops compiled and the data in the page cache. They lie between
 those of an AMD EPYC with AVX2 and a 2 GHz Xeon with AVX-512. ``scripts/benchmark unit_costs`` measures the main ones
@@ -46,8 +48,8 @@ TREE_ROW, TREE_SETUP = 1e-6, 0.5
 #: Finding one neighbour of a row, for each dimension; and using one weight of the neighbour preconditioner.
 NEIGHBOR, NEIGHBOR_WEIGHT = 0.05e-6, 2e-9
 
-#: Reading one byte of the preconditioner's factor: in memory, halved in memory, and in a file.
-FACTOR_BYTE, HALVED_FACTOR_BYTE, FILED_FACTOR_BYTE = 0.08e-9, 0.2e-9, 1.2e-9
+#: Reading one byte of the preconditioner's factor: in memory, as bfloat16 in memory, and in a file.
+FACTOR_BYTE, BFLOAT16_FACTOR_BYTE, FILED_FACTOR_BYTE = 0.08e-9, 0.2e-9, 1.2e-9
 #: What each entry of a panel costs beside its arithmetic, and each entry of a triangular solve with one vector.
 PANEL_ENTRY = 3e-9
 TRIANGLE_ENTRY = 1.2e-9
@@ -88,5 +90,5 @@ LEARNED_ENTRY = 30e-9
 
 
 def entry(seconds: float, columns: float = 1, float32: bool = False) -> float:
-    """A kernel entry of this cost, with its use in a product."""
+    """Return the time to compute a kernel entry that costs ``seconds``, and to multiply so many columns by it."""
     return (seconds + COLUMN * columns) * (FLOAT32_SHARE if float32 else 1)

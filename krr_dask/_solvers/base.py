@@ -22,7 +22,7 @@ DEFAULT_STEPS = 500
 
 @dataclass(frozen=True)
 class Solution(Record):
-    """One column for each penalty and target, the targets changing fastest."""
+    """The answer to a ``RidgeProblem``, with one column for each penalty and target, the targets changing fastest."""
 
     #: In the solver's own coordinates; ``Solver.export`` turns them into a model's.
     coefficients: Array = stored("coefficients")
@@ -61,6 +61,8 @@ class RidgeProblem:
 
 @dataclass(frozen=True)
 class Exported:
+    """A solver's share of a model: the basis, and the coefficients in that basis."""
+
     basis: Basis
     coefficients: Array
     #: What the posterior needs, and a linear kernel's coefficients.
@@ -68,7 +70,7 @@ class Exported:
 
 
 class Solver(ABC):
-    """Prepared once, then asked for any weights, penalties, linear term and warm start."""
+    """A ridge solver, prepared once and then asked for any weights, penalties, linear term and warm start."""
 
     #: The rows that problems are posed on. For the exact solvers they are the labels alone.
     rows: Rows
@@ -78,59 +80,61 @@ class Solver(ABC):
     keeps_scores = True
     #: Set if its plan found the data unsuited, and took this route in place of its own.
     route: str | None = None
-    #: What its last solve leaves for a fit with more rows, with ``nbytes``; at first, what an earlier fit left.
+    #: A factorisation, with ``nbytes``, that a fit with more rows can extend. Before a solve, it is an earlier fit's.
     cached_factor: Any = None
-    #: Whether anyone will ask for that.
+    #: Whether rows may be added later, so that the factorisation is worth keeping.
     grows = False
 
     @property
     def facts(self) -> dict[str, Any]:
-        """What it adds to a model's ``Facts``."""
+        """The fields that this solver adds to a model's ``Facts``."""
         return {}
 
     @abstractmethod
-    def solve(self, context: Context, problem: RidgeProblem) -> Solution: ...
+    def solve(self, context: Context, problem: RidgeProblem) -> Solution:
+        """Solve the problem for each of its penalties and targets."""
 
     def solved(self, context: Context, name: str, problem: RidgeProblem) -> Solution:
-        """``solve``, or its answer from a checkpoint."""
+        """Return the answer of ``solve``, from the checkpoint of this name if there is one."""
         return once(context, name, Solution, lambda inner: self.solve(inner, problem))
 
     def solve_last(self, context: Context, name: str, problem: RidgeProblem) -> Solution:
-        """The solve that ``export`` follows."""
+        """Solve the problem whose answer ``export`` will be given."""
         return self.solved(context, name, problem)
 
     def solve_fold(
         self, context: Context, number: int, problem: RidgeProblem, parts: Sequence[Step] | None
     ) -> Solution:
-        """Solve without one fold. ``parts``, if given, divide all the rows, and this fold leaves out its own."""
+        """Solve without one fold. ``parts``, if given, divide all the rows, and ``parts[number]`` is left out."""
         return self.solved(context, f"fold{number}", problem)
 
     def leave_one_out(self, context: Context, alphas: Array) -> Array:
-        """The weighted mean squared error for each penalty and target, if the plan ``leaves_one_out``."""
+        """Return the weighted mean squared error for each penalty and target, if the plan ``leaves_one_out``."""
         raise NotImplementedError
 
     @abstractmethod
     def image(self, coefficients: Array) -> Array:
-        """The vectors whose dot product with the coefficients is ``|f|^2``."""
+        """Return the vectors whose dot product with the coefficients is ``|f|^2``: for dual coefficients, ``K c``."""
 
     def next_image(self, coefficients: Array) -> Array:
-        """``image`` of one column that may differ from the last one given here in few places."""
+        """Return the ``image`` of a column, more cheaply if it differs from the last one given here in few places."""
         return self.image(coefficients)
 
     @abstractmethod
     def scored(self, context: Context, rows: Rows, image: Array, intercept: Array, keep: bool = False) -> Rows:
-        """The rows with ``f`` filled in. With ``keep``, they are held for several passes if they fit."""
+        """Return the rows with ``f`` filled in. With ``keep``, they are held for several passes if they fit."""
 
     @abstractmethod
     def represent(self, context: Context, rows: Rows) -> Array:
-        """The coefficients of ``sum(linear_i k(x_i, .))``."""
+        """Return the coefficients of the function ``sum(linear_i k(x_i, .))``."""
 
     def with_multipliers(self, rows: Rows, multipliers: Array) -> Rows:
-        """The rows with ``linear`` set to these coefficients, if the solver has one for each row."""
+        """Return the rows with ``linear`` set to these coefficients, if the solver has one for each row."""
         return rows
 
     @abstractmethod
-    def export(self, context: Context, coefficients: Array, with_posterior: bool) -> Exported: ...
+    def export(self, context: Context, coefficients: Array, with_posterior: bool) -> Exported:
+        """Return the model's basis and coefficients; ``with_posterior``, also what deviations and added rows need."""
 
 
 def per_column(values: Array, alphas: Array) -> Array:
@@ -139,10 +143,12 @@ def per_column(values: Array, alphas: Array) -> Array:
 
 
 def relative(norms: Array, reference: Array) -> Array:
+    """Return the norms over their references, or as they are where a reference is zero."""
     return norms / np.where(reference > 0, reference, 1.0)
 
 
 def over_penalty(objective: Array, shifts: Array) -> Array:
+    """Return each objective over its penalty, or NaN where that is zero."""
     return np.divide(objective, shifts, out=np.full(len(shifts), np.nan), where=shifts > 0)
 
 
@@ -156,7 +162,8 @@ def iterate(
             state = cg.advance(system, state, max_steps)
             context.record("cg", state.to_state())
             if state.steps:
-                span, left = math.log(max(state.history.max(), 2)), math.log(max(state.history.min(), 1))
+                span = math.log(max(state.history.max(), 2))
+                left = math.log(max(state.history.min(), 1))
                 detail = f"iteration {state.steps}, residual {state.history[-1] * tolerance:.1e}"
                 context.progress.update(detail, 1 - left / span)
     return state

@@ -26,7 +26,8 @@ def _cause(method: Method, request: Request) -> str:
     if not asked:
         return f"The {method.name} solver has no route={settings.route!r}."
     if any(not route.lacks(request) for route in method.routes):
-        subject, lacking = f"route={settings.route!r}", asked[0].lacks(request)
+        subject = f"route={settings.route!r}"
+        lacking = asked[0].lacks(request)
     else:
         subject = f"the {method.name} solver"
         lacking = min((route.lacks(request) for route in method.routes), key=len)

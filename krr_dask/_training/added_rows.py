@@ -1,5 +1,6 @@
 """Adding rows to a ridge model, with its kernel, penalty, scaling and any centres kept."""
 
+import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -50,7 +51,8 @@ def require_growable(model: Model) -> None:
         )
     if model.arrays.keys() & {"targets", "target_sums"}:
         return
-    route, components = model.facts.route, len(model.coefficients)
+    route = model.facts.route
+    components = len(model.coefficients)
     if not model.kind.is_dual and "gram" not in model.arrays and components > MOST_COMPONENTS:
         fix = "route='gram' and fewer" if model.facts.approximate else "fewer, or with solver='cg'"
         raise InputError(
@@ -79,15 +81,20 @@ class _Part(Deferred):
 
 
 def _all_rows(model: Model, new: Rows) -> Rows:
+    """Return an exact model's training rows, followed by the new ones."""
     assert isinstance(model.basis, KernelBasis)
-    old, y, w, parts = model.basis.centers, model.arrays["targets"], model.arrays["weights"], []
+    old = model.basis.centers
+    y = model.arrays["targets"]
+    w = model.arrays["weights"]
+    parts = []
     y = model.settings.transform.inverse(y) if model.settings.transform else y
     is_sparse = sparse.issparse(old.block(0).X)
     for rows, before in ((old, 0), (new, old.count)):
         for number, part in enumerate(rows.parts):
-            own = slice(*(bounds := rows.offsets[number : number + 2]).tolist())
+            bounds = rows.offsets[number : number + 2]
+            span = slice(*bounds.tolist())
             alone = rows.replace(parts=[part], offsets=bounds, steps=())
-            parts.append(_Part(alone, before + own.start, is_sparse, None if before else (y[own], w[own])))
+            parts.append(_Part(alone, before + span.start, is_sparse, None if before else (y[span], w[span])))
     if old.in_memory and new.in_memory:
         whole = join([part.load() for part in parts])
         return rows_from_arrays(whole.X, whole.y, whole.w)
@@ -96,7 +103,7 @@ def _all_rows(model: Model, new: Rows) -> Rows:
 
 
 def _exact_plans(context: Context, model: Model, data: Data, settings: Settings, earlier: object) -> list[Plan]:
-    """A dense model stays so while its factor can be extended. No exact model turns into an approximation."""
+    """Plan the refit. A dense model stays so while its factor can be extended, and no exact one is approximated."""
     fits = isinstance(earlier, Bordered) and len(earlier.panels) < _MOST_PANELS
     if fits and data.rows.count <= (1 + _MOST_ADDED) * len(model.coefficients):
         with suppress(BudgetError):
@@ -106,10 +113,13 @@ def _exact_plans(context: Context, model: Model, data: Data, settings: Settings,
 
 
 def _exact(context: Context, model: Model, data: Data, settings: Settings, name: str) -> Model:
-    data, earlier = replace(data, rows=_all_rows(model, data.rows)), factor_cache.pop(model)
+    """Refit an exact model on all the rows, from its cached factor and its coefficients where they help."""
+    data = replace(data, rows=_all_rows(model, data.rows))
+    earlier = factor_cache.pop(model)
     plans = _exact_plans(context, model, data, settings, earlier)
     with prepared(context, data, settings, plans, name) as (context, problem):
-        solver, start = problem.solver(context), None
+        solver = problem.solver(context)
+        start = None
         if problem.plan.method.name == model.facts.solver:
             solver.cached_factor = earlier
         del earlier
@@ -119,8 +129,10 @@ def _exact(context: Context, model: Model, data: Data, settings: Settings, name:
 
 
 def _features(model: Model) -> WhitenedFeatures:
+    """Return the whitened features that the model was fitted on."""
     arrays, basis = model.arrays, model.basis
-    whitening, size = Whitening(arrays["amplitude"][0], arrays.get("whitener")), len(arrays["gram"])
+    whitening = Whitening(arrays["amplitude"][0], arrays.get("whitener"))
+    size = len(arrays["gram"])
     if not isinstance(basis, KernelBasis):
         return WhitenedFeatures(basis, whitening, size, basis.entry_seconds)
     used = KernelBasis(basis.kernel, held(basis.centers.block(0).X[arrays["kept"]]))
@@ -128,7 +140,7 @@ def _features(model: Model) -> WhitenedFeatures:
 
 
 def _summed(context: Context, model: Model, data: Data, settings: Settings, name: str) -> Model:
-    """The sums of the new rows are added to the model's."""
+    """Refit a model of features, by adding the sums of the new rows to those that it keeps."""
     features = _features(model)
     same = settings.replace(solver=model.facts.solver, route="gram", n_components=features.size)
     if features.full is not None:
@@ -144,15 +156,18 @@ def _summed(context: Context, model: Model, data: Data, settings: Settings, name
 
 
 def grown(context: Context, model: Model, rows: Rows, operational: dict[str, object]) -> Model:
+    """Return the model with the rows added. ``operational`` has the settings that say how that fit runs."""
     if rows.targets != len(model.alpha):
         raise InputError(f"y has {rows.targets} targets, but the model has {len(model.alpha)}. Give it the same.")
     settings = model.settings.replace(**operational, lam=None, alpha=model.alpha.tolist())
     data = Data(rows, grows=True, space=Space(model.features, model.scaler))
-    name = digest(model.facts.n_train, model.coefficients[:: -(-len(model.coefficients) // 500), 0].tolist())
-    later = (_exact if model.kind.is_dual else _summed)(context, model, data, settings, name)
-    facts = {"n_train": model.facts.n_train + rows.count} | (
-        {"tuning": model.facts.tuning} if model.facts.tuning else {}
-    )
-    learned = {key: own for key, own in model.arrays.items() if key == "importances" or key.startswith("spread_")}
+    stride = math.ceil(len(model.coefficients) / 500)
+    name = digest(model.facts.n_train, model.coefficients[::stride, 0].tolist())
+    refit = _exact if model.kind.is_dual else _summed
+    later = refit(context, model, data, settings, name)
+    facts: dict[str, object] = {"n_train": model.facts.n_train + rows.count}
+    if model.facts.tuning:
+        facts["tuning"] = model.facts.tuning
+    learned = {key: array for key, array in model.arrays.items() if key == "importances" or key.startswith("spread_")}
     given = settings.replace(alpha=model.settings.alpha) if model.settings.lam is None else settings
     return replace(later, settings=given, facts=later.facts.model_copy(update=facts), arrays=later.arrays | learned)

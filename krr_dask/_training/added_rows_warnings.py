@@ -22,7 +22,8 @@ _MARGIN, _STRAY_SHARE = 0.05, 0.1
 
 def warn_of_few_centers(model: Model) -> None:
     """Warn if Nyström has fewer centres than were asked for, for want of rows to draw them from."""
-    settings, count = model.settings, len(model.coefficients)
+    settings = model.settings
+    count = len(model.coefficients)
     if model.kind is not ModelKind.CENTERS or not isinstance(settings.centers, str):
         return
     wanted = settings.n_components or default_components(count)
@@ -52,7 +53,8 @@ def _knots(kernel: object, seen: Array) -> Iterator[tuple[int, Sequence[float]]]
 
 
 def _weight_outside(block: Block, features: Array, low: Array, high: Array) -> State:
-    X, margin = dense(block.X[:, features]), _MARGIN * (high - low)
+    X = dense(block.X[:, features])
+    margin = _MARGIN * (high - low)
     return {"outside": block.w @ ((low - margin > X) | (high + margin < X)), "all": block.w.sum()}
 
 
@@ -63,7 +65,8 @@ def warn_of_rows_beyond_warps(context: Context, model: Model, rows: Rows, names:
         # The narrowest warp counts, since a nugget term's reaches far past the rows that the others were learned on.
         is_first = low[feature] > high[feature]
         if is_first or knots[-1] - knots[0] < high[feature] - low[feature]:
-            low[feature], high[feature] = knots[0], knots[-1]
+            low[feature] = knots[0]
+            high[feature] = knots[-1]
     warped = np.flatnonzero(low <= high)
     if len(warped) == 0:
         return

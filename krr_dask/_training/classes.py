@@ -13,16 +13,18 @@ from krr_dask.errors import InputError
 
 
 def output_count(classes: Array) -> int:
+    """Return the number of targets: one for two classes, and otherwise one for each."""
     return 1 if len(classes) == 2 else len(classes)
 
 
 def _signed(block: Block, factors: Array) -> Block:
     codes = block.y[:, 0].astype(np.intp)
-    own = np.arange(len(factors))[-1 if len(factors) == 2 else 0 :]
-    return block.replace(y=np.where(codes[:, None] == own, 1.0, -1.0), w=block.w * factors[codes])
+    positives = np.array([1]) if len(factors) == 2 else np.arange(len(factors))
+    return block.replace(y=np.where(codes[:, None] == positives, 1.0, -1.0), w=block.w * factors[codes])
 
 
 def _class_factors(class_weight: Any, classes: Array, totals: Array) -> Array:
+    """Return what ``class_weight`` multiplies each class's weights by, given their ``totals``."""
     if class_weight is None:
         return np.ones(len(classes))
     if class_weight == "balanced":
@@ -42,8 +44,9 @@ def _class_factors(class_weight: Any, classes: Array, totals: Array) -> Array:
 
 
 def as_signs(rows: Rows, facts: Survey, classes: Array, class_weight: Any) -> tuple[Rows, Survey]:
-    """``rows`` hold each one's position in ``classes``."""
-    factors, ones = _class_factors(class_weight, classes, facts.class_totals), np.ones(output_count(classes))
+    """Return the rows and their survey with signs as targets, from rows whose y is a position in ``classes``."""
+    factors = _class_factors(class_weight, classes, facts.class_totals)
+    ones = np.ones(output_count(classes))
     if np.count_nonzero(factors * facts.class_totals) < 2:
         raise InputError("A classifier needs at least two classes with weight, but y has only one class.")
     facts = dataclasses.replace(facts, weight=float(factors @ facts.class_totals), y_mean=0 * ones, y_deviation=ones)

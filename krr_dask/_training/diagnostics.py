@@ -33,10 +33,14 @@ def _is_set(settings: Settings, name: str) -> bool:
 
 
 def _warn_of_idle_settings(settings: Settings, plan: Plan, adds_rows: bool) -> None:
-    """When rows are added, only the operational settings are the user's. The rest did their work in the first fit."""
+    """Warn of each setting that was given and has no effect on this fit.
+
+    When rows are added, only the operational settings count. The rest did their work in the first fit.
+    """
     if not adds_rows:
         warn_of_idle_arguments(settings.kernel, {name: getattr(settings, name) for name in ARGUMENTS})
-    solver, idle = f"the {plan.method.name} solver, which was chosen because {plan.reason}", dict[str, str]()
+    solver = f"the {plan.method.name} solver, which was chosen because {plan.reason}"
+    idle = dict[str, str]()
     for name in dict.fromkeys(name for method in METHODS.values() for name in method.takes):
         if name not in plan.method.takes:
             takers = " or ".join(repr(method.name) for method in METHODS.values() if name in method.takes)
@@ -58,27 +62,29 @@ def _head(blocks: Iterable[Block], count: int) -> Matrix:
 
 
 def _ends(context: Context, rows: Rows, count: int) -> list[Matrix]:
-    """The first rows of the first and of the last block. Tasks read them, since only workers may see lazy input."""
+    """Return the first rows of the first and of the last block. Tasks read lazy input, which only workers may see."""
     ends = [
         rows.replace(parts=rows.parts[at : at + 1], offsets=rows.offsets[at : at + 2])
         for at in (0, len(rows.parts) - 1)
     ]
     if rows.in_memory:
-        return [own.block(0).X[:count] for own in ends]
-    return [next(over_blocks(context, own, _head, count))[1] for own in ends]
+        return [end.block(0).X[:count] for end in ends]
+    return [next(over_blocks(context, end, _head, count))[1] for end in ends]
 
 
 def warn_of_unsuited_width(context: Context, rows: Rows, kernel: BoundKernel, settings: Settings) -> None:
-    """If each row is unlike all the others, or all look the same. It compares a few rows with a block of them."""
-    if (geometry := kernel.traits.geometry) is None or rows.count < 50:
+    """Warn if each row is unlike all the others, or if all look the same, judging by a few of them."""
+    geometry = kernel.traits.geometry
+    if geometry is None or rows.count < 50:
         return
     first, last = _ends(context, rows, max(64, min(2048, int(1e-4 / kernel.traits.entry_seconds))))
-    few, units = (own[:: -(-own.shape[0] // 16)] for own in (first, last)), kernel.traits.variance
-    near, far = (kernel.tile(own, first).matrix() / units for own in few)
+    samples = (end[:: math.ceil(end.shape[0] / 16)] for end in (first, last))
+    near, far = (kernel.tile(sample, first).matrix() / kernel.traits.variance for sample in samples)
     nearest = np.median(np.sort(near, axis=1)[:, -2:][:, 0])
     # Among all the rows the nearest is closer, and the logarithm of the kernel falls as a square at most.
     closer = (first.shape[0] / rows.count) ** (2 / len(geometry.columns))
-    if first.shape[0] >= 16 and nearest < max(1e-6 ** (1 / closer), 1e-100 * (closer > 0.1)):
+    negligible = max(1e-6 ** (1 / closer), 1e-100 if closer > 0.1 else 0)
+    if first.shape[0] >= 16 and nearest < negligible:
         seen, fix = "narrow that no row is like another, and predictions will be nearly constant", "Raise"
     elif 1 - 1e-7 < min(near.min(), far.min()) < 1:
         seen, fix = "wide that all the rows look alike", "Lower"
@@ -116,6 +122,7 @@ def announce(plan: Plan, settings: Settings, adds_rows: bool = False) -> None:
 
 
 def report(solution: Solution, plan: Plan, settings: Settings) -> None:
+    """Warn if the system was singular, or if the solver did not converge."""
     if solution.least_squares:
         message = (
             "The system is singular or indefinite, so it was solved by least squares. A larger penalty avoids that."

@@ -54,7 +54,9 @@ def finish(context: Context, problem: Problem, solver: Solver, alphas: Array, st
     if not np.isfinite(solution.coefficients).all():
         raise InputError("The fit overflowed. Scale the features and the targets to moderate sizes.")
     exported = solver.export(context, solution.coefficients, settings.is_ridge and not settings.classifies)
-    known = solver.facts | ({"route": solver.route} if solver.route else {})
+    known = dict(solver.facts)
+    if solver.route:
+        known["route"] = solver.route
     if "target_sums" in exported.arrays:
         exported.arrays["active_rows"] = np.array([problem.survey.active])
     model = model_of(context, problem, solution, exported, alphas, **known)
@@ -66,8 +68,9 @@ def finish(context: Context, problem: Problem, solver: Solver, alphas: Array, st
 def model_of(
     context: Context, problem: Problem, solution: Solution, exported: Exported, alphas: Array, **known: Any
 ) -> Model:
-    """``known`` are the solver's own facts."""
-    report(solution, problem.plan, settings := problem.settings)
+    """Return the model of a solution, and warn if that fell short. ``known`` are the solver's fields of ``Facts``."""
+    settings = problem.settings
+    report(solution, problem.plan, settings)
     spent = 1 + exported.arrays["trend"].any(axis=1).sum() if problem.trend else 0  # degrees of freedom
     return Model(
         settings=settings,
@@ -86,6 +89,7 @@ def model_of(
 
 
 def fit(context: Context, data: Data, settings: Settings, plans: list[Plan] | None = None) -> Model:
+    """Fit a model with the given kernel and penalty, by these plans if they have been made already."""
     if isinstance(settings.length_scale, str):
         raise InputError(
             f"length_scale={settings.length_scale!r} is learned by tuning. Use KernelRidgeCV, or tune: in a job."

@@ -21,13 +21,15 @@ _MOST_TERMS = 200
 
 
 def _check(data: Data, settings: Settings) -> None:
+    """Refuse settings that do not suit the data's shape, whatever the solver."""
     rows = data.rows
     if isinstance(settings.penalty, list) and len(settings.penalty) not in (1, data.outputs):
         raise InputError(
             f"{'lam' if settings.alpha is None else 'alpha'} has {len(settings.penalty)} values for {data.outputs} "
             "targets. Give one, or one for each."
         )
-    if (terms := term_count(settings, rows.features)) > min(_MOST_TERMS, rows.count - 2) and terms:
+    terms = term_count(settings, rows.features)
+    if terms and terms > min(_MOST_TERMS, rows.count - 2):
         raise InputError(
             f"The trend has {terms:,} terms for {rows.count:,} rows. It may have up to {_MOST_TERMS}, and fewer than "
             "the rows less one. Give it a list of the columns that matter."
@@ -40,12 +42,15 @@ def _check(data: Data, settings: Settings) -> None:
 
 
 def _by_newton(work: Work, settings: Settings, outputs: int) -> Work:
-    """Each target and penalty is a series of ridge problems of its own; those of a path start warm."""
-    solves = outputs * (
-        costs.KINKED_SOLVES if settings.make_loss().smoothed(np.inf) != settings.make_loss() else costs.SMOOTH_SOLVES
-    )
+    """Return the work of Newton's method, where each target and penalty is a series of ridge problems.
+
+    Those of a path start warm, and take about half as many.
+    """
+    loss = settings.make_loss()
+    has_kinks = loss.smoothed(np.inf) != loss
     joint = settings.is_joint(outputs)
-    solves = costs.SOFTMAX_SOLVES if joint else solves
+    per_target = costs.KINKED_SOLVES if has_kinks else costs.SMOOTH_SOLVES
+    solves = costs.SOFTMAX_SOLVES if joint else outputs * per_target
     return dataclasses.replace(
         work,
         joint=joint,
@@ -58,9 +63,10 @@ def _by_newton(work: Work, settings: Settings, outputs: int) -> Work:
 
 
 def shape_of(data: Data, settings: Settings, work: Work) -> Shape:
-    """Reads one block if the kernel has a feature map of its own."""
+    """Return the problem's shape. It reads one block if it has to find the width of the kernel's feature map."""
     _check(data, settings)
-    rows, traits = data.rows, data.kernel(settings).traits
+    rows = data.rows
+    traits = data.kernel(settings).traits
     width = None
     if traits.feature_map is not None:
         width = rows.features if traits.linear else traits.feature_map(rows.block(0).X[:2]).shape[1]
@@ -90,7 +96,8 @@ def request_for(context: Context, data: Data, settings: Settings, work: Work | N
 
 def plan_fit(context: Context, data: Data, settings: Settings, work: Work | None = None) -> list[Plan]:
     """Return the plans that give the model asked for, the best first."""
-    request, scratch = request_for(context, data, settings, work), _scratch(context, settings)
+    request = request_for(context, data, settings, work)
+    scratch = _scratch(context, settings)
     plans = choose(request)
     if plans[0].chose_to_store and not context.runner.sees(scratch):
         _log.info("The workers cannot see %s, so tiles are recomputed and not stored.", scratch)

@@ -1,8 +1,9 @@
 """The exact hinge loss, by its dual: minimise ``c'K c / 2 - y'c`` with each ``y c`` in ``[0, w / 2 alpha]``.
 
-Each round takes the rows that most break the conditions for a minimum, solves for those alone by changing two
-coefficients at a time, and updates ``K c`` with their columns. Most coefficients settle at a bound and are not touched
-again, which Newton's method cannot make use of. That method takes over where this one is slow, as at tiny penalties.
+Each round takes the rows that most break the conditions for a minimum, solves for those alone by Platt's sequential
+minimal optimisation (SMO), and updates ``K c`` with their columns. Most coefficients settle at a bound and are not
+touched again, which Newton's method cannot make use of. That method takes over where this one is slow, as at tiny
+penalties.
 """
 
 from dataclasses import dataclass
@@ -36,7 +37,11 @@ class _SMOIterate(Record):
 
 @compiled
 def _descend(K: Array, pull: Array, c: Array, low: Array, high: Array, paired: bool, share: float) -> None:
-    """Until the worst violation is this share of the first. ``pull`` is ``y - K c``."""
+    """Run SMO on ``c`` in place, until the worst violation is ``share`` of the first.
+
+    ``pull`` is ``y - K c``, and is kept so. If ``paired``, as with an intercept, two coefficients change at a time and
+    keep their sum; the second is chosen as by Fan, Chen and Lin.
+    """
     count, goal = len(c), -1.0
     diagonal = np.diag(K).copy()
     rises, falls = np.where(c < high, 0.0, -np.inf), np.where(c > low, 0.0, np.inf)
@@ -54,9 +59,12 @@ def _descend(K: Array, pull: Array, c: Array, low: Array, high: Array, paired: b
         if paired:  # the partner that gains the most
             line, gain, curvature = K[i], 0.0, 1.0
             for k in range(count):
-                drop, own = max(top - pull[k] - falls[k], 0.0), max(diagonal[i] + diagonal[k] - 2 * line[k], 1e-300)
-                if drop * drop * curvature > gain * own:
-                    j, gain, curvature = k, drop * drop, own
+                drop, candidate = (
+                    max(top - pull[k] - falls[k], 0.0),
+                    max(diagonal[i] + diagonal[k] - 2 * line[k], 1e-300),
+                )
+                if drop * drop * curvature > gain * candidate:
+                    j, gain, curvature = k, drop * drop, candidate
             up = down = min((top - pull[j]) / curvature, high[i] - c[i], c[j] - low[j])
         elif top > -bottom:
             up, down = min(top / max(diagonal[i], 1e-300), high[i] - c[i]), 0.0
@@ -72,19 +80,25 @@ def _descend(K: Array, pull: Array, c: Array, low: Array, high: Array, paired: b
 
 
 def serves(solver: Solver, settings: Settings) -> bool:
+    """Return whether SMO applies: to the hinge loss, on an exact solver with direct sums, and without a max_iter."""
     exact = isinstance(solver, ExactSolver) and solver.operator.summation == "direct"
     return exact and type(settings.make_loss()) is Hinge and settings.max_iter is None
 
 
-class _Dual:
+class _HingeDual:
     def __init__(self, solver: ExactSolver, labels: Block, settings: Settings, alpha: float) -> None:
-        self._solver, self._paired, self._alpha = solver, settings.fit_intercept, alpha
-        self._y, self._w = labels.y[:, 0], labels.w
+        self._solver = solver
+        self._paired = settings.fit_intercept
+        self._alpha = alpha
+        self._y = labels.y[:, 0]
+        self._w = labels.w
         self._low, self._high = (bound(self._y * self._w / (2 * alpha), 0) for bound in (np.minimum, np.maximum))
 
-    def standing(self, now: _SMOIterate) -> tuple[float, float, float]:
-        """The best intercept, the duality gap, and the objective."""
-        c, pull, intercept = now.coefficients, self._y - now.image, 0.0
+    def duality_gap(self, now: _SMOIterate) -> tuple[float, float, float]:
+        """Return the best intercept, the duality gap, and the objective."""
+        c = now.coefficients
+        pull = self._y - now.image
+        intercept = 0.0
         if self._paired:  # where the positive rows' weight above equals the negative rows' weight below
             share = self._w[self._y > 0].sum() / self._w.sum()
             intercept = np.mean(
@@ -98,49 +112,62 @@ class _Dual:
         return intercept, max(loss - 2 * self._alpha * c @ (pull - intercept), 0), loss + self._alpha * c @ now.image
 
     def _chosen(self, now: _SMOIterate) -> Array:
-        """The worst violators on each side, beside those of the last round that are off their bounds."""
-        c, pull, last = now.coefficients, self._y - now.image, now.chosen
+        """Return the working set: the worst violators on each side, and the last set's rows that are not at a bound."""
+        c = now.coefficients
+        pull = self._y - now.image
+        last = now.chosen
         stay = last[(c[last] > self._low[last]) & (c[last] < self._high[last])]
         stay = np.random.default_rng(len(now.history)).permutation(stay)[: 3 * _SET_ROWS // 4]
-        each, sides = (_SET_ROWS - len(stay)) // 2, [stay]
+        each = (_SET_ROWS - len(stay)) // 2
+        sides = [stay]
         for sign, movable in ((-1, c < self._high), (1, c > self._low)):
             movable[stay] = False
-            own = np.flatnonzero(movable)
-            sides.append(own[np.argpartition(sign * pull[own], each)[:each]] if len(own) > each else own)
+            free = np.flatnonzero(movable)
+            sides.append(free[np.argpartition(sign * pull[free], each)[:each]] if len(free) > each else free)
         return np.unique(np.concatenate(sides))
 
     def round(self, now: _SMOIterate) -> _SMOIterate:
-        index, operator = self._chosen(now), self._solver.operator
-        points, c = operator.rows.take(index), now.coefficients.copy()
-        matrix, own, pull = operator.kernel.tile(points, points).matrix(), c[index], (self._y - now.image)[index]
-        _descend(np.ascontiguousarray(matrix), pull, own, self._low[index], self._high[index], self._paired, 0.1)
-        c[index] = own
-        moved = np.flatnonzero(change := c - now.coefficients)
+        """Return the iterate after solving for one working set."""
+        index = self._chosen(now)
+        operator = self._solver.operator
+        points = operator.rows.take(index)
+        c = now.coefficients.copy()
+        matrix = operator.kernel.tile(points, points).matrix()
+        working = c[index]
+        pull = (self._y - now.image)[index]
+        _descend(np.ascontiguousarray(matrix), pull, working, self._low[index], self._high[index], self._paired, 0.1)
+        c[index] = working
+        change = c - now.coefficients
+        moved = np.flatnonzero(change)
         image = now.image + self._solver.columns_product(moved, change[moved, None])[:, 0]
         return now.replace(coefficients=c, image=image, chosen=index)
 
 
 def solve_smo(context: Context, solver: Solver, labels: Block, settings: Settings, alpha: float) -> Solution:
-    """Perhaps short of ``tol``. Its gap is always that of a fresh product."""
+    """Return SMO's solution, which falls short of ``tol`` if progress was slow. Its gap is from a fresh product."""
     assert isinstance(solver, ExactSolver)
-    dual, zeros = _Dual(solver, labels, settings, alpha), np.zeros(solver.size)
+    dual = _HingeDual(solver, labels, settings, alpha)
+    zeros = np.zeros(solver.size)
     now = resumed(context, "hinge", _SMOIterate) or _SMOIterate(zeros, zeros, np.zeros(0, np.intp), np.zeros(0))
-    patience, fresh = 30 + _PATIENCE * solver.size // _SET_ROWS, False
+    patience = 30 + _PATIENCE * solver.size // _SET_ROWS
+    fresh = False
     with context.progress.stage("dual steps"):
         context.progress.resumed(len(now.history), "iteration")
         while True:
-            intercept, gap, objective = dual.standing(now)
+            intercept, gap, objective = dual.duality_gap(now)
             history = np.append(now.history, gap / max(objective, 1e-300))
             slow = len(history) > patience and history[-patience:].min() > history[:-patience].min() / 2
             if history[-1] > settings.tol and not slow:
-                now, fresh = dual.round(now).replace(history=history), False
+                now = dual.round(now).replace(history=history)
+                fresh = False
                 context.record("hinge", now.to_state())
                 context.progress.update(f"round {len(history)}, relative gap {history[-1]:.1e}")
             elif fresh:
                 break
             else:
                 used = np.flatnonzero(now.coefficients)
-                now, fresh = now.replace(image=solver.columns_product(used, now.coefficients[used, None])[:, 0]), True
+                now = now.replace(image=solver.columns_product(used, now.coefficients[used, None])[:, 0])
+                fresh = True
     return Solution(
         coefficients=now.coefficients[:, None],
         intercept=np.array([intercept]),

@@ -57,8 +57,9 @@ class Data:
         return self.rows.targets if self.classes is None else output_count(self.classes)
 
     def located(self, settings: Settings) -> Settings:
-        """With the kernel's and the trend's columns by position."""
-        features, trend = self.rows.features, settings.trend
+        """Return the settings with the kernel's and the trend's columns given by position."""
+        features = self.rows.features
+        trend = settings.trend
         if settings.coordinates and self.find:
             require_longitude_first(self.find)
         if isinstance(trend, list):
@@ -66,12 +67,14 @@ class Data:
         return settings.replace(kernel=by_position(settings.kernel, features, self.find), trend=trend)
 
     def kernel(self, settings: Settings) -> BoundKernel:
-        """Before any scaling."""
+        """Return the kernel, bound to the rows as they are before any scaling."""
         return self.located(settings).bound_kernel(Space(self.rows.features, None, self.rows.sparse_width))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Problem:
+    """The surveyed rows, with the settings and the plan by which they are to be fitted."""
+
     #: With one column of y for each output; a class is +1 against -1 for the rest.
     rows: Rows
     settings: Settings
@@ -95,6 +98,7 @@ class Problem:
         return self.learned and self.classes is None and self.settings.loss_traits.central
 
     def alphas(self) -> Array:
+        """Return the penalty of each target, as alpha."""
         settings, targets = self.settings, self.rows.targets
         given = settings.alpha if settings.lam is None else np.multiply(settings.lam, self.survey.weight)
         return np.broadcast_to(np.asarray(1.0 if given is None else given, dtype=float), targets).copy()
@@ -118,6 +122,7 @@ class _Seed(Record):
 
 
 def _numbered(block: Block) -> Block:
+    """Append each row's number to its features, which is how a precomputed kernel finds its column."""
     index = block.index[:, None].astype(float)
     return block.replace(
         X=sparse.hstack([block.X, index], format="csr") if sparse.issparse(block.X) else np.hstack([block.X, index])
@@ -125,15 +130,17 @@ def _numbered(block: Block) -> Block:
 
 
 def begun(plans: list[Plan], folder: Callable[[Plan], Location]) -> Plan:
-    """The plan whose work an earlier run left, though the budget or the release may now prefer another."""
+    """Return the plan whose work an earlier run left, though the budget or the release may now prefer another."""
     return next((plan for plan in plans if (folder(plan) / "checkpoints").names()), plans[0])
 
 
 def _surveyed(
     context: Context, data: Data, plan: Plan, settings: Settings, hashed: bool
 ) -> tuple[Survey, Scaler | None]:
-    """With the scaler: the one asked for, or one that only moves the origin, to save a linear kernel's digits."""
-    rows, traits, is_sparse = data.rows, plan.request.shape.kernel, data.rows.sparse_width is not None
+    """Return the survey, and any scaler: the one asked for, or one that moves the origin to save a kernel's digits."""
+    rows = data.rows
+    traits = plan.request.shape.kernel
+    is_sparse = data.rows.sparse_width is not None
     moves = (
         traits.origin_free
         and traits.spectrum is None
@@ -143,7 +150,7 @@ def _surveyed(
     arguments = rows, settings.make_loss(), 0 if data.classes is None else len(data.classes)
     facts = survey(context, *arguments, settings.standardize or moves or settings.trend is not None, hashed)
     if settings.standardize:
-        degrees = np.arange(rows.features) < 2 * bool(settings.coordinates)
+        degrees = np.arange(rows.features) < (2 if settings.coordinates else 0)
         return facts, facts.scaler(is_sparse, degrees if data.unscaled is None else degrees | data.unscaled)
     if moves and len(facts.x_mean) == 0:  # from a checkpoint that has no moments
         facts = survey(context, *arguments, True, hashed, "moments")
@@ -152,8 +159,9 @@ def _surveyed(
 
 
 def _far_origin(facts: Survey, linear: bool) -> Array:
-    """The means of the features that lie far from zero. One that a stray value has pulled away is no origin."""
-    size, spread = np.abs(facts.x_mean), facts.x_deviation
+    """Return the means of the features that lie far from zero. One that a stray value has pulled away is no origin."""
+    size = np.abs(facts.x_mean)
+    spread = facts.x_deviation
     least = spread[spread > 0].min(initial=np.inf)
     if linear:  # format 1 moves every feature or none
         mean = np.where((size < spread) & (size > _FAR * least), 0, facts.x_mean)
@@ -163,7 +171,7 @@ def _far_origin(facts: Survey, linear: bool) -> Array:
 
 
 def _origin_of_format_1(settings: Settings, facts: Survey, scaler: Scaler | None) -> bool:
-    """Whether its checkpoints have this origin: it left kernel objects at zero, and followed stray values."""
+    """Return whether format 1's checkpoints have this origin: it left kernel objects at zero, and followed strays."""
     if not isinstance(settings.kernel, str) or len(facts.x_mean) == 0:
         return scaler is None
     followed = np.abs(facts.x_mean).max() > 100 * facts.x_deviation.min()
@@ -178,17 +186,20 @@ def _placed_trend(context: Context, rows: Rows, settings: Settings, facts: Surve
     arc = occupied_arc(context, rows)
     if arc is not None and arc.is_as_written and arc.origin == arc.mean:
         return context, trend
-    origin, scale = trend.origin.copy(), trend.scale.copy()
+    origin = trend.origin.copy()
+    scale = trend.scale.copy()
     if arc is None:
         _log.info("The rows go round the globe or reach a pole, so the trend is one of x, y and z on the sphere.")
-        origin[0], scale[0] = 0, ON_SPHERE
+        origin[0] = 0
+        scale[0] = ON_SPHERE
     else:
-        origin[0], scale[0] = arc.origin, (arc.east - arc.west) / 4 or 1
+        origin[0] = arc.origin
+        scale[0] = (arc.east - arc.west) / 4 or 1
     return context.within("globe"), Trend.of(settings, origin, scale)
 
 
 def _seed(context: Context, settings: Settings) -> int:
-    """Checkpointed, so that a fit without a random_state resumes with the same draws."""
+    """Return the fit's seed. It is checkpointed, so that a fit without a random_state resumes with the same draws."""
 
     def draw(_: Context) -> _Seed:
         if not isinstance(settings.random_state, int | np.integer):  # what a lost seed led to cannot be used
@@ -199,11 +210,13 @@ def _seed(context: Context, settings: Settings) -> int:
 
 
 def _with_threads(stack: ExitStack, context: Context, threads: int) -> Context:
+    """Return the context with the number of threads that the plan has memory for."""
     if threads == context.budget.threads:
         return context
     runner = context.runner
     if not runner.remote:
-        stack.callback((runner := Runner(threads)).close)
+        runner = Runner(threads)
+        stack.callback(runner.close)
     return dataclasses.replace(context, runner=runner, budget=dataclasses.replace(context.budget, threads=threads))
 
 
@@ -214,11 +227,13 @@ def prepared(
     """Survey the rows, and open checkpoints that belong to just these rows and settings, and ``extra``."""
     if settings.transform:
         data = dataclasses.replace(data, rows=data.rows.map(settings.transform.applied))
-    rows, settings, plan = data.rows, data.located(settings), plans[0]
-    own_folder = settings.work_dir is not None and not context.journal.lasting
+    rows = data.rows
+    settings = data.located(settings)
+    plan = plans[0]
+    needs_folder = settings.work_dir is not None and not context.journal.lasting
     with ExitStack() as stack:
         context = _with_threads(stack, context, plan.request.budget.threads)
-        facts, scaler = _surveyed(context, data, plan, settings, own_folder)
+        facts, scaler = _surveyed(context, data, plan, settings, needs_folder)
         scaler = data.space.scaler if data.space else scaler
         if data.classes is not None:
             rows, facts = as_signs(rows, facts, data.classes, settings.class_weight)
@@ -226,21 +241,23 @@ def prepared(
             settings.loss_traits.check_means(facts.y_mean)
         if settings.family.precomputed:
             rows = rows.map(_numbered, features=rows.features + 1)
-        if own_folder:
+        if needs_folder:
             kernel = kernel_identity(data.kernel(settings), rows.block(0).X)
             content = facts.fingerprint, rows.count, kernel, settings_identity(settings)
 
             def folder(plan: Plan) -> Location:
                 return Location.of(settings.work_dir) / f"fit-{digest(*content, plan.method.name, plan.route, extra)}"
 
-            context = stack.enter_context(context.checkpointed(folder(plan := begun(plans, folder))))
+            plan = begun(plans, folder)
+            context = stack.enter_context(context.checkpointed(folder(plan)))
         if not (settings.standardize or _origin_of_format_1(settings, facts, scaler)):
             context = context.within("moved")
         trend = None
         if settings.trend is not None:
             context, trend = _placed_trend(context, rows, settings, facts)
         announce(plan, settings, adds_rows=data.space is not None)
-        space, seed = Space(data.rows.features, scaler, rows.sparse_width), _seed(context, settings)
+        space = Space(data.rows.features, scaler, rows.sparse_width)
+        seed = _seed(context, settings)
         yield (
             context,
             Problem(

@@ -22,6 +22,8 @@ from krr_dask.losses import Loss
 
 @dataclass(frozen=True)
 class Survey:
+    """What one pass finds of the rows. Means and deviations are weighted."""
+
     weight: float
     #: Rows with a weight above zero.
     active: int
@@ -33,7 +35,7 @@ class Survey:
     fingerprint: int
 
     def scaler(self, sparse_input: bool, unscaled: Array | None) -> Scaler:
-        """Constant columns and those marked ``unscaled`` are left alone, and sparse input is never centred."""
+        """Return the standardising scaler. It skips constant and ``unscaled`` columns, and centres no sparse input."""
         alone = self.x_deviation <= 1e-14 * np.abs(self.x_mean)
         if unscaled is not None:
             alone |= unscaled
@@ -41,7 +43,7 @@ class Survey:
 
 
 def _moments(values: Matrix, w: Array) -> tuple[Array, Array]:
-    """The weighted mean and sum of squared deviations. A constant column gives exactly its value and zero."""
+    """Return the weighted mean and sum of squared deviations. A constant column gives exactly its value and zero."""
     weight = w.sum()
     if weight == 0:
         return np.zeros(values.shape[1]), np.zeros(values.shape[1])
@@ -58,6 +60,7 @@ def _moments(values: Matrix, w: Array) -> tuple[Array, Array]:
 
 
 def _merge(a: State, b: State) -> State:
+    """Combine two surveys, with the moments by the pairwise update of Chan, Golub and LeVeque."""
     weight = a["weight"] + b["weight"]
     share = b["weight"] / weight if weight else 0.0
     merged = {name: a[name] + b[name] for name in ("weight", "active", "class_totals")}
@@ -79,8 +82,9 @@ def _survey_block(block: Block, loss: Loss, classes: int, scaled: bool, hashed: 
     if not classes:
         loss.check_targets(block.y)
     hasher = hashlib.sha256(str(block.start).encode())
-    for values in (block.X, block.y, block.w) if hashed else ():
-        hash_rows(hasher, values)
+    if hashed:
+        for values in (block.X, block.y, block.w):
+            hash_rows(hasher, values)
     state: State = {"weight": block.w.sum(), "active": np.count_nonzero(block.w)}
     state["fingerprint"] = int(hasher.hexdigest()[:15], 16)
     state["class_totals"] = np.bincount(block.y[:, 0].astype(np.intp), block.w, classes) if classes else np.zeros(0)
@@ -96,7 +100,11 @@ def _survey_blocks(blocks: Iterable[Block], loss: Loss, classes: int, scaled: bo
 def survey(
     context: Context, rows: Rows, loss: Loss, classes: int, scaled: bool, hashed: bool = False, name: str = "survey"
 ) -> Survey:
-    """With ``classes``, y holds class numbers. Features' moments are taken if ``scaled``."""
+    """Check the rows and return their survey.
+
+    If ``classes`` is not zero, y holds positions among so many classes. The features' moments are taken only if
+    ``scaled``, and the fingerprint covers the values only if ``hashed``.
+    """
     with context.progress.stage("reading"):
         total = reduce_blocks(
             context,

@@ -40,39 +40,39 @@ def model(alpha=50.0, **settings):
 @pytest.mark.parametrize("weights", WEIGHTS)
 def test_a_few_passes_give_scikit_learns_model(weights, intercept):
     alphas, w = [50.0, 400.0], WEIGHTS[weights]
-    own = model(alphas, tol=1e-9, fit_intercept=intercept).fit(X, Y, w)
+    fitted = model(alphas, tol=1e-9, fit_intercept=intercept).fit(X, Y, w)
     expected = Ridge(np.array(alphas), fit_intercept=intercept).fit(FEATURES, Y, w).predict(FEATURES[:500])
-    np.testing.assert_allclose(own.predict(X[:500]), expected, atol=2e-7)
-    assert own.n_iter_ <= 9
+    np.testing.assert_allclose(fitted.predict(X[:500]), expected, atol=2e-7)
+    assert fitted.n_iter_ <= 9
 
 
 def test_random_features_take_it_too():
     settings = {"solver": "random_features", "n_components": 40, "centers": "uniform", "random_state": 0, "tol": 1e-8}
-    own, exact = (model(route=route, **settings).fit(X, Y).predict(X[:500]) for route in ("sampled", "gram"))
-    np.testing.assert_allclose(own, exact, atol=1e-6)
+    fitted, exact = (model(route=route, **settings).fit(X, Y).predict(X[:500]) for route in ("sampled", "gram"))
+    np.testing.assert_allclose(fitted, exact, atol=1e-6)
 
 
 def test_the_samples_fit_is_the_start():
-    own = model(tol=0.3).fit(X, Y)
-    assert own.converged_ and not own._model.facts.history  # no step was taken
+    fitted = model(tol=0.3).fit(X, Y)
+    assert fitted.converged_ and not fitted._model.facts.history  # no step was taken
 
 
 @pytest.mark.parametrize("tol", [0.3, 1e-3, 1e-6])
 def test_the_residual_and_the_intercept_are_true_though_the_first_pass_is_rough(tol):
-    own = model(tol=tol).fit(X, Y[:, 0])
-    errors, centred = Y[:, 0] - own.predict(X), FEATURES - FEATURES.mean(axis=0)
-    residual = centred.T @ errors - 50 * np.linalg.solve(MAP.normalization_, own.dual_coef_)
+    fitted = model(tol=tol).fit(X, Y[:, 0])
+    errors, centred = Y[:, 0] - fitted.predict(X), FEATURES - FEATURES.mean(axis=0)
+    residual = centred.T @ errors - 50 * np.linalg.solve(MAP.normalization_, fitted.dual_coef_)
     expected = np.linalg.norm(residual) / np.linalg.norm(centred.T @ Y[:, 0])
-    assert own.residual_ == pytest.approx(expected, rel=1e-4) and 0 < expected <= tol
+    assert fitted.residual_ == pytest.approx(expected, rel=1e-4) and 0 < expected <= tol
     assert abs(errors.mean()) < 1e-12
 
 
 @pytest.mark.parametrize("scale", [1e-60, 1e60])
 def test_targets_beyond_float32_scale_the_model(scale):
     expected = model().fit(X, Y).predict(X[:500])
-    own = model().fit(X, scale * Y)
-    np.testing.assert_allclose(own.predict(X[:500]) / scale, expected, atol=1e-5)
-    assert own.n_iter_ <= 6
+    fitted = model().fit(X, scale * Y)
+    np.testing.assert_allclose(fitted.predict(X[:500]) / scale, expected, atol=1e-5)
+    assert fitted.n_iter_ <= 6
 
 
 def test_too_few_steps_are_reported():
@@ -81,10 +81,10 @@ def test_too_few_steps_are_reported():
 
 
 def test_the_deviation_is_near_the_gram_routes():
-    own, exact = (
+    fitted, exact = (
         model(route=route).fit(X, Y[:, 0]).predict(X[:500], return_std=True)[1] for route in ("sampled", "gram")
     )
-    np.testing.assert_allclose(own, exact, rtol=0.05)
+    np.testing.assert_allclose(fitted, exact, rtol=0.05)
 
 
 def test_only_a_sample_enters_the_gram_matrix_and_heavy_rows_always_do():

@@ -18,21 +18,21 @@ from krr_dask._solvers.preconditioners.low_rank import ReusableFactor
 from krr_dask._types import Array
 
 #: Where sums are not direct: the error of a step's product over its norm, and that of a true residual over its goal.
-_STEP_ERROR, _DOUBT = 3e-3, 0.1
+_STEP_ERROR, _RESIDUAL_ERROR = 3e-3, 0.1
 #: An earlier preconditioner serves up to this many times its rows.
 _STILL_SUITS = 1.3
 
 
 @dataclass(frozen=True)
-class _Aim(Record):
-    """Checkpointed, so that a resumed fit builds the same preconditioner."""
+class _PreconditionerGoal(Record):
+    """What the preconditioner is built for. It is checkpointed, so that a resumed fit builds the same one."""
 
     reduction: float = stored("reduction")
     fast: bool = stored("fast")
 
 
 def _magnitudes(operator: Operator, scale: Array) -> tuple[float, float]:
-    """Estimates of the largest eigenvalue of ``s K s`` and of its entries' root mean square, from a few rows."""
+    """Estimate, from a few rows, the largest eigenvalue of ``s K s`` and the root mean square of its entries."""
     count = operator.rows.count
     index = np.unique(np.linspace(0, count - 1, 128).astype(np.intp))
     points = operator.rows.take(index)
@@ -40,27 +40,34 @@ def _magnitudes(operator: Operator, scale: Array) -> tuple[float, float]:
     return float(np.linalg.eigvalsh(sample)[-1] * count / len(index)), float(np.linalg.norm(sample) / len(index))
 
 
-class _System:
-    """CG stays inside the constraint, so the unpenalised terms cost no extra column."""
+class _ProjectedSystem:
+    """The dual system for projected CG. Steps keep to the constraint, so unpenalised terms cost no extra column."""
 
     def __init__(self, operator: Operator, dual: Dual, goal: Array) -> None:
         self._operator, self._dual, self.goal = operator, dual, goal
         self._last = np.full(dual.right.shape, np.nan), np.empty(dual.right.shape)
         #: The error of each column's last remainder.
-        self.doubt = np.zeros(len(dual.shifts))
+        self.error_bound = np.zeros(len(dual.shifts))
 
     def use(self, preconditioner: Inverse) -> None:
-        self._preconditioner, basis = preconditioner, self._dual.free.basis
+        """Take the preconditioner, and prepare the projection that goes with it."""
+        self._preconditioner = preconditioner
+        basis = self._dual.free.basis
         _, columns, self._shift_of = np.unique(self._dual.shifts, return_index=True, return_inverse=True)
-        normals = [preconditioner(np.repeat(own[:, None], len(columns), axis=1), columns) for own in basis.T]
         #: For each distinct shift, the directions that take a step back inside the constraint.
-        self._normals = [
-            own @ np.linalg.pinv(basis.T @ own) for own in (np.transpose(normals, (2, 1, 0)) if normals else ())
-        ]
+        self._normals: list[Array] = []
+        images = [preconditioner(np.repeat(term[:, None], len(columns), axis=1), columns) for term in basis.T]
+        if images:
+            by_shift = np.transpose(images, (2, 1, 0))
+            self._normals = [image @ np.linalg.pinv(basis.T @ image) for image in by_shift]
 
     def _product(self, vectors: Array, columns: Array, fast: bool, allowed: Array | None) -> tuple[Array, Array]:
-        """Without an error that is ``allowed``, it is a step's."""
-        scale, shifted = self._dual.scale[:, None], self._dual.shifts[columns] * vectors
+        """Return ``(s K s + shifts) vectors`` and the norms of its errors, which are to stay within ``allowed``.
+
+        With None for that, the product is a step's, and may be off by a small share of its norm.
+        """
+        scale = self._dual.scale[:, None]
+        shifted = self._dual.shifts[columns] * vectors
 
         def norms(product: Array) -> Array:
             return _STEP_ERROR * self._dual.norms(scale * product + shifted) if allowed is None else allowed
@@ -70,14 +77,18 @@ class _System:
         return scale * product + shifted, errors
 
     def remainder(self, solution: Array, columns: Array) -> Array:
-        """Remembered, so that the final answer reuses the last true residual."""
+        """Return ``right - (s K s + shifts) solution``. The last is remembered, for the final answer to reuse."""
         seen, remainders = self._last
         new = (solution != seen[:, columns]).any(axis=0)
         if new.any():
-            own, product = columns[new], np.zeros(1)
+            changed = columns[new]
+            product = np.zeros(1)
             if solution.any():
-                product, self.doubt[own] = self._product(solution[:, new], own, False, _DOUBT * self.goal[own])
-            seen[:, own], remainders[:, own] = solution[:, new], self._dual.right[:, own] - product
+                product, self.error_bound[changed] = self._product(
+                    solution[:, new], changed, False, _RESIDUAL_ERROR * self.goal[changed]
+                )
+            seen[:, changed] = solution[:, new]
+            remainders[:, changed] = self._dual.right[:, changed] - product
         return remainders[:, columns]
 
     def apply(self, vectors: Array, columns: Array, fast: bool) -> Array:
@@ -89,13 +100,14 @@ class _System:
     def precondition(self, residuals: Array, columns: Array) -> Array:
         directions = self._preconditioner(residuals, columns)
         for number, normals in enumerate(self._normals):
-            own = self._shift_of[columns] == number
-            directions[:, own] -= normals @ (self._dual.free.basis.T @ directions[:, own])
+            of_shift = self._shift_of[columns] == number
+            directions[:, of_shift] -= normals @ (self._dual.free.basis.T @ directions[:, of_shift])
         return self._dual.free.without(directions)
 
 
 class ConjugateSolver(ExactSolver):
     _last_image: tuple[Array, Array] | None = None
+    #: The name of the preconditioner that was last built.
     _used: str | None = None
 
     def __init__(self, context: Context, training: Training, plan: ExactPlan, preconditioner: Preconditioner) -> None:
@@ -115,9 +127,13 @@ class ConjugateSolver(ExactSolver):
         self._last_image = coefficients.copy(), image
         return image
 
-    def _first_state(self, system: _System, dual: Dual, problem: RidgeProblem, fast: bool, noise: float) -> cg.CGState:
+    def _first_state(
+        self, system: _ProjectedSystem, dual: Dual, problem: RidgeProblem, fast: bool, noise: float
+    ) -> cg.CGState:
+        """Return CG's state at the warm start, or at zero, with the residual that each column must reach."""
         u = dual.feasible(np.zeros(dual.right.shape) if dual.start is None else dual.start)
-        residual, goal = system.residual(u, np.arange(len(dual.shifts))), system.goal
+        residual = system.residual(u, np.arange(len(dual.shifts)))
+        goal = system.goal
         if problem.gap is not None:
             norms = np.linalg.norm(residual, axis=0)
             goal = np.maximum(np.minimum(np.sqrt(problem.gap), 0.3 * norms), 1e-14 * dual.reference)
@@ -126,12 +142,13 @@ class ConjugateSolver(ExactSolver):
     @property
     def _margin(self) -> float:
         """The share of the tolerance that CG may use, if the rest is for the error of the sums."""
-        return 1.0 if self.operator.summation == "direct" else 1 / (1 + _DOUBT)
+        return 1.0 if self.operator.summation == "direct" else 1 / (1 + _RESIDUAL_ERROR)
 
     def _inverse(self, context: Context, operator: Operator, dual: Dual, state: cg.CGState, top: float) -> Inverse:
+        """Build the preconditioner, or extend the one that a fit with fewer rows left."""
         reduction = max(float(np.min(state.goal[state.open] / state.best_norm[state.open])), 1e-16)
-        aim = once(context, "aim", _Aim, lambda _: _Aim(reduction, state.fast))
-        target = ShiftedSystem(
+        aim = once(context, "aim", _PreconditionerGoal, lambda _: _PreconditionerGoal(reduction, state.fast))
+        shifted = ShiftedSystem(
             kernel=operator.kernel,
             rows=operator.rows,
             scale=dual.scale,
@@ -141,13 +158,14 @@ class ConjugateSolver(ExactSolver):
             pass_seconds=operator.pass_seconds(ROUGH if aim.fast else EXACT, len(dual.shifts)),
             grows=self.grows,
         )
-        earlier, self.cached_factor = self.cached_factor, None
+        earlier = self.cached_factor
+        self.cached_factor = None
         with context.progress.stage("preconditioner"):
             if isinstance(earlier, ReusableFactor) and operator.rows.count <= _STILL_SUITS * earlier.first_rows:
-                inverse: Inverse = earlier.grown(context, target).inverse(context)
+                inverse: Inverse = earlier.grown(context, shifted).inverse(context)
             else:
                 del earlier
-                inverse = self._preconditioner.build(context, target)
+                inverse = self._preconditioner.build(context, shifted)
         self.cached_factor = getattr(inverse, "kept", None)
         return inverse
 
@@ -155,22 +173,25 @@ class ConjugateSolver(ExactSolver):
         if not dual.active.any():
             return DualAnswer(dual.right, dual.right, np.ones(len(dual.shifts), bool))
         operator = self.operator.restricted(dual.active)
-        system, rank = _System(operator, dual, problem.tol * dual.reference), 0
+        system = _ProjectedSystem(operator, dual, problem.tol * dual.reference)
+        rank = 0
         top, typical = _magnitudes(operator, dual.scale)
         state = resumed(context, "cg", cg.CGState) or self._first_state(
             system, dual, problem, operator.gains_when_rough, operator.rounding(typical)
         )
         system.goal = state.goal
         if state.open.any():
-            system.use(inverse := self._inverse(context, operator, dual, state, top))
-            state, rank = iterate(context, system, state, problem.max_steps, problem.tol), inverse.rank
+            inverse = self._inverse(context, operator, dual, state, top)
+            system.use(inverse)
+            state = iterate(context, system, state, problem.max_steps, problem.tol)
+            rank = inverse.rank
             self._used = inverse.name
         with context.progress.stage("conjugate gradients"):
             remainder = system.remainder(state.best, np.arange(len(dual.shifts)))
         (context.scratch / f"{context.scope}factor").remove()
-        converged = dual.norms(remainder) + system.doubt <= state.goal / self._margin
+        converged = dual.norms(remainder) + system.error_bound <= state.goal / self._margin
         history = state.history * problem.tol * self._margin
-        return DualAnswer(state.best, remainder, converged, state.steps, history, rank, doubt=system.doubt)
+        return DualAnswer(state.best, remainder, converged, state.steps, history, rank, error_bound=system.error_bound)
 
     def solve_last(self, context: Context, name: str, problem: RidgeProblem) -> Solution:
         solution = super().solve_last(context, name, problem)

@@ -36,11 +36,16 @@ class ConjugatePlan(ExactPlan):
 
 
 def _block_rows(shape: Shape, threads: int) -> int:
-    """Enough tiles to share out evenly, each large enough to hide its overhead and small enough for the cache."""
+    """Return the rows of a block.
+
+    There should be enough tiles to share out evenly, each large enough to hide its overhead and small enough to cache.
+    """
     most = max(256, min(4096, int(16e6 / shape.row_bytes)))
     most = min(most, max(64, int(math.sqrt(0.5 / shape.kernel.entry_seconds))))
     count = max(math.ceil(shape.rows / most), min(2 * math.ceil(math.sqrt(2 * threads)), math.ceil(shape.rows / 512)))
-    return math.ceil(shape.rows / (count + count % 2 * (count > 1)))
+    if count > 1 and count % 2:
+        count += 1
+    return math.ceil(shape.rows / count)
 
 
 def _refusal(request: Request) -> tuple[str, str]:
@@ -55,18 +60,21 @@ def _refusal(request: Request) -> tuple[str, str]:
 
 
 def _needs(request: Request, operator: OperatorPlan, kind: type[Preconditioner]) -> tuple[Needs, bool]:
-    """With the rows in memory if they take little of it, and whether they do."""
-    shape, budget, threads, n = request.shape, request.budget, request.threads, request.shape.rows
+    """Return the memory needed, and whether it includes the rows, which stay in memory if they take little of it."""
+    shape = request.shape
+    budget = request.budget
+    threads = request.threads
+    n = request.shape.rows
     # CG holds two states of five vectors, and each task a part of the product.
-    driver = 8 * n * (
-        16 * shape.columns + 3 * shape.outputs + 16 + shape.terms * (4 + shape.work.penalties)
-    ) + shape.result_bytes(n)
+    vectors = 16 * shape.columns + 3 * shape.outputs + 16 + shape.terms * (4 + shape.work.penalties)
+    driver = 8 * n * vectors + shape.result_bytes(n)
     driver += kind.LEAST_BYTES + shape.reading_bytes + operator.driver_bytes
-    result = 8 * 3 * shape.columns * min(n, 8 * operator.block_rows + n / math.sqrt(threads))
-    result *= operator.kind.summation == "direct"
+    result = 0.0
+    if operator.kind.summation == "direct":
+        result = 8 * 3 * shape.columns * min(n, 8 * operator.block_rows + n / math.sqrt(threads))
     copies = 3 if budget.workers else 1
     for resident in (True, False):
-        held = shape.data_bytes * resident
+        held = shape.data_bytes if resident else 0
         task = task_bytes(shape, operator, resident) + kind.TASK_ROW_BYTES * operator.block_rows
         needs = Needs(driver + copies * held, task, held + operator.worker_bytes / max(budget.workers, 1), result)
         share = max(copies * held / max(budget.driver, 1), held / max(budget.worker, 1) if budget.workers else 0)
@@ -80,13 +88,15 @@ def _seconds(request: Request, operator: OperatorPlan, preconditioner: Precondit
 
     def solve(share: float, penalties: int) -> float:
         # Of a path's columns, half are still open in an average step.
-        rows, columns = share * shape.rows, shape.targets * (1 + penalties) / 2
+        rows = share * shape.rows
+        columns = shape.targets * (1 + penalties) / 2
         tol = request.settings.tol if work.final_solves == 1 else 0.03
         steps = preconditioner.steps(tol) * (costs.PATH_STEPS if penalties > 1 else 1)
         making, applying = preconditioner.seconds(rows, columns, steps)
-        rough, exact = (operator.kind.seconds(shape.kernel, rows, own, columns) for own in (ROUGH, EXACT))
+        rough, exact = (operator.kind.seconds(shape.kernel, rows, accuracy, columns) for accuracy in (ROUGH, EXACT))
         vectors = rows * columns * 40 * costs.MOVED_ENTRY + costs.STEP
-        once = (making + steps * (rough + applying) + (2 + (share < 1)) * exact) / request.threads + steps * vectors
+        exact_products = 3 if share < 1 else 2  # a fold also scores its held-out rows
+        once = (making + steps * (rough + applying) + exact_products * exact) / request.threads + steps * vectors
         return once * (costs.GRID_ROUNDS if penalties > 1 and work.open_ended else 1)
 
     return work.seconds(operator.setup_seconds / request.threads, solve)
@@ -114,9 +124,11 @@ class ConjugateMethod(Method):
     )
 
     def _plan(self, request: Request, operator: OperatorPlan, kind: type[Preconditioner]) -> Plan | None:
+        """Return the plan for this operator and kind of preconditioner, or None if that kind does not apply."""
         shape, budget, threads = request.shape, request.budget, request.threads
         needs, resident = _needs(request, operator, kind)
-        driver, worker = needs.on_driver(budget, threads), needs.on_worker(budget, threads)
+        driver = needs.on_driver(budget, threads)
+        worker = needs.on_worker(budget, threads)
         room = Room(
             driver=budget.driver - driver,
             workers=budget.workers * (budget.worker - worker),
@@ -134,7 +146,7 @@ class ConjugateMethod(Method):
         cost = Cost(
             memory=driver + preconditioner.driver_bytes + budget.reserved,
             worker_memory=worker + preconditioner.worker_bytes,
-            disk=operator.disk + (not resident) * shape.data_bytes + preconditioner.disk,
+            disk=operator.disk + (0 if resident else shape.data_bytes) + preconditioner.disk,
             passes=preconditioner.steps(request.settings.tol) * shape.work.solves,
             seconds=_seconds(request, operator, preconditioner),
         )
@@ -143,13 +155,16 @@ class ConjugateMethod(Method):
         )
 
     def plans(self, request: Request) -> list[Plan]:
-        block_rows, plans, refusals = _block_rows(request.shape, request.threads), list[Plan | None](), []
+        block_rows = _block_rows(request.shape, request.threads)
+        plans = list[Plan | None]()
+        refusals = []
         settings = request.settings
         operators = (
             kind.plan(request, block_rows) for kind in OPERATORS if settings.summation in ("auto", kind.summation)
         )
+        preconditioners = [kind for kind in PRECONDITIONERS if settings.preconditioner in ("auto", kind.name)]
         for operator in filter(None, operators):
-            for kind in (own for own in PRECONDITIONERS if settings.preconditioner in ("auto", own.name)):
+            for kind in preconditioners:
                 try:
                     plans.append(self._plan(request, operator, kind))
                 except TooSmallError as refusal:

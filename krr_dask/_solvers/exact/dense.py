@@ -36,10 +36,16 @@ class DenseMethod(Method):
 
     def plans(self, request: Request) -> list[Plan]:
         shape, budget, threads = request.shape, request.budget, request.threads
-        n, work, block_rows = shape.rows, shape.work, int(np.clip(8e6 / shape.row_bytes, 64, 512))
-        operator = next(plan for kind in OPERATORS if (plan := kind.plan(request, block_rows)))
-        matrices = 1 + work.repeated + 3 * (work.penalties > CHOLESKY_PENALTIES or work.leave_one_out)
-        panels, rows = 5 * 8 * min(n, 2048) * min(n, 1024), shape.data_bytes * (2 if budget.workers else 1)
+        n = shape.rows
+        work = shape.work
+        block_rows = int(np.clip(8e6 / shape.row_bytes, 64, 512))
+        operators = (kind.plan(request, block_rows) for kind in OPERATORS)
+        operator = next(filter(None, operators))
+        matrices = 2 if work.repeated else 1
+        if work.penalties > CHOLESKY_PENALTIES or work.leave_one_out:  # an eigendecomposition
+            matrices += 3
+        panels = 5 * 8 * min(n, 2048) * min(n, 1024)
+        rows = shape.data_bytes * (2 if budget.workers else 1)
         driver = (
             8 * n * (matrices * n + 8 * shape.columns + 4 * shape.terms * (1 + work.penalties))
             + panels
@@ -64,8 +70,9 @@ class DenseMethod(Method):
         shape, work = request.shape, request.shape.work
 
         def solve(share: float, penalties: int) -> float:
-            n, alone = (1 if work.leave_one_out else share) * shape.rows, work.leave_one_out and share < 1
-            factorising = costs.EIGEN if alone or penalties > CHOLESKY_PENALTIES else penalties / 3
+            n = (1 if work.leave_one_out else share) * shape.rows
+            leaves_one_out = work.leave_one_out and share < 1
+            factorising = costs.EIGEN if leaves_one_out or penalties > CHOLESKY_PENALTIES else penalties / 3
             flops = n**2 * (n * factorising + 8 * shape.targets * penalties)
             return flops / costs.FLOPS / request.budget.threads + n**2 * costs.MOVED_ENTRY * (4 + min(penalties, 8))
 
@@ -82,17 +89,19 @@ class DensePlan(ExactPlan):
 
 
 def _least_squares(matrix: Array, dual: Dual, tol: float, threads: int) -> DualAnswer:
-    """The shortest solution of a singular or indefinite system. Destroys the matrix.
+    """Return the shortest solution of a singular or indefinite system. Destroys the matrix.
 
     It has converged if no u does better. That is known only where the null space stands clear of the rest, as with
     duplicate rows; otherwise rounding has cut off directions that the exact solution needs.
     """
-    free, typical = dual.free, np.median(np.abs(matrix.diagonal()))
-    u, pulled = free.basis @ dual.total, matrix @ free.basis
+    free = dual.free
+    typical = np.median(np.abs(matrix.diagonal()))
+    u = free.basis @ dual.total
+    pulled = matrix @ free.basis
     side = pulled - free.basis @ (free.basis.T @ pulled) / 2
-    for own, unit in zip(side.T, free.basis.T, strict=True):  # on the directions that keep to the constraint
-        matrix -= np.outer(own, unit)
-        matrix -= np.outer(unit, own)
+    for column, unit in zip(side.T, free.basis.T, strict=True):  # on the directions that keep to the constraint
+        matrix -= np.outer(column, unit)
+        matrix -= np.outer(unit, column)
     right = dual.right - pulled @ dual.total - dual.shifts * u
     values, vectors = eigen(matrix, threads)
     # What was taken out leaves its rounding behind.
@@ -115,11 +124,13 @@ class DenseSolver(ExactSolver):
         self._repeated = plan.request.shape.work.repeated
 
     def _whole(self) -> Array:
+        """Return the kernel matrix of all the rows, which is computed once."""
         if self._matrix is None:
             self._matrix = self.operator.matrix()
         return self._matrix
 
     def _weighted(self, context: Context, active: Array, scale: Array) -> Array:
+        """Return ``s K s`` on the active rows, as a matrix that the caller may overwrite."""
         with context.progress.stage("kernel matrix"):
             if self._repeated:
                 matrix = self._whole().copy() if active.all() else self._whole()[np.ix_(active, active)]
@@ -134,20 +145,26 @@ class DenseSolver(ExactSolver):
         return self._with_trend(self._whole().__matmul__, coefficients)
 
     def _border(self, context: Context, dual: Dual, first: int) -> Array:
-        """The weighted matrix from this row on."""
-        kernel, rows = self.operator.kernel, self.operator.rows.restricted(dual.active)
+        """Return the rows of ``s K s`` from the row ``first`` on."""
+        kernel = self.operator.kernel
+        rows = self.operator.rows.restricted(dual.active)
         with context.progress.stage("kernel matrix"):
             new = rows.take(np.arange(first, rows.count))
-            parts = context.runner.local.map(lambda own: kernel.tile(new, rows.block(own)).matrix(), zip(rows.occupied))
+            parts = context.runner.local.map(
+                lambda number: kernel.tile(new, rows.block(number)).matrix(), zip(rows.occupied)
+            )
         return np.hstack(parts) * dual.scale * dual.scale[first:, None]
 
     def _factorised(self, context: Context, dual: Dual, shift: float) -> Bordered | Array:
-        """The system's factor, or if it has none, the matrix."""
-        earlier, self.cached_factor, threads = self.cached_factor, None, context.budget.threads
+        """Return the system's Cholesky factor, extending a cached one if possible; or ``s K s``, if there is none."""
+        earlier = self.cached_factor
+        self.cached_factor = None
+        threads = context.budget.threads
         if isinstance(earlier, Bordered) and earlier.shift == shift and len(earlier) < len(dual.scale):
             border = self._border(context, dual, len(earlier))
             with context.progress.stage("factorisation"):
-                if factor := earlier.extended(border, threads):
+                factor = earlier.extended(border, threads)
+                if factor:
                     return factor
         del earlier
         matrix = self._weighted(context, dual.active, dual.scale)
@@ -155,22 +172,31 @@ class DenseSolver(ExactSolver):
             return Bordered(shift).extended(matrix, threads) or matrix
 
     def _solve(self, context: Context, dual: Dual, problem: RidgeProblem) -> DualAnswer:
-        right, shifts, count, threads = dual.right, dual.shifts, len(dual.shifts), context.budget.threads
+        right = dual.right
+        shifts = dual.shifts
+        count = len(dual.shifts)
+        threads = context.budget.threads
         distinct, position = np.unique(shifts, return_inverse=True)
-        basis, rank, alone = dual.free.basis, dual.free.rank, len(distinct) == 1 and len(dual.scale) > 0
+        basis = dual.free.basis
+        rank = dual.free.rank
+        one_shift = len(distinct) == 1 and len(dual.scale) > 0
         matrix = (
-            self._factorised(context, dual, distinct[0]) if alone else self._weighted(context, dual.active, dual.scale)
+            self._factorised(context, dual, distinct[0])
+            if one_shift
+            else self._weighted(context, dual.active, dual.scale)
         )
         if rank:  # extra columns for each penalty eliminate the unpenalised terms
             right = np.hstack([right, np.tile(basis, len(distinct))])
             shifts = np.concatenate([shifts, np.repeat(distinct, rank)])
         with context.progress.stage("factorisation"):
             solve = solve_by_eigen if len(distinct) > CHOLESKY_PENALTIES and self._repeated else solve_shifted
+            solved: Array | None
             if isinstance(matrix, Bordered):
                 solved = matrix.solve(right)
-            elif not alone and (found := solve(matrix, right, shifts, threads)) is not None:
-                solved = found
-            else:
+            else:  # for a single shift, Cholesky has failed already
+                solved = None if one_shift else solve(matrix, right, shifts, threads)
+            if solved is None:
+                assert not isinstance(matrix, Bordered)
                 if 4 * matrix.nbytes > context.budget.driver:
                     raise BudgetError(
                         "The kernel matrix plus the penalty is singular or indefinite, and a least-squares solution "
@@ -179,25 +205,30 @@ class DenseSolver(ExactSolver):
                     )
                 return _least_squares(matrix, dual, problem.tol, threads)
         u = solved[:, :count]
-        for number, extra in enumerate(np.split(solved[:, count:], len(distinct), axis=1) if rank else ()):
-            own = position == number
-            u[:, own] -= extra @ (np.linalg.pinv(basis.T @ extra) @ (basis.T @ u[:, own] - dual.total[:, own]))
+        extras = np.split(solved[:, count:], len(distinct), axis=1) if rank else []
+        for number, extra in enumerate(extras):
+            columns = position == number
+            u[:, columns] -= extra @ (
+                np.linalg.pinv(basis.T @ extra) @ (basis.T @ u[:, columns] - dual.total[:, columns])
+            )
         remainder = dual.right - (matrix.times(u) if isinstance(matrix, Bordered) else matrix @ u + dual.shifts * u)
         self.cached_factor = matrix if self.grows and isinstance(matrix, Bordered) else None
         return DualAnswer(u, remainder, dual.norms(remainder) <= problem.tol * dual.reference)
 
     def leave_one_out(self, context: Context, alphas: Array) -> Array:
-        """From one decomposition.
+        """Return the leave-one-out errors at every penalty, from one eigendecomposition.
 
         With G the inverse of the system, bordered for the unpenalised terms, row i's error is ``u_i / (s_i G_ii)``.
         A singular system scores NaN.
         """
         labels = self.rows.block(0)
         active = labels.w > 0
-        scale, y = np.sqrt(labels.w[active]), labels.y[active]
+        scale = np.sqrt(labels.w[active])
+        y = labels.y[active]
         if self._intercept:
             y = y - y.mean(axis=0)
-        matrix, basis = self._weighted(context, active, scale), self._free(active, scale).basis
+        matrix = self._weighted(context, active, scale)
+        basis = self._free(active, scale).basis
         with context.progress.stage("factorisation"):
             values, vectors = eigen(matrix, context.budget.threads)
             projected = vectors.T @ np.hstack([scale[:, None] * y, basis])
@@ -208,9 +239,11 @@ class DenseSolver(ExactSolver):
             for row, alpha in enumerate(alphas):
                 inverse = inverse_eigenvalues(values, alpha)
                 if inverse.all():
-                    solved, diagonal = vectors @ (inverse[:, None] * projected), squares @ inverse
+                    solved = vectors @ (inverse[:, None] * projected)
+                    diagonal = squares @ inverse
                     u, extra = np.split(solved, [y.shape[1]], axis=1)
                     mixed = extra @ np.linalg.pinv(basis.T @ extra)
-                    u, diagonal = u - mixed @ (basis.T @ u), diagonal - np.einsum("ij,ij->i", mixed, extra)
+                    u = u - mixed @ (basis.T @ u)
+                    diagonal = diagonal - np.einsum("ij,ij->i", mixed, extra)
                     errors[row] = ((u[scored] / diagonal[scored, None]) ** 2).sum(axis=0) / (scale[scored] ** 2).sum()
         return errors

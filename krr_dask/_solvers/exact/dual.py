@@ -32,7 +32,7 @@ EXACT_SETTINGS = ("tiles", "tile_dir", "block_size")
 
 
 def task_bytes(shape: Shape, operator: OperatorPlan, resident: bool) -> float:
-    """Two blocks, each selected and centred, and read if they are spilled; their vectors; and pieces of the tile."""
+    """Return a task's memory: two blocks, each read, selected and centred; their vectors; and pieces of the tile."""
     rows = operator.block_rows
     blocks = rows * ((4 if resident else 5) * shape.row_bytes + 8 * 6 * shape.columns)
     return max(shape.reading_bytes, blocks + 3 * 8 * min(rows**2, 1 << 20)) + operator.task_bytes
@@ -66,8 +66,9 @@ class ExactPlan(Plan):
 
 @dataclass(frozen=True)
 class Dual:
-    """``(s K s + shifts) u + s H b = right``, with ``free.basis' u = total``."""
+    """The system ``(s K s + shifts) u + s H b = right``, with the constraint ``free.basis' u = total``."""
 
+    #: Which rows have weight, and s at those rows.
     active: Array
     scale: Array
     right: Array
@@ -80,10 +81,11 @@ class Dual:
     reference: Array
 
     def norms(self, remainder: Array) -> Array:
+        """Return the norm of each column's residual: what the unpenalised terms leave of its remainder."""
         return np.linalg.norm(self.free.without(remainder), axis=0)
 
     def feasible(self, u: Array) -> Array:
-        """The nearest vectors that meet the constraint."""
+        """Return the nearest vectors that meet the constraint."""
         return u + self.free.basis @ (self.total - self.free.basis.T @ u)
 
 
@@ -98,7 +100,7 @@ class DualAnswer:
     rank: int = 0
     least_squares: bool = False
     #: What the remainder's norm may be off by, where its sums were not direct.
-    doubt: Array | float = 0.0
+    error_bound: Array | float = 0.0
 
 
 def _columns_task(kernel: BoundKernel, block: Any, Z: Matrix, values: Array) -> Array:
@@ -106,33 +108,43 @@ def _columns_task(kernel: BoundKernel, block: Any, Z: Matrix, values: Array) -> 
 
 
 class ExactSolver(Solver):
-    """A column of its coefficients has one for each row, and then those of the trend."""
+    """A solver of the dual problem. A column of its coefficients has one for each row, and then those of the trend."""
 
     def __init__(self, context: Context, training: Training, plan: ExactPlan) -> None:
-        rows, spill = training.rows, None if plan.resident else context.scratch / "rows"
+        rows = training.rows
+        spill = None if plan.resident else context.scratch / "rows"
         if spill is not None:
             context.runner.require(context.scratch)
         with context.progress.stage("reading"):
             store, labels = collect(context, rows, plan.operator.block_rows, spill)
         self.operator = plan.operator.kind.open(context, training.settings, training.kernel, store)
-        self._intercept, self._resident = training.settings.fit_intercept, plan.resident
+        self._intercept = training.settings.fit_intercept
+        self._resident = plan.resident
         self.rows = Rows([labels], np.array([0, rows.count]), 0, rows.targets, in_memory=True, labels_only=True)
-        self.size, self._source = rows.count, rows
+        self.size = rows.count
+        self._source = rows
         self._terms = store.mapped(training.trend.terms) if training.trend else np.empty((rows.count, 0))
 
     def _free(self, active: Array, scale: Array) -> Span:
-        return Span.of(scale[:, None] * np.hstack([np.ones((len(scale), int(self._intercept))), self._terms[active]]))
+        """Return the span of s H on the active rows."""
+        constant = np.ones((len(scale), 1 if self._intercept else 0))
+        return Span.of(scale[:, None] * np.hstack([constant, self._terms[active]]))
 
     def _with_trend(self, product: Callable[[Array], Array], coefficients: Array) -> Array:
+        """Return the model's values at the rows, less its intercept. ``product`` multiplies by K."""
         return product(coefficients[: self.size]) + self._terms @ coefficients[self.size :]
 
     @abstractmethod
     def _solve(self, context: Context, dual: Dual, problem: RidgeProblem) -> DualAnswer: ...
 
     def solve(self, context: Context, problem: RidgeProblem) -> Solution:
-        labels, alphas = problem.rows.block(0), problem.alphas
-        shifts, active, weight = alphas.ravel(), labels.w > 0, labels.w.sum()
-        scale, y = np.sqrt(labels.w[active]), per_column(labels.y[active], alphas)
+        labels = problem.rows.block(0)
+        alphas = problem.alphas
+        shifts = alphas.ravel()
+        active = labels.w > 0
+        weight = labels.w.sum()
+        scale = np.sqrt(labels.w[active])
+        y = per_column(labels.y[active], alphas)
         fixed = np.zeros((self.size, len(shifts)))
         if labels.linear is not None and labels.linear.any():
             fixed = per_column(labels.linear, alphas) / shifts
@@ -146,13 +158,15 @@ class ExactSolver(Solver):
         # The least-squares trend goes first, so that the tolerance is a share of what is left for the kernel to fit.
         first_guess = np.zeros((len(free.mixer), len(shifts)))
         if self._terms.size:
-            first_guess, right = free.coefficients(right), free.without(right)
-        total = -free.mixer[: self._intercept].T @ fixed.sum(axis=0, keepdims=True)[: self._intercept]
+            first_guess = free.coefficients(right)
+            right = free.without(right)
+        constant = slice(1 if self._intercept else 0)
+        total = -free.mixer[constant].T @ fixed.sum(axis=0, keepdims=True)[constant]
         dual = Dual(active, scale, right, shifts, free, total, start, np.linalg.norm(right, axis=0))
 
         answer = self._solve(context, dual, problem)
         fixed[active] += scale[:, None] * answer.u
-        norms = dual.norms(answer.remainder) + answer.doubt
+        norms = dual.norms(answer.remainder) + answer.error_bound
         unpenalised = first_guess + free.coefficients(answer.remainder)
         residual = relative(norms, dual.reference)
         return Solution(
@@ -172,7 +186,7 @@ class ExactSolver(Solver):
         return self._with_trend(self.operator.product, coefficients)
 
     def columns_product(self, index: Array, values: Array) -> Array:
-        """``K[:, index] @ values`` for sorted positions."""
+        """Return ``K[:, index] @ values``, for sorted positions."""
         kernel, rows = self.operator.kernel, self.operator.rows
         out = np.zeros((rows.count, values.shape[1]))
         for part in spans(len(index), int(rows.offsets[1])):
@@ -192,18 +206,22 @@ class ExactSolver(Solver):
         return linear
 
     def export(self, context: Context, coefficients: Array, with_posterior: bool) -> Exported:
-        kernel, store, labels = self.operator.kernel, self.operator.rows, self.rows.block(0)
-        arrays = {"weights": labels.w} | ({"targets": np.require(labels.y, requirements="O")} if with_posterior else {})
+        kernel = self.operator.kernel
+        store = self.operator.rows
+        labels = self.rows.block(0)
+        arrays = {"weights": labels.w}
+        if with_posterior:
+            arrays["targets"] = np.require(labels.y, requirements="O")
         if self._terms.size:
             active = arrays["weights"] > 0
-            _warn_of_dependent_terms(
-                self._terms.shape[1] + 1 - self._free(active, np.sqrt(arrays["weights"][active])).rank
-            )
+            independent = self._free(active, np.sqrt(arrays["weights"][active])).rank
+            _warn_of_dependent_terms(self._terms.shape[1] + 1 - independent)
             coefficients, arrays["trend"] = np.split(coefficients, [self.size])
         if kernel.traits.precomputed:
             return Exported(MapBasis(), coefficients, arrays)
         if kernel.traits.linear:
-            features, blocks = MapBasis(kernel).features, enumerate(store.slices)
+            features = MapBasis(kernel).features
+            blocks = enumerate(store.slices)
             arrays["linear"] = np.sum([features(store.block(i)).T @ coefficients[rows] for i, rows in blocks], axis=0)
         # Spilled blocks go with the scratch folder, so a model too large to hold points at the caller's data.
         centers = self._source

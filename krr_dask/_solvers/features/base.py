@@ -27,7 +27,7 @@ ZERO_KERNEL = "The kernel is zero at every centre, so there is nothing to fit wi
 
 @dataclass(frozen=True)
 class Whitening:
-    """From the basis functions to features whose inner product is the kernel: a triangle, or one number."""
+    """The map from basis functions to features whose inner product is the kernel: a triangle, or one number."""
 
     amplitude: float = 1.0
     lower: Array | None = None
@@ -40,13 +40,15 @@ class Whitening:
         return 1.0 if self.lower is None else float(self.lower.diagonal().max(initial=1))
 
     def coefficients(self, whitened: Array) -> Array:
+        """Return the basis functions' coefficients, given the whitened features'."""
         return self.amplitude * whitened if self.lower is None else (whitened.T @ self.lower).T
 
     def products(self, raw: Array) -> Array:
+        """Return the whitened features' products with some vectors, given the basis functions'."""
         return self.amplitude * raw if self.lower is None else self.lower @ raw
 
     def rows(self, raw: Array) -> Array:
-        """In place."""
+        """Whiten rows of the basis functions' values, in place."""
         if self.lower is not None:
             return times_lower_transposed(raw, self.lower)
         if self.amplitude != 1:
@@ -56,6 +58,8 @@ class Whitening:
 
 @dataclass(frozen=True)
 class WhitenedFeatures:
+    """The ``size`` features that ridge is solved on: a basis, and its whitening."""
+
     basis: Basis
     whitening: Whitening
     size: int
@@ -85,8 +89,9 @@ class Passes:
 
 
 def _with_values(block: Block, basis: Basis, coefficients: Array, intercept: Array) -> Block:
-    """Rows without weight are left at the intercept, since nothing reads their values."""
-    f, needed = np.tile(intercept, (len(block), 1)), np.flatnonzero(block.w > 0)
+    """Return the block with ``f`` filled in. Rows without weight get the intercept, as nothing reads them."""
+    f = np.tile(intercept, (len(block), 1))
+    needed = np.flatnonzero(block.w > 0)
     for piece in spans(len(needed), max(64, _PIECE_VALUES // len(intercept))):
         rows = piece if len(needed) == len(block) else needed[piece]
         f[rows] += basis.product(block.X[rows], coefficients)
@@ -94,10 +99,12 @@ def _with_values(block: Block, basis: Basis, coefficients: Array, intercept: Arr
 
 
 def _unexplained(block: Block) -> Block:
+    """Return the block with the errors of ``f`` as its targets."""
     return block.replace(y=block.y - block.f)
 
 
 def _represented(block: Block, basis: Basis, size: int) -> State:
+    """Return the block's part of ``Phi' linear``, before whitening."""
     assert block.linear is not None
     if len(block) == 0:
         return {"sum": np.zeros((size, block.linear.shape[1]))}
@@ -105,17 +112,23 @@ def _represented(block: Block, basis: Basis, size: int) -> State:
 
 
 class FeatureSolver(Solver):
+    """A solver of ridge on a fixed set of features, which streams over the rows."""
+
     #: ``Phi' W Phi`` from the last solve, for the posterior.
     _gram: Array | None = None
-    #: And ``sum(w)`` followed by ``Phi' w``.
+    #: ``sum(w)`` followed by ``Phi' w``, from the same solve.
     _totals: Array
 
     def __init__(self, context: Context, training: Training, features: WhitenedFeatures, passes: Passes) -> None:
         with context.progress.stage("reading"):
             self.rows = persist(context, training.rows) if passes.resident else training.rows
-        self.features, self.size, self.passes, self.keeps_scores = features, features.size, passes, passes.resident
+        self.features = features
+        self.size = features.size
+        self.passes = passes
+        self.keeps_scores = passes.resident
         self.intercept, self.offset = training.settings.fit_intercept, training.offset
-        self._row_seconds, self._threads = features.size * features.entry_seconds, context.budget.threads
+        self._row_seconds = features.size * features.entry_seconds
+        self._threads = context.budget.threads
 
     @abstractmethod
     def _solve_rows(self, context: Context, problem: RidgeProblem, pull: Array) -> Solution:
@@ -133,7 +146,7 @@ class FeatureSolver(Solver):
         )
 
     def solve_last(self, context: Context, name: str, problem: RidgeProblem) -> Solution:
-        """Not from a checkpoint of the answer, since the model also needs what is gathered on the way."""
+        """Solve without a checkpoint of the answer, since the model also needs what is gathered on the way."""
         return self.solve(context.within(name), problem)
 
     def image(self, coefficients: Array) -> Array:
@@ -151,7 +164,8 @@ class FeatureSolver(Solver):
         return self.features.whitening.products(total["sum"])
 
     def export(self, context: Context, coefficients: Array, with_posterior: bool) -> Exported:
-        features, arrays = self.features, {}
+        features = self.features
+        arrays = {}
         coefficients = features.whitening.coefficients(coefficients)
         if with_posterior and self._gram is not None and self.size <= MOST_COMPONENTS:
             arrays = {"gram": self._gram, "amplitude": np.array([features.whitening.amplitude])}

@@ -30,11 +30,13 @@ _FLOAT32_TRACE = 3e7
 
 
 def _cells(block: Block, basis: KernelBasis, variances: Array, precision: Precision) -> State:
-    """Each row is replaced by its projection on the one centre that explains most of it."""
-    block, weights = block.relevant(), np.zeros(len(variances))
+    """Return the weight in each centre's cell, with each row projected on the one centre that explains most of it."""
+    block = block.relevant()
+    weights = np.zeros(len(variances))
     inverse = np.divide(1, np.sqrt(variances), out=np.zeros(len(variances)), where=variances > 0)
     stationary = basis.kernel.traits.spectrum is not None
-    for rows, piece in basis.tile(block.X, precision).pieces() if len(block) else ():
+    pieces = basis.tile(block.X, precision).pieces() if len(block) else ()
+    for rows, piece in pieces:
         nearest = (piece if stationary else np.abs(piece) * inverse).argmax(axis=1)
         lengths = piece[np.arange(len(piece)), nearest] * inverse[nearest] ** 2
         weights += np.bincount(nearest, block.w[rows] * lengths**2, len(weights))
@@ -68,17 +70,23 @@ class _CellGram:
 
 
 def _shared(shifts: Array) -> Array:
-    """For each shift, the geometric middle of its group."""
-    out, left = np.empty(len(shifts)), np.ones(len(shifts), bool)
+    """Group the shifts that can share a factor, and return for each the geometric middle of its group."""
+    out = np.empty(len(shifts))
+    left = np.ones(len(shifts), bool)
     ratio = max(_SHARED_RATIO, 1.01 * (shifts.max() / shifts.min()) ** (1 / MOST_FACTORS))
     while left.any():
         group = left & (shifts <= ratio * shifts[left].min())
-        out[group], left = np.sqrt(shifts[group].min()) * np.sqrt(shifts[group].max()), left & ~group
+        out[group] = np.sqrt(shifts[group].min()) * np.sqrt(shifts[group].max())
+        left = left & ~group
     return out
 
 
 class CellSolver(ColdSolver):
-    """For the squared loss only: Newton's method takes the squared norm of the coefficients for the penalty."""
+    """The tiled route's solver.
+
+    It fits only the squared loss: Newton's method takes the coefficients' squared norm for the penalty, and here that
+    norm also counts the whitening's shift.
+    """
 
     @property
     def _whitening(self) -> TiledWhitening:
@@ -86,8 +94,9 @@ class CellSolver(ColdSolver):
         return self.features.whitening
 
     def _shifts(self, system: NormalEquations, rows: int) -> Array:
-        """The penalties, raised for what the cells miss: functions that are small at the centres but not between."""
-        pivots, off_centre = self._whitening.pivots, max(0.0, 1 - self.size / max(rows, 1))
+        """Return the penalties, raised for what the cells miss: functions that are small only at the centres."""
+        pivots = self._whitening.pivots
+        off_centre = max(0.0, 1 - self.size / max(rows, 1))
         missed = system.weight * pivots[-max(self.size // 10, 1) :].mean() / self.size
         shifts = system.shifts + off_centre * (0.7 * system.shifts + 0.5 * missed)
         return _shared(np.maximum(shifts, system.weight * self._whitening.shift / self.size))
@@ -95,14 +104,17 @@ class CellSolver(ColdSolver):
     def _factor(
         self, context: Context, name: str, weights: Array, shift: float, room: float
     ) -> tuple[TiledTriangle, float]:
-        """The factor of the matrix over its shift, which rises if rounding leaves none; and that shift."""
-        whitening, store, mean = self._whitening, self._whitening.store, np.zeros(self.size)
+        """Return the Cholesky factor of the matrix over its shift, and that shift, raised if rounding left none."""
+        whitening = self._whitening
+        store = self._whitening.store
+        mean = np.zeros(self.size)
         if self.intercept and weights.any():
             mean = whitening.factor.transposed_product(store.nearby, weights[:, None] / np.sqrt(weights.sum()))[:, 0]
         coarse = weights @ whitening.variances < _FLOAT32_TRACE * shift and 1e-20 < whitening.variances.max() < 1e20
         for attempt in range(0 if coarse else 1, _ATTEMPTS):
             precision: Precision = np.float64 if attempt else np.float32
-            factor, raised = store.triangle(f"{name}-{attempt}", precision, room), shift * 100.0 ** max(attempt - 1, 0)
+            factor = store.triangle(f"{name}-{attempt}", precision, room)
+            raised = shift * 100.0 ** max(attempt - 1, 0)
             roots = np.sqrt(weights / raised)
             source = _CellGram(store.for_tasks(whitening.factor), roots, mean / np.sqrt(raised), precision)
             try:
@@ -119,19 +131,23 @@ class CellSolver(ColdSolver):
         arguments = features.basis, whitening.variances, np.float32 if features.fast_in_float32 else np.float64
         seconds = self._row_seconds + costs.MOVED_ENTRY * self.size
         cells = sum_blocks(context, problem.rows, _cells, *arguments, row_seconds=seconds, checkpoint="cells")
-        shifts, own = self._shifts(system, cells["rows"]), whitening.factor.folder.name
+        shifts = self._shifts(system, cells["rows"])
+        kernel_name = whitening.factor.folder.name
         content = hashlib.sha256(cells["weights"].data).hexdigest()
-        names = {shift: f"{own}-cells-{digest(content, shift)}" for shift in np.unique(shifts).tolist()}
-        whitening.store.remove_unless(lambda name: name == own or name.startswith(tuple(names.values())))
-        factors, room = {}, whitening.room
+        names = {shift: f"{kernel_name}-cells-{digest(content, shift)}" for shift in np.unique(shifts).tolist()}
+        whitening.store.remove_unless(lambda name: name == kernel_name or name.startswith(tuple(names.values())))
+        factors = {}
+        room = whitening.room
         for shift, name in names.items():
             factors[shift] = self._factor(context, name, cells["weights"], shift, room)
             room -= factors[shift][0].held_bytes
 
         def inverse(residuals: Array, columns: Array) -> Array:
-            out, stream = np.empty(residuals.shape), whitening.store.nearby
+            out = np.empty(residuals.shape)
+            stream = whitening.store.nearby
             for shift in np.unique(shifts[columns]):
-                (factor, raised), chosen = factors[shift], shifts[columns] == shift
+                factor, raised = factors[shift]
+                chosen = shifts[columns] == shift
                 half = factor.solve(stream, residuals[:, chosen])
                 out[:, chosen] = factor.solve(stream, half, transposed=True) / raised
             return out

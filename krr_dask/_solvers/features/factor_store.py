@@ -14,6 +14,7 @@ from krr_dask._types import Precision, Stream
 
 @dataclass(frozen=True)
 class Tiling:
+    #: The rows of a tile.
     side: int
     #: The bytes of tiles that the driver may hold.
     room: float
@@ -41,12 +42,14 @@ class FactorStore:
 
     @property
     def nearby(self) -> Stream:
+        """The stream of tasks on the driver's threads."""
         return self.runner.local.stream
 
     def triangle(self, name: str, precision: Precision, room: float) -> TiledTriangle:
         return TiledTriangle(self.order, self.side, precision, self.folder / name, room, self.filed)
 
     def for_tasks(self, factor: TiledTriangle) -> TiledTriangle:
+        """Return the factor in the form that the runner's tasks can read."""
         return factor.for_workers() if self.runner.remote else factor
 
     def remove_unless(self, wanted: Callable[[str], bool]) -> None:

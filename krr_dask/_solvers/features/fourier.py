@@ -1,4 +1,4 @@
-"""Random Fourier features of a stationary kernel."""
+"""Random Fourier features (Rahimi and Recht) of a stationary kernel."""
 
 import numpy as np
 
@@ -22,15 +22,19 @@ class RandomFeatures(Approximation):
         return Drawing(components=count, basis_bytes=basis, peak_bytes=3 * basis)
 
     def features(self, context: Context, training: Training, count: int) -> WhitenedFeatures:
-        """Cosine and sine of each frequency, so that k(x, x) is exact."""
+        """Return the cosine and the sine of each random frequency, so that k(x, x) is exact."""
         traits, rows = training.kernel.traits, training.rows
         assert traits.spectrum is not None
-        random, pairs, origin = np.random.default_rng(training.seed), (count + 1) // 2, np.zeros(rows.features)
-        frequencies, phases = traits.spectrum(pairs, random) / (2 * np.pi), random.random(pairs)
+        random = np.random.default_rng(training.seed)
+        pairs = (count + 1) // 2
+        origin = np.zeros(rows.features)
+        frequencies = traits.spectrum(pairs, random) / (2 * np.pi)
+        phases = random.random(pairs)
         if rows.sparse_width is None:
             # Angles are taken from among the data, so that features far from zero keep their digits. The phases are
             # those at the first row, which is what checkpoints assume.
-            origin = middle(X := rows.block(0).X)
+            X = rows.block(0).X
+            origin = middle(X)
             phases = (phases + frequencies @ (origin - X[0]) % 1) % 1
         phases = np.repeat(phases, 2) + np.tile([0, 0.25], pairs)
         basis = FourierBasis(origin, np.repeat(frequencies, 2, axis=0)[:count], phases[:count])

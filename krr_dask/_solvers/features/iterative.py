@@ -26,13 +26,15 @@ _LONG_PASS_SECONDS = 8.0
 
 
 def _labels(block: Block, offset: Array) -> Array:
-    """``w``, ``w y`` and any linear term, whose products with the features make the right-hand sides."""
-    return np.column_stack(
-        [block.w, block.w[:, None] * (block.y - offset), *([] if block.linear is None else [block.linear])]
-    )
+    """Return ``w``, ``w y`` and any linear term, whose products with the features make the right-hand sides."""
+    columns = [block.w, block.w[:, None] * (block.y - offset)]
+    if block.linear is not None:
+        columns.append(block.linear)
+    return np.column_stack(columns)
 
 
 def _first_pass(block: Block, basis: Basis, size: int, offset: Array) -> State:
+    """Return the block's sums for the right-hand sides and for the features' means."""
     block = block.relevant()
     labels = _labels(block, offset)
     products = (
@@ -52,7 +54,7 @@ def _normal(
     offset: Array,
     precision: Precision,
 ) -> State:
-    """``[Phi, 1]' w (Phi c + b - (y - offset)[:, targets])``; without ``targets``, y is left out."""
+    """Return ``[Phi, 1]' w (Phi c + b - (y - offset)[:, targets])``; without ``targets``, y is left out."""
     block = block.take(block.w > 0) if not block.w.all() else block
     if len(block) == 0:
         return {"sum": np.zeros(coefficients.shape), "total": np.zeros(len(intercept))}
@@ -74,13 +76,19 @@ class NormalEquations:
     def __init__(
         self, context: Context, solver: "IterativeSolver", problem: RidgeProblem, sums: State, pull: Array
     ) -> None:
-        self._context, self._solver, self._rows = context, solver, problem.rows
-        self.shifts, count, self.weight = problem.alphas.ravel(), problem.rows.targets, sums["totals"][0]
+        self._context = context
+        self._solver = solver
+        self._rows = problem.rows
+        self.shifts = problem.alphas.ravel()
+        count = problem.rows.targets
+        self.weight = sums["totals"][0]
         products = solver.features.whitening.products(sums["products"])
         totals = sums["totals"][1:].reshape(-1, count).sum(axis=0)
         fraction = 1 / self.weight if solver.intercept else 0.0
-        pull = pull + products[:, 1 + count :] if products.shape[1] > 1 + count else pull
-        self.mean, self._pull = products[:, 0] * fraction, per_column(pull, problem.alphas)
+        if products.shape[1] > 1 + count:  # the rows have a linear term
+            pull = pull + products[:, 1 + count :]
+        self.mean = products[:, 0] * fraction
+        self._pull = per_column(pull, problem.alphas)
         self.raw_mean = sums["products"][:, 0] / self.weight if solver.intercept else np.zeros(solver.size)
         self.centre = per_column(totals * fraction, problem.alphas)
         self.right = per_column(products[:, 1 : 1 + count] + pull - np.outer(self.mean, totals), problem.alphas)
@@ -88,18 +96,22 @@ class NormalEquations:
         #: What the rows' weighted errors add up to at the best intercept: the sum of any linear term.
         self._error_totals = per_column(totals - sums["totals"][1 : 1 + count], problem.alphas)
         #: Each column's solution at its last true residual, and the mean error of the rows there.
-        self._checked, self._mean_errors = np.full(self.right.shape, np.nan), np.zeros(len(self.shifts))
+        self._checked = np.full(self.right.shape, np.nan)
+        self._mean_errors = np.zeros(len(self.shifts))
 
     def _checkpoint(self, row_seconds: float, *inputs: Array | bool) -> str | None:
-        """A long pass resumes midway, if a rerun asks for the very same one."""
+        """Return the name under which a long pass with these inputs resumes midway, or None for a short pass."""
         context = self._context
         if self._rows.count * row_seconds < _LONG_PASS_SECONDS * context.runner.threads:
             return None
-        name = "pass-" + hashlib.sha256(b"".join(np.asarray(own).tobytes() for own in inputs)).hexdigest()[:16]
-        context.journal.forget(lambda own: own.startswith(f"{context.scope}pass-") and own != context.scope + name)
+        name = "pass-" + hashlib.sha256(b"".join(np.asarray(value).tobytes() for value in inputs)).hexdigest()[:16]
+        context.journal.forget(
+            lambda saved: saved.startswith(f"{context.scope}pass-") and saved != context.scope + name
+        )
         return name
 
     def _pass(self, vectors: Array, columns: Array, intercept: Array, targets: Array | None, fast: bool) -> Array:
+        """Return ``Phi' W (Phi vectors + intercept - y)`` for centred features; without ``targets``, y is zero."""
         features = self._solver.features
         coefficients = features.whitening.coefficients(vectors)
         arguments = (
@@ -116,9 +128,11 @@ class NormalEquations:
         total = sums["total"]
         if targets is not None:
             total = total - self._error_totals[columns]
-            self._checked[:, columns], self._mean_errors[columns] = vectors, total / self.weight
+            self._checked[:, columns] = vectors
+            self._mean_errors[columns] = total / self.weight
         raw = sums["sum"] - np.outer(self.raw_mean, total)
-        if shift := features.whitening.shift * (1 - _STEERING_SHARE if targets is None else 1):
+        shift = features.whitening.shift * (1 - _STEERING_SHARE if targets is None else 1)
+        if shift:
             raw -= shift * self.shifts[columns] * coefficients
         return features.whitening.products(raw)
 
@@ -126,7 +140,7 @@ class NormalEquations:
         return self._pass(vectors, columns, np.zeros(len(columns)), None, fast) + self.shifts[columns] * vectors
 
     def residual(self, solution: Array, columns: Array) -> Array:
-        """Targets are subtracted row by row, before the whitening can magnify what would cancel."""
+        """Return the true residual. Targets are subtracted row by row, before whitening magnifies what cancels."""
         errors = self._pass(solution, columns, self.centre[columns], columns % self._rows.targets, False)
         return self._pull[:, columns] - errors - self.shifts[columns] * solution
 
@@ -134,18 +148,21 @@ class NormalEquations:
         return self.inverse(residuals, columns)
 
     def mean_errors(self, solution: Array) -> Array:
-        """What the rows' errors average with the intercept that the means give. Free after a true residual."""
-        if len(columns := np.flatnonzero((solution != self._checked).any(axis=0))):
+        """Return the rows' mean error at the intercept that the means give. It is free after a true residual."""
+        columns = np.flatnonzero((solution != self._checked).any(axis=0))
+        if len(columns):
             self.residual(solution[:, columns], columns)
         return self._mean_errors
 
 
 class IterativeSolver(FeatureSolver):
+    """A solver that runs preconditioned CG on the features' normal equations."""
+
     def _finish(self, problem: RidgeProblem, system: NormalEquations) -> None:
         """Keep what the posterior needs."""
 
     def _precision(self, weight: float, alpha: float) -> Precision:
-        """Float32 serves if its errors, magnified by the whitening and summed over the rows, stay below the penalty."""
+        """Return float32 if its errors, magnified by the whitening and summed over the rows, stay below the penalty."""
         gain = self.features.whitening.gain
         fine = (
             self.features.fast_in_float32 and (3e-7 * gain) ** 2 * weight < 0.1 * alpha and 1e-7 * weight < 30 * alpha
@@ -155,7 +172,9 @@ class IterativeSolver(FeatureSolver):
     def _iterated(
         self, context: Context, problem: RidgeProblem, system: NormalEquations, state: cg.CGState
     ) -> Solution:
-        shifts, reference = system.shifts, np.linalg.norm(system.right, axis=0)
+        """Run CG from this state to its end, and return the best iterate."""
+        shifts = system.shifts
+        reference = np.linalg.norm(system.right, axis=0)
         state = iterate(context, system, state, problem.max_steps, problem.tol)
         del system.inverse  # its room goes to the posterior
         self._finish(problem, system)
@@ -172,12 +191,13 @@ class IterativeSolver(FeatureSolver):
 
 
 class ColdSolver(IterativeSolver):
-    """Starts from zero, after one pass for the right-hand sides."""
+    """An iterative solver that starts from zero, after one pass for the right-hand sides."""
 
     @abstractmethod
     def _preconditioner(
         self, context: Context, problem: RidgeProblem, system: NormalEquations, precision: Precision
-    ) -> Inverse: ...
+    ) -> Inverse:
+        """Build an approximate inverse of the system, from kernel entries of this precision."""
 
     def _solve_rows(self, context: Context, problem: RidgeProblem, pull: Array) -> Solution:
         self._gram = None
@@ -191,7 +211,8 @@ class ColdSolver(IterativeSolver):
             precision = self._precision(system.weight, shifts.min())
             system.inverse = self._preconditioner(context, problem, system, precision)
         if (state := resumed(context, "cg", cg.CGState)) is None:
-            goal = problem.tol * (reference := np.linalg.norm(system.right, axis=0))
+            reference = np.linalg.norm(system.right, axis=0)
+            goal = problem.tol * reference
             if problem.gap is not None:  # every CG step lowers the objective, so a loose solve is safe
                 goal = np.clip(np.sqrt(problem.gap * shifts), 1e-4 * reference, 0.1 * reference)
             state = cg.start(np.zeros(system.right.shape), system.right, goal, precision is np.float32)

@@ -48,21 +48,25 @@ class _Centers(Record):
 
 
 def _pool_rows(rows: int, components: int) -> int:
-    """The sample from which randomly pivoted centres are drawn."""
+    """Return the size of the sample from which randomly pivoted centres are drawn."""
     return min(rows, max(4 * components, 10_000))
 
 
 def _pivoted(context: Context, pool: Matrix, kernel: BoundKernel, count: int, seed: int) -> Matrix:
-    """Randomly pivoted Cholesky picks rows that the earlier ones explain least, and none once all is explained."""
-    rows, random, chosen = (
-        RowStore.in_memory(context.runner.local, pool, 2048),
-        np.random.default_rng(seed),
-        list[int](),
-    )
+    """Return centres by randomly pivoted Cholesky, which favours rows that earlier ones explain least.
+
+    There are fewer than ``count`` if those explain the whole pool.
+    """
+    rows = RowStore.in_memory(context.runner.local, pool, 2048)
+    random = np.random.default_rng(seed)
+    chosen = list[int]()
     factor = LowRankFactor(kernel, rows, np.ones(rows.count), np.float64)
     # Narrow panels keep the choice adaptive when few centres are wanted.
     width = min(PANEL_COLUMNS, max(1, count // 10))
-    while factor.rank < count and (recipe := factor.propose(min(width, count - factor.rank), random)):
+    while factor.rank < count:
+        recipe = factor.propose(min(width, count - factor.rank), random)
+        if recipe is None:
+            break
         factor.extend(recipe, None, resident=True)
         chosen.extend(recipe.index)
     return pool[chosen or [0]]
@@ -85,7 +89,7 @@ class Nystrom(Approximation):
         shape, settings = request.shape, request.settings
         m = min(settings.n_components or default_components(shape.rows), shape.rows)
         m = m if isinstance(settings.centers, str) else settings.centers.shape[0]
-        pool = _pool_rows(shape.rows, m) * self.draws_by_kernel(settings)
+        pool = _pool_rows(shape.rows, m) if self.draws_by_kernel(settings) else 0
         choosing = 3 * m * shape.row_bytes + pool * (8 * (m + 1024) + 2 * shape.row_bytes)
         return Drawing(
             components=m,
@@ -101,6 +105,7 @@ class Nystrom(Approximation):
         return tiled_plan(self, request, self.drawing(request), self._drawn, fallback)
 
     def _on_one_thread(self, request: Request) -> list[Plan]:
+        """Return the plans of the routes other than the tiled one that fit the budget with a single thread."""
         with suppress(TooSmallError):
             return super().plans(replace(request, budget=replace(request.budget, threads=1)))
         return []
@@ -136,7 +141,8 @@ class Nystrom(Approximation):
         return best_first(plans)
 
     def _centers(self, context: Context, training: Training, count: int) -> Matrix:
-        rows, given = training.rows.map(_without_targets), training.settings.centers
+        rows = training.rows.map(_without_targets)
+        given = training.settings.centers
         if not isinstance(given, str):
             if given.shape[1] != rows.features:
                 raise InputError(f"The centers have {given.shape[1]} features but X has {rows.features}.")
@@ -147,10 +153,11 @@ class Nystrom(Approximation):
         return _pivoted(context, pool, training.kernel, count, training.seed)
 
     def _drawn(self, context: Context, training: Training, count: int) -> Matrix:
+        """Return the centres, from their checkpoint if there is one."""
         return once(context, "centers", _Centers, lambda inner: _Centers(self._centers(inner, training, count))).points
 
     def features(self, context: Context, training: Training, count: int) -> WhitenedFeatures:
-        """A pivoted factor of the centres' kernel matrix whitens the features and drops duplicates, with no jitter."""
+        """Return the features, whitened by a pivoted Cholesky factor, which drops duplicates and needs no jitter."""
         kernel = training.kernel
         with context.progress.stage("centres"):
             centers = self._drawn(context, training, count)

@@ -26,7 +26,7 @@ PIECE_ROWS = 1024
 def weighted_pieces(
     blocks: Iterable[Block], features: WhitenedFeatures, offset: Array, linear: Array, step: int
 ) -> Iterator[Array]:
-    """Pieces of ``sqrt(w) [1, Phi, y]``. On the way, ``[1, Phi]' linear`` is added to ``linear``."""
+    """Yield ``sqrt(w) [1, Phi, y]``, ``step`` rows at a time, and add ``[1, Phi]' block.linear`` to ``linear``."""
     size = features.size
     for block in map(Block.relevant, blocks):
         if len(block) == 0:
@@ -37,7 +37,8 @@ def weighted_pieces(
             block = block.take(block.w > 0)
         for rows in spans(len(block), step):
             piece = np.empty((rows.stop - rows.start, 1 + size + block.y.shape[1]))
-            piece[:, 0], piece[:, 1 + size :] = 1, block.y[rows] - offset
+            piece[:, 0] = 1
+            piece[:, 1 + size :] = block.y[rows] - offset
             piece[:, 1 : 1 + size] = features.whitening.rows(features.basis.tile(block.X[rows]).matrix())
             if np.any(block.w[rows] != 1):
                 piece *= np.sqrt(block.w[rows, None])
@@ -46,31 +47,36 @@ def weighted_pieces(
 
 def _gram_summary(blocks: Iterable[Block], features: WhitenedFeatures, offset: Array, targets: int) -> State:
     order = 1 + features.size + targets
-    gram, linear = np.zeros((order, order)), np.zeros((1 + features.size, targets))
+    gram = np.zeros((order, order))
+    linear = np.zeros((1 + features.size, targets))
     for piece in weighted_pieces(blocks, features, offset, linear, PIECE_ROWS):
         add_gram(gram, piece)
     return {"matrix": gram, "linear": linear}
 
 
 class OnePassSolver(FeatureSolver):
-    """A summary describes ``sqrt(w) [1, Phi, y]``; the leading column gives the intercept."""
+    """A solver that works from a summary of ``sqrt(w) [1, Phi, y]``, whose leading column gives the intercept."""
 
+    #: The task that reduces some blocks to a summary, and the features as they were sent to the workers.
     _summarise: Any
     _shared: Any = None
+    #: The summary of each fold's test part.
     _parts: list[State] | None = None
-    #: The summary of the rows that a model has already seen; and what the last solve leaves a model of its own.
+    #: The summary of the rows that a model has already seen.
     _earlier: State | None = None
-    _left: dict[str, Array] | None = None
+    #: What the model keeps of the last solve's summary, so that rows can be added.
+    _last_sums: dict[str, Array] | None = None
 
     @abstractmethod
     def _merged(self, first: State, second: State) -> State:
-        """May reuse the second's arrays."""
+        """Return the summary of both sets of rows. It may reuse the second's arrays."""
 
     @abstractmethod
-    def _solve(self, context: Context, summary: State, problem: RidgeProblem) -> Solution: ...
+    def _solve(self, context: Context, summary: State, problem: RidgeProblem) -> Solution:
+        """Solve the problem from the summary of its rows."""
 
     def _summary(self, context: Context, rows: Rows, name: str, problem: RidgeProblem, share: float = 1) -> State:
-        """Accurate enough for this problem. ``share`` is about how many of the rows have weight."""
+        """Return a summary that is accurate enough for the problem. About ``share`` of the rows have weight."""
         return self._plain_summary(context, rows, name, share)
 
     def _plain_summary(self, context: Context, rows: Rows, name: str, share: float) -> State:
@@ -94,47 +100,56 @@ class OnePassSolver(FeatureSolver):
             )
 
     def _combined(self, parts: Sequence[State]) -> State:
+        """Return the summary of all the parts, and leave them as they are."""
         copies = ({name: np.copy(value) for name, value in part.items()} for part in parts)
         return functools.reduce(self._merged, copies)
 
     def _solve_rows(self, context: Context, problem: RidgeProblem, pull: Array) -> Solution:
         if self._parts is not None and problem.rows is self.rows:
-            summary, self._parts = self._combined(self._parts), None
+            summary = self._combined(self._parts)
+            self._parts = None
         else:
             summary = self._summary(context, problem.rows, "summary", problem)
         with context.progress.stage("factorisation"):
             if self._earlier is not None:
-                summary, self._earlier = self._merged(summary, self._earlier), None
-            self._left = None if problem.gap else self._kept(summary)
+                summary = self._merged(summary, self._earlier)
+                self._earlier = None
+            self._last_sums = None if problem.gap else self._model_sums(summary)
             linear = summary["linear"] + np.vstack([0 * pull[:1], pull])
             return self._solve(context, summary | {"linear": linear}, problem)
 
-    def _kept(self, summary: State) -> dict[str, Array]:
-        """For each target: its offset, its column above the targets' own rows, its own part, and the rounding."""
+    def _model_sums(self, summary: State) -> dict[str, Array]:
+        """Return the arrays from which ``continue_from`` restores the summary.
+
+        For each target, ``target_sums`` has its offset, its column above the targets' corner, its entry of
+        ``_target_diagonal``, and the summary's rounding error.
+        """
         top, rest = np.split(summary["matrix"][:, 1 + self.size :], [1 + self.size])
-        lines = self.offset, top, self._own_parts(rest), summary.get("rounding", 0.0)
-        return {"target_sums": np.vstack([own * np.ones(top.shape[1]) for own in lines])}
+        lines = self.offset, top, self._target_diagonal(rest), summary.get("rounding", 0.0)
+        return {"target_sums": np.vstack([line * np.ones(top.shape[1]) for line in lines])}
 
     @abstractmethod
-    def _own_parts(self, corner: Array) -> Array:
-        """A diagonal that can stand in for the targets' corner of a summary, since each is fitted alone."""
+    def _target_diagonal(self, corner: Array) -> Array:
+        """Return a diagonal that can stand in for the targets' corner of a summary, since each is fitted alone."""
 
     @abstractmethod
-    def _features_part(self, arrays: dict[str, Array], corner: Array) -> None:
+    def _restore_features(self, arrays: dict[str, Array], corner: Array) -> None:
         """Fill in the corner of a summary that the targets have no part in, from a model's arrays."""
 
     def continue_from(self, arrays: dict[str, Array]) -> None:
-        """Count the rows that the model with these arrays was fitted on."""
-        sums, size = arrays["target_sums"], 1 + self.size
-        matrix, self.offset = np.zeros((size + sums.shape[1],) * 2), sums[0]
+        """Include, in the next solve, the rows that the model with these arrays was fitted on."""
+        sums = arrays["target_sums"]
+        size = 1 + self.size
+        matrix = np.zeros((size + sums.shape[1],) * 2)
+        self.offset = sums[0]
         matrix[:, size:] = np.vstack([sums[1:-2], np.diag(sums[-2])])
-        self._features_part(arrays, matrix[:size, :size])
+        self._restore_features(arrays, matrix[:size, :size])
         self._earlier = {"matrix": matrix, "linear": 0 * sums[1:-2], "rounding": sums[-1, 0]}
 
     def export(self, context: Context, coefficients: Array, with_posterior: bool) -> Exported:
         exported = super().export(context, coefficients, with_posterior)
-        if "gram" in exported.arrays and self._left is not None:
-            exported.arrays.update(self._left)
+        if "gram" in exported.arrays and self._last_sums is not None:
+            exported.arrays.update(self._last_sums)
         return exported
 
     def solve_fold(
@@ -177,30 +192,34 @@ class OnePassSolver(FeatureSolver):
 
 
 class GramSolver(OnePassSolver):
-    """The normal equations of whitened features, whose condition is no worse than the exact system's."""
+    """Solves the normal equations of whitened features, whose condition is no worse than the exact system's."""
 
     _summarise = staticmethod(_gram_summary)
     _whitens_rows = False
 
     def _summary(self, context: Context, rows: Rows, name: str, problem: RidgeProblem, share: float = 1) -> State:
-        """Newton's method corrects a rough step."""
+        """Return a summary as accurate as the tolerance needs, or a rough one for a step of Newton's method."""
         error = 10 * min(problem.tol, 1e-5) if problem.gap is None else 1e-4
         return self._summary_within(context, rows, name, share * problem.alphas.min() * error, share)
 
     def roughly(self, context: Context, problem: RidgeProblem, share: float) -> tuple[Solution, Array]:
-        """A solution and its centred Gram matrix, both good enough to steer by. About ``share`` of the rows count."""
+        """Return a solution and its centred Gram matrix, good enough to steer by. About ``share`` of the rows count."""
         summary = self._summary_within(context, problem.rows, "summary", 0.01 * problem.alphas.min(), share)
-        solution, matrix = self._solve(context, summary, problem), summary["matrix"]
-        gram, self._gram, sums = self._gram, None, matrix[0, 1 : 1 + self.size]
+        solution = self._solve(context, summary, problem)
+        matrix = summary["matrix"]
+        gram = self._gram
+        self._gram = None
+        sums = matrix[0, 1 : 1 + self.size]
         assert gram is not None
         if self.intercept:
             gram -= np.outer(sums, sums / (matrix[0, 0] or 1))
         return solution, gram
 
     def _summary_within(self, context: Context, rows: Rows, name: str, allowed: float, share: float) -> State:
-        """Whitening the sum in place of each row halves the work, if the rounding that it magnifies is ``allowed``.
+        """Return a summary whose rounding error is within ``allowed``.
 
-        That rounding is guessed from the centres and then checked on the sum.
+        Whitening the sum in place of each row halves the work, but magnifies its rounding. That rounding is
+        guessed from the centres and then checked on the sum.
         """
         lower = self.features.whitening.lower
         if lower is not None and not self._whitens_rows and share * rows.count > 4 * self.size:
@@ -216,12 +235,14 @@ class GramSolver(OnePassSolver):
         return self._plain_summary(context, rows, name, share)
 
     def _whitened_sum(self, context: Context, rows: Rows, share: float, gain: float) -> State:
-        """With ``rounding``, about the norm of the matrix's error."""
-        whitening, inner = self.features.whitening, slice(1, 1 + self.size)
+        """Return the summary whitened after summing, with about the norm of its matrix's error as ``rounding``."""
+        whitening = self.features.whitening
+        inner = slice(1, 1 + self.size)
         plain = context.runner.share(dataclasses.replace(self.features, whitening=Whitening(), full=None, kept=None))
         raw = self._reduced(context, rows, plain, "summary", share)
         # Copies, since the sums may be waiting in a checkpoint.
-        matrix, linear = raw.pop("matrix").copy(), raw["linear"].copy()
+        matrix = raw.pop("matrix").copy()
+        linear = raw["linear"].copy()
         mirror_upper(matrix)
         typical = np.sqrt(np.einsum("ij,ij", matrix[inner, inner], matrix[inner, inner])) / self.size
         with blas_threads(context.budget.threads):
@@ -230,15 +251,15 @@ class GramSolver(OnePassSolver):
         linear[1:] = whitening.products(linear[1:])
         return {"matrix": matrix, "linear": linear, "rounding": float(gain * typical)}
 
-    def _own_parts(self, corner: Array) -> Array:
+    def _target_diagonal(self, corner: Array) -> Array:
         return corner.diagonal()
 
-    def _features_part(self, arrays: dict[str, Array], corner: Array) -> None:
+    def _restore_features(self, arrays: dict[str, Array], corner: Array) -> None:
         corner[1:, 1:] = arrays["gram"]
         corner[0] = corner[:, 0] = arrays["totals"]
 
-    def _kept(self, summary: State) -> dict[str, Array]:
-        return super()._kept(summary) | {"totals": summary["matrix"][0, : 1 + self.size].copy()}
+    def _model_sums(self, summary: State) -> dict[str, Array]:
+        return super()._model_sums(summary) | {"totals": summary["matrix"][0, : 1 + self.size].copy()}
 
     def _merged(self, first: State, second: State) -> State:
         sums = {name: np.add(second[name], first[name], out=second[name]) for name in ("matrix", "linear")}
@@ -246,12 +267,18 @@ class GramSolver(OnePassSolver):
 
     def _solve(self, context: Context, summary: State, problem: RidgeProblem) -> Solution:
         alphas = problem.alphas
-        matrix, linear, inner, shifts = summary["matrix"], summary["linear"], slice(1, 1 + self.size), alphas.ravel()
+        matrix = summary["matrix"]
+        linear = summary["linear"]
+        inner = slice(1, 1 + self.size)
+        shifts = alphas.ravel()
         self._gram = None
         # A sample may have no weight.
-        gram, weight, sums = np.array(matrix[inner, inner]), matrix[0, 0] or 1.0, matrix[0, inner].copy()
+        gram = np.array(matrix[inner, inner])
+        weight = matrix[0, 0] or 1.0
+        sums = matrix[0, inner].copy()
         mirror_upper(gram)
-        right, total = matrix[inner, inner.stop :] + linear[1:], matrix[0, inner.stop :] + linear[0]
+        right = matrix[inner, inner.stop :] + linear[1:]
+        total = matrix[0, inner.stop :] + linear[0]
         mean, centre = (sums / weight, total / weight) if self.intercept else (0 * sums, 0 * total)
         for rows in spans(self.size, 256):
             gram[rows] -= np.outer(sums[rows], mean)
@@ -265,10 +292,10 @@ class GramSolver(OnePassSolver):
         norms += summary.get("rounding", 0.0) * np.linalg.norm(beta, axis=0)
         for rows in spans(self.size, 256):
             gram[rows] += np.outer(sums[rows], mean)
-        self._gram, self._totals = gram, np.append(weight, sums)
-        objective = per_column(matrix.diagonal()[inner.stop :] - total * centre, alphas) - np.einsum(
-            "ij,ij->j", right, beta
-        )
+        self._gram = gram
+        self._totals = np.append(weight, sums)
+        squares = per_column(matrix.diagonal()[inner.stop :] - total * centre, alphas)
+        objective = squares - np.einsum("ij,ij->j", right, beta)
         return self._solution(
             beta, per_column(centre, alphas) - mean @ beta, norms, right, objective, weight, problem, singular
         )

@@ -27,7 +27,7 @@ _log = logging.getLogger("krr_dask")
 #: Checkpoints in whitened coordinates. Newton's iterate is too, but it is only a start, which the gap then judges.
 _WHITENED = re.compile(r"(?!.*\.newton$)(.*\.)?((final|fold\d+|part\d+(-late)?)(\..*)?|scores\d+\..*)")
 #: A ridge fit's first sums, from which the order can be told; and whether they are whitened.
-_TELLING = {"final.summary": True, "final.summary-late.summary": False, "final.sums": False}
+_FIRST_SUMS = {"final.summary": True, "final.summary-late.summary": False, "final.sums": False}
 #: A centre is far if its k(z, z) is this many times the median.
 _FAR_CENTRE = 1e4
 
@@ -38,6 +38,7 @@ class _PivotOrder(Record):
 
 
 def _matrix(training: Training, centers: Matrix) -> Array:
+    """Return the centres' kernel matrix."""
     matrix = np.empty((centers.shape[0],) * 2)
     for part, piece in training.kernel.tile(centers, centers).pieces():
         matrix[part] = piece
@@ -50,27 +51,32 @@ def _sums(block: Block, basis: KernelBasis, offset: float) -> State:
 
 
 def _matched(matrix: Array, sums: Array, wanted: Array, whitened: bool) -> Array | None:
-    """The order in which the centres' ``sums``, whitened or not, come out as ``wanted``."""
-    left, factor, kept = matrix.diagonal().copy(), np.zeros((len(wanted) * whitened, len(matrix))), list[int]()
+    """Return the order in which the centres' ``sums``, whitened or not, come out as ``wanted``, if there is one."""
+    left = matrix.diagonal().copy()
+    factor = np.zeros((len(wanted) if whitened else 0, len(matrix)))
+    kept = list[int]()
     allowed = 1e-6 * np.abs(wanted).max()
     for step, value in enumerate(wanted):
         tied = np.flatnonzero(left > (max(left.max() - 1e-11 * matrix[0, 0], 0) if whitened else 0))
         misses = np.abs(sums[tied] / (np.sqrt(left[tied]) if whitened else 1) - value)
         if len(tied) == 0 or misses.min() > allowed:
             return None
-        kept.append(pivot := tied[misses.argmin()])
+        pivot = tied[misses.argmin()]
+        kept.append(pivot)
         if whitened:
             column = factor[step] = (matrix[pivot] - factor[:step, pivot] @ factor[:step]) / np.sqrt(left[pivot])
-            sums, left = sums - column * sums[pivot] / column[pivot], left - column**2
+            sums = sums - column * sums[pivot] / column[pivot]
+            left = left - column**2
         left[pivot] = 0
     return np.array(kept)
 
 
 def _recovered(context: Context, training: Training, centers: Matrix) -> Array | None:
-    """Format 1 began without a record of the order."""
-    for name, whitened in _TELLING.items():
+    """Return the order that an unfinished fit of format 1 used, which it did not record, if its sums tell it."""
+    for name, whitened in _FIRST_SUMS.items():
         if (state := context.load(name)) is not None:
-            rows, done = training.rows, state["blocks_done"]
+            rows = training.rows
+            done = state["blocks_done"]
             if "matrix" in state:
                 size = len(state["linear"]) - 1
                 wanted = state["matrix"][0, 1 : 1 + size] + state["matrix"][1 : 1 + size, 1 + size]
@@ -83,7 +89,7 @@ def _recovered(context: Context, training: Training, centers: Matrix) -> Array |
 
 
 def warn_if_coarse(rounding: float, largest: float, settings: Settings) -> None:
-    """Directions of the centres' kernel matrix below ``rounding`` are lost, which matters near the penalty."""
+    """Warn if directions of the centres' kernel matrix are lost to ``rounding`` that matter beside the penalty."""
     if rounding > 1e-3 * max(np.min(settings.alpha or 1), 1e-3):
         warnings.warn(
             f"The kernel's values are so large ({largest:.1e}) that rounding may hide what some centres add, and the "
@@ -94,7 +100,10 @@ def warn_if_coarse(rounding: float, largest: float, settings: Settings) -> None:
 
 
 def _independent(matrix: Array, settings: Settings, threads: int) -> tuple[Array, Array]:
-    """A far centre is scaled down first, or its rounding would pass for all that the others add."""
+    """Return the independent centres and the triangle that whitens them, by pivoted Cholesky. Destroys the matrix.
+
+    A far centre is scaled down first, or its rounding would pass for all that the others add.
+    """
     diagonal = matrix.diagonal().copy()
     ceiling = _FAR_CENTRE * np.median(diagonal[diagonal > 0]) if diagonal.max() > 0 else np.inf
     scale = np.sqrt(np.divide(ceiling, diagonal, out=np.ones(len(matrix)), where=diagonal > ceiling))
@@ -115,8 +124,9 @@ def forget_whitened(context: Context) -> bool:
 
 
 def whitener(context: Context, training: Training, centers: Matrix) -> tuple[Array, Array, float]:
-    """The centres that are independent, the triangle that whitens them, and the mean squared kernel value."""
-    width, threads = [training.settings.gamma, training.settings.length_scale], context.budget.threads
+    """Return the centres that are independent, the triangle that whitens them, and the mean squared kernel value."""
+    width = [training.settings.gamma, training.settings.length_scale]
+    threads = context.budget.threads
     name = f"order-{digest(width)}"
     saved = resumed(context, name, _PivotOrder)
     earlier = _recovered(context, training, centers) if saved is None else saved.kept
@@ -127,7 +137,9 @@ def whitener(context: Context, training: Training, centers: Matrix) -> tuple[Arr
     agrees = earlier is not None and np.array_equal(kept, earlier)
     if earlier is not None and not agrees:
         same = ordered_whitener(_matrix(training, centers[earlier]), threads)
-        kept, lower, agrees = (kept, lower, False) if same is None else (earlier, same, True)
+        if same is not None:
+            kept, lower = earlier, same
+            agrees = True
     if not agrees and forget_whitened(context):
         _log.info("Some unfinished work was for another order of the centres, and is done again.")
     if saved is None or not agrees:

@@ -22,9 +22,12 @@ class Primal(FeatureMethod):
         return WhitenedFeatures(MapBasis(training.kernel), Whitening(), count, 2 * costs.MOVED_ENTRY)
 
     def plans(self, request: Request) -> list[Plan]:
-        shape, m = request.shape, request.shape.map_width or 0
-        order, folds = m + shape.targets + 1, shape.work.folds * (shape.work.final_solves == 1)
-        square, rows = 8.0 * order**2, min(shape.block_rows, max(4 * PIECE_ROWS, 2 * order))
+        shape = request.shape
+        m = request.shape.map_width or 0
+        order = m + shape.targets + 1
+        folds = shape.work.folds if shape.work.final_solves == 1 else 0
+        square = 8.0 * order**2
+        rows = min(shape.block_rows, max(4 * PIECE_ROWS, 2 * order))
         driver = (8 + folds) * square + 8 * 4 * order * shape.columns + shape.result_bytes(m)
         needs = Needs(driver, shape.reading_bytes + 4 * square + 4 * 8 * rows * order, 0, square)
         refusal = f"The primal solver with {m:,} components", "Use fewer features or solver='cg'"

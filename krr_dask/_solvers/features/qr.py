@@ -1,4 +1,4 @@
-"""Streamed QR, which does not square the condition number of raw features.
+"""Tall-skinny QR, streamed over the rows, which does not square the condition number of raw features.
 
 With many targets or penalties, the normal equations stand in wherever that number is small enough to be squared.
 """
@@ -23,7 +23,10 @@ _CONDITION = 1e7
 
 
 def _by_cholesky(rows: Array, size: int) -> Array | None:
-    """Each target keeps only the norm of what the features leave of it. None if that would lose digits."""
+    """Return the R of the rows from their Gram matrix, or None if that would lose digits.
+
+    The columns past ``size`` are targets, and each keeps only the norm of what the features leave of it.
+    """
     used = rows[rows[:, :size].any(axis=1)]
     if len(used) < size:
         return None
@@ -32,7 +35,8 @@ def _by_cholesky(rows: Array, size: int) -> Array | None:
     if failed:
         return None
     inverse = scipy.linalg.lapack.dtrtri(factor)[0]
-    top, squares = inverse.T @ products[:, size:], np.einsum("ij,ij->j", rows[:, size:], rows[:, size:])
+    top = inverse.T @ products[:, size:]
+    squares = np.einsum("ij,ij->j", rows[:, size:], rows[:, size:])
     left = squares - np.einsum("ij,ij->j", top, top)
     if np.einsum("ij,ij,i", inverse, inverse, products.diagonal()) > _CONDITION or np.any(left < 1e-4 * squares):
         return None
@@ -40,7 +44,7 @@ def _by_cholesky(rows: Array, size: int) -> Array | None:
 
 
 def _triangle(*parts: Array, targets: int = 0) -> Array:
-    """The R of the stacked rows, whose last columns may be ``targets``."""
+    """Return the R of the stacked rows, whose last ``targets`` columns are targets."""
     rows = np.vstack(parts)
     if targets >= _MANY_TARGETS:
         rows = rows[rows.any(axis=1)]
@@ -50,15 +54,17 @@ def _triangle(*parts: Array, targets: int = 0) -> Array:
 
 
 def _square(triangle: Array) -> Array:
-    """Zero rows go last, where they cannot disturb the triangle."""
+    """Pad a triangle to a square with rows of zeros, which go last so that they cannot disturb it."""
     return np.pad(triangle, [(0, triangle.shape[1] - len(triangle)), (0, 0)])
 
 
 def _qr_summary(blocks: Iterable[Block], features: WhitenedFeatures, offset: Array, targets: int) -> State:
     order = 1 + features.size + targets
-    waiting, linear = [np.zeros((0, order))], np.zeros((1 + features.size, targets))
+    waiting = [np.zeros((0, order))]
+    linear = np.zeros((1 + features.size, targets))
     for piece in weighted_pieces(blocks, features, offset, linear, max(4 * PIECE_ROWS, 2 * order)):
-        if sum(map(len, waiting := [*waiting, piece])) > order:  # fewer rows take no more room than their triangle
+        waiting.append(piece)
+        if sum(map(len, waiting)) > order:  # fewer rows take no more room than their triangle
             waiting = [_triangle(*waiting, targets=targets)]
     return {
         "matrix": _square(waiting[0] if len(waiting) == 1 else _triangle(*waiting, targets=targets)),
@@ -67,14 +73,16 @@ def _qr_summary(blocks: Iterable[Block], features: WhitenedFeatures, offset: Arr
 
 
 def _by_eigen(design: Array, y: Array, pull: Array, alphas: Array, threads: int) -> tuple[Array, Array, Array] | None:
-    """As ``_by_qr``, from one decomposition. None if that would lose digits."""
+    """Return the three arrays of ``_by_qr`` from one eigendecomposition, or None if that would lose digits."""
     shifts = alphas.ravel()
     with blas_threads(threads if 256 < len(design) <= SAFE_ORDER else 1):
-        gram, right = design.T @ design, design.T @ y
+        gram = design.T @ design
+        right = design.T @ y
         values, vectors = eigen(gram, threads)
         if values[-1] > _CONDITION * (values[0] + shifts.min()) or values[-1] <= 0:
             return None
-        rotated, lost = vectors.T @ (right + pull), vectors.T @ (right - pull) if pull.any() else None
+        rotated = vectors.T @ (right + pull)
+        lost = vectors.T @ (right - pull) if pull.any() else None
         z = rotated[:, None] / (values[:, None, None] + alphas)
         beta = vectors @ z.reshape(len(z), -1)
         if len(alphas) == 1:
@@ -87,37 +95,44 @@ def _by_eigen(design: Array, y: Array, pull: Array, alphas: Array, threads: int)
 
 
 def _by_qr(design: Array, y: Array, pull: Array, alphas: Array, lengths: Array) -> tuple[tuple[Array, ...], bool]:
-    """The coefficients, their residuals' norms and the objectives; and whether any system was singular."""
-    size, shifts, y, pull = design.shape[1], alphas.ravel(), per_column(y, alphas), per_column(pull, alphas)
-    beta, singular = np.empty((size, len(shifts))), False
+    """Return the coefficients, their residuals' norms and the objectives; and whether any system was singular."""
+    size = design.shape[1]
+    shifts = alphas.ravel()
+    y = per_column(y, alphas)
+    pull = per_column(pull, alphas)
+    beta = np.empty((size, len(shifts)))
+    singular = False
     for shift in np.unique(shifts):
-        own = shifts == shift
-        penalty = np.sqrt(shift) * np.eye(size, size + own.sum())
-        triangle = _triangle(np.hstack([design, y[:, own]]), penalty)[:size]
-        r, z = triangle[:, :size], triangle[:, size:]
+        columns = shifts == shift
+        penalty = np.sqrt(shift) * np.eye(size, size + columns.sum())
+        triangle = _triangle(np.hstack([design, y[:, columns]]), penalty)[:size]
+        r = triangle[:, :size]
+        z = triangle[:, size:]
         if shift > 0 or np.all(np.abs(r.diagonal()) > 1000 * EPSILON * lengths):
-            beta[:, own] = scipy.linalg.solve_triangular(
-                r, z + scipy.linalg.solve_triangular(r, pull[:, own], trans="T")
-            )
+            pulled = scipy.linalg.solve_triangular(r, pull[:, columns], trans="T")
+            beta[:, columns] = scipy.linalg.solve_triangular(r, z + pulled)
         else:
             cutoff = 1000 * EPSILON * lengths.max() / max(np.abs(r).max(), 1e-300)
-            beta[:, own], singular = scipy.linalg.lstsq(r, z, cond=cutoff)[0] if cutoff < 1 else 0, True
+            beta[:, columns] = scipy.linalg.lstsq(r, z, cond=cutoff)[0] if cutoff < 1 else 0
+            singular = True
     errors = y - design @ beta
     norms = np.linalg.norm(design.T @ errors + pull - shifts * beta, axis=0)
     return (beta, norms, (errors**2).sum(axis=0) + shifts * (beta**2).sum(axis=0)), singular
 
 
 class QRSolver(OnePassSolver):
+    """A one-pass solver whose summary is the triangle R of ``sqrt(w) [1, Phi, y]``."""
+
     _summarise = staticmethod(_qr_summary)
 
-    def _own_parts(self, corner: Array) -> Array:
+    def _target_diagonal(self, corner: Array) -> Array:
         return np.linalg.norm(corner, axis=0)
 
-    def _features_part(self, arrays: dict[str, Array], corner: Array) -> None:
+    def _restore_features(self, arrays: dict[str, Array], corner: Array) -> None:
         corner[:] = arrays["triangle"]
 
-    def _kept(self, summary: State) -> dict[str, Array]:
-        return super()._kept(summary) | {"triangle": summary["matrix"][: 1 + self.size, : 1 + self.size].copy()}
+    def _model_sums(self, summary: State) -> dict[str, Array]:
+        return super()._model_sums(summary) | {"triangle": summary["matrix"][: 1 + self.size, : 1 + self.size].copy()}
 
     def _merged(self, first: State, second: State) -> State:
         with blas_threads(self._threads if len(first["matrix"]) in range(512, SAFE_ORDER) else 1):
@@ -125,14 +140,25 @@ class QRSolver(OnePassSolver):
         return {"matrix": _square(matrix), "linear": first["linear"] + second["linear"]}
 
     def _solve(self, context: Context, summary: State, problem: RidgeProblem) -> Solution:
-        matrix, linear, size, alphas = summary["matrix"], summary["linear"], self.size, problem.alphas
-        weight, raw = matrix[0, 0] ** 2, matrix[: 1 + size, 1 : 1 + size]
-        self._gram, self._totals = raw.T @ raw, matrix[0, 0] * matrix[0, : 1 + size]
-        mean, centre, first = np.zeros(size), np.zeros(alphas.shape[1]), 0
+        matrix = summary["matrix"]
+        linear = summary["linear"]
+        size = self.size
+        alphas = problem.alphas
+        weight = matrix[0, 0] ** 2
+        raw = matrix[: 1 + size, 1 : 1 + size]
+        self._gram = raw.T @ raw
+        self._totals = matrix[0, 0] * matrix[0, : 1 + size]
+        mean = np.zeros(size)
+        centre = np.zeros(alphas.shape[1])
+        first = 0
         if self.intercept:  # without its first row, the triangle is that of the centred columns
-            mean, centre, first = raw[0] / matrix[0, 0], matrix[0, 1 + size :] / matrix[0, 0] + linear[0] / weight, 1
+            mean = raw[0] / matrix[0, 0]
+            centre = matrix[0, 1 + size :] / matrix[0, 0] + linear[0] / weight
+            first = 1
         y, rest = np.split(matrix[first:, 1 + size :], [1 + size - first])
-        design, pull, singular = raw[first:], linear[1:] - np.outer(mean, linear[0]), False
+        design = raw[first:]
+        pull = linear[1:] - np.outer(mean, linear[0])
+        singular = False
         many = alphas.shape[1] >= _MANY_TARGETS or len(np.unique(alphas)) >= _MANY_PENALTIES
         found: tuple[Array, ...] | None = _by_eigen(design, y, pull, alphas, context.budget.threads) if many else None
         if found is None:

@@ -1,4 +1,4 @@
-"""Planning ridge on m features, by one pass over the rows or by CG."""
+"""The routes of ridge on m features, which take one pass over the rows or run CG, and their plans."""
 
 import math
 from abc import abstractmethod
@@ -40,17 +40,18 @@ def approximation_routes(*kernels: Capability) -> tuple[Route, ...]:
 
 
 def default_components(rows: int) -> int:
+    """Return 4 sqrt(n) to the nearest hundred, between 500 and 4,000."""
     return int(min(4000, max(500, 100 * round(4 * math.sqrt(rows) / 100))))
 
 
 def sketch_size(components: int) -> int:
-    """More rows in the sketch mean fewer steps, but its Gram matrix costs rows times m squared."""
+    """Return the rows of the sketch. More mean fewer steps, but its Gram matrix costs rows times m squared."""
     return max(min(8000, max(4096, 8 * components)), components * (4 if components <= 6000 else 2))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Drawing:
-    """What drawing a method's features takes."""
+    """The memory and time that drawing a method's features takes."""
 
     components: int
     #: The basis, the matrix that whitens it, and the driver's peak while they are made.
@@ -64,10 +65,13 @@ class Drawing:
 
 
 class FeatureMethod(Method):
+    """A method that solves ridge on a finite set of features."""
+
     model_kind = ModelKind.FEATURES
 
     @abstractmethod
-    def features(self, context: Context, training: Training, count: int) -> WhitenedFeatures: ...
+    def features(self, context: Context, training: Training, count: int) -> WhitenedFeatures:
+        """Draw so many features, and whiten them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,29 +92,39 @@ class _IterativePlan(FeaturePlan):
 
 
 def with_rows(request: Request, needs: Needs, window: int, passes: float, seconds: float) -> tuple[Cost, bool]:
-    """Keep the rows in memory between passes, if there are several and the rows take little of what is left."""
+    """Return the cost, and whether the rows stay in memory between passes, as they do if they take little of it."""
     shape, budget, repeated = request.shape, request.budget, request.shape.work.repeated
     held = shape.data_bytes + shape.score_bytes
-    driver, worker = needs.on_driver(budget, window), needs.on_worker(budget, window)
+    driver = needs.on_driver(budget, window)
+    worker = needs.on_worker(budget, window)
     if budget.workers:
-        held *= 1 + 2 * repeated
+        if repeated:
+            held *= 3
         resident = held <= 0.5 * budget.workers * (budget.worker - worker)
         if shape.in_memory:  # the scheduler, which may live in the driver, keeps what it was sent
             resident = resident and 2 * shape.data_bytes <= budget.driver - driver
-            driver += 2 * shape.data_bytes * resident
-        worker += resident * held / budget.workers
+            if resident:
+                driver += 2 * shape.data_bytes
+        if resident:
+            worker += held / budget.workers
     else:
         resident = held <= 0.5 * (budget.driver - driver) and (passes != 1 or shape.in_memory)
-        driver += resident * held
+        if resident:
+            driver += held
     return Cost(memory=driver + budget.reserved, worker_memory=worker, passes=passes, seconds=seconds), resident
 
 
 def one_pass(
     request: Request, m: int, needs: Needs, row_seconds: float, prepare: float, refusal: tuple[str, str]
 ) -> tuple[Cost, Passes]:
-    """For a solver that sums the rows into one summary. ``refusal`` says what is planned, and the fix."""
+    """Plan a solver that sums the rows into one summary.
+
+    ``row_seconds`` is the time to add a row, and ``prepare`` that to draw the features. ``refusal`` has the words for a
+    budget that is too small: what is planned, and the fix.
+    """
     shape, budget, work = request.shape, request.budget, request.shape.work
-    if not (window := next((tasks for tasks in range(request.threads, 0, -1) if needs.fits(budget, tasks)), 0)):
+    window = next((tasks for tasks in range(request.threads, 0, -1) if needs.fits(budget, tasks)), None)
+    if window is None:
         raise needs.refusal(budget, 1, *refusal)
     summing = shape.rows * (row_seconds + costs.ROW_BYTE * shape.row_bytes) / window
     scoring = shape.rows * m * costs.entry(shape.kernel.entry_seconds, shape.columns) / request.threads
@@ -120,32 +134,44 @@ def one_pass(
         seconds = m**2 * (m * factorising / costs.FLOPS / budget.threads + 20 * costs.MOVED_ENTRY)
         # A Newton step scores the rows that it fits, and a fold those that it does not.
         scored = share if work.final_solves > 1 else 1 - share
-        return seconds + scored * scoring + share * summing * (not work.divided)
+        return seconds + scored * scoring + (0 if work.divided else share * summing)
 
     passes = 1 if work.divided else work.solves
-    cost, resident = with_rows(request, needs, window, passes, work.seconds(prepare + summing * work.divided, solve))
+    if work.divided:  # one pass sums the parts for all the folds
+        prepare += summing
+    cost, resident = with_rows(request, needs, window, passes, work.seconds(prepare, solve))
     return cost, Passes(resident=resident, window=window, repeated=work.repeated)
 
 
 def best_first(plans: list[Plan]) -> list[Plan]:
-    """One pass cannot fail to converge and gives the exact posterior, so CG has to win clearly."""
+    """Sort plans by time. One pass cannot fail to converge and gives the exact posterior, so CG has to win clearly."""
     return sorted(plans, key=lambda plan: 1.5 * plan.cost.seconds + 0.5 if plan.iterates else plan.cost.seconds)
 
 
 class Approximation(FeatureMethod):
+    """A method whose features only approximate the kernel, with a choice of routes."""
+
     approximate = True
     takes: ClassVar[tuple[str, ...]] = ("n_components", "route")
 
     @abstractmethod
-    def drawing(self, request: Request) -> Drawing: ...
+    def drawing(self, request: Request) -> Drawing:
+        """Return how many features the request gets, and what drawing them takes."""
 
     def _refusal(self, m: int) -> tuple[str, str]:
         return f"The {self.name} solver with {m:,} components", "Use a smaller n_components"
 
     def _gram(self, request: Request, drawing: Drawing, spare_matrices: int = 0) -> FeaturePlan:
-        shape, work, m = request.shape, request.shape.work, drawing.components
-        square, folds = 8.0 * (m + shape.targets + 1) ** 2, work.folds * (work.final_solves == 1)
-        matrices = 3 + spare_matrices + folds + (folds > 0) + 3 * (work.penalties > CHOLESKY_PENALTIES)
+        """Plan the gram route: one pass that sums the features' Gram matrix."""
+        shape = request.shape
+        work = request.shape.work
+        m = drawing.components
+        square = 8.0 * (m + shape.targets + 1) ** 2
+        matrices = 3 + spare_matrices
+        if work.folds and work.final_solves == 1:  # each fold's summary, and their sum
+            matrices += work.folds + 1
+        if work.penalties > CHOLESKY_PENALTIES:  # an eigendecomposition
+            matrices += 3
         driver = matrices * square + drawing.whitener_bytes + 8 * 8 * m * shape.columns + shape.result_bytes(m)
         task = 8 * (m + shape.targets) * (2 * min(PIECE_ROWS, shape.block_rows) + 512)
         needs = Needs(
@@ -162,16 +188,16 @@ class Approximation(FeatureMethod):
         )
 
     def _sampled(self, request: Request, drawing: Drawing) -> Plan:
-        """A Gram pass over the sample, and then the passes of CG."""
-        shape, m, entry = request.shape, drawing.components, request.shape.kernel.entry_seconds
-        share, gram = (
-            sample_share(shape, m, request.least_penalty),
-            self._gram(request, drawing, spare_matrices=2 + 2 * (shape.targets > 1)),
-        )
+        """Plan the sampled route: a Gram pass over the sample, and then the passes of CG."""
+        shape = request.shape
+        m = drawing.components
+        entry = request.shape.kernel.entry_seconds
+        share = sample_share(shape, m, request.least_penalty)
+        gram = self._gram(request, drawing, spare_matrices=4 if shape.targets > 1 else 2)
         steps = max(1, costs.SAMPLED_STEPS_PER_DIGIT * (-math.log10(request.settings.tol) - 2))
-        entries = costs.entry(entry, shape.targets) * (1 + (steps > 4))
+        entries = costs.entry(entry, shape.targets) * (2 if steps > 4 else 1)
         entries += (steps + 1.5) * costs.entry(entry, shape.targets, shape.kernel.fast_in_float32)
-        reading = (steps + 3) * costs.ROW_BYTE * shape.row_bytes * (not shape.in_memory)
+        reading = 0 if shape.in_memory else (steps + 3) * costs.ROW_BYTE * shape.row_bytes
         seconds = share * gram.cost.seconds + drawing.seconds + shape.rows * (m * entries + reading) / request.threads
         return _IterativePlan(
             method=self,
@@ -184,7 +210,11 @@ class Approximation(FeatureMethod):
         )
 
     def _sketched(self, request: Request, drawing: Drawing) -> Plan:
-        shape, budget, threads, m = request.shape, request.budget, request.threads, drawing.components
+        """Plan the cg route: passes that sketch the features, and then those of CG."""
+        shape = request.shape
+        budget = request.budget
+        threads = request.threads
+        m = drawing.components
         size = min(sketch_size(m), max(8000, shape.rows))
         driver = 8.0 * m * (m * (2 if shape.columns == 1 else 4) + 16 * shape.columns + 1024) + shape.result_bytes(m)
         driver += drawing.whitener_bytes + drawing.basis_bytes
@@ -192,21 +222,22 @@ class Approximation(FeatureMethod):
         # The sketch is built in rounds, each a pass that takes a share of the rows, until a round's part fits.
         for rounds in (1, 2, 4, 8, 16, 32):
             part = 8.0 * math.ceil(size / rounds) * m
-            if (needs := Needs(max(driver + 2 * part, drawing.peak_bytes), task, 0, part)).fits(budget, threads):
+            needs = Needs(max(driver + 2 * part, drawing.peak_bytes), task, 0, part)
+            if needs.fits(budget, threads):
                 break
         else:
             raise needs.refusal(budget, threads, *self._refusal(m))
-        steps = costs.FEATURE_STEPS_PER_DIGIT * -math.log10(
-            request.settings.tol if shape.work.final_solves == 1 else 0.01
-        )
+        tol = request.settings.tol if shape.work.final_solves == 1 else 0.01  # Newton's steps are rough
+        steps = costs.FEATURE_STEPS_PER_DIGIT * -math.log10(tol)
         squares = (size * (2 if drawing.whitener_bytes else 1) + m) * m * m / costs.FLOPS / budget.threads
 
         def solve(share: float, penalties: int) -> float:
             # Columns of large penalties finish early.
-            entry, columns = shape.kernel.entry_seconds, shape.targets * (1 + 0.6 * (penalties - 1))
+            entry = shape.kernel.entry_seconds
+            columns = shape.targets * (1 + 0.6 * (penalties - 1))
             entries = 3.5 * costs.entry(entry, columns) + 2 * costs.MOVED_ENTRY
             entries += steps * costs.entry(entry, columns, shape.kernel.fast_in_float32)
-            reading = (steps + 3 + rounds) * costs.ROW_BYTE * shape.row_bytes * (not shape.in_memory)
+            reading = 0 if shape.in_memory else (steps + 3 + rounds) * costs.ROW_BYTE * shape.row_bytes
             return share * shape.rows * (m * entries + reading) / threads + squares
 
         seconds = shape.work.seconds(drawing.seconds, solve)

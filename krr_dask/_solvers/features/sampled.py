@@ -34,6 +34,8 @@ _ROWS_PER_FEATURE = 200
 
 @dataclass(frozen=True)
 class _Start(Record):
+    """The sample's fit, from which CG starts."""
+
     coefficients: Array = stored("coefficients")
     intercept: Array = stored("intercept")
     #: Centred, and scaled to all the rows.
@@ -46,14 +48,14 @@ class _Errors(Record):
 
 
 def sample_share(shape: Shape, components: int, alpha: float) -> float:
-    """At least enough for its Gram matrix to cost what a third of a pass does."""
+    """Return the share of the rows to sample: what accuracy needs, or more while that costs a third of a pass."""
     affordable = costs.entry(shape.kernel.entry_seconds, 1, True) / 3 / (components / costs.FLOPS)
     needed = _OVERSAMPLING * shape.kernel.variance / max(alpha, 1e-300), _ROWS_PER_FEATURE * components / shape.rows
     return min(1.0, max(*needed, min(affordable, 0.05)))
 
 
 def _thinned(block: Block, share: float, chance_per_weight: float) -> Block:
-    """With weights whose expectation is ``share`` of the rows' own."""
+    """Return the block with weights for a random sample, whose expectation is ``share`` of the rows' weights."""
     chance = np.clip(chance_per_weight * block.w, share, 1)
     return block.replace(w=np.where(mix(block.index, 3) / 2.0**64 < chance, block.w * share / chance, 0))
 
@@ -61,12 +63,16 @@ def _thinned(block: Block, share: float, chance_per_weight: float) -> Block:
 def _first_pass(
     block: Block, basis: Basis, coefficients: Array, intercept: Array, offset: Array, precision: Precision
 ) -> State:
-    """The sums that make the right-hand sides, and those of the start's errors."""
-    block, count = block.relevant(), coefficients.shape[1]
-    y, wide = block.y - offset, np.hstack([np.zeros((len(coefficients), 1 + count)), coefficients])
-    products, totals = np.zeros(wide.shape), np.zeros(wide.shape[1])
+    """Return the block's sums for the right-hand sides, and those of the start's errors."""
+    block = block.relevant()
+    count = coefficients.shape[1]
+    y = block.y - offset
+    wide = np.hstack([np.zeros((len(coefficients), 1 + count)), coefficients])
+    products = np.zeros(wide.shape)
+    totals = np.zeros(wide.shape[1])
     if len(block):
-        shift, heaviest = np.column_stack([np.ones(len(block)), y, intercept - y]), block.w.max()
+        shift = np.column_stack([np.ones(len(block)), y, intercept - y])
+        heaviest = block.w.max()
         # Scaled, so that float32 has the range.
         unit = np.maximum(np.abs(shift).max(axis=0), np.maximum(1e-6 * np.abs(wide).max(axis=0), 1e-300))
         scaled = basis.tile(block.X, precision).normal_product(wide / unit, shift / unit, block.w / heaviest)
@@ -80,7 +86,7 @@ def _first_pass(
 
 
 class SampledSolver(IterativeSolver):
-    """For one ridge problem with one penalty for each target."""
+    """The sampled route's solver, for one ridge problem with one penalty for each target."""
 
     def __init__(self, context: Context, training: Training, features: WhitenedFeatures, passes: Passes) -> None:
         super().__init__(context, training, features, passes)
@@ -88,11 +94,12 @@ class SampledSolver(IterativeSolver):
         self._variance = training.kernel.traits.variance
 
     def _start(self, context: Context, problem: RidgeProblem) -> _Start:
-        share, chance = self.passes.sample_share, _OVERSAMPLING * self._variance / problem.alphas.min()
+        share = self.passes.sample_share
+        chance = _OVERSAMPLING * self._variance / problem.alphas.min()
         rows = problem.rows.map(partial(_thinned, share=share, chance_per_weight=chance))
-        own, gram = self._sampler.roughly(context, problem.replace(rows=rows, alphas=share * problem.alphas), share)
+        fitted, gram = self._sampler.roughly(context, problem.replace(rows=rows, alphas=share * problem.alphas), share)
         gram /= share
-        return _Start(own.coefficients, own.intercept - self.offset, gram)
+        return _Start(fitted.coefficients, fitted.intercept - self.offset, gram)
 
     def _sums(self, context: Context, problem: RidgeProblem, start: _Start, precision: Precision) -> State:
         coefficients = self.features.whitening.coefficients(start.coefficients)
@@ -104,7 +111,10 @@ class SampledSolver(IterativeSolver):
     def _first_state(
         self, problem: RidgeProblem, system: NormalEquations, start: _Start, sums: State, fast: bool
     ) -> cg.CGState:
-        """The start's residual may be rough, so it only steers: zero stays the best until a true one is taken."""
+        """Return CG's state at the sample's fit.
+
+        Its residual may be rough, so it only steers: zero stays the best iterate until a true residual is taken.
+        """
         errors = self.features.whitening.products(sums["errors"] - np.outer(system.raw_mean, sums["error_totals"]))
         goal = problem.tol * np.linalg.norm(system.right, axis=0)
         state = cg.start(np.zeros(errors.shape), system.right, goal, fast)
@@ -122,7 +132,8 @@ class SampledSolver(IterativeSolver):
         with context.progress.stage("preconditioner"):
             start = once(context, "start", _Start, lambda inner: self._start(inner, problem))
             sums = self._sums(context, problem, start, np.float32 if rough else np.float64)
-            system, self._gram = NormalEquations(context, self, problem, sums, pull), start.gram
+            system = NormalEquations(context, self, problem, sums, pull)
+            self._gram = start.gram
             shifts = system.shifts + EPSILON * np.trace(start.gram)
             system.inverse = ShiftedInverse(start.gram, shifts, context.budget.threads)
         fast = rough or self._precision(system.weight, system.shifts.min()) is np.float32

@@ -39,26 +39,31 @@ class _Rounds(Record):
 def _sketch(
     blocks: Iterable[Block], basis: Basis, shape: tuple[int, int], round_: int, rounds: int, precision: Precision
 ) -> State:
-    sketch, ones = np.zeros(shape, precision), np.zeros(shape[0])
+    """Return the sketch of this round's share of the rows' features, and that of a column of ones."""
+    sketch = np.zeros(shape, precision)
+    ones = np.zeros(shape[0])
     for block in blocks:
         index = block.index
-        own = (block.w > 0) & (mix(index, 0) % np.uint64(rounds) == round_)
-        if not own.any():
+        chosen = (block.w > 0) & (mix(index, 0) % np.uint64(rounds) == round_)
+        if not chosen.any():
             continue
-        hashes = np.column_stack([mix(index[own], 1 + copy) for copy in range(_COPIES)])
+        hashes = np.column_stack([mix(index[chosen], 1 + copy) for copy in range(_COPIES)])
         buckets = ((hashes >> np.uint64(1)) % np.uint64(shape[0])).astype(np.intp)
-        factors = np.where(hashes & np.uint64(1), 1.0, -1.0) * np.sqrt(block.w[own, None] / _COPIES)
+        factors = np.where(hashes & np.uint64(1), 1.0, -1.0) * np.sqrt(block.w[chosen, None] / _COPIES)
         ones += np.bincount(buckets.ravel(), factors.ravel(), shape[0])
-        for rows, piece in basis.tile(block.X if own.all() else block.X[own], precision).pieces():
+        for rows, piece in basis.tile(block.X if chosen.all() else block.X[chosen], precision).pieces():
             loops.add_rows(piece, buckets[rows], factors[rows].astype(piece.dtype), sketch)
     return {"sketch": sketch, "ones": ones}
 
 
 class SketchedSolver(ColdSolver):
+    """The cg route's solver."""
+
     def _sketched_gram(self, context: Context, rows: Rows, raw_mean: Array, precision: Precision) -> Array:
-        """The Gram matrix of the sketch of the centred, whitened features."""
-        plan, state = self.passes, resumed(context, "sketch-gram", _Rounds)
-        if state is None or state.rounds != plan.sketch_rounds and state.done < state.rounds:
+        """Return the Gram matrix of the sketch of the centred, whitened features."""
+        plan = self.passes
+        state = resumed(context, "sketch-gram", _Rounds)
+        if state is None or (state.rounds != plan.sketch_rounds and state.done < state.rounds):
             state = _Rounds(np.zeros((self.size, self.size)), 0, plan.sketch_rounds)
         gram, rounds = state.gram, state.rounds
         for round_ in range(state.done, rounds):

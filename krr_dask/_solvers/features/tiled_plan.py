@@ -58,8 +58,11 @@ class _TiledPlan(Plan):
 
 
 def _needs(request: Request, drawing: Drawing, side: int) -> Needs:
-    shape, budget, m = request.shape, request.budget, drawing.components
-    vectors, factorising = 8.0 * m * (shape.columns + 1), 8.0 * TASK_TILES * side**2 + 4 * side * shape.row_bytes
+    shape = request.shape
+    budget = request.budget
+    m = drawing.components
+    vectors = 8.0 * m * (shape.columns + 1)
+    factorising = 8.0 * TASK_TILES * side**2 + 4 * side * shape.row_bytes
     passing = shape.reading_bytes + 3 * 8 * max(1 << 20, 128 * m) + 2 * drawing.basis_bytes + 4 * vectors
     driver = 24 * vectors + shape.result_bytes(m) + 2 * drawing.basis_bytes
     if budget.workers:  # the driver's threads solve, and also factorise if the workers cannot see the files
@@ -68,7 +71,7 @@ def _needs(request: Request, drawing: Drawing, side: int) -> Needs:
 
 
 def hardness(request: Request, m: int) -> float:
-    """How many times more steps a small penalty will cost."""
+    """Return the factor by which a small penalty multiplies the steps."""
     rows, penalty = request.shape.rows, request.least_penalty
     return float(np.clip((costs.TILED_EASY_PENALTY * rows / m / max(penalty, 1e-30)) ** 0.25, 1, 8))
 
@@ -78,19 +81,24 @@ def _steps(request: Request, m: int) -> float:
 
 
 def _seconds(request: Request, drawing: Drawing, side: int, filed_share: float) -> float:
-    shape, m, steps = request.shape, drawing.components, _steps(request, drawing.components)
-    entry, threads = shape.kernel.entry_seconds, request.threads
+    """Return the time of the work, when ``filed_share`` of the factors' tiles are read from disk."""
+    shape = request.shape
+    m = drawing.components
+    steps = _steps(request, drawing.components)
+    entry = shape.kernel.entry_seconds
+    threads = request.threads
     byte = costs.FACTOR_BYTE + filed_share * costs.STORED_ENTRY / 8
     # A column's tiles are made at once, and there are half a side's worth on average.
     third = m**3 / 3 * (1 / costs.FLOPS + 8 * byte / side) / min(threads, math.ceil(m / side / 2))
 
     def solve(share: float, penalties: int) -> float:
-        own = steps * (costs.PATH_STEPS if penalties > 1 else 1)
-        columns, factors = shape.targets * (1 + 0.6 * (penalties - 1)), min(math.ceil(penalties / 2), MOST_FACTORS)
+        path_steps = steps * (costs.PATH_STEPS if penalties > 1 else 1)
+        columns = shape.targets * (1 + 0.6 * (penalties - 1))
+        factors = min(math.ceil(penalties / 2), MOST_FACTORS)
         # Close centres often rule float32 out.
-        entries = (own + 4) * costs.entry(entry, columns) + costs.MOVED_ENTRY
-        reading = (own + 4) * costs.ROW_BYTE * shape.row_bytes * (not shape.in_memory)
-        solving = own * m * m * ((8 + 4 * factors) * byte + 4 * columns / costs.FLOPS) / request.budget.threads
+        entries = (path_steps + 4) * costs.entry(entry, columns) + costs.MOVED_ENTRY
+        reading = 0 if shape.in_memory else (path_steps + 4) * costs.ROW_BYTE * shape.row_bytes
+        solving = path_steps * m * m * ((8 + 4 * factors) * byte + 4 * columns / costs.FLOPS) / request.budget.threads
         preconditioning = factors * 2 * third * costs.FLOAT32_SHARE
         return share * shape.rows * (m * entries + reading) / threads + solving + preconditioning
 
@@ -98,10 +106,16 @@ def _seconds(request: Request, drawing: Drawing, side: int, filed_share: float) 
 
 
 def tiled_plan(method: Method, request: Request, drawing: Drawing, draw: Draw, fallback: Plan | None) -> Plan:
-    shape, budget, threads, m = request.shape, request.budget, request.threads, drawing.components
-    what, fix = f"The {method.name} solver with {m:,} components", "Use a smaller n_components"
+    """Return the tiled route's plan, or raise ``TooSmallError`` if memory or disk is short."""
+    shape = request.shape
+    budget = request.budget
+    threads = request.threads
+    m = drawing.components
+    what = f"The {method.name} solver with {m:,} components"
+    fix = "Use a smaller n_components"
     for side in [side for side in _SIDES if side * _FEWEST_TILES <= m] or _SIDES[-1:]:
-        if (needs := _needs(request, drawing, side)).fits(budget, threads):
+        needs = _needs(request, drawing, side)
+        if needs.fits(budget, threads):
             break
     else:
         raise needs.refusal(budget, threads, what, fix)

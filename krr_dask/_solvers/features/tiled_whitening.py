@@ -35,6 +35,8 @@ _GAIN_OVER_MEAN = 7
 
 @dataclass(frozen=True, kw_only=True)
 class TiledWhitening(Whitening):
+    """Whitening by solves with the Cholesky factor of the centres' shifted kernel matrix."""
+
     store: FactorStore
     factor: TiledTriangle
     #: k(z, z) at each centre, and the part of it that the centres before leave unexplained.
@@ -45,7 +47,7 @@ class TiledWhitening(Whitening):
 
     @property
     def gain(self) -> float:
-        """From all the pivots, since among so many centres a few close pairs do no harm."""
+        """How much errors are magnified, by all the pivots: among so many centres a few close pairs do no harm."""
         return max(1.0, _GAIN_OVER_MEAN * float(np.mean(1 / self.pivots)) ** 0.5)
 
     def coefficients(self, whitened: Array) -> Array:
@@ -55,7 +57,7 @@ class TiledWhitening(Whitening):
         return self.factor.solve(self.store.nearby, raw)
 
     def dependent(self) -> bool:
-        """Whether the kernel matrix seems to have an eigenvalue below the shift, by a few inverse iterations."""
+        """Return whether the kernel matrix seems to have an eigenvalue below the shift, by inverse iteration."""
         vector = np.random.default_rng(0).normal(size=(self.factor.order, 1))
         for _ in range(3):
             vector = self.shift * self.coefficients(self.products(vector / np.linalg.norm(vector)))
@@ -68,6 +70,8 @@ class TiledWhitening(Whitening):
 
 @dataclass(frozen=True)
 class _ShiftedKernel:
+    """The tiles of the centres' kernel matrix, with ``shift`` added to its diagonal."""
+
     kernel: BoundKernel
     centers: Matrix
     side: int
@@ -82,19 +86,23 @@ class _ShiftedKernel:
 
 
 def _name(context: Context, training: Training, centers: Matrix, side: int) -> str:
-    """Tiles can reach the disk before the checkpoint of the centres does, so they are known by the centres' values."""
+    """Return a name for the factor from the centres' values, since its tiles can be written before their checkpoint."""
     hasher = hashlib.sha256()
-    for part in (centers.data, centers.indices, centers.indptr) if sparse.issparse(centers) else (centers,):
+    parts = (centers.data, centers.indices, centers.indptr) if sparse.issparse(centers) else (centers,)
+    for part in parts:
         hasher.update(np.ascontiguousarray(part).data)
     settings = training.settings
     return "kernel-" + digest(hasher.hexdigest(), settings.gamma, settings.length_scale, side)
 
 
 def _whitening(context: Context, training: Training, centers: Matrix, tiling: Tiling) -> TiledWhitening:
-    count, variances = centers.shape[0], training.kernel.diagonal(centers)
+    """Factorise the centres' kernel matrix with the least shift that works, going on from any stored tiles."""
+    count = centers.shape[0]
+    variances = training.kernel.diagonal(centers)
     if not variances.max() > 0:
         raise InputError(ZERO_KERNEL)
-    store, name = FactorStore.of(context, count, tiling.side), _name(context, training, centers, tiling.side)
+    store = FactorStore.of(context, count, tiling.side)
+    name = _name(context, training, centers, tiling.side)
     store.remove_unless(lambda found: found.startswith(name))
     begun = [units for units in _SHIFTS if (store.folder / f"{name}x{units}").names()]
     for units in _SHIFTS[_SHIFTS.index(max(begun, default=_SHIFTS[0])) :]:
@@ -108,7 +116,8 @@ def _whitening(context: Context, training: Training, centers: Matrix, tiling: Ti
             factor.folder.remove()
             continue
         warn_if_coarse(shift, variances.max(), training.settings)
-        pivots, room = factor.diagonal() ** 2, tiling.room - factor.held_bytes
+        pivots = factor.diagonal() ** 2
+        room = tiling.room - factor.held_bytes
         return TiledWhitening(shift=shift, store=store, factor=factor, variances=variances, pivots=pivots, room=room)
     raise InputError(
         f"The centres' kernel matrix has an eigenvalue below {-shift:.1e}, which the tiled route cannot take for "
@@ -117,7 +126,7 @@ def _whitening(context: Context, training: Training, centers: Matrix, tiling: Ti
 
 
 def _distinct(centers: Matrix) -> Array:
-    """The first of each set of equal centres."""
+    """Return the position of the first of each set of equal centres."""
     first: dict[bytes, int] = {}
     for number, row in enumerate(centers):
         content = row.indices.tobytes() + row.data.tobytes() if sparse.issparse(row) else row.tobytes()
@@ -126,7 +135,10 @@ def _distinct(centers: Matrix) -> Array:
 
 
 def tiled_features(context: Context, training: Training, centers: Matrix, tiling: Tiling) -> WhitenedFeatures:
-    kernel, count = training.kernel, len(distinct := _distinct(centers))
+    """Return Nyström's features on the distinct centres, whitened by a tiled factor."""
+    kernel = training.kernel
+    distinct = _distinct(centers)
+    count = len(distinct)
     # In a random order, the last pivots are a sample of what the centres miss at a new row.
     order = distinct[permuted(np.arange(count), count, 0)]
     shuffled = centers[order]

@@ -13,7 +13,7 @@ from krr_dask.kernels._bound import BoundKernel
 
 @dataclass(frozen=True, kw_only=True)
 class Room:
-    """What the solver's own plan leaves."""
+    """The memory that the solver's plan leaves for a preconditioner, and how that plan holds the rows."""
 
     #: Spare bytes on the driver, and on all the workers together.
     driver: float
@@ -25,6 +25,8 @@ class Room:
 
 
 class NoRoomError(Exception):
+    """Raised by a preconditioner that cannot be made small enough for its room."""
+
     def __init__(self, needed: float) -> None:
         #: Spare bytes on the driver that would do.
         self.needed = needed
@@ -47,7 +49,7 @@ class ShiftedSystem:
 
 
 class Inverse(Protocol):
-    """About the system's inverse, up to a factor for each column."""
+    """An approximation of the system's inverse, up to a factor for each column."""
 
     name: str
     rank: int
@@ -57,7 +59,7 @@ class Inverse(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Preconditioner(ABC):
-    """As planned: what it takes, and how to build it."""
+    """A planned preconditioner: the memory and time that it takes, and how to build it."""
 
     #: Its value of the ``preconditioner`` setting.
     name: ClassVar[str]
@@ -72,7 +74,10 @@ class Preconditioner(ABC):
     @classmethod
     @abstractmethod
     def plan(cls, request: Request, room: Room) -> "Preconditioner | None":
-        """None if it does not apply. Raises ``NoRoomError`` if it cannot be made small enough."""
+        """Return the preconditioner that fits the room, or None if this kind does not apply.
+
+        Raises ``NoRoomError`` if it applies but cannot be made small enough.
+        """
 
     @property
     def description(self) -> str:
@@ -80,12 +85,15 @@ class Preconditioner(ABC):
 
     @abstractmethod
     def seconds(self, rows: float, columns: float, steps: float) -> tuple[float, float]:
-        """On one core: to build it for so many rows and steps, and to apply it to so many columns."""
+        """Return one core's times to build it for so many rows and steps, and to apply it to so many columns."""
 
     @abstractmethod
     def steps(self, tol: float) -> float:
-        """About how many CG will take."""
+        """Return about how many steps CG will take to reach this tolerance."""
 
     @abstractmethod
-    def build(self, context: Context, target: ShiftedSystem) -> Inverse:
-        """Files go in ``context.scratch / f"{context.scope}factor"``, which the solver removes."""
+    def build(self, context: Context, system: ShiftedSystem) -> Inverse:
+        """Build it for the system.
+
+        Any files go in ``context.scratch / f"{context.scope}factor"``, which the solver removes.
+        """

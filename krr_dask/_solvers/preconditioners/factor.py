@@ -1,9 +1,9 @@
-"""Block randomly pivoted Cholesky: ``s K s ~ F F'``, grown a panel of columns at a time.
+"""Randomly pivoted Cholesky (Chen, Epperly, Tropp and Webber): ``s K s ~ F F'``, a panel of columns at a time.
 
 Each block of rows keeps its panels where they were made, or in files once memory is used up. A panel
 is a pure function of the earlier ones and a small *recipe*, so the recipes are a whole checkpoint.
 Later panels only have to resolve what the first ones leave, so they may be float32 after float64, and may
-be stored *halved*, as the upper 16 bits of each float32. F is whatever is stored, so that costs no accuracy.
+be stored in bfloat16, the upper 16 bits of each float32. F is whatever is stored, so that costs no accuracy.
 """
 
 from contextlib import suppress
@@ -28,30 +28,39 @@ _NOISE = {np.float32: 1e-5, np.float64: 1e-13}
 
 @dataclass(frozen=True)
 class Sharded:
-    """A complete factor, for products."""
+    """A complete factor F, divided by rows into shards that tasks multiply by."""
 
     runner: Runner
-    #: Of each shard; and the rows of each of its blocks.
+    #: Each shard's panels.
     parts: list[Panels]
+    #: For each shard, the rows of each of its blocks.
     rows: list[list[slice]]
     precision: Precision
 
     def transposed_product(self, vectors: Array) -> Array:
+        """Return ``F' vectors``."""
         vectors = vectors.astype(self.precision)
-        tasks = zip(self.parts, ([vectors[own] for own in shard] for shard in self.rows), strict=True)
+        tasks = zip(self.parts, ([vectors[block] for block in shard] for shard in self.rows), strict=True)
         return sum(self.runner.map(panels.transposed_product, tasks), np.zeros((1, 1)))
 
     def product(self, vectors: Array) -> Array:
+        """Return ``F vectors``."""
         vectors = np.ascontiguousarray(vectors, self.precision)
-        return np.vstack(self.runner.map(panels.product, ((own, vectors) for own in self.parts)))
+        return np.vstack(self.runner.map(panels.product, ((part, vectors) for part in self.parts)))
 
 
 class LowRankFactor:
+    """A factor F of ``s K s`` while it grows: ``propose`` chooses the next pivots, and ``extend`` adds their panel."""
+
     def __init__(self, kernel: BoundKernel, rows: RowStore, scale: Array, precision: Precision) -> None:
-        self._kernel, self._rows, self._scale, self._first = kernel, rows, scale, precision
-        #: Of the next panel.
-        self.precision, self.halved = precision, False
-        self._shards, self._slices = rows.shards(), rows.slices
+        self._kernel = kernel
+        self._rows = rows
+        self._scale = scale
+        self._first_precision = precision
+        #: The precision in which the next panel is computed, and whether it is then stored in bfloat16.
+        self.precision, self.bfloat16 = precision, False
+        self._shards = rows.shards()
+        self._slices = rows.slices
         self._panels: list[Panels] = [[] for _ in self._shards]
         self._gram_columns: list[Array] = []
         tasks = ((kernel, rows.handles(shard)) for shard in self._shards)
@@ -65,36 +74,43 @@ class LowRankFactor:
 
     @property
     def entry_bytes(self) -> int:
-        """Of the next panel."""
-        return 2 if self.halved else np.dtype(self.precision).itemsize
+        """The bytes that each entry of the next panel takes."""
+        return 2 if self.bfloat16 else np.dtype(self.precision).itemsize
 
-    def narrow(self) -> None:
-        """Go on in float32."""
-        self.precision, self._noise = np.float32, self._noise + _NOISE[np.float32] * self.remaining
+    def use_float32(self) -> None:
+        """Compute the later panels in float32."""
+        self.precision = np.float32
+        self._noise = self._noise + _NOISE[np.float32] * self.remaining
 
-    def halve(self) -> None:
-        self.halved, self._noise = True, self._noise + 1e-3 * self.remaining
+    def use_bfloat16(self) -> None:
+        """Store the later panels in bfloat16."""
+        self.bfloat16 = True
+        self._noise = self._noise + 1e-3 * self.remaining
 
     def _pivot_rows(self, index: Array) -> Array:
+        """Return the rows of F at these sorted positions."""
         if self.rank == 0:
-            return np.empty((len(index), 0), self._first)
+            return np.empty((len(index), 0), self._first_precision)
         offsets = self._rows.offsets
         by_block = np.split(index, np.searchsorted(index, offsets[1:-1]))
         tasks = zip(self._panels, ([by_block[i] - offsets[i] for i in shard] for shard in self._shards), strict=True)
         return np.vstack(self._rows.tasks.map(panels.rows_of, (task for task in tasks if any(map(len, task[1])))))
 
     def propose(self, width: int, random: np.random.Generator) -> Recipe | None:
-        """The recipe of the next panel, or None when nothing is left to explain.
+        """Return the recipe of the next panel, or None when nothing is left to explain.
 
         Candidates are drawn in proportion to the remaining diagonal; pivoting among them drops the redundant.
         """
         live = np.flatnonzero(self.remaining > 2 * self._noise)
-        if len(live) > (wanted := width + width // 4):
+        wanted = width + width // 4
+        if len(live) > wanted:
             waits = random.exponential(size=len(live)) / self.remaining[live]
             live = np.sort(live[np.argpartition(waits, wanted)[:wanted]])
         if len(live) == 0:
             return None
-        points, known, scale = self._rows.take(live), self._pivot_rows(live), self._scale[live]
+        points = self._rows.take(live)
+        known = self._pivot_rows(live)
+        scale = self._scale[live]
         unit = 1 / np.sqrt(self._diagonal[live])
         schur = self._kernel.tile(points, points).matrix() * np.outer(scale, scale) - known @ known.T
         schur *= np.outer(unit, unit)
@@ -103,21 +119,23 @@ class LowRankFactor:
         if len(kept) == 0:
             return None
         # The pivots' own weights are folded into the two small matrices.
-        known = known[kept] / scale[kept, None].astype(self._first)
+        known = known[kept] / scale[kept, None].astype(self._first_precision)
         mixer = (whitener * (unit * scale)[kept]).astype(self.precision)
-        return Recipe(live[kept], known, mixer, self.halved)
+        return Recipe(live[kept], known, mixer, self.bfloat16)
 
-    def takes(self, recipe: Recipe) -> bool:
-        """Whether a recipe is in the precision of the next panel."""
-        return bool(recipe.mixer.dtype == self.precision and recipe.halved == self.halved)
+    def accepts(self, recipe: Recipe) -> bool:
+        """Return whether a recipe is in the precision of the next panel."""
+        return bool(recipe.mixer.dtype == self.precision and recipe.bfloat16 == self.bfloat16)
 
     def _scales(self, shard: list[int]) -> list[Array | None]:
+        """Return s for each block of the shard, or None for a block where it is all ones."""
         scales = (self._scale[self._slices[i]] for i in shard)
-        return [scale.astype(self._first) if np.any(scale != 1) else None for scale in scales]
+        return [scale.astype(self._first_precision) if np.any(scale != 1) else None for scale in scales]
 
     def _last_sums(self, folder: Location | None) -> Sums:
-        """They are half of a panel's work, so they are kept with its files."""
-        if file := folder and folder / "sums.npz":
+        """Return the last panel's ``Sums``. They are half of a panel's work, so they are kept with its files."""
+        file = folder / "sums.npz" if folder else None
+        if file:
             with suppress(StorageError):
                 saved = file.read_arrays()
                 return saved["explained"], saved["gram"]
@@ -128,7 +146,9 @@ class LowRankFactor:
 
     def extend(self, recipe: Recipe, folder: Location | None, resident: bool) -> None:
         """Add a panel, as ``Extension`` describes."""
-        rows, runner, order = self._rows, self._rows.tasks, np.argsort(recipe.index)
+        rows = self._rows
+        runner = self._rows.tasks
+        order = np.argsort(recipe.index)
         pivots = rows.take(recipe.index[order])[np.argsort(order)]
         extension = runner.share(Extension(self._kernel, pivots, recipe, folder, resident))
         if self.extensions is not None:
@@ -136,10 +156,11 @@ class LowRankFactor:
                 [*self.extensions, replace(extension, folder=None)] if resident and not runner.remote else None
             )
         shards = list(zip(self._shards, self._panels, strict=True))
-        tasks = ((extension, rows.handles(i), self._scales(i), own) for i, own in shards)
+        tasks = ((extension, rows.handles(shard), self._scales(shard), earlier) for shard, earlier in shards)
         made = runner.hold(panels.new_panel, tasks, spread=self.rank == 0)
-        self._panels = [[*own, panel] for own, panel in zip(self._panels, made, strict=True)]
-        self.rank, self.row_bytes = self.rank + len(order), self.row_bytes + len(order) * self.entry_bytes
+        self._panels = [[*earlier, panel] for earlier, panel in zip(self._panels, made, strict=True)]
+        self.rank += len(order)
+        self.row_bytes += len(order) * self.entry_bytes
         explained, gram = self._last_sums(folder)
         self.remaining -= explained
         self.remaining[recipe.index] = 0
@@ -147,7 +168,7 @@ class LowRankFactor:
         self._gram_columns.append(gram)
 
     def take_gram(self) -> Array:
-        """``F' F``. Call it once, when the factor is complete."""
+        """Return ``F' F``, and release its pieces. Call it once, when the factor is complete."""
         gram = np.empty((self.rank, self.rank))
         while self._gram_columns:
             columns = self._gram_columns.pop()
@@ -158,4 +179,4 @@ class LowRankFactor:
     @property
     def sharded(self) -> Sharded:
         rows = [[self._slices[i] for i in shard] for shard in self._shards]
-        return Sharded(self._rows.tasks, self._panels, rows, self._first)
+        return Sharded(self._rows.tasks, self._panels, rows, self._first_precision)

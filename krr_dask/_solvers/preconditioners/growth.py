@@ -16,24 +16,37 @@ _LIKELY_STEPS = 70
 
 
 def usual_rank(rows: float, most: int) -> float:
-    """About where the factor stops repaying its cost. The optimum is flat: a third more or less changes little."""
+    """Return about the rank at which the factor stops repaying its cost, up to ``most``.
+
+    The optimum is flat: a third more or less changes little.
+    """
     return min(most, 2000 + 4 * math.sqrt(rows))
 
 
 def _expected_steps(drop: float, alpha: float, reduction: float) -> float:
-    """CG's classical bound. The trace that a pivot removes tracks the largest eigenvalue still left."""
+    """Return CG's classical bound on its steps.
+
+    ``drop`` is the trace that a pivot removes, which tracks the largest eigenvalue that is still left.
+    """
     return 0.42 * math.log(2 / reduction) * math.sqrt(1 + drop / max(alpha, 1e-300))
 
 
 class Growth:
-    def __init__(self, context: Context, target: ShiftedSystem, max_rank: int, factor_bytes: float) -> None:
-        shifts, top = target.shifts, target.top
-        self._target, self._max_rank, self._factor_bytes = target, max_rank, factor_bytes
-        self._alpha, self._top, self._reduction = float(shifts.min()), top, target.reduction
-        self._step_seconds, self._steps, self._misses = target.pass_seconds + costs.STEP, math.inf, 0
+    """Follows a factor panel by panel, and weighs the cost of the next against the steps of CG that it would save."""
+
+    def __init__(self, context: Context, system: ShiftedSystem, max_rank: int, factor_bytes: float) -> None:
+        shifts, top = system.shifts, system.top
+        self._system, self._max_rank, self._factor_bytes = system, max_rank, factor_bytes
+        self._alpha = float(shifts.min())
+        self._top = top
+        self._reduction = system.reduction
+        self._step_seconds = system.pass_seconds + costs.STEP
+        self._steps = math.inf
+        self._misses = 0
         #: After the last panel: the rank, the mean diagonal entry left, and what each new column took off the trace.
         self._rank, self._left, self._drop = 0, 0.0, 0.0
-        distinct, threads = len(np.unique(shifts)), context.runner.threads
+        distinct = len(np.unique(shifts))
+        threads = context.runner.threads
         # Of a path's columns, half are still open in an average step.
         self._columns = len(shifts) if distinct == 1 else len(shifts) / 2
         # All other threads wait while the driver decomposes the Gram matrix, and while it applies the result.
@@ -41,18 +54,20 @@ class Growth:
         self._decomposing = (2 + min(distinct, CHOLESKY_SHIFTS)) * self._waiting
         self._solving = threads * costs.TRIANGLE_ENTRY * min(distinct, 2)
         # The Woodbury identity cancels down to the shift, so the factor's precision sets the least one.
-        self._first: Precision = np.float32 if self._alpha > 2e-7 * top else np.float64
-        self._least_shift = 8 * float(np.finfo(self._first).eps) * top
+        self._first_precision: Precision = np.float32 if self._alpha > 2e-7 * top else np.float64
+        self._least_shift = 8 * float(np.finfo(self._first_precision).eps) * top
 
     def start(self, rows: RowStore) -> LowRankFactor:
-        factor = LowRankFactor(self._target.kernel, rows, self._target.scale, self._first)
+        """Return a factor of rank zero, in the precision that the least shift needs."""
+        factor = LowRankFactor(self._system.kernel, rows, self._system.scale, self._first_precision)
         self._left = factor.remaining.mean()
         return factor
 
     def goes_on(self, factor: LowRankFactor, resident: bool) -> bool:
-        """Call it after each panel. Sets the precision of the next, and says whether that would repay its cost."""
+        """Set the precision of the next panel, and return whether it would repay its cost. Call it after each panel."""
         rank, before = self._rank, self._left
-        self._rank, self._left = factor.rank, factor.remaining.mean()
+        self._rank = factor.rank
+        self._left = factor.remaining.mean()
         self._drop = max(before - self._left, 0) * len(factor.remaining) / (factor.rank - rank)
         finally_left = 0.0
         if rank and self._left > 0:  # the decay so far as a power of the rank, with a margin because it steepens
@@ -62,39 +77,40 @@ class Growth:
         return self._pays(factor, factor.rank - rank, resident)
 
     def _coarsen(self, factor: LowRankFactor, added: int, finally_left: float) -> None:
-        """Fewer digits will do once their errors stay below what the last panel will leave."""
+        """Lower the precision of later panels, once its errors would stay below what the last panel will leave."""
         rows = len(factor.remaining)
         least = 1e-6 * math.sqrt(self._top * min(self._drop, self._left * rows / added))
         if factor.precision is np.float64 and least < self._alpha + 3 * finally_left:
             self._least_shift = max(least, self._least_shift)
-            factor.narrow()
+            factor.use_float32()
         crowded = 4 * rows * usual_rank(rows, self._max_rank) > self._factor_bytes
-        # Halving leaves errors of about 1e-4 of what a panel explains, in every later panel's entries.
-        if crowded and factor.precision is np.float32 and not factor.halved and self._left < 200 * finally_left:
-            factor.halve()
+        # bfloat16 leaves errors of about 1e-4 of what a panel explains, in every later panel's entries.
+        if crowded and factor.precision is np.float32 and not factor.bfloat16 and self._left < 200 * finally_left:
+            factor.use_bfloat16()
 
     def _pays(self, factor: LowRankFactor, added: int, resident: bool) -> bool:
+        """Return whether to go on, judging by whether the last ``added`` columns saved more time than they took."""
         rows = len(factor.remaining)
-        byte = (
-            costs.FILED_FACTOR_BYTE
-            if not resident
-            else costs.HALVED_FACTOR_BYTE
-            if factor.halved
-            else costs.FACTOR_BYTE
-        )
+        if not resident:
+            byte = costs.FILED_FACTOR_BYTE
+        elif factor.bfloat16:
+            byte = costs.BFLOAT16_FACTOR_BYTE
+        else:
+            byte = costs.FACTOR_BYTE
         entry = 2 * (factor.entry_bytes * byte + (self._columns - 1) / costs.FLOPS)
         applying = added * (rows * entry + factor.rank * self._solving)
         self._step_seconds += applying
         making = rows * max(factor.row_bytes / 2, 2 * factor.rank) + self._decomposing * factor.rank**2
         cost = added * (making / costs.FLOPS + rows * costs.PANEL_ENTRY)
-        earlier, self._steps = self._steps, _expected_steps(self._drop, self._alpha, self._reduction)
+        earlier = self._steps
+        self._steps = _expected_steps(self._drop, self._alpha, self._reduction)
         # At a tiny penalty the bound is far too gloomy, but the share that a panel takes off it is still right.
         saving = min(self._steps, _LIKELY_STEPS) * ((earlier / self._steps - 1) * self._step_seconds - applying)
         self._misses = self._misses + 1 if saving < cost else 0
         return self._misses < (2 if self._steps > _LIKELY_STEPS else 1)
 
     def shifts(self, penalties: Array) -> Array:
-        """The preconditioner's shifts. A few stand in for many, if that costs less than an eigendecomposition."""
+        """Return a shift for each penalty. A few stand in for many, if that costs less than an eigendecomposition."""
         shifts = np.maximum(penalties + self._left, self._least_shift)
         if len(np.unique(shifts)) <= CHOLESKY_SHIFTS or self._rank == 0:
             return shifts

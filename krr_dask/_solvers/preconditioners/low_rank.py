@@ -30,12 +30,14 @@ _LONG_SECONDS = 8.0
 
 
 class _Woodbury:
-    """``(F F' + shift)^-1``."""
+    """Applies ``(F F' + shift)^-1`` by the Woodbury identity."""
 
     name = "low_rank"
 
     def __init__(self, factor: Sharded, gram: Array, shifts: Array, threads: int) -> None:
-        self._factor, self._core, self.rank = factor, ShiftedInverse(gram, shifts, threads), len(gram)
+        self._factor = factor
+        self._core = ShiftedInverse(gram, shifts, threads)
+        self.rank = len(gram)
         self.kept: ReusableFactor | None = None
 
     def __call__(self, vectors: Array, columns: Array) -> Array:
@@ -47,7 +49,7 @@ class _Woodbury:
 
 @dataclass(frozen=True)
 class ReusableFactor:
-    """A factor that serves again when rows are added, which only takes their own part of it."""
+    """A factor that serves again when rows are added, since only their rows of it have to be computed."""
 
     factor: Sharded
     extensions: list[Extension]
@@ -72,23 +74,30 @@ class ReusableFactor:
         made.kept = self
         return made
 
-    def grown(self, context: Context, target: ShiftedSystem) -> "ReusableFactor":
-        parts, rows, gram = list(self.factor.parts), list(self.factor.rows), self.gram.copy()
-        for start in range(self.rows, target.rows.count, 2048):
-            own, made = slice(start, min(start + 2048, target.rows.count)), list[Any]()
-            X, scale = target.rows.take(np.arange(own.start, own.stop)), target.scale[own].astype(self.factor.precision)
+    def grown(self, context: Context, system: ShiftedSystem) -> "ReusableFactor":
+        """Return the factor with the system's new rows appended, on the same pivots."""
+        parts = list(self.factor.parts)
+        rows = list(self.factor.rows)
+        gram = self.gram.copy()
+        for start in range(self.rows, system.rows.count, 2048):
+            added = slice(start, min(start + 2048, system.rows.count))
+            made = list[Any]()
+            X = system.rows.take(np.arange(added.start, added.stop))
+            scale = system.scale[added].astype(self.factor.precision)
             with blas_threads(context.budget.threads):
                 for extension in self.extensions:
                     made.append(extension.of_block([0, X, None], scale, made))
                 add_gram(gram, np.hstack(list(map(loaded, made)), dtype=float))
             parts.append([[panel] for panel in made])
-            rows.append([own])
+            rows.append([added])
         mirror_upper(gram)
         return replace(self, factor=replace(self.factor, parts=parts, rows=rows), gram=gram)
 
 
 @dataclass(frozen=True, kw_only=True)
 class LowRank(Preconditioner):
+    """The preconditioner ``F F' + shift``, where F is a randomly pivoted Cholesky factor of the kernel matrix."""
+
     name = _Woodbury.name
     LEAST_BYTES = 5 * 8 * _LEAST_RANK**2
     TASK_ROW_BYTES = 4 * 8 * PANEL_COLUMNS
@@ -103,7 +112,8 @@ class LowRank(Preconditioner):
     @classmethod
     def plan(cls, request: Request, room: Room) -> "LowRank":
         shape, workers = request.shape, request.budget.workers
-        n, spare = shape.rows, 0.9 * room.driver
+        n = shape.rows
+        spare = 0.9 * room.driver
         # The Gram matrix, the recipes of the panels, and one factor or an eigendecomposition.
         square_bytes = 8 * (3 if shape.columns == 1 else 5)
         # Past this rank the factor costs more than a hundred passes, and fewer steps cannot repay that.
@@ -118,7 +128,7 @@ class LowRank(Preconditioner):
         on_driver = not workers or (room.rows_on_driver and n <= 50_000 and spare >= 4 * n * min(rank, 3000))
         factor = min(spare if on_driver else 0.8 * room.workers, 8.0 * n * rank)
         return cls(
-            driver_bytes=core + factor * on_driver,
+            driver_bytes=core + factor if on_driver else core,
             worker_bytes=0 if on_driver else factor / workers,
             disk=max(0, 4 * n * usual_rank(n, rank) - factor),
             max_rank=rank,
@@ -148,32 +158,34 @@ class LowRank(Preconditioner):
     def steps(self, tol: float) -> float:
         return (costs.COMPLETE_STEPS_PER_DIGIT if self._is_complete else costs.STEPS_PER_DIGIT) * -math.log10(tol)
 
-    def build(self, context: Context, target: ShiftedSystem) -> Inverse:
-        growth = Growth(context, target, self.max_rank, self.factor_bytes)
-        factor = growth.start(target.rows.on_driver() if self.on_driver else target.rows)
-        factor.extensions = [] if target.grows else None
+    def build(self, context: Context, system: ShiftedSystem) -> Inverse:
+        growth = Growth(context, system, self.max_rank, self.factor_bytes)
+        factor = growth.start(system.rows.on_driver() if self.on_driver else system.rows)
+        factor.extensions = [] if system.grows else None
         self._grow(context, factor, growth)
         _log.debug("Preconditioner of rank %d, with %d bytes a row.", factor.rank, factor.row_bytes)
-        parts = factor.take_gram(), growth.shifts(target.shifts)
-        if factor.extensions:
-            return ReusableFactor(
-                factor.sharded, factor.extensions, *parts, target.rows.count, factor.row_bytes
-            ).inverse(context)
-        return _Woodbury(factor.sharded, *parts, context.budget.threads)
+        gram = factor.take_gram()
+        shifts = growth.shifts(system.shifts)
+        if not factor.extensions:
+            return _Woodbury(factor.sharded, gram, shifts, context.budget.threads)
+        reusable = ReusableFactor(factor.sharded, factor.extensions, gram, shifts, system.rows.count, factor.row_bytes)
+        return reusable.inverse(context)
 
     def _grow(self, context: Context, factor: LowRankFactor, growth: Growth) -> None:
         """Add panels while they pay, within the plan. Recipes from a checkpoint are replayed as far as they fit."""
-        rows, size = len(factor.remaining), np.dtype(factor.precision).itemsize
+        rows = len(factor.remaining)
+        size = np.dtype(factor.precision).itemsize
         runner = context.runner.local if self.on_driver else context.runner
-        folder, usual = context.scratch / f"{context.scope}factor", int(usual_rank(rows, self.max_rank))
-        long = context.journal.lasting and size / 4 * rows * usual**2 / costs.FLOPS / runner.threads > _LONG_SECONDS
+        folder = context.scratch / f"{context.scope}factor"
+        usual = int(usual_rank(rows, self.max_rank))
+        build_seconds = size / 4 * rows * usual**2 / costs.FLOPS / runner.threads
+        is_long = context.journal.lasting and build_seconds > _LONG_SECONDS
         # Names each panel by all that led to it, so that a recipe or file from another history is never used.
         chain = hashlib.sha256(f"{self.block_rows} {size}".encode())
 
         def has_disk(columns: int) -> bool:
-            return context.budget.disk(folder) > 3 * factor.entry_bytes * rows * columns and runner.sees(
-                context.scratch
-            )
+            needed = 3 * factor.entry_bytes * rows * columns
+            return context.budget.disk(folder) > needed and runner.sees(context.scratch)
 
         for number in itertools.count():
             width = min(PANEL_COLUMNS, self.max_rank - factor.rank)
@@ -182,14 +194,17 @@ class LowRank(Preconditioner):
                 return
             recipe = resumed(context, f"panel{number}", Recipe)
             if not (
-                recipe and recipe.chain == chain.hexdigest() and len(recipe.index) <= width and factor.takes(recipe)
+                recipe and recipe.chain == chain.hexdigest() and len(recipe.index) <= width and factor.accepts(recipe)
             ):
-                if (recipe := factor.propose(width, np.random.default_rng(number))) is None:
+                recipe = factor.propose(width, np.random.default_rng(number))
+                if recipe is None:
                     return
                 context.record(f"panel{number}", recipe.replace(chain=chain.hexdigest()).to_state())
-            chain.update(recipe.mixer.tobytes() + recipe.index.tobytes() + b"halved" * factor.halved)
-            filed = not resident or (long and has_disk(max(usual - factor.rank, width)))
+            chain.update(recipe.mixer.tobytes() + recipe.index.tobytes())
+            if factor.bfloat16:
+                chain.update(b"halved")  # stored checkpoints have this word in their chains
+            filed = not resident or (is_long and has_disk(max(usual - factor.rank, width)))
             factor.extend(recipe, folder / chain.hexdigest()[:16] if filed else None, resident)
-            context.progress.update(f"rank {factor.rank:,}" + ", spilling to disk" * (not resident))
+            context.progress.update(f"rank {factor.rank:,}" if resident else f"rank {factor.rank:,}, spilling to disk")
             if not growth.goes_on(factor, resident):
                 return

@@ -1,4 +1,4 @@
-"""The neighbour preconditioner: alone in few dimensions, and on top of a small low-rank factor in more."""
+"""Vecchia's approximation as the preconditioner: alone in few dimensions, and above a small low-rank factor in more."""
 
 import math
 from dataclasses import dataclass, replace
@@ -28,7 +28,7 @@ _PROBE_ROWS = 1200
 
 @dataclass
 class _Ordered:
-    """``(s K s + shift)^-1`` from solves with ``K + shift / s^2`` in the neighbours' order."""
+    """Applies ``(s K s + shift)^-1`` through solves with ``K + shift / s^2`` in the neighbours' order."""
 
     order: Array
     scale: Array
@@ -48,7 +48,7 @@ class _Ordered:
 
 
 def _anchors(shifts: Array) -> Array:
-    """The shifts, or a few that stand in for them."""
+    """Return the shifts, or for each the nearest of a few that are evenly spaced in the logarithm."""
     if len(np.unique(shifts)) <= _MOST_FACTORS:
         return shifts
     logs = np.log(shifts)
@@ -56,29 +56,33 @@ def _anchors(shifts: Array) -> Array:
     return np.exp(logs.min() + step * np.round((logs - logs.min()) / step))
 
 
-def _prefers_low_rank(target: ShiftedSystem, geometry: Geometry) -> bool:
-    """Judged by the variance that a sample's rows keep, given those before them."""
-    index = np.unique(np.linspace(0, target.rows.count - 1, _PROBE_ROWS).astype(np.intp))
-    X, scale, order = target.rows.take(index), target.scale[index], np.random.default_rng(0).permutation(len(index))
-    matrix = target.kernel.tile(X[order], X[order]).matrix() * np.outer(scale[order], scale[order])
-    least = max(target.shifts.min() * len(index) / target.rows.count, 1e-12 * matrix.max())
+def _prefers_low_rank(system: ShiftedSystem, geometry: Geometry) -> bool:
+    """Return whether a low rank suits the rows better, by each sampled row's variance given the earlier ones."""
+    index = np.unique(np.linspace(0, system.rows.count - 1, _PROBE_ROWS).astype(np.intp))
+    X = system.rows.take(index)
+    scale = system.scale[index]
+    order = np.random.default_rng(0).permutation(len(index))
+    matrix = system.kernel.tile(X[order], X[order]).matrix() * np.outer(scale[order], scale[order])
+    least = max(system.shifts.min() * len(index) / system.rows.count, 1e-12 * matrix.max())
     left = shifted_cholesky(matrix, least, 1).diagonal()[len(index) // 2 :] ** 2
-    if (
-        len(geometry.columns) <= MOST_DIMENSIONS
-    ):  # half of the sample explains the rest, as for a wide and smooth kernel
+    if len(geometry.columns) <= MOST_DIMENSIONS:
+        # Half of the sample explains the rest, as for a wide and smooth kernel.
         return bool(np.median(left) < 4 * least)
     # Neighbours gain where the penalty is far below what a low rank leaves, and some rows lie much closer than others.
     unevenness = np.log(left.mean()) - np.log(left).mean()
-    return bool(left.mean() < 50 * target.shifts.min() or unevenness < 0.06 * geometry.roughness)
+    return bool(left.mean() < 50 * system.shifts.min() or unevenness < 0.06 * geometry.roughness)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Neighbors(Preconditioner):
+    """The preconditioner that conditions each row on its nearest earlier rows."""
+
     name = _Ordered.name
     LEAST_BYTES = LowRank.LEAST_BYTES
     TASK_ROW_BYTES = LowRank.TASK_ROW_BYTES
 
     geometry: Geometry
+    #: The neighbours of each row, the rank of the factor beneath them, and the shifts that each get an inverse.
     count: int
     rank: int
     factors: int
@@ -89,31 +93,31 @@ class Neighbors(Preconditioner):
 
     @classmethod
     def plan(cls, request: Request, room: Room) -> "Neighbors | None":
-        shape, threads, asked = request.shape, request.budget.threads, request.settings.preconditioner == cls.name
+        shape = request.shape
+        threads = request.budget.threads
+        asked = request.settings.preconditioner == cls.name
         if (geometry := shape.kernel.geometry) is None:
             return None
-        n, dimensions = shape.rows, len(geometry.columns)
-        if (
-            not asked
-            and dimensions > MOST_DIMENSIONS
-            and not (geometry.roughness <= 3 and geometry.has_one_metric and dimensions <= 32)
-        ):
+        n = shape.rows
+        dimensions = len(geometry.columns)
+        is_high_dimensional = dimensions > MOST_DIMENSIONS
+        may_gain = geometry.roughness <= 3 and geometry.has_one_metric and dimensions <= 32
+        if is_high_dimensional and not (asked or may_gain):
             return None
-        factors = shape.work.penalties * (shape.targets if isinstance(request.settings.penalty, list) else 1)
-        factors, rank = (
-            min(factors, _MOST_FACTORS),
-            int(min(n / 8, 4 * math.sqrt(n), 1024)) * (dimensions > MOST_DIMENSIONS),
-        )
+        penalties = shape.work.penalties * (shape.targets if isinstance(request.settings.penalty, list) else 1)
+        factors = min(penalties, _MOST_FACTORS)
+        rank = int(min(n / 8, 4 * math.sqrt(n), 1024)) if is_high_dimensional else 0
         # The points while it is built, and the first solve's vectors, take the room of a step's products.
         beside = max(8 * dimensions - 24, 0) + 24 * (min(shape.columns, threads) - 1)
-        fixed = 3 * 8 * min(n, _PROBE_ROWS) ** 2 + n * (12 + beside + 24 * factors + 8 * rank)
+        fixed_bytes = 3 * 8 * min(n, _PROBE_ROWS) ** 2 + n * (12 + beside + 24 * factors + 8 * rank)
         wanted = _COUNTS.get(dimensions, min(40 + math.sqrt(n) / 3.5, 128))  # dearer steps repay more
-        each = n * (4 + 8 * factors) + threads * (32 * min(n, TASK_ROWS) + 800 * rank)
-        fixed += 8 * rank * (threads * 4096 + rank * (4 + n // 2048))
-        if (count := int(min(wanted, (room.driver - fixed) // each))) < _FEWEST:
-            raise NoRoomError(fixed + _FEWEST * each)
-        own = cls(
-            driver_bytes=fixed + count * each,
+        neighbor_bytes = n * (4 + 8 * factors) + threads * (32 * min(n, TASK_ROWS) + 800 * rank)
+        fixed_bytes += 8 * rank * (threads * 4096 + rank * (4 + n // 2048))
+        count = int(min(wanted, (room.driver - fixed_bytes) // neighbor_bytes))
+        if count < _FEWEST:
+            raise NoRoomError(fixed_bytes + _FEWEST * neighbor_bytes)
+        planned = cls(
+            driver_bytes=fixed_bytes + count * neighbor_bytes,
             worker_bytes=0,
             disk=0,
             geometry=geometry,
@@ -123,13 +127,13 @@ class Neighbors(Preconditioner):
             share=threads / request.threads,
         )
         if asked or (dimensions <= MOST_DIMENSIONS and geometry.roughness < np.inf):
-            return own
+            return planned
         low_rank = LowRank.plan(request, room)
-        if dimensions > MOST_DIMENSIONS and own.seconds(n, 1, 25)[0] > 8 * low_rank.seconds(n, 1, 25)[0]:
+        if dimensions > MOST_DIMENSIONS and planned.seconds(n, 1, 25)[0] > 8 * low_rank.seconds(n, 1, 25)[0]:
             return None  # the driver alone would keep a cluster waiting
         return replace(
-            own,
-            driver_bytes=max(own.driver_bytes, low_rank.driver_bytes),
+            planned,
+            driver_bytes=max(planned.driver_bytes, low_rank.driver_bytes),
             worker_bytes=low_rank.worker_bytes,
             disk=low_rank.disk,
             low_rank=low_rank,
@@ -141,12 +145,14 @@ class Neighbors(Preconditioner):
 
     @property
     def _likelier(self) -> LowRank | None:
+        """The low-rank stand-in, where it is the likelier of the two to be built."""
         return self.low_rank if len(self.geometry.columns) > MOST_DIMENSIONS else None
 
     def seconds(self, rows: float, columns: float, steps: float) -> tuple[float, float]:
         if self._likelier:
             return self._likelier.seconds(rows, columns, steps)
-        count, dimensions = self.count, len(self.geometry.columns)
+        count = self.count
+        dimensions = len(self.geometry.columns)
         solving = count**2 * (costs.FUSED_ENTRY + (count + 3 * self.rank) / costs.FLOPS) + self.rank**2 / costs.FLOPS
         making = rows * (count * dimensions * costs.NEIGHBOR + self.factors * solving) + costs.TREE_SETUP
         applying = rows * columns * (8 * count * costs.NEIGHBOR_WEIGHT + 16 * self.rank * costs.FACTOR_BYTE)
@@ -156,32 +162,37 @@ class Neighbors(Preconditioner):
         rough = len(self.geometry.columns) <= MOST_DIMENSIONS and self.geometry.roughness < np.inf
         return (costs.NEAR_STEPS_PER_DIGIT if rough else costs.STEPS_PER_DIGIT) * -math.log10(tol)
 
-    def _factor(self, target: ShiftedSystem, order: Array, run: Map) -> Array:
-        """The kernel as the first rows explain it."""
-        rows, kernel = target.rows, target.kernel
+    def _factor(self, system: ShiftedSystem, order: Array, run: Map) -> Array:
+        """Return the Nyström factor of the kernel on the first rows of the order, with its rows in that order."""
+        rows, kernel = system.rows, system.kernel
         Z = rows.take(np.sort(order[: self.rank]))
         kept, whitener = pivoted_whitener(kernel.tile(Z, Z).matrix(), 1e-8 * self.geometry.variance, 1)
-        factor, ranks, slices = np.empty((len(order), len(kept))), np.argsort(order), rows.slices
+        factor = np.empty((len(order), len(kept)))
+        ranks = np.argsort(order)
+        slices = rows.slices
 
         def fill(number: int) -> None:
-            X, own = rows.block(number), ranks[slices[number]]
-            for part in spans(len(own), 1024):
-                factor[own[part]] = kernel.tile(X[part], Z[kept]).matrix() @ whitener.T
+            X = rows.block(number)
+            positions = ranks[slices[number]]
+            for part in spans(len(positions), 1024):
+                factor[positions[part]] = kernel.tile(X[part], Z[kept]).matrix() @ whitener.T
 
         run(fill, zip(rows.occupied))
         return factor
 
-    def build(self, context: Context, target: ShiftedSystem) -> Inverse:
-        if self.low_rank and _prefers_low_rank(target, self.geometry):
-            return self.low_rank.build(context, target)
-        geometry, run = target.kernel.traits.geometry, context.runner.local.map  # the plan's is before any scaling
+    def build(self, context: Context, system: ShiftedSystem) -> Inverse:
+        if self.low_rank and _prefers_low_rank(system, self.geometry):
+            return self.low_rank.build(context, system)
+        geometry = system.kernel.traits.geometry  # the plan's is before any scaling
         assert geometry is not None
-        points = target.rows.mapped(geometry.places)
+        run = context.runner.local.map
+        points = system.rows.mapped(geometry.places)
         order, neighbors = earlier_neighbors(points * geometry.embedded_units, self.count, run)
-        near, scale = VecchiaPattern(geometry, points[order], neighbors, run), target.scale[order]
+        near = VecchiaPattern(geometry, points[order], neighbors, run)
+        scale = system.scale[order]
         del points
-        factor = self._factor(target, order, run) if self.rank else None
-        shifts, position = np.unique(_anchors(np.maximum(target.shifts, 1e-300)), return_inverse=True)
+        factor = self._factor(system, order, run) if self.rank else None
+        shifts, position = np.unique(_anchors(np.maximum(system.shifts, 1e-300)), return_inverse=True)
         noises = (np.clip(shift / scale**2, 1e-13 * geometry.variance, 1e50) for shift in shifts)
         solves = [near.inverse(noise) if factor is None else near.inverse_above(noise, factor) for noise in noises]
         return _Ordered(order, scale, [solves[i] for i in position], run, 0 if factor is None else factor.shape[1])

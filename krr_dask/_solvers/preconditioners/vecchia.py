@@ -1,4 +1,4 @@
-"""Inverses of ``K + diag(noise)`` that condition each row on its nearest earlier rows."""
+"""Vecchia's inverses of ``K + diag(noise)``, which condition each row on its nearest earlier rows."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,31 +23,36 @@ _INNER_STEPS = 25
 
 @dataclass(frozen=True)
 class VecchiaPattern:
+    """Ordered points with each one's nearest earlier neighbours, from which inverses are made for any noise."""
+
     geometry: Geometry
     points: Array
     neighbors: Array
     run: Map
 
     def _rows(self, rows: slice, noise: Array, factor: Array | None = None) -> tuple[Array, Array, Array]:
-        """Weights and inverse variances, and these rows' part of ``F' Q F``."""
+        """Return these rows' weights on their neighbours and inverse variances, and their rows of ``Q^(1/2) F``."""
         index, noises = with_targets(self.neighbors, rows, noise)
         near = None if factor is None else factor[index]
         less = None if near is None else near @ near.transpose(0, 2, 1)
         weights, left = conditioned(self.geometry, self.points, index, noises, less=less)
-        weights, inverses = weights.astype(np.float32), 1 / np.maximum(left[:, 0, 0], noise[rows])
+        weights = weights.astype(np.float32)
+        inverses = 1 / np.maximum(left[:, 0, 0], noise[rows])
         if near is None:
             return weights, inverses, np.zeros((0, 0))
         return weights, inverses, np.sqrt(inverses)[:, None] * (near[:, -1] - (weights[:, None] @ near[:, :-1])[:, 0])
 
     def _precision(self, noise: Array, factor: Array | None = None) -> tuple[VecchiaFactor, Array]:
-        weights, inverses = np.empty(self.neighbors.shape, np.float32), np.empty(len(noise))
+        """Return the sparse precision Q of ``K + diag(noise) - F F'``, and ``F' Q F``. Without a factor, F is empty."""
+        weights = np.empty(self.neighbors.shape, np.float32)
+        inverses = np.empty(len(noise))
         rank = 0 if factor is None else factor.shape[1]
 
         def fill(rows: slice) -> Array:
             whitened = []
             for part in spans(rows.stop - rows.start, 32 if rank else TASK_ROWS):
-                own = slice(rows.start + part.start, rows.start + part.stop)
-                weights[own], inverses[own], new = self._rows(own, noise, factor)
+                piece = slice(rows.start + part.start, rows.start + part.stop)
+                weights[piece], inverses[piece], new = self._rows(piece, noise, factor)
                 whitened.append(new)
             joined = np.vstack(whitened)
             return joined.T @ joined
@@ -56,19 +61,26 @@ class VecchiaPattern:
         return VecchiaFactor(self.neighbors, weights, inverses), sum(grams, np.zeros((rank, rank)))
 
     def inverse(self, noise: Array) -> Solve:
+        """Return a solve with ``K + diag(noise)``. Where the noise is large, it approximates the latent process."""
         middle = slice(len(noise) // 2, min(len(noise) // 2 + 512, len(noise)))
         if np.median(noise[middle] * self._rows(middle, noise)[1]) > _NOISY:
             for kept in _KEPT_NOISE:
-                if (latent := _Latent(self._precision(kept * noise)[0], 1 / ((1 - kept) * noise))).is_sound():
+                latent = _Latent(self._precision(kept * noise)[0], 1 / ((1 - kept) * noise))
+                if latent.is_sound():
                     return latent
                 del latent
         return self._precision(noise)[0].__matmul__
 
     def inverse_above(self, noise: Array, factor: Array) -> Solve:
-        """With the neighbours applied to what ``F F'`` leaves."""
+        """Return a solve with ``K + diag(noise)``, by Woodbury's identity, with neighbours for what ``F F'`` leaves."""
         rest, gram = self._precision(noise, factor)
         core = shifted_cholesky(gram, 1.0, 1)
-        return lambda vector: rest @ (vector - factor @ cholesky_solve(core, ((rest @ vector) @ factor)[:, None])[:, 0])
+
+        def solve(vector: Array) -> Array:
+            projected = (rest @ vector) @ factor
+            return rest @ (vector - factor @ cholesky_solve(core, projected[:, None])[:, 0])
+
+        return solve
 
 
 class _Latent:
@@ -78,16 +90,23 @@ class _Latent:
     """
 
     def __init__(self, prior: VecchiaFactor, added: Array) -> None:
-        self._prior, self._added, self._factor = prior, added, prior.plus(added)
+        self._prior = prior
+        self._added = added
+        self._factor = prior.plus(added)
 
     def _solved(self, vector: Array) -> tuple[Array, bool]:
+        """Return the inverse times the vector, and whether the inner CG converged."""
         out = self._prior @ vector
-        residual, direction, before = out.copy(), np.zeros(len(out)), np.inf
+        residual = out.copy()
+        direction = np.zeros(len(out))
+        before = np.inf
         for _ in range(_INNER_STEPS):
             steered = self._factor.solve(residual)
-            if not (now := float(residual @ steered)) > 0:
+            now = float(residual @ steered)
+            if not now > 0:
                 return out, now == 0
-            direction, before = steered + now / before * direction, now
+            direction = steered + now / before * direction
+            before = now
             pulled = self._prior @ direction
             product = pulled + self._added * direction
             length = now / (direction @ product)
@@ -98,6 +117,7 @@ class _Latent:
         return out, False
 
     def is_sound(self) -> bool:
+        """Return whether the inner CG converges on a random vector."""
         with np.errstate(all="ignore"):
             return self._solved(np.random.default_rng(0).standard_normal(len(self._added)) / np.sqrt(self._added))[1]
 

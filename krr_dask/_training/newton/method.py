@@ -51,7 +51,7 @@ class _NewtonIterate(Record):
 
 
 @dataclass(frozen=True)
-class _Standing:
+class _Status:
     """Where an iterate stands: the rows' sums, the objective's size, the gap allowed, and the envelope's part of it."""
 
     totals: State
@@ -66,7 +66,10 @@ class Newton:
     _context: Context
 
     def __init__(self, solver: Solver, rows: Rows, settings: Settings, alpha: float, spread: float) -> None:
-        self._solver, self._rows, self._settings, self._loss = solver, rows, settings, settings.make_loss()
+        self._solver = solver
+        self._rows = rows
+        self._settings = settings
+        self._loss = settings.make_loss()
         self._alpha, self._spread = alpha, spread
 
     def _scored(self, images: Array, intercepts: list[float]) -> Rows:
@@ -78,12 +81,15 @@ class Newton:
         )
 
     def _near(self, scored: Rows, width: float) -> Rows:
+        """Return the rows with the far targets of a regression pulled in, as ``rowwise.tamed`` describes."""
         if self._settings.classifies:
             return scored
         return scored.map(partial(rowwise.tamed, smooth=self._loss.smoothed(width), reach=100 * self._spread))
 
     def _start(self, warm: Array | None) -> _NewtonIterate:
-        context, zeros = self._context, np.zeros((self._solver.size, 1))
+        """Return the first iterate: the warm start, or else the best constant with a raised penalty."""
+        context = self._context
+        zeros = np.zeros((self._solver.size, 1))
         width = 0.0
         if self._loss.smoothed(math.inf) is not self._loss:  # start with the curved part as wide as the targets
             steep = sum_blocks(
@@ -94,16 +100,18 @@ class Newton:
             image = self._solver.next_image(warm[:-1])
             return _NewtonIterate(warm[:-1], image, warm[-1, 0], self._alpha, width, history=np.zeros(0))
         intercept = 0.0
-        for sign in (1.0, -1.0) if self._settings.fit_intercept else ():
-            along = self._rows.map(partial(rowwise.constant_values, values=np.array([intercept, sign])))
-            intercept += sign * line_search(context, along, self._loss.smoothed(width), 0, 0)[0]
+        if self._settings.fit_intercept:
+            for sign in (1.0, -1.0):
+                along = self._rows.map(partial(rowwise.constant_values, values=np.array([intercept, sign])))
+                intercept += sign * line_search(context, along, self._loss.smoothed(width), 0, 0)[0]
         totals = self._measured(self._rows.map(partial(rowwise.constant_values, values=np.array([intercept]))), width)
         penalty = max(self._alpha, 1e-3 * totals["curvature"] / 2)
         return _NewtonIterate(zeros, zeros, intercept, penalty, width, history=np.zeros(0), first=totals["value"])
 
     def _gap(self, now: _NewtonIterate, scored: Rows, totals: State) -> float:
-        """The primal objective less the dual at the loss's own slopes."""
-        solver, smooth = self._solver, self._loss.smoothed(now.width)
+        """Return the duality gap: the primal objective less the dual at the loss's slopes."""
+        solver = self._solver
+        smooth = self._loss.smoothed(now.width)
         dual = solver.with_multipliers(self._near(scored, now.width), self._alpha * now.coefficients)
         dual = dual.map(partial(rowwise.dual_point, smooth=smooth, flat=_FLAT * totals["curvature"] / totals["weight"]))
         apart = solver.represent(self._context, dual) / self._alpha - now.coefficients
@@ -117,7 +125,12 @@ class Newton:
     def _step(
         self, now: _NewtonIterate, scored: Rows, totals: State, narrow: bool, allowed_gap: float
     ) -> tuple[_NewtonIterate, Rows]:
-        solver, smooth = self._solver, self._loss.smoothed(now.width)
+        """Return the iterate after one Newton step and its line search, and the rows scored there.
+
+        ``narrow`` also lowers the envelope's width. The ridge problem is solved to ``allowed_gap``.
+        """
+        solver = self._solver
+        smooth = self._loss.smoothed(now.width)
         width = now.width / _NARROWING if narrow else now.width
         damping = 0.0
         if totals["curvature"] == 0:  # no row is curved, so nothing holds the step
@@ -135,7 +148,8 @@ class Newton:
             gap=allowed_gap,
         )
         target = solver.solved(self._context, f"step{now.steps}", problem)
-        direction, shift = target.coefficients - now.coefficients, float(target.intercept[0] - now.intercept)
+        direction = target.coefficients - now.coefficients
+        shift = float(target.intercept[0] - now.intercept)
         # With kinks, one step's target differs from the last in few rows, which makes its image cheap.
         image = solver.next_image(target.coefficients) - now.image if now.width else solver.next_image(direction)
         both = self._scored(np.hstack([now.image, image]), [now.intercept, shift])
@@ -158,57 +172,64 @@ class Newton:
             return after, both.map(partial(rowwise.moved, length=length))
         return after, self._scored(after.image, [after.intercept])
 
-    def _standing(self, now: _NewtonIterate, scored: Rows) -> _Standing:
+    def _status(self, now: _NewtonIterate, scored: Rows) -> _Status:
         totals = self._measured(scored, now.width)
         objective = totals["value"] + self._alpha * float(np.vdot(now.coefficients, now.image))
         size = max(abs(objective), 1e-6 * (now.first - objective), 1e-300)
-        return _Standing(totals, size, self._settings.tol * size, max(totals["slack"], 0.0))
+        return _Status(totals, size, self._settings.tol * size, max(totals["slack"], 0.0))
 
-    def _relaxed(self, now: _NewtonIterate, at: _Standing) -> _NewtonIterate:
-        """With a smaller penalty, once the steps at this one have settled."""
-        if now.penalty > self._alpha and (now.decrease < 0.02 * at.size or now.age >= 3):
-            return now.replace(penalty=max(self._alpha, now.penalty / _FALL), age=0, decrease=0.1 * at.size)
+    def _relaxed(self, now: _NewtonIterate, status: _Status) -> _NewtonIterate:
+        """Return the iterate with a smaller penalty, once the steps at this one have settled."""
+        if now.penalty > self._alpha and (now.decrease < 0.02 * status.size or now.age >= 3):
+            return now.replace(penalty=max(self._alpha, now.penalty / _FALL), age=0, decrease=0.1 * status.size)
         return now
 
-    def _may_be_done(self, now: _NewtonIterate, at: _Standing) -> bool:
-        """The gap costs a pass, and cannot be small while steps still gain much."""
-        gains_little = now.decrease <= max(1e4 * at.allowed, 0.01 * at.size)
-        return bool(now.penalty == self._alpha and at.slack <= at.allowed and gains_little or at.totals["pull"] == 0)
+    def _may_be_done(self, now: _NewtonIterate, status: _Status) -> bool:
+        """Return whether the gap is worth its pass. It cannot be small while steps still gain much."""
+        gains_little = now.decrease <= max(1e4 * status.allowed, 0.01 * status.size)
+        at_true_objective = now.penalty == self._alpha and status.slack <= status.allowed
+        return bool((at_true_objective and gains_little) or status.totals["pull"] == 0)
 
-    def _advance(self, now: _NewtonIterate, scored: Rows, at: _Standing, gap: float) -> tuple[_NewtonIterate, Rows]:
-        """One checkpointed step, whose ridge problem is solved no better than is useful."""
-        settled = now.decrease < _SETTLED * at.slack and now.age > 0
-        narrow = now.penalty == self._alpha and at.slack > at.allowed / 2 and settled
-        inner = 0.01 * (at.slack if narrow else min(now.decrease, at.size))
+    def _advance(self, now: _NewtonIterate, scored: Rows, status: _Status, gap: float) -> tuple[_NewtonIterate, Rows]:
+        """Take one checkpointed step, whose ridge problem is solved no better than is useful."""
+        settled = now.decrease < _SETTLED * status.slack and now.age > 0
+        narrow = now.penalty == self._alpha and status.slack > status.allowed / 2 and settled
+        inner = 0.01 * (status.slack if narrow else min(now.decrease, status.size))
         if math.isfinite(gap):
-            inner *= max(min(1.0, at.allowed / gap), 1e-6)
-        after, scored = self._step(now, scored, at.totals, narrow, inner * 1e-4**now.idle)
+            inner *= max(min(1.0, status.allowed / gap), 1e-6)
+        after, scored = self._step(now, scored, status.totals, narrow, inner * 1e-4**now.idle)
         self._context.record("newton", after.to_state())
         self._context.journal.discard(f"{self._context.scope}step{now.steps}")
         return after, scored
 
     def run(self, context: Context, warm: Array | None = None) -> Solution:
+        """Iterate until the duality gap meets the tolerance. ``warm`` has coefficients and then an intercept."""
         self._context = context
         now = resumed(context, "newton", _NewtonIterate) or self._start(warm)
         with context.progress.stage("Newton steps"):
             context.progress.resumed(now.steps, "iteration")
             scored = self._scored(now.image, [now.intercept])
             while True:
-                now = self._relaxed(now, at := self._standing(now, scored))
+                status = self._status(now, scored)
+                now = self._relaxed(now, status)
                 out_of_steps = now.steps >= (self._settings.max_iter or DEFAULT_STEPS) or now.idle >= 3
-                gap = self._gap(now, scored, at.totals) if out_of_steps or self._may_be_done(now, at) else math.inf
-                estimate = min(gap, at.slack + now.decrease, at.size) / at.size
-                now = now.replace(history=np.append(now.history, gap / at.size if math.isfinite(gap) else estimate))
-                if gap <= at.allowed or out_of_steps:
+                gap = (
+                    self._gap(now, scored, status.totals)
+                    if out_of_steps or self._may_be_done(now, status)
+                    else math.inf
+                )
+                estimate = min(gap, status.slack + now.decrease, status.size) / status.size
+                now = now.replace(history=np.append(now.history, gap / status.size if math.isfinite(gap) else estimate))
+                if gap <= status.allowed or out_of_steps:
                     break
                 context.progress.update(f"step {now.steps}, relative gap about {estimate:.1e}")
-                now, scored = self._advance(now, scored, at, gap)
+                now, scored = self._advance(now, scored, status, gap)
         return Solution(
             coefficients=now.coefficients,
             intercept=np.array([now.intercept]),
-            residual=np.array([gap / at.size]),
-            gap=np.array([gap / at.totals["weight"]]),
-            converged=np.array([gap <= at.allowed]),
+            residual=np.array([gap / status.size]),
+            gap=np.array([gap / status.totals["weight"]]),
+            converged=np.array([gap <= status.allowed]),
             signal=np.full(1, np.nan),
             steps=max(now.steps, 1),
             history=now.history,

@@ -31,6 +31,7 @@ def _spreads(context: Context, rows: Rows) -> list[float]:
 
 
 def _joined(solutions: Sequence[Solution]) -> Solution:
+    """Return the solutions side by side, with the history of the one that took the most steps."""
     names = ("coefficients", "intercept", "residual", "gap", "converged", "signal")
     columns = {name: np.concatenate([getattr(solution, name) for solution in solutions], axis=-1) for name in names}
     return max(solutions, key=lambda solution: solution.steps).replace(**columns)
@@ -44,6 +45,7 @@ def _dual_first(
     alpha: float,
     newton: Callable[[Context], Solution],
 ) -> Solution:
+    """Solve the hinge loss by SMO, or by Newton's method if that has begun already or SMO falls short."""
     if context.load("newton") is None:
         found = hinge.solve_smo(context, solver, rows.block(0), settings, alpha)
         if found.converged.all():
@@ -54,26 +56,34 @@ def _dual_first(
 def newton_path(
     context: Context, settings: Settings, solver: Solver, rows: Rows, alphas: Array, start: Array | None = None
 ) -> Solution:
-    """Each target alone, or a softmax's together. Penalties go from the largest down, each warm-starting the next.
+    """Solve for every penalty and target: each target alone, or a softmax's together.
 
-    ``start`` has coefficients and then an intercept for each target.
+    Penalties go from the largest down, each warm-starting the next. ``start`` has coefficients and then an intercept
+    for each target.
     """
-    found, joint = {}, settings.is_joint(rows.targets)
+    found = {}
+    joint = settings.is_joint(rows.targets)
     spreads = [] if joint else _spreads(context, rows)
     for target in range(1 if joint else rows.targets):
-        own = rows if joint else rows.map(partial(_one_target, column=target), targets=1)
-        warm = None if start is None else start[:, target : target + own.targets]
+        target_rows = rows if joint else rows.map(partial(_one_target, column=target), targets=1)
+        warm = None if start is None else start[:, target : target + target_rows.targets]
         for position in np.argsort(-alphas[:, target], kind="stable").tolist():
             method = (
-                Softmax(solver, own, settings, alphas[position])
+                Softmax(solver, target_rows, settings, alphas[position])
                 if joint
-                else Newton(solver, own, settings, alphas[position, target], spreads[target])
+                else Newton(solver, target_rows, settings, alphas[position, target], spreads[target])
             )
             run = partial(method.run, warm=warm)
             if hinge.serves(solver, settings):
                 run = partial(
-                    _dual_first, solver=solver, rows=own, settings=settings, alpha=alphas[position, target], newton=run
+                    _dual_first,
+                    solver=solver,
+                    rows=target_rows,
+                    settings=settings,
+                    alpha=alphas[position, target],
+                    newton=run,
                 )
             solution = once(context, f"target{target}-penalty{position}", Solution, run)
-            found[position, target], warm = solution, np.vstack([solution.coefficients, solution.intercept])
+            found[position, target] = solution
+            warm = np.vstack([solution.coefficients, solution.intercept])
     return _joined([found[key] for key in sorted(found)])

@@ -46,7 +46,7 @@ class _SoftmaxIterate(Record):
 
 
 def _values(block: Block) -> Array:
-    """By row, layer and class."""
+    """Return the block's ``f`` with axes for the row, the layer and the class."""
     assert block.f is not None
     return block.f.reshape(len(block), -1, block.y.shape[1])
 
@@ -59,6 +59,7 @@ def _in_pieces(block: Block, function: Callable[..., State], *arguments: Array) 
 
 
 def _quadratic_model(block: Block) -> Block:
+    """Return the block as rows of the ridge problem that models the loss, with one curvature for all the classes."""
     f = _values(block)[:, 0]
     p = softmax(f, axis=1)
     slope = p - (block.y > 0)
@@ -68,30 +69,39 @@ def _quadratic_model(block: Block) -> Block:
 
 
 def _along(block: Block, lengths: Array) -> State:
-    """The loss after steps of these lengths along the layers, with its derivatives in the lengths."""
+    """Return the loss after steps of these lengths along the layers, with its derivatives in the lengths."""
     block = block.take(block.w > 0)
-    values, own = _values(block) if len(block) else np.empty((0, len(lengths), block.y.shape[1])), block.y > 0
-    logs, directions = log_softmax(lengths @ values, axis=1), values[:, 1:]
+    values = _values(block) if len(block) else np.empty((0, len(lengths), block.y.shape[1]))
+    is_true_class = block.y > 0
+    logs = log_softmax(lengths @ values, axis=1)
+    directions = values[:, 1:]
     p = np.exp(logs)
     centred = directions - directions @ p[:, :, None]
     return {
-        "value": -block.w @ (logs * own).sum(axis=1),
-        "gradient": -block.w @ (centred @ own[:, :, None])[:, :, 0],
+        "value": -block.w @ (logs * is_true_class).sum(axis=1),
+        "gradient": -block.w @ (centred @ is_true_class[:, :, None])[:, :, 0],
         "hessian": np.tensordot(centred * (block.w[:, None] * p)[:, None], centred, ([0, 2], [0, 2])),
     }
 
 
 def _dual_point(block: Block) -> Block:
-    """From the model's own multipliers where it has them, since slopes would magnify errors by one over the penalty."""
-    own, w = block.y > 0, block.w[:, None]
+    """Return the block with feasible dual variables in ``linear``, and their probabilities appended to ``f``.
+
+    They come from the model's multipliers where it has them, since slopes would magnify errors by one over the penalty.
+    """
+    is_true_class = block.y > 0
+    w = block.w[:, None]
     p = softmax(_values(block)[:, 0], axis=1)
     if block.linear is not None:
-        implied = np.maximum(own - 2 * np.divide(block.linear, w, out=np.zeros_like(p), where=w > 0), 0) + 1e-12 * p
+        implied = (
+            np.maximum(is_true_class - 2 * np.divide(block.linear, w, out=np.zeros_like(p), where=w > 0), 0) + 1e-12 * p
+        )
         p = implied / implied.sum(axis=1, keepdims=True)
-    return block.replace(f=np.hstack([_values(block)[:, 0], p]), linear=w * (own - p) / 2)
+    return block.replace(f=np.hstack([_values(block)[:, 0], p]), linear=w * (is_true_class - p) / 2)
 
 
 def _slack(block: Block) -> State:
+    """Return the Fenchel-Young slack at the dual point, with the sums that the intercepts' charge needs."""
     f, p = _values(block).transpose(1, 0, 2)
     return {
         "slack": block.w @ (xlogy(p, p) - p * log_softmax(f, axis=1)).sum(axis=1),
@@ -107,7 +117,10 @@ class Softmax:
     _context: Context
 
     def __init__(self, solver: Solver, rows: Rows, settings: Settings, alphas: Array) -> None:
-        self._solver, self._rows, self._settings, self._alphas = solver, rows, settings, alphas
+        self._solver = solver
+        self._rows = rows
+        self._settings = settings
+        self._alphas = alphas
 
     def _scored(self, images: Array, intercepts: Array) -> Rows:
         return self._solver.scored(self._context, self._rows, np.hstack(list(images)), intercepts.ravel(), keep=True)
@@ -117,32 +130,42 @@ class Softmax:
         return sum_blocks(self._context, scored, _in_pieces, function, *arguments, row_seconds=row_seconds)
 
     def _lengths(self, scored: Rows, products: Array, tether: Array) -> tuple[Array, float, float]:
-        """Newton's method on the layers' lengths, given their ``products`` in the penalty. And the objective twice."""
+        """Return the best lengths of the layers, by Newton's method, and the objective before and after.
+
+        ``products`` are the layers' inner products in the penalty.
+        """
         plain = np.eye(len(products))[:2].sum(axis=0)
 
         def measured(lengths: Array) -> State:
-            at = self._summed(scored, _along, lengths)
-            at["value"] += lengths @ products @ lengths + (away := lengths - plain) @ tether @ away
-            return at | {"gradient": at["gradient"] + 2 * (products @ lengths + tether @ away)[1:]}
+            sums = self._summed(scored, _along, lengths)
+            away = lengths - plain
+            sums["value"] += lengths @ products @ lengths + away @ tether @ away
+            return sums | {"gradient": sums["gradient"] + 2 * (products @ lengths + tether @ away)[1:]}
 
         lengths = np.eye(len(products))[0]
-        first = (now := measured(lengths))["value"]
+        now = measured(lengths)
+        first = now["value"]
         for _ in range(8):
             hessian = now["hessian"] + 2 * (products + tether)[1:, 1:]
             units = 1 / np.sqrt(np.maximum(hessian.diagonal(), 1e-300))
             step = -units * (np.linalg.pinv(hessian * np.outer(units, units), 1e-10) @ (units * now["gradient"]))
-            if (promise := -step @ now["gradient"]) <= 0.02 * (first - now["value"]):
+            promise = -step @ now["gradient"]
+            if promise <= 0.02 * (first - now["value"]):
                 break
             for share in 0.3 ** np.arange(8):
                 # Below the value's rounding, the quadratic model is the better judge.
                 trial = lengths + share * np.append(0, step)
-                if (then := measured(trial))["value"] < now["value"] or promise < 1e-12 * first:
+                then = measured(trial)
+                if then["value"] < now["value"] or promise < 1e-12 * first:
                     lengths, now = trial, then
                     break
         return lengths, first, now["value"]
 
     def _tether(self, layers: Array) -> Array:
-        """A cost of straying from the plain step. Without it, coefficients that leave f alone would grow unchecked."""
+        """Return a quadratic cost of straying from the plain step.
+
+        Without it, dual coefficients that leave f alone would grow unchecked.
+        """
         if not self._rows.labels_only:
             return np.zeros((len(layers),) * 2)
         w = self._rows.block(0).w[:, None]
@@ -150,7 +173,9 @@ class Softmax:
         return _TETHER * np.tensordot(multipliers, multipliers, ([1, 2], [1, 2]))
 
     def _step(self, now: _SoftmaxIterate, scored: Rows, inner: float) -> _SoftmaxIterate:
-        solver, name = self._solver, f"step{len(now.history)}"
+        """Return the iterate after one step, whose ridge problem is solved to a gap of ``inner``."""
+        solver = self._solver
+        name = f"step{len(now.history)}"
         problem = RidgeProblem(
             scored.map(_quadratic_model),
             self._alphas[None],
@@ -168,16 +193,20 @@ class Softmax:
         lengths, before, after = self._lengths(
             self._scored(*layers[1:]), (products + products.T) / 2, self._tether(layers[0])
         )
-        for own in layers:
-            own[1] = np.tensordot(lengths[1:], own[1:], 1)
-            own[0] += own[1]
+        for stack in layers:
+            stack[1] = np.tensordot(lengths[1:], stack[1:], 1)
+            stack[0] += stack[1]
         idle = 0 if lengths[1:].any() else now.idle + 1
-        coefficients, images, intercepts = (own[: 1 + _REMEMBERED] for own in layers)
+        coefficients, images, intercepts = (stack[: 1 + _REMEMBERED] for stack in layers)
         return _SoftmaxIterate(coefficients, images, intercepts, now.history, after, before - after, idle)
 
     def _gap(self, now: _SoftmaxIterate, scored: Rows) -> tuple[float, float]:
-        """And the rows' weight. What an intercept's slopes miss a sum of zero by is charged to second order."""
-        solver, coefficients = self._solver, now.coefficients[0]
+        """Return the duality gap and the rows' weight.
+
+        What an intercept's slopes miss a sum of zero by is charged to second order.
+        """
+        solver = self._solver
+        coefficients = now.coefficients[0]
         dual = solver.with_multipliers(scored, self._alphas * coefficients).map(_dual_point)
         apart = solver.represent(self._context, dual) / self._alphas - coefficients
         sums = self._summed(dual, _slack)
@@ -194,13 +223,17 @@ class Softmax:
         return _SoftmaxIterate(zeros, zeros, zeros[:, 0], np.zeros(0))
 
     def run(self, context: Context, warm: Array | None = None) -> Solution:
-        self._context, tol = context, self._settings.tol
+        """Iterate until the duality gap meets the tolerance. ``warm`` has coefficients and then the intercepts."""
+        self._context = context
+        tol = self._settings.tol
         now = resumed(context, "softmax", _SoftmaxIterate) or self._start(warm)
         with context.progress.stage("Newton steps"):
             context.progress.resumed(len(now.history), "iteration")
             while True:
-                scored, steps = self._scored(now.images[:1], now.intercepts[:1]), len(now.history)
-                last, gap = steps >= (self._settings.max_iter or DEFAULT_STEPS) or now.idle >= 3, math.inf
+                scored = self._scored(now.images[:1], now.intercepts[:1])
+                steps = len(now.history)
+                last = steps >= (self._settings.max_iter or DEFAULT_STEPS) or now.idle >= 3
+                gap = math.inf
                 if last or (steps and now.decrease <= tol * now.objective):
                     gap, weight = self._gap(now, scored)
                     if last or gap <= tol * now.objective:
