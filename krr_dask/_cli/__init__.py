@@ -105,7 +105,8 @@ def curve(
 
         asked = None if sizes is None else parse_sizes(sizes)
         for each in load_jobs(job, overrides or []):
-            print_curve(found := make_curve(each, asked, separate, force), folder_of(each))
+            found = make_curve(each, asked, separate, force)
+            print_curve(found, folder_of(each))
             converged &= found.converged
     raise typer.Exit(0 if converged else 3)
 

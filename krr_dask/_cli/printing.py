@@ -64,7 +64,8 @@ def _print_batch(outcomes: list[Outcome]) -> None:
     rows_differ = len(set(test_sets) - {""}) > 1
     if rows_differ:
         columns["test rows"] = test_sets
-    finished, rows = zip(*columns.values(), strict=True), []
+    finished = zip(*columns.values(), strict=True)
+    rows = []
     for outcome in outcomes:
         figures = next(finished) if outcome.metrics else [""] * len(columns)
         rows.append([outcome.name, str(outcome.status), *figures, outcome.summary])
@@ -127,8 +128,9 @@ def print_forecast(name: str, forecast: "Forecast") -> None:
             rows.append([label, "-", "-", "-", "-", plan])
             continue
         details = [f"approximate, {plan.components:,} components" if plan.method.approximate else "exact"]
-        details += [plan.detail]
-        details += [f"{size_text(plan.cost.worker_memory)} on each worker"] * bool(plan.cost.worker_memory)
+        details.append(plan.detail)
+        if plan.cost.worker_memory:
+            details.append(f"{size_text(plan.cost.worker_memory)} on each worker")
         rows.append(
             [
                 label,
@@ -157,7 +159,9 @@ def print_manifest(manifest: "Manifest", as_json: bool) -> None:
         return
     from krr_dask.kernels._named import family
 
-    settings, facts, interface = manifest.settings, manifest.facts, manifest.interface
+    settings = manifest.settings
+    facts = manifest.facts
+    interface = manifest.interface
     columns = [
         f"{c['name']} ({len(c['levels'])} levels)" if c["levels"] else c["name"]
         for c in (interface.coding or {}).get("columns", [])

@@ -22,7 +22,7 @@ class _Stopped(BaseException):
 
 
 def _write(stream: TextIO, text: str) -> None:
-    """A reader that leaves early, as ``head`` does, changes neither the work nor the exit status."""
+    """Write and flush. A reader that leaves early, as ``head`` does, changes neither the work nor the exit status."""
     try:
         stream.write(text)
         stream.flush()
@@ -39,11 +39,15 @@ class _Handler(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._started, self._printed, self._open = time.monotonic(), 0.0, False
+        self._started = time.monotonic()
+        self._printed = 0.0
+        self._open = False
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
-        text, transient, now = prefix + self.format(record), getattr(record, "transient", False), time.monotonic()
+        text = prefix + self.format(record)
+        transient = getattr(record, "transient", False)
+        now = time.monotonic()
         self.clear()
         if transient and sys.stderr.isatty():
             _write(sys.stderr, text[: (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1])
@@ -60,7 +64,10 @@ class _Handler(logging.Handler):
 
 @contextmanager
 def session(debug: bool) -> Iterator[None]:
-    log, handler, received = logging.getLogger("krr_dask"), _Handler(), list[int]()
+    """Run a command with its log on standard error, and turn errors and signals into exit statuses."""
+    log = logging.getLogger("krr_dask")
+    handler = _Handler()
+    received: list[int] = []
 
     def stop(number: int, _: Any) -> None:
         if received:
@@ -74,7 +81,7 @@ def session(debug: bool) -> Iterator[None]:
     earlier = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
     log.addHandler(handler)
     log.setLevel(logging.DEBUG if debug else logging.INFO)
-    if not debug:  # Dask's troubles reach the user as our own messages, not as its tracebacks
+    if not debug:  # Dask's troubles reach the user as our messages, not as its tracebacks
         os.environ.setdefault("DASK_LOGGING__DISTRIBUTED", "critical")
     try:
         from krr_dask._jobs.outcome import failure, noted

@@ -73,6 +73,7 @@ class _Input:
 
 
 def _require_room(name: str, size: float, limit: float) -> None:
+    """Raise if one partition of ``size`` bytes passes the memory limit."""
     if size > limit:
         raise BudgetError(
             f"One partition of {name} takes {size_text(size)}, but the memory limit is {size_text(limit)}. "
@@ -96,6 +97,7 @@ def _without_index(block: Any) -> tuple[Any, None]:
 
 
 def _joined(frames: Sequence[Any], converts: Sequence[Convert]) -> Any:
+    """Return one Dask collection whose partitions hold the converted partitions of all these frames."""
     import dask.dataframe as dd
 
     function = graphs.Opaque(partial(_converted, converts=converts))
@@ -111,15 +113,17 @@ def _from_frames(frames: dict[str, Any], converts: Mapping[str, Convert], graph:
     inputs = []
     for names in groups.values():
         joined = _joined([frames[name] for name in names], [converts[name] for name in names])
-        steps, narrow = graphs.reorderings(joined.dask), joined.simplify()
+        steps = graphs.reorderings(joined.dask)
+        narrow = joined.simplify()
         # Simplifying reads only the columns in use, but it may give X and y a shuffle each.
         if not steps or (len(groups) == 1 and len(graphs.reorderings(narrow.dask)) <= len(steps)):
             joined = narrow
         graph.update(joined.dask)
         keys = joined.__dask_keys__()
         for position, name in enumerate(names):
-            own, frame = graphs.unique_name("partition"), frames[name]
-            tasks = {(own, number): (itemgetter(position), key) for number, key in enumerate(keys)}
+            task_name = graphs.unique_name("partition")
+            frame = frames[name]
+            tasks = {(task_name, number): (itemgetter(position), key) for number, key in enumerate(keys)}
             graph.update(tasks)
             shared = {step: kind for step, kind in graphs.reorderings(frame.dask).items() if step in steps}
             sources = graphs.task_counts(graph, keys)[0]
@@ -130,12 +134,14 @@ def _from_frames(frames: dict[str, Any], converts: Mapping[str, Convert], graph:
 def _from_array(name: str, array: Any, graph: Graph) -> _Input:
     from dask.core import flatten
 
-    array, own = dask_rows(array), graphs.unique_name("block")
+    array = dask_rows(array)
+    task_name = graphs.unique_name("block")
     keys = list(flatten(array.__dask_keys__()))
     needed = graphs.culled(dict(array.__dask_graph__()), keys)
-    tasks = {(own, number): (_without_index, key) for number, key in enumerate(keys)}
+    tasks = {(task_name, number): (_without_index, key) for number, key in enumerate(keys)}
     graph.update(needed | tasks)
-    steps, outline = graphs.reorderings(needed), np.empty((0, *array.shape[1:]), array.dtype)
+    steps = graphs.reorderings(needed)
+    outline = np.empty((0, *array.shape[1:]), array.dtype)
     return _Input(name, list(tasks), outline, array.chunks[0], steps, graphs.task_counts(needed, keys)[0])
 
 
@@ -146,24 +152,27 @@ def _facts(block: tuple[Any, Any], name: str, limit: float) -> tuple[Array, _Ind
 
 
 def _measure(inputs: Sequence[_Input], graph: Graph, threads: int | None, limit: float) -> bool:
-    """Read every block for its length, index and signature. Returns whether one that is read again is the same."""
+    """Read every block for its length, index and signature. Return whether a block that is read again is the same."""
 
     def read(wanted: list[tuple[_Input, Any]]) -> dict[Any, Any]:
-        own = graphs.unique_name("measure")
-        tasks = {(own, n): (partial(_facts, name=one.name, limit=limit), key) for n, (one, key) in enumerate(wanted)}
+        task_name = graphs.unique_name("measure")
+        tasks = {
+            (task_name, n): (partial(_facts, name=source.name, limit=limit), key)
+            for n, (source, key) in enumerate(wanted)
+        }
         return dict(zip((key for _, key in wanted), graphs.run(graph | tasks, list(tasks), threads), strict=True))
 
-    found = read([(one, key) for one in inputs for key in one.keys])
-    for one in inputs:
-        one.signatures, indexes = zip(*(found[key] for key in one.keys), strict=True)
-        one.lengths = [int(facts[0]) for facts in one.signatures]
-        one.index = None if indexes[0] is None else sum(indexes, _Index())
-    again = read([(one, one.keys[int(np.argmax(one.lengths))]) for one in inputs])
+    found = read([(source, key) for source in inputs for key in source.keys])
+    for source in inputs:
+        source.signatures, indexes = zip(*(found[key] for key in source.keys), strict=True)
+        source.lengths = [int(facts[0]) for facts in source.signatures]
+        source.index = None if indexes[0] is None else sum(indexes, _Index())
+    again = read([(source, source.keys[int(np.argmax(source.lengths))]) for source in inputs])
     return all(same(facts[0], found[key][0]) for key, facts in again.items())
 
 
 def _doubt(a: _Input, b: _Input) -> str | None:
-    """Why the rows of two inputs may not belong together."""
+    """Return why the rows of two inputs may not belong together, or None if they do."""
     indexed = a.index is not None and b.index is not None
     if a.index and b.index and a.index.unordered == b.index.unordered:
         if a.index.ordered != b.index.ordered:
@@ -178,11 +187,13 @@ def _doubt(a: _Input, b: _Input) -> str | None:
 
 
 def _held(name: str, value: Any) -> _Input:
+    """Describe an input that is already in memory."""
     index = labels(value, 0) if is_frame(value) else None
     return _Input(name, index=None if index is None else _Index.of(index))
 
 
 def _values(block: tuple[Any, Any], length: int, name: str, place: tuple[str, int], expected: Array | None) -> Any:
+    """Return a block's values, after checking that they are those that were measured."""
     if block[0].shape[0] != length:
         raise InputError(
             f"A block of {name} has {block[0].shape[0]:,} rows where it had {length:,}: its files were rewritten, or "
@@ -191,24 +202,28 @@ def _values(block: tuple[Any, Any], length: int, name: str, place: tuple[str, in
     return unchanged(block[0], name, place, expected)
 
 
-def _array(one: _Input, graph: Graph) -> Any:
+def _array(source: _Input, graph: Graph) -> Any:
+    """Return an input as a Dask array without empty blocks, each of which is checked when it is read."""
     import dask.array as da
 
-    own, rest = graphs.unique_name(one.name), one.outline.shape[1:]
-    kept = np.flatnonzero(one.lengths).tolist() or [0]
+    task_name = graphs.unique_name(source.name)
+    rest = source.outline.shape[1:]
+    kept = np.flatnonzero(source.lengths).tolist() or [0]
     tasks = {}
     for position, number in enumerate(kept):
-        expected = one.signatures[number] if one.signatures else None
-        check = partial(_values, length=one.lengths[number], name=one.name, place=(own, number), expected=expected)
-        tasks[(own, position, *(0 for _ in rest))] = (check, one.keys[number])
-    chunks = (tuple(one.lengths[number] for number in kept), *((size,) for size in rest))
-    return da.Array(graphs.culled(graph | tasks, list(tasks)), own, chunks, meta=one.outline)
+        expected = source.signatures[number] if source.signatures else None
+        check = partial(
+            _values, length=source.lengths[number], name=source.name, place=(task_name, number), expected=expected
+        )
+        tasks[(task_name, position, *(0 for _ in rest))] = (check, source.keys[number])
+    chunks = (tuple(source.lengths[number] for number in kept), *((size,) for size in rest))
+    return da.Array(graphs.culled(graph | tasks, list(tasks)), task_name, chunks, meta=source.outline)
 
 
 def aligned(
     given: Mapping[str, Any], converts: Mapping[str, Convert], threads: int | None = None, limit: float = np.inf
 ) -> dict[str, Any]:
-    """The inputs, with each Dask frame or array as a Dask array of known blocks. The first is X.
+    """Return the inputs, with each Dask frame or array as a Dask array of known blocks. The first is X.
 
     Frames and arrays of unknown length are read once here, ``threads`` blocks of at most ``limit`` bytes at a time.
     """
@@ -224,24 +239,25 @@ def aligned(
     lazy += [_from_array(name, v, graph) for name, v in given.items() if is_dask(v) and not is_dask_frame(v)]
 
     def compute_once(inputs: Sequence[_Input]) -> None:
-        graph.update(graphs.computed_once(graph, [key for one in inputs for key in one.keys], threads))
+        graph.update(graphs.computed_once(graph, [key for source in inputs for key in source.keys], threads))
 
-    if costly := [one for one in lazy if graphs.entangled(graph, one.keys)]:
+    if costly := [source for source in lazy if graphs.entangled(graph, source.keys)]:
         compute_once(costly)
-    if (unknown := [one for one in lazy if np.isnan(one.lengths).any()]) and not _measure(
-        unknown, graph, threads, limit
-    ):
+    unknown = [source for source in lazy if np.isnan(source.lengths).any()]
+    if unknown and not _measure(unknown, graph, threads, limit):
         compute_once(lazy)
         _measure(unknown, graph, threads, limit)
-    known = {one.name: one for one in lazy}
+    known = {source.name: source for source in lazy}
     first, *others = (known.get(name) or _held(name, v) for name, v in given.items() if not _is_constant(v))
     for other in others:
-        if (first.keys or other.keys) and (doubt := _doubt(first, other)):
+        if not (first.keys or other.keys):
+            continue
+        if doubt := _doubt(first, other):
             raise InputError(
                 f"{first.name} and {other.name} {doubt}, so their rows cannot be paired. Pass columns of one Dask "
                 "frame, as in fit(frame[features], frame['y']), or call persist() on the frame before selecting them."
             )
-    return given | {one.name: _array(one, graph) for one in lazy}
+    return given | {source.name: _array(source, graph) for source in lazy}
 
 
 def _is_constant(value: Any) -> bool:

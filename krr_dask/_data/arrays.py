@@ -63,7 +63,10 @@ class GraphBlock(Deferred):
 
 
 def opened(value: Any, name: str) -> Any:
-    """A user's Zarr array so that it opens from any folder, and decoded if xarray encoded it. Others pass through."""
+    """Return a user's Zarr array so that it opens from any folder, and decoded if xarray encoded it.
+
+    Other values pass through.
+    """
     if library(value) != "zarr":
         return value
     import zarr
@@ -81,7 +84,7 @@ def opened(value: Any, name: str) -> Any:
 
 
 def dask_rows(array: Any, count: int | None = None) -> Any:
-    """A Zarr or Dask array as a Dask array whose blocks hold whole rows."""
+    """Return a Zarr or Dask array as a Dask array whose blocks hold whole rows."""
     import dask.array as da
 
     if library(array) == "zarr":
@@ -94,7 +97,7 @@ def dask_rows(array: Any, count: int | None = None) -> Any:
 
 
 def sized(array: Any) -> Any:
-    """A lazy array with known block sizes, for a result that is as lazy and has a row for each of its rows."""
+    """Return a lazy array with known block sizes, for a result that is as lazy and has a row for each of its rows."""
     if not is_dask(array):
         return array
     if "timed" in graphs.reorderings(array.__dask_graph__()).values():
@@ -106,11 +109,15 @@ def sized(array: Any) -> Any:
 
 
 def block_rows(count: int, row_bytes: float) -> int:
-    """From the shape alone, so that neither results nor checkpoints depend on the budget."""
+    """Return the number of rows in a block.
+
+    It follows from the shape alone, so that neither results nor checkpoints depend on the budget.
+    """
     return int(max(16, min(BLOCK_BYTES // max(row_bytes, 8), 65536, max(1024, -(-count // 16)))))
 
 
 def zarr_block_rows(array: Any) -> int:
+    """Return the number of rows in a block of whole chunks."""
     chunk = array.chunks[0]
     return int(chunk * max(1, block_rows(array.shape[0], 8 * np.prod(array.shape[1:])) // chunk))
 
@@ -131,20 +138,28 @@ def _triple(*computed: Any, others: dict[int, Any]) -> tuple[Any, ...]:
 
 
 def _parts(arrays: tuple[Any, Any, Any], offsets: Array) -> list[Any]:
-    """X, y and the weights by block. One run of a graph makes all of a block that is Dask's, so its rows agree."""
+    """Return x, y and the weights by block.
+
+    One run of a graph makes all of a block that is Dask's, so its rows agree.
+    """
     pieces = {position: _pieces(array, offsets) for position, array in enumerate(arrays) if not is_dask(array)}
     if len(pieces) == 3:
         return list(zip(*pieces.values(), strict=True))
     from dask.core import flatten
 
-    graph, keys, name, parts = {}, [], graphs.unique_name("rows"), []
+    graph = {}
+    keys = []
+    name = graphs.unique_name("rows")
+    parts = []
     for array in filter(is_dask, arrays):
         array = array.rechunk((tuple(np.diff(offsets).tolist()), *array.shape[1:]))
         graph.update(array.__dask_graph__())
         keys.append(flatten(array.__dask_keys__()))
-    for number, own in enumerate(zip(*keys, strict=True)):
+    for number, block_keys in enumerate(zip(*keys, strict=True)):
         join = partial(_triple, others={position: blocks[number] for position, blocks in pieces.items()})
-        parts.append(GraphBlock(graphs.culled(graph, own) | {(name, number): (join, *own)}, (name, number)))
+        parts.append(
+            GraphBlock(graphs.culled(graph, block_keys) | {(name, number): (join, *block_keys)}, (name, number))
+        )
     return parts
 
 
@@ -155,7 +170,10 @@ def _sparse_width(X: Any) -> float | None:
 
 
 def rows_from_arrays(X: Any, y: Any = None, weights: Any = None) -> Rows:
-    """Lazy arrays must have been through ``opened`` and ``aligned``. Values are checked later, block by block."""
+    """Return the arrays as blocked rows.
+
+    Lazy arrays must have been through ``opened`` and ``aligned``. Values are checked later, block by block.
+    """
     if len(X.shape) != 2 or 0 in X.shape:
         raise InputError(f"X must have at least one row and one column, as (rows, features); got shape {X.shape}.")
     count, features = X.shape
@@ -190,7 +208,9 @@ def large_blocks_explained(rows: Rows) -> Iterator[None]:
     try:
         yield
     except BudgetError as error:
-        if (size := (count := int(np.diff(rows.offsets).max())) * rows.row_bytes) <= 4 * BLOCK_BYTES:
+        count = int(np.diff(rows.offsets).max())
+        size = count * rows.row_bytes
+        if size <= 4 * BLOCK_BYTES:
             raise
         raise BudgetError(
             f"{error} A block of X holds {count:,} rows ({size_text(size)}), as its chunks or partitions do. Stored "

@@ -63,7 +63,10 @@ class Encoding:
 
 
 def encoding_in(attributes: Mapping[str, Any], dtype: np.dtype, netcdf: bool = False) -> Encoding:
-    """The encoding of an array that has these attributes. ``netcdf`` says that its numbers may come from NetCDF."""
+    """Return the encoding of an array that has these attributes.
+
+    ``netcdf`` says that its numbers may come from NetCDF.
+    """
     if dtype.kind not in "iuf":
         return Encoding()
     for_xarray = {key: attributes[key] for key in _PACKING if key in attributes}
@@ -87,7 +90,7 @@ def is_time(attributes: Mapping[str, Any]) -> bool:
 
 
 def _numbers(attribute: Any) -> list[Any]:
-    """The numbers in an attribute, but for NaN. Zarr's format 3 keeps a float fill value as base64."""
+    """Return the numbers in an attribute, but for NaN. Zarr's format 3 keeps a float fill value as base64."""
     if isinstance(attribute, str):
         try:
             encoded = attribute.endswith("=")
@@ -99,7 +102,10 @@ def _numbers(attribute: Any) -> list[Any]:
 
 
 def _meant_type(dtype: np.dtype, attributes: Mapping[str, Any]) -> np.dtype:
-    """NetCDF-3 has no unsigned integers, so an attribute says how to take the bits."""
+    """Return the type that the stored bits stand for.
+
+    NetCDF-3 has no unsigned integers, so an attribute says how to take the bits.
+    """
     if dtype.kind not in "iu":
         return dtype
     kind = {"true": "u", "false": "i"}.get(str(attributes.get("_Unsigned")), dtype.kind)
@@ -107,7 +113,7 @@ def _meant_type(dtype: np.dtype, attributes: Mapping[str, Any]) -> np.dtype:
 
 
 def _as_stored(number: Any, dtype: np.dtype, attributes: Mapping[str, Any]) -> Any:
-    """A number from an attribute, as a cell of this type would hold it."""
+    """Return a number from an attribute, as a cell of this type would hold it."""
     if dtype.kind == "f":
         with np.errstate(over="ignore"):
             return dtype.type(number)
@@ -118,7 +124,7 @@ def _as_stored(number: Any, dtype: np.dtype, attributes: Mapping[str, Any]) -> A
 
 
 def _valid_range(attributes: Mapping[str, Any], dtype: np.dtype) -> list[Any]:
-    """The lowest and the highest valid stored number. Either is None if there is no such limit."""
+    """Return the lowest and the highest valid stored number. Either is None if there is no such limit."""
     limits = _numbers(attributes.get("valid_range"))
     if len(limits) != 2:
         limits = [next(iter(_numbers(attributes.get(key))), None) for key in ("valid_min", "valid_max")]
@@ -129,7 +135,8 @@ def _valid_range(attributes: Mapping[str, Any], dtype: np.dtype) -> list[Any]:
 
 
 def _scale_and_offset(attributes: Mapping[str, Any]) -> tuple[float, float]:
-    scales, offsets = _numbers(attributes.get("scale_factor")), _numbers(attributes.get("add_offset"))
+    scales = _numbers(attributes.get("scale_factor"))
+    offsets = _numbers(attributes.get("add_offset"))
     return scales[0] if scales and scales[0] else 1.0, offsets[0] if offsets else 0.0
 
 
@@ -139,13 +146,13 @@ def _packed(number: float, attributes: Mapping[str, Any]) -> float:
 
 
 def repacked(values: Array, attributes: Mapping[str, Any]) -> Array:
-    """The integers that were unpacked to these values. They are floats, so that NaN stays."""
+    """Return the integers that were unpacked to these values. They are floats, so that NaN stays."""
     scale, offset = _scale_and_offset(attributes)
     return np.rint((values - offset) / scale)
 
 
 def _are_unpacked(limits: list[Any], dtype: np.dtype, attributes: Mapping[str, Any]) -> bool:
-    """Whether packed integers have their limits in unpacked units, as in many files older than CF's rule against it.
+    """Return whether packed integers have their limits in unpacked units, as in many files older than CF's rule.
 
     Such limits are floats, and the integers can express them.
     """
@@ -157,7 +164,7 @@ def _are_unpacked(limits: list[Any], dtype: np.dtype, attributes: Mapping[str, A
 
 
 def decoded(stored: Array, encoding: Encoding, name: str) -> Array:
-    """The meaning of any part of an array. A missing number is NaN, and a missing time is NaT.
+    """Decode any part of an array. A missing number becomes NaN, and a missing time NaT.
 
     Integers come as a masked array if any is missing, so that their type is the same in every part.
     """

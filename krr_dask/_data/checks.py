@@ -11,13 +11,13 @@ from krr_dask.errors import InputError
 
 
 def library(value: object) -> str:
-    """The package that a value's type, or one of its bases, comes from. Nothing is imported to ask."""
+    """Return the package that a value's type, or one of its bases, comes from. Nothing is imported to ask."""
     packages = [kind.__module__.partition(".")[0] for kind in type(value).__mro__]
     return next((name for name in packages if name in ("pandas", "polars", "xarray", "zarr")), packages[0])
 
 
 def nearest(name: str, choices: Iterable[str]) -> str:
-    """A suggestion to end an error message with."""
+    """Return a sentence that suggests the closest choice, or lists them, to end an error message with."""
     choices = list(choices)
     near = difflib.get_close_matches(name.casefold(), [choice.casefold() for choice in choices], 1)
     if near:
@@ -31,7 +31,8 @@ def require_finite(name: str, values: Matrix, first_row: int = 0) -> None:
     if sparse.issparse(values):
         entries = values.tocoo()
         at = np.argmin(np.isfinite(entries.data))
-        value, place = entries.data[at], (entries.row[at], entries.col[at])
+        value = entries.data[at]
+        place = (entries.row[at], entries.col[at])
     else:
         place = tuple(np.argwhere(~np.isfinite(values))[0])
         value = values[place]

@@ -26,7 +26,7 @@ _STEPS = {
 
 
 def _functions(task: Any) -> Iterator[str]:
-    """The full names of the functions in a task, which may hold a fused graph."""
+    """Yield the full names of the functions in a task, which may hold a fused graph."""
     kind = type(task)
     if kind in (dict, list, tuple):
         parts = task.values() if kind is dict else task
@@ -35,14 +35,14 @@ def _functions(task: Any) -> Iterator[str]:
     else:
         parts = ()
         if callable(task):
-            owner = getattr(task, "__self__", task)  # an inherited method goes by its own class
+            owner = getattr(task, "__self__", task)  # an inherited method goes by its object's class
             yield f"{getattr(owner, '__module__', '')}.{getattr(owner, '__qualname__', '')}"
     for part in parts:
         yield from _functions(part)
 
 
 def reorderings(graph: Mapping[Any, Any]) -> dict[str, str]:
-    """The data-frame steps that choose an order of rows, by task name, each with its kind in ``_STEPS``."""
+    """Return the data-frame steps that choose an order of rows, by task name, each with its kind in ``_STEPS``."""
     if "dask.dataframe" not in sys.modules:
         return {}
     steps = {(key[0], len(key)) if isinstance(key, tuple) else (key, 0): task for key, task in graph.items()}
@@ -61,7 +61,7 @@ def culled(graph: Mapping[Any, Any], keys: Sequence[Any]) -> Graph:
 
 
 def task_counts(graph: Mapping[Any, Any], keys: Sequence[Any]) -> tuple[int, int]:
-    """How many of the tasks behind some keys need no other task, and how many do."""
+    """Count the tasks behind some keys: those that need no other task, and those that do."""
     from dask.optimization import cull
 
     needs = cull(graph, list(keys))[1].values()
@@ -71,14 +71,17 @@ def task_counts(graph: Mapping[Any, Any], keys: Sequence[Any]) -> tuple[int, int
 
 def entangled(graph: Graph, keys: Sequence[Any]) -> bool:
     """Whether, as after a shuffle or X - X.mean(), each block needs the others and would redo their work."""
-    own = culled(graph, keys)
-    if {"timed", "global"} & set(reorderings(own).values()):
+    needed = culled(graph, keys)
+    if {"timed", "global"} & set(reorderings(needed).values()):
         return True
-    return len(keys) > 4 and task_counts(own, keys[:1])[1] > max(len(keys), 3 * len(own) / len(keys))
+    return len(keys) > 4 and task_counts(needed, keys[:1])[1] > max(len(keys), 3 * len(needed) / len(keys))
 
 
 def unique_name(what: str) -> str:
-    """Dask would give changed data the old task names, and a cluster then the old results."""
+    """Return a task name that has never been used.
+
+    Dask would give changed data the old task names, and a cluster then the old results.
+    """
     return f"krr-{what}-{uuid.uuid4().hex}"
 
 
@@ -100,7 +103,9 @@ class _ShuffleSetting:
     """Dask's settings are the whole process's. The first thread to come sets this one, and the last restores it."""
 
     def __init__(self) -> None:
-        self._lock, self._users, self._restore = threading.Lock(), 0, ExitStack()
+        self._lock = threading.Lock()
+        self._users = 0
+        self._restore = ExitStack()
 
     def __enter__(self) -> None:
         from dask import config
@@ -122,14 +127,17 @@ _SHUFFLE_SETTING = _ShuffleSetting()
 
 
 def repeatable_shuffles() -> AbstractContextManager[None]:
-    """A context for making frames' graphs. Dask's default shuffles order rows by timing, which a seed cannot fix."""
+    """Return a context for making frames' graphs.
+
+    Dask's default shuffles order rows by timing, which a seed cannot fix.
+    """
     return _SHUFFLE_SETTING
 
 
 def partition_count(frame: Any) -> int:
-    """Python 3.11 gives all frames one lock for their divisions, which 3.12 dropped, and so do we.
+    """Return a frame's number of partitions, after removing the lock that Python 3.11 gives all frames' divisions.
 
-    After a sort, Dask computes while it holds that lock, and a scheduler in this process waits for it for ever.
+    After a sort, Dask computes while it holds that lock, and a scheduler in this process would wait for ever.
     """
     for kind in type(frame.expr).__mro__:
         if hasattr(cached := vars(kind).get("divisions"), "lock"):
@@ -145,9 +153,11 @@ def _cluster() -> Any:
 
 
 def run(graph: Graph, keys: Sequence[Any], threads: int | None) -> Sequence[Any]:
+    """Compute the keys on the active cluster if there is one, and otherwise on local threads."""
     from dask import threaded
 
-    graph, client = culled(graph, keys), _cluster()
+    graph = culled(graph, keys)
+    client = _cluster()
     return client.get(graph, list(keys)) if client else threaded.get(graph, list(keys), num_workers=threads)
 
 
@@ -170,7 +180,10 @@ class _SavedBlock(Deferred):
 
 
 def computed_once(graph: Graph, keys: Sequence[Any], threads: int | None) -> Graph:
-    """Tasks that give the keys' values from one run: held by the cluster if there is one, and otherwise in files."""
+    """Compute the keys, and return tasks that give those values again.
+
+    The values are held by the cluster if there is one, and otherwise in files.
+    """
     from dask import config
 
     if client := _cluster():

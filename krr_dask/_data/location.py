@@ -23,7 +23,7 @@ from krr_dask.errors import BudgetError, InputError, StorageError
 
 
 def _is_url(text: str) -> bool:
-    """One letter is a Windows drive, not a protocol."""
+    """Return whether a text starts with a protocol. One letter is a Windows drive, not a protocol."""
     return text.find("://") > 1
 
 
@@ -41,7 +41,8 @@ class Location:
     def of(cls, path: "str | os.PathLike[str] | Location", options: dict[str, Any] | None = None) -> "Location":
         if isinstance(path, Location):
             return path
-        if _is_url(url := os.fspath(path)) and not url.startswith("file://"):
+        url = os.fspath(path)
+        if _is_url(url) and not url.startswith("file://"):
             return cls(url.rstrip("/"), options or {})
         # Zarr's writes are atomic for plain paths, but not for file:// URLs.
         url = re.sub(r"^file://(/(?=[A-Za-z]:))?" if os.path.sep == "\\" else "^file://", "", url)
@@ -88,15 +89,15 @@ class Location:
         return self.local and os.path.islink(self.url)
 
     def resolved(self) -> "Location":
-        """Where the symbolic links in the path lead."""
+        """Return the location to which the symbolic links in this path lead."""
         return Location.of(os.path.realpath(self.url), self.options) if self.local else self
 
     def holds(self, other: "Location") -> bool:
-        """Whether the other is this or lies below it, by whatever links either is reached."""
+        """Return whether the other is this or lies below it, by whatever links either is reached."""
         return (other.resolved() / "").url.startswith((self.resolved() / "").url)
 
     def names(self) -> list[str]:
-        """The entries of a folder, sorted; none if there is no such folder."""
+        """Return the sorted entries of a folder, or none if there is no such folder."""
         try:
             if self.local:
                 return sorted(os.listdir(self.url))
@@ -107,7 +108,7 @@ class Location:
             return []
 
     def files(self) -> list[str]:
-        """What follows this location in the path of each file at or below it, sorted."""
+        """Return what follows this location in the path of each file at or below it, sorted."""
         root = self.fs._strip_protocol(self.url)
         return sorted(path.removeprefix(root) for path in self.fs.find(root))
 
@@ -119,7 +120,10 @@ class Location:
         """Remove just what has this name: a link and not what it leads to, a key and not what it would match."""
         with suppress(FileNotFoundError, NotADirectoryError):
             if self.local:
-                (shutil.rmtree if os.path.isdir(self.url) and not self.is_link() else os.remove)(self.url)
+                if os.path.isdir(self.url) and not self.is_link():
+                    shutil.rmtree(self.url)
+                else:
+                    os.remove(self.url)
             elif glob.has_magic(self.url):  # fsspec's bulk removal would take it for a pattern
                 for key in self.fs.find(self.url):
                     self.fs.rm_file(key)
@@ -139,7 +143,7 @@ class Location:
 
     @contextmanager
     def named_in_errors(self) -> Iterator[None]:
-        """The system names no path when a write to an open file fails."""
+        """Add this path to system errors that lack one, as a failed write to an open file does."""
         try:
             yield
         except OSError as error:
@@ -185,7 +189,7 @@ class Location:
         self.write(buffer.getbuffer())
 
     def read_arrays(self, names: Sequence[str] | None = None) -> State:
-        """All that ``write_arrays`` stored, or just the named arrays."""
+        """Return all that ``write_arrays`` stored, or just the named arrays."""
         try:
             with np.load(self.url if self.local else io.BytesIO(self.read()), allow_pickle=False) as file:
                 flat = {name: file[name] for name in file.files if names is None or name.partition(".")[0] in names}
@@ -215,5 +219,6 @@ class Location:
         return self.parent.free_bytes()
 
     def require_space(self, size: float, what: str, fix: str) -> None:
-        if size > (free := self.free_bytes()):
+        free = self.free_bytes()
+        if size > free:
             raise BudgetError(f"{what} {size_text(size)} of disk, but {self} has {size_text(free)} free. {fix}")

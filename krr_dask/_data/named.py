@@ -12,7 +12,7 @@ from krr_dask.errors import InputError
 
 
 def is_frame(value: Any) -> bool:
-    """A pandas or Dask frame or series."""
+    """Return whether a value is a pandas or Dask frame or series."""
     return library(value) == "pandas" and hasattr(value, "iloc") or is_dask_frame(value)
 
 
@@ -21,7 +21,7 @@ def is_dask_frame(value: Any) -> bool:
 
 
 def received(value: Any, name: str) -> Any:
-    """polars as pandas, and other inputs as they are, unless they are not one array."""
+    """Convert polars to pandas, and return other inputs as they are. Refuse those that are not one array."""
     kind = type(value).__name__
     if library(value) == "polars":
         if kind == "LazyFrame":
@@ -40,12 +40,12 @@ def dims(value: Any) -> tuple[Any, ...]:
 
 
 def bare(value: Any) -> Any:
-    """A DataArray's own array, which stays lazy if it is Dask's; and NaN for masked entries."""
+    """Return the array inside a DataArray, lazy if it is Dask's, or any other value. Masked entries become NaN."""
     return unmasked(masked_data(value) if library(value) == "xarray" else value)
 
 
 def labels(value: Any, axis: int) -> Any:
-    """The pandas index of an axis; None if its entries only have positions."""
+    """Return the pandas index of an axis, or None if its entries only have positions."""
     if library(value) == "xarray" and axis < value.ndim:
         found = getattr(value, "indexes", {}).get(value.dims[axis])
     elif is_frame(value) and axis < value.ndim and (axis or not is_dask_frame(value)):
@@ -60,27 +60,29 @@ def is_counting(index: Any) -> bool:
 
 
 def column_names(value: Any) -> list[str] | None:
-    return None if (found := labels(value, 1)) is None else list(map(str, found))
+    found = labels(value, 1)
+    return None if found is None else list(map(str, found))
 
 
 def matched(value: Any, axis: int, names: Any, what: str, owner: str) -> Any:
-    """``value`` with an axis in the order of ``names``. It goes by position if either side has no names."""
-    if names is None or (own := labels(value, axis)) is None:
+    """Return ``value`` with an axis in the order of ``names``. It goes by position if either side has no names."""
+    given = None if names is None else labels(value, axis)
+    if given is None:
         return value
     import pandas as pd
 
     wanted = pd.Index(names)
-    keys = own.map(str) if wanted.inferred_type == "string" else own
+    keys = given.map(str) if wanted.inferred_type == "string" else given
     if keys.equals(wanted):
         return value
     if len(keys) == len(wanted) and keys.is_unique and wanted.is_unique:
         order = keys.get_indexer(wanted)
         if order.min() >= 0:
             return _taken(value, axis, order)
-    if own.inferred_type != "string":  # numbers left over from a selection are not names
+    if given.inferred_type != "string":  # numbers left over from a selection are not names
         return value
     raise InputError(
-        f"{what} has the names {own[:20].tolist()}, but {owner} are {wanted[:20].tolist()}. Give it the same names, "
+        f"{what} has the names {given[:20].tolist()}, but {owner} are {wanted[:20].tolist()}. Give it the same names, "
         "or pass a NumPy array to go by position."
     )
 
@@ -92,13 +94,13 @@ def _taken(value: Any, axis: int, order: Array) -> Any:
 
 
 def vector(value: Any, names: Any, what: str, owner: str) -> Any:
-    """A setting with one number for each of ``names``, in their order and without labels."""
+    """Return a setting with one number for each of ``names``, in their order and without labels."""
     value = bare(matched(received(value, what), 0, names, what, owner))
     return np.asarray(value) if is_frame(value) else value
 
 
 def columns_like(value: Any, names: Any, their_dims: Any, what: str, owner: str) -> Any:
-    """A matrix with the columns of another, whose column names and dimensions are given."""
+    """Return a matrix with the columns of another, whose column names and dimensions are given."""
     value = received(value, what)
     if len(dims(value)) == len(their_dims or ()) == 2 and str(value.dims[0]) == str(their_dims[1]):
         value = value.transpose()
@@ -106,17 +108,19 @@ def columns_like(value: Any, names: Any, their_dims: Any, what: str, owner: str)
 
 
 def rows_first(inputs: dict[str, Any]) -> dict[str, Any]:
-    """DataArrays with the dimension that they share with X first, and in the order of X's coordinate."""
-    X, arranged = inputs["X"], dict(inputs)
+    """Transpose DataArrays so that the dimension shared with X comes first, in the order of X's coordinate."""
+    X = inputs["X"]
+    arranged = dict(inputs)
     for name, value in inputs.items():
-        if name != "X" and (shared := [dim for dim in dims(X) if dim in dims(value)]):
+        shared = [dim for dim in dims(X) if dim in dims(value)]
+        if name != "X" and shared:
             X = arranged["X"] = X.transpose(shared[0], ...)
             arranged[name] = matched(value.transpose(shared[0], ...), 0, labels(X, 0), name, "the rows of X")
     return arranged
 
 
 def floats(table: Any) -> Array:
-    """A pandas frame or series as float64, with NaN for what is missing."""
+    """Return a pandas frame or series as float64, with NaN for what is missing."""
     dtypes = dict(table.dtypes.items()) if table.ndim == 2 else {table.name: table.dtype}
     try:
         if any(dtype.kind in "cmM" for dtype in dtypes.values()):

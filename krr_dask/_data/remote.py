@@ -27,7 +27,10 @@ _MOST_STRETCHES = 1024
 
 
 def _retried(request: Callable[[], Answer], path: str) -> Answer:
-    """The answer to a request that changes nothing. If every try fails, the error names the path and the cause."""
+    """Return the answer to a request that changes nothing.
+
+    If every try fails, the error names the path and the cause.
+    """
     pauses = list(_PAUSES)
     while True:
         try:
@@ -49,8 +52,10 @@ class ReadAheadFile(io.BufferedIOBase):
     """
 
     def __init__(self, file: AbstractBufferedFile, path: str) -> None:
-        """``file`` must have no cache of its own."""
-        self._file, self._path, self._size = file, path, file.size
+        """Wrap an fsspec file, which must have been opened without a cache."""
+        self._file = file
+        self._path = path
+        self._size = file.size
         self._position = 0
         #: The stretches that were fetched ahead, by their first byte, the oldest first.
         self._stretches: dict[int, bytes] = {}
@@ -93,14 +98,14 @@ class ReadAheadFile(io.BufferedIOBase):
         super().close()
 
     def _start_of_stretch(self) -> int | None:
-        """The start of the stretch that holds the next byte, if any does."""
+        """Return the start of the stretch that holds the next byte, if any does."""
         for start, stretch in reversed(self._stretches.items()):
             if start <= self._position < start + len(stretch):
                 return start
         return None
 
     def _take_held(self, stop: int) -> bytes:
-        """The held bytes from here towards ``stop``. A stretch is dropped once it has been read to its end."""
+        """Return the held bytes from here towards ``stop``. A stretch is dropped once it has been read to its end."""
         start = self._start_of_stretch()
         if start is None:
             return b""
@@ -110,7 +115,7 @@ class ReadAheadFile(io.BufferedIOBase):
         return stretch[self._position - start : stop - start]
 
     def _fetch(self, stop: int) -> bytes:
-        """The bytes from here towards ``stop``, by one request that ends before the next held stretch."""
+        """Return the bytes from here towards ``stop``, by one request that ends before the next held stretch."""
         unread = self._bytes_fetched - self._bytes_read
         earned = _FREE_BYTES + int(_UNREAD_SHARE * self._bytes_read) - unread
         ahead = min(max(earned, 0), _AHEAD_BYTES)

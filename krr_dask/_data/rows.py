@@ -19,7 +19,7 @@ def dense(X: Matrix) -> Array:
 
 
 def even_offsets(count: int, step: int) -> Array:
-    """Where blocks of ``step`` rows start, and then ``count``."""
+    """Return where blocks of ``step`` rows start, and then ``count``."""
     return np.append(np.arange(0, count, step), count)
 
 
@@ -30,7 +30,7 @@ def stack(matrices: Sequence[Matrix]) -> Matrix:
 
 
 def unmasked(values: Any) -> Any:
-    """A masked array with NaN, or None among labels, for its masked entries. NumPy's conversions drop the mask."""
+    """Replace masked entries by NaN, or by None among labels. NumPy's conversions would just drop the mask."""
     if not isinstance(values, np.ma.MaskedArray):
         return values
     if not np.ma.is_masked(values):
@@ -79,7 +79,7 @@ class Block:
         return dataclasses.replace(self, **changes)
 
     def take(self, rows: Array | slice) -> "Block":
-        """Some of the rows. The result no longer knows their positions."""
+        """Return some of the rows. The result no longer knows their positions."""
         values = {name: getattr(self, name) for name in ("X", "y", "w", "linear", "f", "key")}
         return self.replace(**{name: value[rows] for name, value in values.items() if value is not None})
 
@@ -87,7 +87,7 @@ class Block:
         return self.replace(X=np.empty((len(self), 0)))
 
     def relevant(self) -> "Block":
-        """The rows that count in the objective."""
+        """Return the rows that count in the objective."""
         keep = self.w > 0 if self.linear is None else (self.w > 0) | self.linear.any(axis=1)
         return self if keep.all() else self.take(keep)
 
@@ -96,7 +96,10 @@ Step = Callable[[Block], Block]
 
 
 def read_block(start: int, part: Any, steps: Sequence[Step]) -> Block:
-    """A part is a block, or an ``(X, y, w)`` triple; it, or each of the three, may be deferred."""
+    """Load a part and apply the steps to it.
+
+    A part is a block or an ``(X, y, w)`` triple. It, or each of the three, may be deferred.
+    """
     block = loaded(part)
     if not isinstance(block, Block):
         X, y, w = (loaded(piece) for piece in block)

@@ -20,4 +20,5 @@ class Scaler:
         return (X - self.mean) / self.scale
 
     def back(self, X: Array, gradients: Array) -> Array:
+        """Convert gradients with respect to the scaled features into gradients with respect to X."""
         return gradients / self.scale

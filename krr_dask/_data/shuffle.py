@@ -6,7 +6,7 @@ from krr_dask._types import Array
 
 
 def mix(values: Array, seed: int) -> Array:
-    """A well-spread 64-bit hash of each integer (the SplitMix64 finaliser)."""
+    """Return a well-spread 64-bit hash of each integer (the SplitMix64 finaliser)."""
     x = values.astype(np.uint64) + np.uint64((seed + 1) * 0x9E3779B97F4A7C15 % 2**64)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -14,7 +14,7 @@ def mix(values: Array, seed: int) -> Array:
 
 
 def permuted(index: Array, count: int, seed: int) -> Array:
-    """Where each index goes under a seeded permutation of ``range(count)``.
+    """Return where each index goes under a seeded permutation of ``range(count)``.
 
     A Feistel network permutes the next power of four; values past ``count`` go through it again.
     """
@@ -23,7 +23,8 @@ def permuted(index: Array, count: int, seed: int) -> Array:
     result = index.astype(np.uint64)
     pending = np.arange(len(result))
     while len(pending):
-        left, right = result[pending] >> half, result[pending] & mask
+        left = result[pending] >> half
+        right = result[pending] & mask
         for round_ in range(6):
             left, right = right, left ^ (mix(right, 6 * seed + round_) & mask)
         result[pending] = (left << half) | right

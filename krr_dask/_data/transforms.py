@@ -12,7 +12,7 @@ from krr_dask.errors import InputError
 
 @dataclass(frozen=True)
 class Transform:
-    """A logarithm, so the slope of its inverse is ``exp``."""
+    """A logarithmic transform of the targets. The slope of its inverse is therefore ``exp``."""
 
     name: str
     forward: Callable[[Array], Array]
@@ -21,9 +21,10 @@ class Transform:
     floor: float
 
     def applied(self, block: Block) -> Block:
-        """Rows without weight may hold anything."""
+        """Return the block with transformed targets. Rows without weight may hold anything."""
         low = block.y <= self.floor
-        if (wrong := low & (block.w[:, None] > 0)).any():
+        wrong = low & (block.w[:, None] > 0)
+        if wrong.any():
             fix = "Use 'log1p' if it has zeros, or leave it out" if self.floor == 0 else "Leave it out"
             raise InputError(
                 f"target_transform={self.name!r} needs targets above {self.floor:g}, but y is {block.y[wrong][0]:g} "
@@ -32,6 +33,4 @@ class Transform:
         return block.replace(y=self.forward(np.where(low, 1, block.y)))
 
 
-TRANSFORMS = {
-    own.name: own for own in (Transform("log", np.log, np.exp, 0), Transform("log1p", np.log1p, np.expm1, -1))
-}
+TRANSFORMS = {"log": Transform("log", np.log, np.exp, 0), "log1p": Transform("log1p", np.log1p, np.expm1, -1)}

@@ -11,7 +11,7 @@ from krr_dask.errors import InputError
 
 
 def signature(block: Any) -> Array:
-    """A few numbers that follow a block's values and their order, but not their last digits.
+    """Return a few numbers that follow a block's values and their order, but not their last digits.
 
     A checksum would not do: another processor, or number of BLAS threads, rounds the same work differently.
     """
@@ -36,14 +36,19 @@ def same(first: Array, second: Array) -> bool:
 
 @functools.lru_cache(maxsize=1 << 15)
 def _first_reading(place: tuple[str, int]) -> list[Array]:
+    """Return the list in which this process keeps the first signature that it saw at a place."""
     return []
 
 
 def unchanged(block: Any, name: str, place: tuple[str, int], expected: Array | None = None) -> Any:
-    """The block, if it has the ``expected`` signature, or else the one that this process first saw at ``place``."""
+    """Return the block, or raise if it lacks the ``expected`` signature.
+
+    By default, that is the first one that this process saw at ``place``.
+    """
     found = signature(block)
     if expected is None:
-        (seen := _first_reading(place)).append(found)
+        seen = _first_reading(place)
+        seen.append(found)
         del seen[1:]
         expected = seen[0]
     if not same(found, expected):

@@ -25,7 +25,7 @@ def _masked(values: Array, encoding: Encoding, packing: dict[str, Any], name: st
 
 
 def masked_data(array: Any) -> Any:
-    """A DataArray's data with those cells masked. It stays lazy if it is Dask's.
+    """Return a DataArray's data with those cells masked. It stays lazy if it is Dask's.
 
     A valid range counts only if the array is as it was read. Arithmetic keeps the attributes but drops the encoding.
     """

@@ -17,7 +17,7 @@ _INDEX_REQUESTS = 16
 
 
 def absent_chunks(array: Any) -> tuple[int, int]:
-    """How many of a ``zarr.Array``'s chunks are absent, and of how many.
+    """Return the number of a ``zarr.Array``'s chunks that are absent, and the number that it should have.
 
     Shards count as chunks if any of them is absent. Otherwise their indexes are read, for the chunks inside them.
     """
@@ -40,12 +40,12 @@ def absent_chunks(array: Any) -> tuple[int, int]:
 
 
 def _counts(shape: tuple[int, ...], piece: tuple[int, ...]) -> tuple[int, ...]:
-    """How many such pieces cover each axis."""
+    """Return how many such pieces cover each axis."""
     return tuple(math.ceil(size / step) for size, step in zip(shape, piece, strict=True))
 
 
 async def _chunks_in_shards(array: Any, places: list[tuple[int, ...]]) -> int:
-    """How many chunks these shards hold within the array's bounds."""
+    """Return how many chunks these shards hold within the array's bounds."""
 
     async def count(place: tuple[int, ...]) -> int:
         index = await _shard_index(array, array.metadata.encode_chunk_key(place))
@@ -60,7 +60,7 @@ async def _chunks_in_shards(array: Any, places: list[tuple[int, ...]]) -> int:
 
 
 async def _shard_index(array: Any, key: str) -> Array:
-    """The index as the sharding specification lays it out. Zarr has no public way to read it."""
+    """Read a shard's index as the sharding specification lays it out. Zarr has no public way to read it."""
     from zarr.abc.store import RangeByteRequest, SuffixByteRequest
 
     sharding = array.metadata.codecs[0].to_dict()["configuration"]
@@ -75,12 +75,15 @@ async def _shard_index(array: Any, key: str) -> Array:
 
 
 def warn_of_absent_chunks(array: Any, name: str) -> bool:
-    """Returns whether any are absent."""
+    """Warn if any of an array's chunks are absent, and return whether they are."""
     return warn_of_absence(*absent_chunks(array), name, array.fill_value)
 
 
 def warn_of_absence(absent: int, total: int, name: str, fill_value: Any) -> bool:
-    """Only a warning, because a writer may leave out a chunk that holds nothing but the fill value."""
+    """Warn if ``absent`` is not zero, and return whether it is not.
+
+    This is no error, because a writer may leave out a chunk that holds nothing but the fill value.
+    """
     if absent:
         warnings.warn(
             f"{absent:,} of the {total:,} chunks of {name} are absent, and are read as the fill value "
@@ -92,12 +95,12 @@ def warn_of_absence(absent: int, total: int, name: str, fill_value: Any) -> bool
 
 
 def dimensions(array: Any) -> tuple[str | None, ...]:
-    """The names of the axes; empty if they have none."""
+    """Return the names of the axes, or an empty tuple if they have none."""
     return tuple(getattr(array.metadata, "dimension_names", None) or array.attrs.get("_ARRAY_DIMENSIONS", ()))
 
 
 def encoding(array: Any) -> Encoding:
-    """What the attributes of a ``zarr.Array`` say of its stored numbers."""
+    """Return what the attributes of a ``zarr.Array`` say of its stored numbers."""
     attributes = dict(array.attrs)
     # In format 2, xarray keeps _FillValue as the fill value of the array itself.
     if array.metadata.zarr_format == 2 and dimensions(array) and array.metadata.fill_value is not None:
@@ -106,5 +109,8 @@ def encoding(array: Any) -> Encoding:
 
 
 def may_hold_default_fill(dtype: np.dtype) -> bool:
-    """xarray copies NetCDF's default fill values to Zarr as numbers. Only that of floats cannot be a measurement."""
+    """Return whether NetCDF's default fill value marks missing cells in a Zarr array of this type.
+
+    xarray copies those values to Zarr as numbers, and only that of floats cannot be a measurement.
+    """
     return dtype.kind == "f"

@@ -21,7 +21,10 @@ _log = logging.getLogger("krr_dask")
 
 
 def clear_work(work: Location, kinds: str) -> None:
-    """Remove only what jobs put in a work folder: it may be one that the user has too."""
+    """Remove a work folder's entries of these ``kinds``, such as ``fit|data``.
+
+    The user's files there are left alone.
+    """
     for name in work.names():
         if re.fullmatch(rf"({kinds})-[0-9a-f]{{20}}|\.probe-\d+-[0-9a-f]{{32}}", name):
             (work / name).remove()
@@ -33,9 +36,13 @@ def _has_checkpoints(work: Location) -> bool:
 
 
 class _Batch:
+    """What the jobs of one command share: a cluster, digests of their inputs, and parsed data."""
+
     def __init__(self, jobs: list[Job], force: bool, stack: ExitStack) -> None:
-        self._force, self._stack = force, stack
-        self._cluster, self._cluster_keys = stack.enter_context(ExitStack()), list[Any]()
+        self._force = force
+        self._stack = stack
+        self._cluster = stack.enter_context(ExitStack())
+        self._cluster_keys: list[Any] = []
         self._digests: dict[str, str] = {}
         self._users = Counter(map(reading_key, jobs))
         self._sharing = {key for key, count in self._users.items() if count > 1}
@@ -59,23 +66,26 @@ class _Batch:
             raise InputError(f"{self._outputs[job.output]} has the same output, {job.output}. Give each job its own.")
         if job.keys.cluster is None:
             self._disconnect()
-        inputs, key = open_inputs(job, self._digests), reading_key(job)
-        with ExitStack() as own:
-            lease = own.enter_context(Lease(job.output))
+        inputs = open_inputs(job, self._digests)
+        key = reading_key(job)
+        with ExitStack() as job_stack:
+            lease = job_stack.enter_context(Lease(job.output))
             metrics = earlier_result(job, inputs, self._force)
-            if (keeper := self._keepers.setdefault(key, job)) is job:
-                self._stack.enter_context(own.pop_all())
+            keeper = self._keepers.setdefault(key, job)
+            if keeper is job:  # its lease guards the shared data until the batch ends
+                self._stack.enter_context(job_stack.pop_all())
             summary = "already finished"
             if metrics is None:
                 self._connect(job)
-                metrics, summary = run_job(job, inputs, lease, keeper.work, key in self._sharing, notes), "done"
+                metrics = run_job(job, inputs, lease, keeper.work, key in self._sharing, notes)
+                summary = "done"
             clear_work(job.work, "fit" if keeper is job else "fit|data|tiles")
-        status = 0 if metrics.converged else 3
-        return Outcome(
-            job.name, status, summary if status == 0 else f"{summary}, but not converged", job.output, metrics
-        )
+        if metrics.converged:
+            return Outcome(job.name, 0, summary, job.output, metrics)
+        return Outcome(job.name, 3, f"{summary}, but not converged", job.output, metrics)
 
     def run(self, job: Job) -> Outcome:
+        """Run one job and return its outcome, also if it fails. Shared data is removed after its last user."""
         key = reading_key(job)
         try:
             with noted() as notes, full_disk_explained():
@@ -95,13 +105,17 @@ class _Batch:
 
 
 def run_batch(files: Sequence[Path], overrides: Sequence[str], force: bool) -> list[Outcome]:
-    """Every file is checked before the first job starts."""
+    """Run the jobs in these files, and return an outcome for each.
+
+    Every file is checked before the first job starts.
+    """
     entries: list[Job | Outcome] = []
     for file in dict.fromkeys(files):
         try:
             entries += load_jobs(file, overrides)
         except Exception as error:
-            entries.append(refused := Outcome(str(file), *failure(error)))
+            refused = Outcome(str(file), *failure(error))
+            entries.append(refused)
             _log.error("%s", refused.summary)
     outcomes = []
     with ExitStack() as stack:

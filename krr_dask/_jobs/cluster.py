@@ -29,13 +29,13 @@ _UNWATCHED = {
 
 
 def local_size(keys: ClusterKeys) -> tuple[int, int]:
-    """Workers, and threads in each."""
+    """Return the number of local workers, and the number of threads in each."""
     threads = keys.threads_per_worker or 1
     return keys.workers or max(1, local_threads() // threads), threads
 
 
 def _unwatched(keys: ClusterKeys) -> dict[str, Any]:
-    """Dask settings for a plain local cluster. Those that the user has changed are left alone."""
+    """Return dask settings for a plain local cluster. Those that the user has changed are left alone."""
     if keys.manager or keys.options:
         return {}
     defaults = dask.config.merge(*dask.config.defaults)
@@ -72,7 +72,8 @@ def _start(keys: ClusterKeys) -> Any:
 
 def _await_workers(client: Any, wanted: int, wait: float) -> None:
     """Wait for the first worker, then briefly for the rest: the plan is made for those that have come."""
-    started, first = time.monotonic(), None
+    started = time.monotonic()
+    first = None
     while (count := len(client.nthreads())) < wanted:
         first = first or (time.monotonic() if count else None)
         if first and time.monotonic() - first > min(wait, 30):

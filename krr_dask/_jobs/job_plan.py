@@ -42,28 +42,25 @@ def _reading_bytes(job: Job) -> float:
 
 
 def open_sources(job: Job) -> tuple[Source, Source | None]:
-    """The training and test files, checked as far as their headers go."""
-    keys, classifies = job.keys.data, job.settings.classifies
+    """Open the training and test files, and check them as far as their headers go."""
+    keys = job.keys.data
+    classifies = job.settings.classifies
     apart = job.location(keys.target["path"]) if isinstance(keys.target, dict) else None
     spare = _reading_bytes(job)
     train = Source(keys, job.location(keys.train), apart, classifies, spare=spare)
     train.require()
     if keys.test is None:
         return train, None
-    return train, Source(
-        keys,
-        job.location(keys.test),
-        job.location(keys.test_target) if keys.test_target else None,
-        classifies,
-        train,
-        spare,
-    )
+    test_apart = job.location(keys.test_target) if keys.test_target else None
+    return train, Source(keys, job.location(keys.test), test_apart, classifies, train, spare)
 
 
 def fold_scheme(job: Job, rows: int) -> folds.Scheme:
-    """Folds follow the job's split."""
+    """Return the folds for tuning, which follow the job's split: random, by group or by time."""
     assert job.search is not None
-    cv, kind, seed = job.search.held_out(job.settings, rows), job.keys.data.split_by[0], job.keys.seed + 1
+    cv = job.search.held_out(job.settings, rows)
+    kind = job.keys.data.split_by[0]
+    seed = job.keys.seed + 1
 
     def make(sample: Callable[[], Block]) -> folds.Folds:
         if kind == "random":
@@ -85,18 +82,19 @@ def fold_scheme(job: Job, rows: int) -> folds.Scheme:
 
 
 def outline(job: Job, source: Source) -> Data:
-    """Data with the expected shape, whose every block is the first rows."""
-    layout, levels = source.layout([]), dict[str, list[str]]()
+    """Return stand-in data for planning, which has the expected shape and the first rows in every block."""
+    layout = source.layout([])
+    levels: dict[str, list[str]] = {}
     part = parse(source, source.sample.first, layout, levels, Counts())
     coding = Coding([replace(column, levels=levels.get(column.name, [])) for column in layout.columns])
     seen = {
-        own.name: Counter(np.array(own.levels, object)[code])
-        for own, code in zip(coding.texts, part["codes"].T, strict=True)
+        column.name: Counter(np.array(column.levels, object)[code])
+        for column, code in zip(coding.texts, part["codes"].T, strict=True)
     }
     kept = with_levels(coding, seen, job.settings.family.learned)
     X = kept.encode(
         part["numbers"],
-        [np.minimum(code, len(own.levels) - 1) for own, code in zip(kept.texts, part["codes"].T, strict=True)],
+        [np.minimum(code, len(column.levels) - 1) for column, code in zip(kept.texts, part["codes"].T, strict=True)],
     )
     X = X if sparse.issparse(X) else np.nan_to_num(X)
     count = max(1, round(source.table.row_count() * (1 - (job.keys.data.test_fraction or 0))))
@@ -110,9 +108,11 @@ def outline(job: Job, source: Source) -> Data:
 
 
 def _around_the_fit(job: Job, plan: Plan, source: Source) -> float:
-    """Seconds to parse, to predict the test rows and to write."""
-    shape, share = plan.request.shape, job.keys.data.test_fraction or 0
-    rows, cell = shape.rows / (1 - share), costs.TEXT_CELL if source.table.files[0].delimiter else costs.TYPED_CELL
+    """Estimate the seconds to parse, to predict the test rows and to write."""
+    shape = plan.request.shape
+    share = job.keys.data.test_fraction or 0
+    rows = shape.rows / (1 - share)
+    cell = costs.TEXT_CELL if source.table.files[0].delimiter else costs.TYPED_CELL
     entry = costs.entry(shape.kernel.entry_seconds, shape.outputs) / plan.request.threads
     if is_large(source, source.layout([])):
         cell /= plan.request.threads
@@ -121,6 +121,7 @@ def _around_the_fit(job: Job, plan: Plan, source: Source) -> float:
 
 
 def plan_job(context: Context, job: Job, data: Data, source: Source, solver: str | None = None) -> list[Plan]:
+    """Return the plans for a job's fit or tuning, each with the time of the job's other stages added."""
     settings = job.settings if solver is None else job.settings.replace(solver=solver)
     context = replace(context, scratch=job.work)
     if job.search is None:
@@ -131,11 +132,13 @@ def plan_job(context: Context, job: Job, data: Data, source: Source, solver: str
 
 
 def expected_budget(context: Context, job: Job) -> Context:
-    """The context with the job's workers in its budget, though none is started or asked."""
+    """Return the context with the job's workers in its budget, though none is started or asked."""
     if (keys := job.keys.cluster) is None:
         return context
     if keys.address or keys.manager:
-        workers, threads, memory = keys.workers or 1, 1, 1e12
+        workers = keys.workers or 1
+        threads = 1
+        memory = 1e12
     else:
         workers, threads = local_size(keys)
         memory = parse_memory(keys.memory_limit) if keys.memory_limit else default_memory() / workers
@@ -146,6 +149,8 @@ def expected_budget(context: Context, job: Job) -> Context:
 
 @dataclass(frozen=True)
 class Forecast:
+    """What ``krr-dask plan`` shows."""
+
     rows: int
     features: int
     #: Disk for the parsed rows.
@@ -158,7 +163,9 @@ class Forecast:
 
 
 def forecast(job: Job) -> Forecast:
-    data = outline(job, source := open_sources(job)[0])
+    """Plan a job with every solver, from its first rows and its size."""
+    source = open_sources(job)[0]
+    data = outline(job, source)
     found: dict[str, Plan | InputError] = {}
     with open_context(job.settings.memory_limit, PROCESS_BYTES) as context:
         for solver in dict.fromkeys((*METHODS, job.settings.solver)):
@@ -166,14 +173,18 @@ def forecast(job: Job) -> Forecast:
                 found[solver] = plan_job(expected_budget(context, job), job, data, source, solver)[0]
             except InputError as error:
                 found[solver] = error
-    own, cluster = found[job.settings.solver], job.keys.cluster
-    others = {solver: plan if isinstance(plan := found[solver], Plan) else str(plan) for solver in METHODS}
+    requested = found[job.settings.solver]
+    cluster = job.keys.cluster
+    others: dict[str, Plan | str] = {}
+    for solver in METHODS:
+        plan = found[solver]
+        others[solver] = plan if isinstance(plan, Plan) else str(plan)
     remark = None
     if cluster and (cluster.address or cluster.manager):
         remark = (
             f"The cluster was not asked: this assumes {cluster.workers or 1} worker(s) of one thread and ample memory."
         )
-    chosen, refusal = (own, None) if isinstance(own, Plan) else (None, own)
+    chosen, refusal = (requested, None) if isinstance(requested, Plan) else (None, requested)
     staged = data.rows.count * (data.rows.row_bytes + 24) / (1 - (job.keys.data.test_fraction or 0))
     layout = source.layout([])
     if stays_in_place(source, layout, held_bytes(source, layout), expected_budget(context, job).budget, job.work):

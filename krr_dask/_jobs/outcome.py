@@ -43,7 +43,7 @@ def noted() -> Iterator[list[str]]:
 
 
 def failure(error: Exception) -> tuple[int, str]:
-    """The exit status and the message for an error."""
+    """Return the exit status and the message for an error."""
     _log.debug("The error came from here:", exc_info=error)
     if isinstance(error, KrrDaskError):
         return 2 if isinstance(error, InputError) else 1, str(error)

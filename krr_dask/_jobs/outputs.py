@@ -1,4 +1,4 @@
-"""What a job finds in its output folder: room, its own finished work, or something that it must not replace."""
+"""What a job finds in its output folder: room, its finished work, or something that it must not replace."""
 
 import logging
 from collections.abc import Callable
@@ -49,15 +49,18 @@ def _verify_files(output: Location, summary: JobSummary) -> None:
 def _finished(output: Location, identify: Callable[[], dict[str, str]]) -> JobSummary | None:
     model = output / "model.zarr"
     if not (model / "zarr.json").exists():  # no model yet, or its first write was cut short
-        if not (taken := [name for name in _FILES if (output / name).exists()]):
+        taken = [name for name in _FILES if (output / name).exists()]
+        if not taken:
             return None
         if model.names():
             raise _damaged(output, "Its model has no zarr.json.")
         raise InputError(
             f"{output} holds {', '.join(taken)} but no model. Choose another output, or replace them with --force."
         )
-    manifest, identity = read_manifest(model), identify()
-    if (stored := manifest.interface.job or {}) != identity:
+    manifest = read_manifest(model)
+    identity = identify()
+    stored = manifest.interface.job or {}
+    if stored != identity:
         changed = " and ".join(part for part in identity if stored.get(part) != identity[part])
         raise InputError(
             f"{output} holds a finished model, made from other {changed}. Run with --force to replace it, or "
@@ -77,7 +80,7 @@ def _finished(output: Location, identify: Callable[[], dict[str, str]]) -> JobSu
 
 
 def finished(output: Location, identify: Callable[[], dict[str, str]]) -> JobSummary | None:
-    """The metrics of this very job if it has finished. Raises if its outputs are damaged, or are another's.
+    """Return the metrics of this very job if it has finished. Raise if its outputs are damaged, or are another's.
 
     A job's identity takes a pass over its input, so it is asked for only if there is a model to compare with.
     """

@@ -50,7 +50,7 @@ from krr_dask._tuning.search import tune
 from krr_dask._types import State
 from krr_dask._version import __version__
 
-#: Of the blocks in a work folder.
+#: The format of the blocks in a work folder.
 FORMAT = 1
 _log = logging.getLogger("krr_dask")
 _PATHS = frozenset({"train", "test", "test_target"})
@@ -61,12 +61,14 @@ _DIGEST_BYTES = 60e6
 
 
 def reading_key(job: Job) -> str:
-    """Equal for jobs that parse the same files in the same way."""
+    """Return a key that is equal for jobs that parse the same files in the same way."""
     return digest(job.keys.data.model_dump(exclude={"test_fraction"}), job.settings.classifies)
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """A job's opened training and test files."""
+
     job: Job
     train: Source
     test: Source | None
@@ -94,9 +96,14 @@ class Inputs:
             return [source.fingerprint(readers.stream) if source else None for source in (self.train, self.test)]
 
     def content(self) -> str:
-        """A digest of the files' bytes and of how they are parsed. The first call takes it, on any active cluster."""
-        job, versions = self.job, [list(table.versions.values()) for own in self.sources for table in own.tables]
-        if (key := digest(reading_key(job), versions)) not in self.known:
+        """Return a digest of the files' bytes and of how they are parsed.
+
+        The first call takes it, on any active cluster.
+        """
+        job = self.job
+        versions = [list(table.versions.values()) for source in self.sources for table in source.tables]
+        key = digest(reading_key(job), versions)
+        if key not in self.known:
             keys = counted_keys(job.keys.data, DATA_KEYS, _PATHS | {"test_fraction"})
             keys["target"] = None if isinstance(keys["target"], dict) else keys["target"]
             self.known[key] = digest(FORMAT, keys, job.settings.classifies, self._fingerprints())
@@ -104,6 +111,7 @@ class Inputs:
 
 
 def open_inputs(job: Job, known: dict[str, str]) -> Inputs:
+    """Open a job's files, and refuse what can be refused before they are parsed."""
     inputs = Inputs(job, *job_plan.open_sources(job), known)
     describe_settings(job.settings)
     warn_of_idle_keys(job, any(source.reads_text for source in inputs.sources))
@@ -117,7 +125,9 @@ def open_inputs(job: Job, known: dict[str, str]) -> Inputs:
 
 
 def job_identity(job: Job, inputs: Inputs) -> dict[str, str]:
-    search, keys = job.search and search_identity(job.search), job.keys
+    """Return the digests of a job's data and of its settings, by which its results are known."""
+    search = job.search and search_identity(job.search)
+    keys = job.keys
     return {
         "data": inputs.content(),
         "settings": digest(settings_identity(job.settings), search, keys.seed, keys.data.test_fraction, keys.interval),
@@ -125,7 +135,7 @@ def job_identity(job: Job, inputs: Inputs) -> dict[str, str]:
 
 
 def earlier_result(job: Job, inputs: Inputs, force: bool) -> JobSummary | None:
-    """None if the job is to run. Raises if it may not."""
+    """Return the metrics of a finished job, or None if the job is to run. Raise if it may not run."""
     data = job.keys.data
     targets = data.test_target, data.target["path"] if isinstance(data.target, dict) else None
     require_room(job.output, inputs.files + [job.location(path) for path in targets if path])
@@ -133,14 +143,15 @@ def earlier_result(job: Job, inputs: Inputs, force: bool) -> JobSummary | None:
 
 
 def read_dataset(base: Context, job: Job, inputs: Inputs, shared: Location) -> tuple[Dataset, list[int], float]:
-    """The rows, the sizes of the blocks in which the training file was parsed, and what a thread needs to read them."""
+    """Return the rows, the sizes of the training file's parsed blocks, and a thread's memory for reading them."""
     with base.checkpointed(shared / f"data-{inputs.content()}", keep=True) as context:
         train = ingest(context, inputs.train, context.scratch / "train")
         test = ingest(context, inputs.test, context.scratch / "test", train) if inputs.test else None
         reader_bytes = max(data.reader_bytes for data in (train, test) if data)
         with beside_readers(context, reader_bytes) as reading:
             dataset = make_dataset(reading, job.keys.data, job.keys.seed, train, test, job.settings.family.learned)
-    rows, tested = dataset.train.rows, f", testing on {dataset.test.count:,}" if dataset.test else ""
+    rows = dataset.train.rows
+    tested = f", testing on {dataset.test.count:,}" if dataset.test else ""
     _log.info("Training on %s rows of %s features%s.", f"{rows.count:,}", f"{rows.features:,}", tested)
     return dataset, train.sizes.tolist(), reader_bytes
 
@@ -220,7 +231,8 @@ def _maps(context: Context, model: Model, dataset: Dataset) -> Maps | None:
 
 
 def _tested(context: Context, job: Job, dataset: Dataset, plan: Plan, model: Model, interface: Interface) -> _Result:
-    sample, evaluation = cache(partial(training_sample, context, model, dataset)), None
+    sample = cache(partial(training_sample, context, model, dataset))
+    evaluation = None
     intervals: dict[str, Any] = {"interval": learned_interval(model, job.keys.interval)}
     if dataset.test:
         with context.progress.stage("baselines"):
@@ -247,7 +259,8 @@ def _write_model_and_predictions(context: Context, output: Location, result: _Re
         if result.evaluation:
             if not fits_one_file(*result.evaluation.shape, context.budget.driver):
                 note("So many test rows and outputs may pass memory_limit while predictions.parquet is written.")
-            tables, draft = result.evaluation.tables(), output / ".predictions.draft"
+            tables = result.evaluation.tables()
+            draft = output / ".predictions.draft"
             write_tables(output / "predictions.parquet", "parquet", tables, draft, context.budget.driver)
 
 
@@ -263,7 +276,9 @@ def _test_values(evaluation: Evaluation | None) -> dict[str, Any]:
 
 
 def _summary(progress: Progress, result: _Result, times: Times, notes: list[str]) -> JobSummary:
-    model, dataset, plan = result.model, result.dataset, result.plan.cost
+    model = result.model
+    dataset = result.dataset
+    plan = result.plan.cost
     values = model.facts.model_dump(exclude_unset=True) | {
         "format": SUMMARY_FORMAT,
         "version": __version__,

@@ -33,7 +33,7 @@ _LEARNED_WIDTH, _LEARNED_ROWS = 500, 20
 #: A target of at most this many whole numbers may be classes.
 _FEW_VALUES = 20
 _TASKS = ("regression", "classification")
-#: Advice about a job's keys, as advice about the flags of init. In order.
+#: These substitutions, made in order, turn advice about a job's keys into advice about the flags of init.
 _AS_FLAGS = {
     r"data\.header: false in a job, or --no-header for predict": "--no-header",
     r"data\.\w+ in a job,? or (--[\w-]+) for predict,?": r"\1",
@@ -95,7 +95,7 @@ _KRIGING = {
 
 
 def _quoted(value: object) -> str:
-    """JSON is valid YAML on one line, whatever a column is called."""
+    """Return a value as JSON. JSON is valid YAML on one line, whatever a column is called."""
     return json.dumps(value, ensure_ascii=False).translate({0x85: "\\u0085", 0x2028: "\\u2028", 0x2029: "\\u2029"})
 
 
@@ -108,7 +108,10 @@ def _exactly(value: float) -> str:
 
 
 def _sentinels(source: Source, batch: Batch, columns: list[Column]) -> list[str]:
-    """A number such as -999, far below the rest of its column, often stands for a missing value."""
+    """Return a remark for each likely sentinel.
+
+    A number such as -999, far below the rest of its column, often stands for a missing value.
+    """
     numeric = {column.name: "number" for column in columns if column.kind == "number"}
     found = set()
     for values in source.reader.numbers(batch, numeric):
@@ -152,11 +155,14 @@ def _survey(location: Location, keys: DataKeys, task: str | None) -> _Survey:
     source = Source(keys, location, None, classifies=False)
     has_words = source.sample.kind(source.targets[0]) in ("text", "boolean")
     classifies = has_words if task is None else task == "classification"
-    crowded, late = list[str](), list[Column]()
+    crowded: list[str] = []
+    late: list[Column] = []
     while True:
         if classifies or crowded or late:
             source = Source(keys.model_copy(update={"exclude": keys.exclude + crowded}), location, None, classifies)
-        layout, counts, target_values = source.layout(late), Counts(), set[float]()
+        layout = source.layout(late)
+        counts = Counts()
+        target_values: set[float] = set()
         try:
             if (misjudged := _trial(source, layout, counts, target_values)) is None:
                 return _Survey(source, layout, crowded, counts.dropped + counts.filled, target_values)
@@ -172,7 +178,8 @@ def _likely_task(survey: _Survey) -> tuple[bool, list[str]]:
     values = sorted(survey.target_values)
     if not 2 <= len(values) <= _FEW_VALUES or not all(value.is_integer() for value in values):
         return survey.layout.classifies, []
-    low, high = _exactly(values[0]), _exactly(values[-1])
+    low = _exactly(values[0])
+    high = _exactly(values[-1])
     if len(values) == 2:
         return True, [f"The target is {low} or {high}, so the task is classification. If not, add --task regression."]
     return False, [
@@ -189,7 +196,7 @@ def _in_flags(error: InputError) -> InputError:
 
 
 def _globe(columns: list[Column], source: Source) -> list[str]:
-    """The longitude and the latitude, if the features are just those."""
+    """Return the longitude and the latitude, if the features are just those."""
     names = [column.name for kind in (LONGITUDES, LATITUDES) for column in columns if column.name.lower() in kind]
     if len(names) != 2 or [column.kind for column in columns] != ["number"] * 2:
         return []
@@ -198,7 +205,7 @@ def _globe(columns: list[Column], source: Source) -> list[str]:
 
 
 def _is_skewed(survey: _Survey) -> bool:
-    if [own.kind for own in survey.layout.targets] != ["number"]:
+    if [target.kind for target in survey.layout.targets] != ["number"]:
         return False
     (y,) = survey.source.reader.numbers(survey.source.sample.first, {survey.source.targets[0]: "number"})
     y = y[np.isfinite(y)]
@@ -206,8 +213,12 @@ def _is_skewed(survey: _Survey) -> bool:
 
 
 def _write(file: Path, fill: Callable[..., str], survey: _Survey, used: list[Column], regresses: bool) -> None:
-    """In few dimensions, the plan of a first draft shows whether to ask for the exact solver."""
-    location, parts = Location.of(file), _PLAIN
+    """Write the job with the kernel and the solver that suit it.
+
+    In few dimensions, the plan of a first draft shows whether to ask for the exact solver.
+    """
+    location = Location.of(file)
+    parts = _PLAIN
     rows = survey.source.table.row_count()
     few = len(used) <= MOST_DIMENSIONS and rows > exact_rows(len(used))
     if globe := _globe(used, survey.source):
@@ -218,11 +229,15 @@ def _write(file: Path, fill: Callable[..., str], survey: _Survey, used: list[Col
     if not (globe or few):
         return
     kriging = _KRIGING if globe and regresses else {}
+    overrides = ["tune.cv=likelihood"] if kriging else []
     with suppress(InputError):
-        if plan := forecast(load_jobs(file, ["tune.cv=likelihood"] * bool(kriging))[0]).chosen:
-            quick = plan.exact_seconds is not None
-            if quick or not plan.method.approximate:
-                location.write(fill(**parts | {"solver": _EXACT * quick} | kriging).encode())
+        plan = forecast(load_jobs(file, overrides)[0]).chosen
+        if plan is None:
+            return
+        quick = plan.exact_seconds is not None
+        if quick or not plan.method.approximate:
+            parts = parts | {"solver": _EXACT if quick else ""} | kriging
+            location.write(fill(**parts).encode())
 
 
 def write_starter(
@@ -239,8 +254,11 @@ def write_starter(
         survey = _survey(location, keys, task)
     except InputError as error:
         raise _in_flags(error) from error
-    source, layout, incomplete = survey.source, survey.layout, survey.incomplete
-    batch, target = source.sample.first, source.targets
+    source = survey.source
+    layout = survey.layout
+    incomplete = survey.incomplete
+    batch = source.sample.first
+    target = source.targets
     classifies, notes = (layout.classifies, []) if task else _likely_task(survey)
     numbering = [column for column in layout.columns if numbers_rows(source.sample.of(column.name), column)]
     used = [
@@ -263,7 +281,7 @@ def write_starter(
         numeric=_listing([column.name for column in used if column.kind != "text"]),
         text=_listing([column.name for column in used if column.kind == "text"]),
         exclude=_quoted(exclude),
-        exclude_why="  # with those that look like identifiers" * bool(identifiers),
+        exclude_why="  # with those that look like identifiers" if identifiers else "",
         missing="mean " if incomplete else "error",
         task="classification" if classifies else "regression        # or classification",
         output=_quoted(
@@ -271,12 +289,16 @@ def write_starter(
         ),
     )
     _write(file, fill, survey, used, regresses=not classifies)
-    notes += [f"Excluded {_listing(identifiers)}: row numbers, or text that rarely repeats."] * bool(identifiers)
-    notes += [f"Excluded {_listing(survey.crowded)}: text with over {MOST_DISTINCT:,} levels."] * bool(survey.crowded)
+    if identifiers:
+        notes.append(f"Excluded {_listing(identifiers)}: row numbers, or text that rarely repeats.")
+    if survey.crowded:
+        notes.append(f"Excluded {_listing(survey.crowded)}: text with over {MOST_DISTINCT:,} levels.")
     if doubtful := [column.name for column in numbering if column in used]:
         notes.append(
             f"Kept {_listing(doubtful)}, with another whole number in each row. If that is an identifier, run again "
             "with --exclude."
         )
     notes += _sentinels(source, batch, used + layout.targets)
-    return notes + [f"{incomplete:,} rows have missing values, so data.missing is mean."] * bool(incomplete)
+    if incomplete:
+        notes.append(f"{incomplete:,} rows have missing values, so data.missing is mean.")
+    return notes

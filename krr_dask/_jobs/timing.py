@@ -11,7 +11,7 @@ from krr_dask._runtime.progress import Progress
 
 
 class Times(JsonRecord):
-    """The fields are the stored keys, here and in metrics.json."""
+    """A job's runs and seconds so far. The fields are the stored keys, here and in metrics.json."""
 
     runs: int = 0
     fit_seconds: float = 0.0
@@ -23,7 +23,9 @@ class Stopwatch:
     """Adds this run's time to that of earlier ones, and saves the sum with every checkpoint."""
 
     def __init__(self, file: Location, progress: Progress) -> None:
-        self._file, self._progress, self._earlier = file, progress, Times()
+        self._file = file
+        self._progress = progress
+        self._earlier = Times()
         with suppress(FileNotFoundError, NotADirectoryError, ValueError):  # no result depends on it
             self._earlier = Times.model_validate_json(file.read())
         self._started = time.monotonic()
@@ -40,7 +42,8 @@ class Stopwatch:
             self._fit_ended = time.monotonic()
 
     def times(self) -> Times:
-        now, earlier = time.monotonic(), self._earlier
+        now = time.monotonic()
+        earlier = self._earlier
         fitting = 0.0 if self._fit_started is None else (self._fit_ended or now) - self._fit_started
         stages = Counter(earlier.stage_seconds)
         stages.update(self._progress.seconds_so_far())

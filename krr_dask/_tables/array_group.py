@@ -20,7 +20,7 @@ from krr_dask._tables.names import Header
 from krr_dask._types import Array
 from krr_dask.errors import BudgetError, InputError
 
-#: Gives an array's rows from one to another.
+#: A function that returns an array's rows from ``start`` up to ``stop``.
 Read = Callable[[int, int], Array]
 #: An array is searched for its fill value in at most this many blocks.
 _SEARCHED_BLOCKS = 8
@@ -42,12 +42,15 @@ class Member:
 
     @property
     def decoding_bytes(self) -> int:
-        """A chunk, beside its stored bytes."""
+        """The memory that decoding takes: one chunk, beside its stored bytes."""
         return 2 * math.prod(self.chunks) * self.dtype.itemsize
 
 
 def as_array_column(values: Array, place: str) -> Any:
-    """A column of an array's values. Times and durations may be in any of NumPy's units, of which Arrow has few."""
+    """Return an array's values as a column.
+
+    Times and durations are converted to one of the few units that Arrow has.
+    """
     if values.dtype.kind not in "mM" or values.ndim != 1:
         return as_column(values, place)
     unit, multiple = np.datetime_data(values.dtype)
@@ -61,13 +64,21 @@ def as_array_column(values: Array, place: str) -> Any:
 
 
 def _pieces(member: Member, read: Read, skip: int, step: int, most_rows: int) -> Iterator[Array]:
-    """Pieces of ``step`` rows. A chunk of more than ``most_rows`` is decoded again for each such stretch."""
-    span, waiting = min(member.chunks[0] * -(-step // member.chunks[0]), most_rows), list[Array]()
-    for start in range(skip - skip % span, member.shape[0], span) if skip < member.shape[0] else ():
-        rows = read(max(start, skip), min(start + span, member.shape[0]))
-        while len(rows) >= (wanted := step - sum(map(len, waiting))):
+    """Yield pieces of ``step`` rows. A chunk of more than ``most_rows`` is decoded again for each such stretch."""
+    count = member.shape[0]
+    if skip >= count:
+        return
+    chunk_rows = member.chunks[0]
+    span = min(chunk_rows * -(-step // chunk_rows), most_rows)
+    waiting: list[Array] = []
+    for start in range(skip - skip % span, count, span):
+        rows = read(max(start, skip), min(start + span, count))
+        wanted = step - sum(map(len, waiting))
+        while len(rows) >= wanted:
             yield np.concatenate([*waiting, rows[:wanted]])
-            waiting, rows = [], rows[wanted:]
+            waiting = []
+            rows = rows[wanted:]
+            wanted = step
         waiting.append(rows.copy())
         del rows
     if any(map(len, waiting)):
@@ -75,7 +86,7 @@ def _pieces(member: Member, read: Read, skip: int, step: int, most_rows: int) ->
 
 
 class ArrayGroup(TypedFile):
-    """The fields of an array of records are columns of their own."""
+    """A file whose named arrays are the columns. Each field of an array of records is a column too."""
 
     def __init__(self, location: Location, spare: float) -> None:
         super().__init__(location, spare)
@@ -88,7 +99,8 @@ class ArrayGroup(TypedFile):
         ]
         alone = len(self._members) == 1
         names = [key if field is None else field if alone else f"{key}/{field}" for key, field in self._columns]
-        self.header, self._checked = Header(names, location), set[str]()
+        self.header = Header(names, location)
+        self._checked: set[str] = set()
         self._count = self._members.get(MATRIX, next(iter(self._members.values()))).shape[0]
 
     @abstractmethod
@@ -98,12 +110,12 @@ class ArrayGroup(TypedFile):
     def _opened(self, keys: Sequence[str]) -> AbstractContextManager[list[Read]]: ...
 
     def _named(self, names: Sequence[str]) -> dict[str, Member]:
-        """The arrays that hold these columns."""
+        """Return the arrays that hold these columns."""
         keys = (self._columns[self.header.position(name)][0] for name in names)
         return {key: self._members[key] for key in keys}
 
     def has_matrix(self) -> bool:
-        """Whether one array is meant to be all the features. A plain x is a coordinate like any other."""
+        """Return whether one array is meant to be all the features. A plain x is a coordinate like any other."""
         if not self.header.has(MATRIX):
             return False
         return any(key == MATRIX or len(member.shape) > 1 for key, member in self._named([MATRIX]).items())
@@ -112,8 +124,9 @@ class ArrayGroup(TypedFile):
         return range(0, self._count, max((member.chunks[0] for member in self._named(names).values()), default=1))
 
     def held_bytes(self, names: Sequence[str]) -> float:
-        """A row of chunks, while it is decoded and as it waits."""
-        return sum(2 * own.chunks[0] * own.row_bytes + own.decoding_bytes for own in self._named(names).values())
+        """Return the memory for a row of chunks of each array, both while it is decoded and while it waits."""
+        members = self._named(names).values()
+        return sum(2 * member.chunks[0] * member.row_bytes + member.decoding_bytes for member in members)
 
     def decodes(self, names: Sequence[str]) -> bool:
         return any(member.encoding.attributes for member in self._named(names).values())
@@ -139,7 +152,7 @@ class ArrayGroup(TypedFile):
             self._check(key, f"{key} in {self.location}")
 
     def _check(self, key: str, place: str) -> None:
-        """Raises if an array cannot be read, and warns if it may not be what was saved."""
+        """Raise if an array cannot be read, and warn if it may not be what was saved."""
         if (needed := self._members[key].decoding_bytes) > self._spare:
             raise BudgetError(
                 f"Decoding one chunk of {place}, of shape {self._members[key].chunks}, takes {size_text(needed)}, but "
@@ -148,7 +161,7 @@ class ArrayGroup(TypedFile):
             )
 
     def _warn_of_fill_values(self, key: str, read: Read, fill_value: Any) -> None:
-        """Cells that were never written show only by their value, if their chunk exists or the array has no chunks.
+        """Warn of cells that hold the fill value, which may be the only sign that they were never written.
 
         A large array is searched in blocks that are spread evenly from its first row to its last.
         """
@@ -157,7 +170,8 @@ class ArrayGroup(TypedFile):
             return
         if member.encoding.missing(np.array([fill_value], member.dtype)).all():
             return
-        count, step = member.shape[0], max(1, BLOCK_BYTES // max(member.row_bytes, 1))
+        count = member.shape[0]
+        step = max(1, BLOCK_BYTES // max(member.row_bytes, 1))
         starts = list(range(0, count, step))
         if len(starts) > _SEARCHED_BLOCKS:
             starts = np.linspace(0, count - step, _SEARCHED_BLOCKS).astype(int).tolist()
@@ -169,7 +183,8 @@ class ArrayGroup(TypedFile):
             )
 
     def _column(self, name: str, pieces: dict[str, Array]) -> Any:
-        (key, field), place = self._columns[self.header.position(name)], f"{name} in {self.location}"
+        (key, field) = self._columns[self.header.position(name)]
+        place = f"{name} in {self.location}"
         values = decoded(pieces[key], self._members[key].encoding, place) if field is None else pieces[key][field]
         if values.dtype.kind in "SO" and values.ndim == 1 and isinstance(values[0], bytes):
             values = np.char.decode(values.astype(bytes), "utf-8")
@@ -178,9 +193,9 @@ class ArrayGroup(TypedFile):
     def batches(self, names: Sequence[str], skip: int, rows: int) -> Iterator[Batch]:
         self.require(names)
         members = self._named(names)
-        width = sum(math.prod(own.shape[1:]) * len(own.dtype.names or [None]) for own in members.values())
+        width = sum(math.prod(member.shape[1:]) * len(member.dtype.names or [None]) for member in members.values())
         step = int(np.clip(BLOCK_BYTES // max(8 * width, 1), 16, rows))
-        most_rows = max(step, int(self._room // max(sum(own.row_bytes for own in members.values()), 1)))
+        most_rows = max(step, int(self._room // max(sum(member.row_bytes for member in members.values()), 1)))
         with self._reading(), self._opened(list(members)) as reads:
             streams = [_pieces(*pair, skip, step, most_rows) for pair in zip(members.values(), reads, strict=True)]
             for number, pieces in enumerate(zip(*streams, strict=True)):

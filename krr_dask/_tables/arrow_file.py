@@ -20,7 +20,7 @@ from krr_dask.errors import BudgetError, InputError
 
 
 def _value_bytes(kind: Any) -> float | None:
-    """None if the values vary in size."""
+    """Return the size of one value of an Arrow type, or None if its values vary in size."""
     if pa.types.is_fixed_size_list(kind):
         return kind.list_size * (_value_bytes(kind.value_type) or 8)
     with suppress(ValueError):
@@ -29,11 +29,13 @@ def _value_bytes(kind: Any) -> float | None:
 
 
 def _is_plain(batch: Any) -> bool:
-    """Whether the values are slices of the bytes that were read, as they are without compression."""
+    """Return whether the values are slices of the bytes that were read, as they are without compression."""
     return all(part.parent is not None for part in batch.column(0).buffers() if part)
 
 
 class ArrowFile(TypedFile):
+    """An Arrow IPC file or stream, or a Feather file of version 2."""
+
     kind = "Arrow or Feather"
 
     def __init__(self, location: Location, spare: float) -> None:
@@ -43,15 +45,18 @@ class ArrowFile(TypedFile):
                 raise InputError(f"{location} is in version 1 of Feather. Save it again as version 2, or as Parquet.")
             self._is_stream = magic != b"ARROW1"
             schema = self._reader(file, []).schema
-            self.header, self._sizes = Header(schema.names, location), [_value_bytes(kind) for kind in schema.types]
+            self.header = Header(schema.names, location)
+            self._sizes = [_value_bytes(kind) for kind in schema.types]
             # Only a batch's own header has its length, and Arrow reads none without a column.
             narrowest = [int(np.argmin([size or np.inf for size in self._sizes]))]
-            lengths, self._mappable = [], location.local and not self._is_stream
+            lengths = []
+            self._mappable = location.local and not self._is_stream
             for batch in self._record_batches(file, narrowest, 0):
                 lengths.append(len(batch))
                 self._mappable &= _is_plain(batch)
         self.index = saved_index(schema, self.header)
-        self._starts, self._longest = [0, *itertools.accumulate(lengths)], max(lengths, default=0)
+        self._starts = [0, *itertools.accumulate(lengths)]
+        self._longest = max(lengths, default=0)
         self._count = self._starts[-1]
         self._stored_row = location.fs.size(location.url) / max(self._count, 1)
 
@@ -70,12 +75,14 @@ class ArrowFile(TypedFile):
         return sorted({self.header.position(name) for name in names}) or [0]
 
     def _row_bytes(self, names: Sequence[str]) -> float:
-        """Text and lists are taken to fill the file, packed to half their size."""
+        """Estimate the size of a decoded row. Text and lists are taken to fill the file, packed to half their size."""
         sizes = [self._sizes[field] for field in self._fields(names)]
-        return sum(size or 0 for size in sizes) + 2 * self._stored_row * (None in sizes)
+        fixed = sum(size or 0 for size in sizes)
+        varying = 2.0 * self._stored_row if None in sizes else 0.0
+        return fixed + varying
 
     def _batch_bytes(self, names: Sequence[str]) -> float:
-        """The longest record batch, beside its stored bytes."""
+        """Return the memory for the longest record batch, beside its stored bytes."""
         return self._longest * (self._row_bytes(names) + self._stored_row)
 
     def _is_mapped(self, names: Sequence[str]) -> bool:
@@ -98,14 +105,18 @@ class ArrowFile(TypedFile):
             )
 
     def _mapped(self, fields: list[int], number: int, start: int, count: int) -> list[Any]:
-        """Some rows of a long batch. The file is mapped anew for each, since mapped pages count against the limit."""
+        """Return some rows of a long batch.
+
+        The file is mapped anew for each, since mapped pages count against the limit.
+        """
         with pa.memory_map(self.location.url) as mapped:
             batch = self._reader(mapped, []).get_batch(number).select(fields)  # Arrow would copy chosen fields
             return [pa.concat_arrays([legible(column.slice(start, count))]) for column in batch.columns]
 
     def batches(self, names: Sequence[str], skip: int, rows: int) -> Iterator[Batch]:
         self.require(names)
-        fields, first = self._fields(names), bisect.bisect_right(self._starts, skip) - 1
+        fields = self._fields(names)
+        first = bisect.bisect_right(self._starts, skip) - 1
         places = {name: fields.index(self.header.position(name)) for name in names}
         step = int(np.clip(BLOCK_BYTES // max(self._row_bytes(names), 8 * len(fields)), 16, rows))
         with self._open() as file:

@@ -40,7 +40,7 @@ def bytes_as_text(cell: bytes) -> str:
 
 
 def _binary_as_text(values: Any) -> Any:
-    """Spell each cell by its own bytes, so that it is the same in whichever batch it lies."""
+    """Spell each cell by its bytes alone, so that it is the same in whichever batch it lies."""
     with suppress(pa.ArrowInvalid):
         text = values.cast(pa.string())
         if not pc.any(pc.match_substring_regex(text, _CONTROL.pattern)).as_py():

@@ -30,6 +30,7 @@ _PAGE_BYTES, _READER_BYTES = 2 << 20, 16 << 10
 
 
 def as_column(values: Array, source: object) -> Any:
+    """Return a vector as an Arrow array, and a matrix of numbers as it is. Refuse anything else."""
     if values.ndim > 2 or values.dtype.kind not in "biufMUT" or (values.ndim == 2 and values.dtype.kind not in "biuf"):
         raise InputError(f"{source} holds {values.ndim}-dimensional {values.dtype} values. Save rows of real numbers.")
     if values.ndim == 2:
@@ -38,28 +39,33 @@ def as_column(values: Array, source: object) -> Any:
 
 
 def saved_index(schema: Any, header: Header) -> list[str]:
-    """The columns that pandas saved from a data frame's index."""
+    """Return the columns that pandas saved from a data frame's index."""
     index = (schema.pandas_metadata or {}).get("index_columns", [])
-    return [name for name, own in zip(header.names, schema.names, strict=True) if own in index]
+    return [name for name, stored_name in zip(header.names, schema.names, strict=True) if stored_name in index]
 
 
 def _reader_bytes(sizes: Iterable[int]) -> int:
+    """Return the memory that Arrow's readers hold for Parquet column chunks of these sizes."""
     return sum(2 * min(size, _PAGE_BYTES) + _READER_BYTES for size in sizes)
 
 
 class TypedFile(TableFile):
+    """A file that states the types of its values and the number of its rows."""
+
     kind: str
     _count: int
     #: The file that marks a store of many files.
     _marker: Location | None = None
 
     def __init__(self, location: Location, spare: float) -> None:
-        """``spare`` is the memory left for reading, of which rows that wait their turn may take a quarter."""
+        """Set aside ``spare`` bytes for reading, of which rows that wait their turn may take a quarter."""
         super().__init__(location)
-        self._spare, self._room = spare, spare / 4
+        self._spare = spare
+        self._room = spare / 4
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
+        """Turn a library's complaint about the file's content into an ``InputError``. System errors pass through."""
         try:
             yield
         except InputError:
@@ -96,9 +102,11 @@ class ParquetFile(TypedFile):
         super().__init__(location, spare)
         with self._open() as file:
             parquet = pq.ParquetFile(file)
-            schema, self._count = parquet.schema_arrow, parquet.metadata.num_rows
+            schema = parquet.schema_arrow
+            self._count = parquet.metadata.num_rows
             self._group_rows = [parquet.metadata.row_group(at).num_rows for at in range(parquet.num_row_groups)]
-        self._names, self.header = schema.names, Header(schema.names, location)
+        self._names = schema.names
+        self.header = Header(schema.names, location)
         self.index = saved_index(schema, self.header)
 
     def entry_rows(self, names: Sequence[str]) -> Sequence[int]:
@@ -111,8 +119,10 @@ class ParquetFile(TypedFile):
         with self._open() as file:
             group = pq.read_metadata(file).row_group(int(np.argmax(self._group_rows)))
         chunks = (group.column(at) for at in range(group.num_columns))
-        own = (chunk for chunk in chunks if wanted & {chunk.path_in_schema, chunk.path_in_schema.partition(".")[0]})
-        return _reader_bytes(chunk.total_uncompressed_size for chunk in own)
+        wanted_chunks = (
+            chunk for chunk in chunks if wanted & {chunk.path_in_schema, chunk.path_in_schema.partition(".")[0]}
+        )
+        return _reader_bytes(chunk.total_uncompressed_size for chunk in wanted_chunks)
 
     def batches(self, names: Sequence[str], skip: int, rows: int) -> Iterator[Batch]:
         stored = {name: self._names[self.header.position(name)] for name in names}
@@ -122,18 +132,23 @@ class ParquetFile(TypedFile):
             parquet = pq.ParquetFile(file, pre_buffer=False, buffer_size=1 << 16, coerce_int96_timestamp_unit="us")
             start = 0
             for number in range(parquet.num_row_groups):
-                if start + (count := parquet.metadata.row_group(number).num_rows) <= skip:
-                    start += count
+                group_rows = parquet.metadata.row_group(number).num_rows
+                if start + group_rows <= skip:
+                    start += group_rows
                     continue
                 for count, table in self._row_group(parquet, number, list(dict.fromkeys(stored.values())), rows):
                     if start + count > skip:
-                        columns = {name: legible(table[own]) for name, own in stored.items()}
+                        columns = {name: legible(table[stored_name]) for name, stored_name in stored.items()}
                         yield self._batch(columns, start, count).part(max(skip - start, 0), count)
                     start += count
 
     def _row_group(self, parquet: Any, number: int, names: list[str], rows: int) -> Iterator[tuple[int, dict]]:
-        """Each batch's length and columns. If their readers do not fit in memory together, the columns take turns."""
-        group, wanted = parquet.metadata.row_group(number), set(names)
+        """Yield each batch's length and columns.
+
+        If their readers do not fit in memory together, the columns take turns.
+        """
+        group = parquet.metadata.row_group(number)
+        wanted = set(names)
         chunks = [group.column(i) for i in range(group.num_columns)]
         values = sum(chunk.num_values for chunk in chunks)
         step = int(np.clip(BLOCK_BYTES * group.num_rows // max(8 * values, 1), 16, rows))
@@ -147,9 +162,8 @@ class ParquetFile(TypedFile):
         if turns <= 2:
             yield from read(names)
             return
-        held = max(
-            1, int(self._room // (step * (8 * len(names) + sum(sizes) / group.num_rows) / 2 + 1000 * len(names)))
-        )
+        batch_bytes = step * (8 * len(names) + sum(sizes) / group.num_rows) / 2 + 1000 * len(names)
+        held = max(1, int(self._room // batch_bytes))
         for first in range(0, -(-group.num_rows // step), held):
             batches: dict[int, tuple[int, dict]] = {}
             for turn in range(min(turns, len(names))):
@@ -169,7 +183,7 @@ def _take(file: Any, count: int, dtype: Any) -> Array:
 
 @dataclass(frozen=True)
 class NpyArray:
-    """Read, not memory-mapped: mapped pages would count against the memory limit."""
+    """The layout of a ``.npy`` array. It is read and not mapped, since mapped pages count against the memory limit."""
 
     shape: tuple[int, ...]
     by_column: bool
@@ -179,10 +193,12 @@ class NpyArray:
 
     @classmethod
     def at(cls, file: Any) -> "NpyArray":
+        """Read the header that starts at the file's current position."""
         return cls(*_npy_header(file), file.tell())
 
     def rows(self, file: Any, start: int, stop: int) -> Array:
-        width, count = math.prod(self.shape[1:]), stop - start
+        width = math.prod(self.shape[1:])
+        count = stop - start
 
         def read(first: int, count: int) -> Array:
             file.seek(self.start + first * self.dtype.itemsize)
@@ -205,7 +221,8 @@ class NpyFile(TypedFile):
             self._array = array = NpyArray.at(file)
         if array.dtype.hasobject or not array.shape:
             raise InputError(f"{location} holds Python objects or a single value. Save an array of numbers.")
-        self._count, self.header = array.shape[0], Header(array.dtype.names or [MATRIX], location)
+        self._count = array.shape[0]
+        self.header = Header(array.dtype.names or [MATRIX], location)
 
     def entry_rows(self, names: Sequence[str]) -> Sequence[int]:
         return range(self._count)
@@ -216,8 +233,9 @@ class NpyFile(TypedFile):
         with self._open() as file:
             for start in range(skip, self._count, step):
                 values = self._array.rows(file, start, min(start + step, self._count))
-                own = {name: values[fields[self.header.position(name)]] if fields else values for name in names}
-                yield self._batch({name: as_column(own[name], self.location) for name in names}, start, len(values))
+                arrays = {name: values[fields[self.header.position(name)]] if fields else values for name in names}
+                columns = {name: as_column(arrays[name], self.location) for name in names}
+                yield self._batch(columns, start, len(values))
 
 
 class SparseFile(TypedFile):
@@ -244,6 +262,7 @@ class SparseFile(TypedFile):
                 start += batch.count
 
     def _streamed(self, file: Any, rows: int) -> Iterator[Any]:
+        """Yield a CSR matrix in pieces of at most ``rows`` rows, reading its three arrays side by side."""
         archive = zipfile.ZipFile(file)
         members = {name: archive.open(f"{name}.npy") for name in ("data", "indices", "indptr")}
         headers = {name: _npy_header(member) for name, member in members.items()}

@@ -60,6 +60,7 @@ def undictionaried(values: Any) -> Any:
 
 
 def _among(text: Any, spellings: Any) -> Any:
+    """Mark the cells that are one of these lower-case spellings, whatever their letter case."""
     return pc.is_in(pc.utf8_lower(text), pa.array(list(spellings), pa.string()))
 
 
@@ -72,7 +73,7 @@ class Known(NamedTuple):
 
 @dataclass
 class CellReader:
-    """Reads one table. What it learns of a file's conventions, it keeps to for the rest of that file."""
+    """A reader of one table's cells. Once it has learnt a file's conventions, it keeps to them for that file."""
 
     dialect: Dialect
     #: Whether a few unreadable cells or lines count as missing, with a warning, and not as an error.
@@ -89,25 +90,33 @@ class CellReader:
         return {key: value for key, value in (self.fallback | self.found).items() if key != "file"}
 
     def known_at(self, batch: Batch | None = None) -> Known:
-        """What decides how this batch is read, or else more of the same file."""
+        """Return the conventions by which this batch is read or, without a batch, the rest of the current file."""
         same = batch is None or self.found.get("file", batch.place) == batch.place
         return Known({key: value for key, value in self.found.items() if same and key != "file"}, self.conventions)
 
     def knowing(self, known: Known) -> "CellReader":
-        """A reader for a task, which goes on from where another knew this."""
+        """Return a reader for a task, which goes on from these conventions and holds its warnings back."""
         return CellReader(self.dialect, self.lenient, dict(known.found), dict(known.conventions), held=[])
 
     def warn(self, message: str) -> None:
         self._warnings += 1
         if self._warnings <= _MOST_WARNINGS:
-            (note if self.held is None else self.held.append)(message)
+            if self.held is None:
+                note(message)
+            else:
+                self.held.append(message)
 
     def _enter(self, batch: Batch) -> None:
+        """Begin a new file if the batch comes from one. The conventions found so far then only settle ties."""
         if self.found.setdefault("file", batch.place) != batch.place:
-            self.fallback, self.found = self.conventions, {"file": batch.place}
+            self.fallback = self.conventions
+            self.found = {"file": batch.place}
 
     def _unreadable(self, batch: Batch, count: int, problem: str, fix: str) -> None:
-        """Many faults point to a misread format, so leniency ends at 1% of the rows."""
+        """Report ``count`` unreadable rows, as an error or as a warning.
+
+        Many faults point to a misread format, so leniency ends at 1% of the rows.
+        """
         if not self.lenient or count > max(2, batch.count // 100):
             hint = (
                 f" There are {count:,} such rows nearby."
@@ -118,7 +127,7 @@ class CellReader:
         self.warn(f"{problem}. It counts as missing{f', like {count - 1:,} more nearby' if count > 1 else ''}.")
 
     def _text(self, values: Any, missing: Sequence[str] = MISSING + MISSING_NUMBER) -> Any:
-        """Trimmed text with missing cells as null."""
+        """Return trimmed text with missing cells as null."""
         text = pc.utf8_trim_whitespace(pc.cast(values, pa.string()))
         if pc.any(pc.starts_with(text, '"')).as_py():  # quoted after a space, so the parser kept the quotes
             text = pc.replace_substring_regex(text, '^"(.*)"$', r"\1")
@@ -127,14 +136,18 @@ class CellReader:
         )
 
     def blank_rows(self, batch: Batch) -> Array:
-        """Rows of a text file with nothing in any cell. Lines that could not be split are reported here."""
+        """Mark the rows of a text file that have nothing in any cell.
+
+        Lines that could not be split are reported here.
+        """
         damaged = batch.damaged
         if damaged.any():
             row = int(damaged.argmax())
             problem = f"{batch.where(row)} {batch.faults[batch.first + row]}"
             self._unreadable(batch, int(damaged.sum()), problem, "Remove that line, or mend its separators and quotes")
-        for message in batch.totals.values() if self.held is None else ():
-            note(message)
+        if self.held is None:
+            for message in batch.totals.values():
+                note(message)
         blank = ~damaged & ~batch.rows_among(batch.filled_elsewhere) & (batch.delimiter is not None)
         for name, values in batch.columns.items():
             if blank.any() and name not in batch.untyped and isinstance(values, pa.Array) and is_text(values):
@@ -143,7 +156,10 @@ class CellReader:
         return np.logical_and.accumulate(blank[::-1])[::-1] if batch.single else blank
 
     def kind(self, batch: Batch, name: str) -> str | None:
-        """number, boolean, date, vector or text, by the majority of the cells; None if all are missing."""
+        """Return the kind of most of a column's cells: number, boolean, date, vector or text.
+
+        Return None if all are missing.
+        """
         values = undictionaried(batch.columns[name])
         if is_vector(values):
             return "vector"
@@ -171,7 +187,7 @@ class CellReader:
         return "date" if self._date_formats(pc.unique(sample).to_pylist()) else "text"
 
     def has_words(self, batch: Batch, name: str) -> bool:
-        """Whether a column that its file calls text has recurring levels, of which not all are numbers."""
+        """Return whether a column that its file calls text has recurring levels, of which not all are numbers."""
         values = undictionaried(batch.columns[name])
         if not batch.is_typed(name) or is_vector(values) or not is_text(values):
             return False
@@ -188,26 +204,26 @@ class CellReader:
         )
 
     def _decimal(self, batch: Batch, numeric: list[str]) -> str:
-        """The file's decimal mark, from the first cells that can be read only one way."""
+        """Return the file's decimal mark, from the first cells that can be read only one way."""
         key = f"decimal {batch.delimiter}"  # another separator suggests another locale
         if self.dialect.decimal:
             self.found[key] = self.dialect.decimal
         if key in self.found:
             return self.found[key]
-        evidence, doubtful = dict[str, int](), None
+        evidence: dict[str, int] = {}
+        doubtful: str | None = None
         for name in numeric:
-            if isinstance(values := undictionaried(batch.columns[name]), pa.Array) and is_text(values):
+            values = undictionaried(batch.columns[name])
+            if isinstance(values, pa.Array) and is_text(values):
                 rows = np.flatnonzero(mask(pc.match_substring_regex(values, "[.,]")))[:_SAMPLE]
                 text = self._text(values.take(rows))
                 point, comma = readable(text)
-                for mark, own in ((".", point & ~comma), (",", comma & ~point)):
-                    evidence[mark] = evidence.get(mark, 0) + int(own.sum())
+                for mark, only_this_way in ((".", point & ~comma), (",", comma & ~point)):
+                    evidence[mark] = evidence.get(mark, 0) + int(only_this_way.sum())
                 unsure = point & comma & (mask(pc.match_substring(text, ",")) | (batch.delimiter == ";"))
-                if unsure.any():
-                    doubtful = (
-                        doubtful
-                        or f"{batch.where(rows[unsure.argmax()])} has {text[unsure.argmax()].as_py()!r} in {name!r}"
-                    )
+                if doubtful is None and unsure.any():
+                    row = unsure.argmax()
+                    doubtful = f"{batch.where(rows[row])} has {text[row].as_py()!r} in {name!r}"
         if any(evidence.values()):
             self.found[key] = max(evidence, key=lambda mark: evidence[mark])
         elif doubtful and key not in self.fallback:
@@ -222,7 +238,8 @@ class CellReader:
         key = f"date {name}"
         if key in self.found:
             return self.found[key]
-        cells, earlier = pc.unique(text.drop_null()).to_pylist(), self.fallback.get(key)
+        cells = pc.unique(text.drop_null()).to_pylist()
+        earlier = self.fallback.get(key)
         if not cells:
             return dates.ISO
         if earlier and not self.dialect.date_format and dates.reads_all(cells, earlier):
@@ -285,6 +302,7 @@ class CellReader:
         return self._typed(values)
 
     def _typed(self, values: Any) -> Array:
+        """Return typed values as floats: a time of day in hours, a date in days since 1970, and a duration in days."""
         if pa.types.is_time(values.type):
             return self._typed(pc.cast(pc.cast(values, pa.time64("ns")), pa.int64())) / 3.6e12
         if pa.types.is_temporal(values.type):
@@ -303,7 +321,8 @@ class CellReader:
             raise InputError(f"The column {name!r} must hold a list of numbers in each row, not {values.type}.")
         lengths = pc.list_value_length(values).fill_null(-1).to_numpy()
         width = int(lengths[np.argmax(lengths >= 0)])
-        if np.any(odd := (lengths != width) & (lengths >= 0)):
+        odd = (lengths != width) & (lengths >= 0)
+        if odd.any():
             row = int(odd.argmax())
             raise InputError(
                 f"{batch.where(row)} has {lengths[row]} values in {name!r}, but earlier rows have {width}."
@@ -326,8 +345,10 @@ class CellReader:
         else:
             numbers, stray = parse_numbers(text, decimal)
             if kind == "boolean" or (len(text) > text.null_count and stray.sum() == len(text) - text.null_count):
-                true, false = mask(_among(text, _TRUE)), mask(_among(text, _FALSE))
-                numbers, stray = np.where(true | false, true, numbers), stray & ~true & ~false
+                true = mask(_among(text, _TRUE))
+                false = mask(_among(text, _FALSE))
+                numbers = np.where(true | false, true, numbers)
+                stray = stray & ~true & ~false
         if stray.any():
             row = int(stray.argmax())
             expected = f"a number with the decimal mark {decimal!r}" if kind == "number" else f"a {kind} like the rest"
@@ -341,9 +362,10 @@ class CellReader:
         return numbers
 
     def numbers(self, batch: Batch, kinds: dict[str, str]) -> list[Matrix]:
-        """Each of these columns as a matrix of floats, with NaN where a value is missing."""
+        """Return each of these columns as a matrix of floats, with NaN where a value is missing."""
         self._enter(batch)
-        decimal, out = self._decimal(batch, [name for name, kind in kinds.items() if kind == "number"]), []
+        decimal = self._decimal(batch, [name for name, kind in kinds.items() if kind == "number"])
+        out = []
         codes = parse_numbers(pa.array(self.dialect.na_values, pa.string()), ".")[0] if self.dialect.na_values else None
         for name, kind in kinds.items():
             values = undictionaried(batch.columns[name])
@@ -359,7 +381,10 @@ class CellReader:
         return out
 
     def labels(self, batch: Batch, name: str, literal: bool = False) -> Any:
-        """A column as text, with null where missing. 7, 7.0 and "7" are one label; if ``literal``, so is "NA"."""
+        """Return a column as text, with null where it is missing.
+
+        The values 7, 7.0 and "7" are one label. If ``literal``, a text such as "NA" is a label too.
+        """
         values = undictionaried(batch.columns[name])
         if not isinstance(values, pa.Array):
             if values.shape[1] != 1:

@@ -34,6 +34,8 @@ _CYCLES = ("hour, cos", "hour, sin", "weekday", "season, cos", "season, sin")
 
 @dataclass(frozen=True)
 class Column:
+    """One input column: its name, its kind, the number of values in a cell, and the levels of a text."""
+
     name: str
     kind: str
     width: int = 1
@@ -63,6 +65,7 @@ class Column:
 
 
 def side_by_side(matrices: list[Matrix], rows: int) -> Matrix:
+    """Join matrices column-wise. The result is sparse if any of them is."""
     if any(map(sparse.issparse, matrices)):
         return sparse.hstack([sparse.csr_matrix(matrix) for matrix in matrices], format="csr")
     return matrices[0] if len(matrices) == 1 else np.hstack([np.empty((rows, 0)), *matrices])
@@ -72,7 +75,8 @@ class Gaps:
     """The rows of a batch that lack a value."""
 
     def __init__(self, batch: Batch, blank: Array) -> None:
-        self._batch, self._blank = batch, blank
+        self._batch = batch
+        self._blank = blank
         self.rows = np.zeros(batch.count, bool)
         self._first: tuple[int, str] | None = None
 
@@ -84,7 +88,10 @@ class Gaps:
             self._first = min(self._first or found, found)
 
     def add_numbers(self, name: str, matrix: Matrix) -> None:
-        """Infinity is never taken for a missing value, and neither is NaN in a sparse file."""
+        """Record the rows that hold NaN.
+
+        Infinity is never taken for a missing value, and neither is NaN in a sparse file.
+        """
         if sparse.issparse(matrix):
             bad = matrix.tocoo().row[~np.isfinite(matrix.data)]
         elif np.isfinite(matrix).all():
@@ -103,6 +110,7 @@ class Gaps:
         return self._first and f"{self._batch.where(self._first[0])}, column {self._first[1]!r}"
 
     def refuse(self, fix: str) -> None:
+        """Raise an error that names the first missing value, if there is one, and ends with ``fix``."""
         if self._first is not None:
             row, name = self._first
             raise InputError(
@@ -117,7 +125,8 @@ def numeric_kinds(columns: list[Column]) -> dict[str, str]:
 
 def read_features(reader: CellReader, batch: Batch, columns: list[Column], gaps: Gaps) -> tuple[Matrix, list[Any]]:
     """Return the numeric columns as one matrix with NaN for missing values, and the text columns."""
-    kinds, matrices = numeric_kinds(columns), []
+    kinds = numeric_kinds(columns)
+    matrices = []
     numbers = dict(zip(kinds, reader.numbers(batch, kinds), strict=True))
     for column in columns:
         if column.kind == "text":
@@ -141,10 +150,11 @@ def read_features(reader: CellReader, batch: Batch, columns: list[Column], gaps:
 
 
 def add_counts(counts: Counter, more: Mapping[str, int]) -> None:
-    """The oddities of later rows. A column's unseen levels are counted under its first example."""
+    """Add the oddities of later rows to ``counts``. A column's unseen levels are counted under its first example."""
     for key, count in more.items():
         column = key.partition(_SUCH_AS)[0]
-        counts[next((own for own in counts if own.partition(_SUCH_AS)[0] == column), key)] += count
+        same_column = (earlier for earlier in counts if earlier.partition(_SUCH_AS)[0] == column)
+        counts[next(same_column, key)] += count
 
 
 def level_codes(text: Any, levels: list[str], conventions: Mapping[str, str] | None = None) -> Array:
@@ -162,14 +172,18 @@ def level_codes(text: Any, levels: list[str], conventions: Mapping[str, str] | N
 
 
 def cycles_of(days: Array) -> Array:
-    """Of days since 1970, which began on a Thursday."""
-    day, year = 2 * np.pi * np.round(days % 1, 9), 2 * np.pi * days / 365.2425
+    """Return the features in ``_CYCLES`` for times in days since 1970, a year that began on a Thursday."""
+    day = 2 * np.pi * np.round(days % 1, 9)
+    year = 2 * np.pi * days / 365.2425
     return np.column_stack([np.cos(day), np.sin(day), (np.floor(days) + 3) % 7, np.cos(year), np.sin(year)])
 
 
 @dataclass(frozen=True)
 class Coding:
-    """Stored with a job's model, so that prediction reads raw columns as the fit did."""
+    """The map from raw columns to features.
+
+    It is stored with a model, so that prediction reads columns as the fit did.
+    """
 
     columns: list[Column]
     missing: str = "error"
@@ -194,7 +208,7 @@ class Coding:
             "means": list(self.means),
             "na_values": list(self.na_values),
             "conventions": dict(self.conventions),
-        } | {name: list(own) for name, own in (("flags", self.flags), ("cycles", self.cycles)) if own}
+        } | {name: list(features) for name, features in (("flags", self.flags), ("cycles", self.cycles)) if features}
 
     @property
     def texts(self) -> list[Column]:
@@ -212,48 +226,55 @@ class Coding:
         return [c.name if c.kind != "vector" else f"{c.name}[{i}]" for c in self.numeric for i in range(c.width)]
 
     def feature_names(self) -> list[str]:
-        names, spelt = self._number_names(), {NO_LEVEL: "(missing)", OTHER_LEVEL: "(other)"}
-        names += [f"{names[own]} (missing)" for own in self.flags]
-        names += [f"{names[own]} ({cycle})" for own in self.cycles for cycle in _CYCLES]
+        names = self._number_names()
+        spelt = {NO_LEVEL: "(missing)", OTHER_LEVEL: "(other)"}
+        names += [f"{names[feature]} (missing)" for feature in self.flags]
+        names += [f"{names[feature]} ({cycle})" for feature in self.cycles for cycle in _CYCLES]
         return names + [f"{c.name}={spelt.get(level, level)}" for c in self.texts for level in c.levels]
 
     def _sources(self) -> Array:
-        """For each feature, the number that it comes from, or else its text counted on from the numbers."""
-        numbers, sizes = self.numeric_width, [len(column.levels) for column in self.texts]
+        """Return each feature's source: the position of a number, or that of a text counted on from the numbers."""
+        numbers = self.numeric_width
+        sizes = [len(column.levels) for column in self.texts]
         levels = np.repeat(numbers + np.arange(len(sizes)), sizes)
         return np.concatenate([range(numbers), self.flags, np.repeat(self.cycles, len(_CYCLES)), levels]).astype(int)
 
     def _owners(self) -> Array:
-        """For each feature, its column's position among the numeric ones and then the texts."""
+        """Return the position of each feature's column, counting the numeric columns and then the texts."""
         widths = [column.width for column in self.numeric] + [1] * len(self.texts)
         return np.repeat(range(len(widths)), widths)[self._sources()]
 
     def features_of(self, name: str) -> list[int]:
-        """The positions of the features that a column became."""
-        number = Header([own.name for own in self.numeric + self.texts], "The model").position(name, "feature column")
+        """Return the positions of the features that a column became."""
+        header = Header([column.name for column in self.numeric + self.texts], "The model")
+        number = header.position(name, "feature column")
         return np.flatnonzero(self._owners() == number).tolist()
 
     def groups(self) -> dict[str, list[int]]:
-        """The features of each column in turn. If a matrix is the only one, of each of its own columns."""
+        """Return the features that each column became. If the only column is a matrix, its columns are listed apart."""
         if [column.kind for column in self.columns] == ["vector"]:
-            names, owners = self._number_names(), self._sources()
+            names = self._number_names()
+            owners = self._sources()
             found: dict[str, list[int]] = {name: [] for name in names}
         else:
-            names, owners = [column.name for column in self.numeric + self.texts], self._owners()
+            names = [column.name for column in self.numeric + self.texts]
+            owners = self._owners()
             found = {column.name: [] for column in self.columns}
         for feature, owner in enumerate(owners.tolist()):
             found[names[owner]].append(feature)
         return found
 
     def own_features(self) -> list[int | None]:
-        """For each input column, or each of a matrix's columns, the feature that holds it; None for a text."""
+        """Return the feature that holds each input column, or each column of a matrix. A text has None."""
         features = iter(range(self.numeric_width))
         return [
-            None if own.kind == "text" else next(features) for own in self.columns for _ in range(max(own.width, 1))
+            None if column.kind == "text" else next(features)
+            for column in self.columns
+            for _ in range(max(column.width, 1))
         ]
 
     def one_hot(self) -> Array:
-        """Which features are levels of a text."""
+        """Mark the features that are levels of a text."""
         return self._sources() >= self.numeric_width
 
     @property
@@ -268,15 +289,19 @@ class Coding:
         return 12.0 * (np.sum(~one_hot) + len(self.texts)) if self.is_sparse else 8.0 * len(one_hot)
 
     def encode(self, numbers: Matrix, codes: list[Array]) -> Matrix:
-        """A code of -1, for a level not seen in training, gives all zeros."""
+        """Return the features for these numbers and level codes.
+
+        A code of -1, for a level not seen in training, gives all zeros.
+        """
         derived = [np.isnan(dense(numbers[:, self.flags])).astype(float)] if self.flags else []
         if self.means:
             if sparse.issparse(numbers):
                 numbers.data = np.where(np.isnan(numbers.data), np.asarray(self.means)[numbers.indices], numbers.data)
             else:
                 numbers = np.where(np.isnan(numbers), self.means, numbers)
-        derived += [cycles_of(dense(numbers[:, own : own + 1])[:, 0]) for own in self.cycles]
-        rows, blocks = numbers.shape[0], [numbers, *derived]
+        derived += [cycles_of(dense(numbers[:, feature : feature + 1])[:, 0]) for feature in self.cycles]
+        rows = numbers.shape[0]
+        blocks = [numbers, *derived]
         if self.texts and not (self.is_sparse or sparse.issparse(numbers)):
             return self._dense_features(side_by_side(blocks, rows), codes)
         for column, code in zip(self.texts, codes, strict=True):
@@ -296,7 +321,10 @@ class Coding:
         return features
 
     def apply(self, reader: CellReader, batch: Batch, blank: Array, counts: Counter) -> tuple[Matrix, Array]:
-        """The features of the rows that can be predicted, and which rows those are. ``counts`` gathers the oddities."""
+        """Return the features of the rows that can be predicted, and which rows those are.
+
+        ``counts`` gathers the oddities.
+        """
         gaps = Gaps(batch, blank)
         numbers, texts = read_features(reader, batch, self.columns, gaps)
         if self.missing == "error":
@@ -310,12 +338,14 @@ class Coding:
             level_codes(text, column.levels, self.conventions) for text, column in zip(texts, self.texts, strict=True)
         ]
         for text, column, code in zip(texts, self.texts, codes, strict=True):
-            if (unseen := (code < 0) & usable).any():
+            unseen = (code < 0) & usable
+            if unseen.any():
                 example = text[int(unseen.argmax())].as_py()[:60]
                 add_counts(counts, {f"{column.name!r}{_SUCH_AS}{example!r}": int(unseen.sum())})
         return self.encode(numbers[usable], [code[usable] for code in codes]), usable
 
     def report(self, counts: Counter) -> None:
+        """Warn of the oddities that ``apply`` has counted."""
         for key, count in counts.items():
             if key.startswith(_IGNORED):
                 note(f"The column {key.removeprefix(_IGNORED)!r} was empty in training, so its values are not used.")

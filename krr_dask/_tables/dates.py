@@ -73,7 +73,7 @@ def reads_all(cells: Sequence[str], form: str) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _marks(text: str) -> str:
-    """Return the punctuation of a cell or of a format. A format reads only the cells that have its own."""
+    """Return the punctuation of a cell or of a format. A format reads only cells with the same punctuation."""
     return re.sub(r"[%\w\s]", "", text)
 
 

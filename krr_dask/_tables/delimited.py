@@ -34,6 +34,8 @@ _FOOT_ROWS, _LAST_ROWS = 4, 24
 
 
 class DelimitedFile(TableFile):
+    """A file of delimited text, such as CSV, which may be compressed."""
+
     parsed = True
 
     def __init__(self, location: Location, wanted: Sequence[str], dialect: Dialect) -> None:
@@ -51,7 +53,8 @@ class DelimitedFile(TableFile):
                 f"{location} is not {encoding} text. Save it as UTF-8 CSV, or set data.encoding (such as utf-16)."
             )
         self._head = replace(read_head(lines, wanted, dialect, location), rows=[])
-        self.delimiter, self._header_line = self._head.delimiter, self._head.lines
+        self.delimiter = self._head.delimiter
+        self._header_line = self._head.lines
         self.header = Header(self._head.names, location)
         self.unnamed = len(self._head.names) if self._head.numbered else None
 
@@ -70,6 +73,7 @@ class DelimitedFile(TableFile):
         )
 
     def row_count(self) -> int:
+        """Estimate the number of rows from the lines in the first 64 MiB."""
         with self._open() as file:
             sample = file.read(64 << 20)
             packed = getattr(file, "fileobj", file).tell()
@@ -77,7 +81,10 @@ class DelimitedFile(TableFile):
         return max(1, round(lines * max(1, self.location.fs.size(self.location.url) / packed)) - self._header_line)
 
     def may_have_ranges(self) -> bool:
-        """In a file of one column, what an empty line means depends on the lines after it."""
+        """Return whether ranges of the file's bytes could be parsed apart.
+
+        In a file of one column, what an empty line means depends on the lines after it.
+        """
         return not self.compressed and len(self.header.names) > 1 and is_plain(self._encoding, self._head.delimiter)
 
     def range_near(self, start: int, stop: int) -> TextRange | None:
@@ -90,7 +97,7 @@ class DelimitedFile(TableFile):
         return part
 
     def _text(self, file: Any) -> tuple[io.TextIOWrapper, bool]:
-        """The rows to read, and whether they end the file."""
+        """Return the text of the rows to read, and whether those rows end the file."""
         if self._extent and self._extent.text_bytes:
             start, stop = self._extent.text_bytes
             file.seek(start)
@@ -101,17 +108,23 @@ class DelimitedFile(TableFile):
         return text, True
 
     def _blocks(self, text: io.TextIOWrapper) -> Iterator[bytes]:
-        """UTF-8 in pieces that end between rows, where the count of quotes is even."""
+        """Yield the text as UTF-8, in pieces that end between rows, where the count of quotes is even."""
         while block := text.read(_BLOCK_BYTES) + text.readline(_BLOCK_BYTES):
-            pieces, odd, extra = [block], block.count('"') % 2, 0
+            pieces = [block]
+            odd = block.count('"') % 2
+            extra = 0
             # A lone inch mark never closes, and no real cell is this long.
             while odd and extra < _BLOCK_BYTES and (line := text.readline(_BLOCK_BYTES)):
                 pieces.append(line)
-                odd, extra = odd ^ line.count('"') % 2, extra + len(line)
+                odd = odd ^ line.count('"') % 2
+                extra = extra + len(line)
             yield self._head.plain("".join(pieces).encode()) or b"\n"
 
     def _without_totals(self, before: bytes, block: bytes, first: int) -> tuple[bytes, dict[int, str]]:
-        """The file's last block with its totals emptied, and a warning for each. ``before`` is the block before it."""
+        """Return the file's last block with its totals emptied, and a warning for each.
+
+        ``before`` is the block before it.
+        """
         lines = io.StringIO(block.decode()).readlines()
         filled = (line for line in reversed(lines) if line.replace(self._head.delimiter, "").strip())
         last = [row for _, row in split_lines(list(itertools.islice(filled, _LAST_ROWS))[::-1], self._head.delimiter)]
@@ -120,7 +133,8 @@ class DelimitedFile(TableFile):
             return block, {}
         rows = [(line, row) for line, row in split_lines(lines, self._head.delimiter) if "".join(row).strip()]
         above = [row for _, row in split_lines(io.StringIO(before.decode()).readlines(), self._head.delimiter)]
-        above, totals = above + [row for _, row in rows[:-_FOOT_ROWS]], {}
+        above = above + [row for _, row in rows[:-_FOOT_ROWS]]
+        totals = {}
         for line, row in rows[-_FOOT_ROWS:]:
             text = lines[line - 1].strip()
             if text.count('"') % 2 == 0 and is_summary(row, above, complete=first == self._header_line + 1):
@@ -133,7 +147,7 @@ class DelimitedFile(TableFile):
         return "".join(lines).encode(), totals
 
     def _filled_elsewhere(self, block: bytes, batch: Batch) -> list[int]:
-        """The lines that only look empty, because the batch has not all of the columns."""
+        """Return the lines that only look empty, because the batch has not all of the columns."""
         empty = np.ones(batch.count, bool)
         for values in batch.columns.values():
             if empty.any():
@@ -144,8 +158,9 @@ class DelimitedFile(TableFile):
         return [batch.first + at for at in np.flatnonzero(empty[: len(rows)]).tolist() if "".join(rows[at][1]).strip()]
 
     def _check_quotes(self, block: bytes, first_line: int) -> None:
-        """Arrow lets an unclosed quote swallow the rows after it, so cells of several lines are checked strictly."""
-        reader, line = csv.reader(io.StringIO(block.decode()), delimiter=self._head.delimiter, strict=True), 0
+        """Raise if a quote is not closed. Arrow would let it swallow the rows after it."""
+        reader = csv.reader(io.StringIO(block.decode()), delimiter=self._head.delimiter, strict=True)
+        line = 0
         try:
             for _ in reader:
                 line = reader.line_num
@@ -156,7 +171,10 @@ class DelimitedFile(TableFile):
             ) from error
 
     def _parsed(self, block: bytes, names: Sequence[str], first: int) -> Batch:
-        width, skipped, faults = len(self.header.names), [], {}
+        """Split a block into the named columns of text. Its first line has the number ``first``."""
+        width = len(self.header.names)
+        skipped = []
+        faults = {}
         usual = "the other rows have" if self.unnamed else "the header has"
 
         def ragged(row: Any) -> str:
@@ -178,8 +196,12 @@ class DelimitedFile(TableFile):
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(keys, pa.string()), include_columns=keys),
         )
-        count, columns = len(table) + len(skipped), [column.combine_chunks() for column in table.columns]
-        if count < block.count(b"\n") + (not block.endswith(b"\n")):
+        count = len(table) + len(skipped)
+        columns = [column.combine_chunks() for column in table.columns]
+        lines = block.count(b"\n")
+        if not block.endswith(b"\n"):
+            lines += 1
+        if count < lines:
             self._check_quotes(block, first)
         if skipped:  # they come back as empty rows, so that every row keeps its line's number
             absent = np.isin(np.arange(count), skipped)
@@ -195,15 +217,19 @@ class DelimitedFile(TableFile):
         )
 
     def batches(self, names: Sequence[str], skip: int, rows: int) -> Iterator[Batch]:
-        done, before, top = 0, b"", self._header_line + 1 + (self._extent.start if self._extent else 0)
+        done = 0
+        before = b""
+        top = self._header_line + 1 + (self._extent.start if self._extent else 0)
         with self._open() as file:
             text, has_foot = self._text(file)
             for block, after in itertools.pairwise(itertools.chain(self._blocks(text), [None])):
                 assert block is not None
-                first, totals = top + done, dict[int, str]()
+                first = top + done
+                totals: dict[int, str] = {}
                 if after is None and has_foot:
                     block, totals = self._without_totals(before, block, first)
-                batch, before = self._parsed(block, names, first), block
+                batch = self._parsed(block, names, first)
+                before = block
                 batch = replace(batch, totals=totals, filled_elsewhere=self._filled_elsewhere(block, batch))
                 yield from (batch.part(start, start + rows) for start in range(max(skip - done, 0), batch.count, rows))
                 done += batch.count

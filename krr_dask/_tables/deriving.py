@@ -14,28 +14,40 @@ _LEARNED_LEVELS, _FEW_LEVELS, _LEAST_ROWS = 100, 12, 5
 
 
 def kept_levels(counts: Mapping[str, int], learned: bool) -> list[str]:
-    """Sorted, and followed by a pool if several are too rare."""
+    """Return the levels that get a feature, sorted, and followed by a pool if several are too rare."""
     least = _LEAST_ROWS if learned and len(counts) > _FEW_LEVELS else 1
-    common = sorted((level for level, count in counts.items() if count >= least), key=lambda own: (-counts[own], own))
+    common = sorted(
+        (level for level, count in counts.items() if count >= least), key=lambda level: (-counts[level], level)
+    )
     kept = common[: _LEARNED_LEVELS if learned else MOST_LEVELS]
-    return sorted(counts) if len(counts) <= len(kept) + learned else [*sorted(kept), OTHER_LEVEL]
+    # For the learned kernel, a single rare level is kept, since pooling it would save no feature.
+    most_unpooled = len(kept) + 1 if learned else len(kept)
+    if len(counts) <= most_unpooled:
+        return sorted(counts)
+    return [*sorted(kept), OTHER_LEVEL]
 
 
 def with_levels(coding: Coding, counts: Mapping[str, Mapping[str, int]], learned: bool) -> Coding:
-    """``counts`` are the training rows of each text's levels."""
-    columns = [replace(own, levels=kept_levels(counts.get(own.name, {}), learned)) for own in coding.columns]
+    """Return the coding with each text's kept levels. ``counts`` gives the training rows of every level."""
+    columns = [replace(column, levels=kept_levels(counts.get(column.name, {}), learned)) for column in coding.columns]
     return replace(coding, columns=columns)
 
 
 def report_pools(coding: Coding, counts: Mapping[str, Mapping[str, int]]) -> None:
-    for column in (own for own in coding.columns if own.pooled):
-        own = counts[column.name]
-        rows = sum(own.values()) - sum(own[level] for level in column.levels[:-1])
-        note(f"Pooled the {len(own) + 1 - len(column.levels):,} rarest levels of {column.name!r}, in {rows:,} rows.")
+    """Warn of each text whose rarest levels were pooled."""
+    for column in coding.columns:
+        if column.pooled:
+            level_rows = counts[column.name]
+            kept = column.levels[:-1]
+            rows = sum(level_rows.values()) - sum(level_rows[level] for level in kept)
+            note(f"Pooled the {len(level_rows) - len(kept):,} rarest levels of {column.name!r}, in {rows:,} rows.")
 
 
 def with_derived(coding: Coding, means: Array, has_gaps: Array) -> Coding:
-    """With flags for gaps, and cycles for dates. A time of day, in hours, is read as a date but has no more to give."""
-    dated = np.repeat([own.kind == "date" for own in coding.numeric], [own.width for own in coding.numeric])
+    """Return the coding with flags for gaps and cycles for dates.
+
+    A time of day, in hours, is read as a date but has no cycles.
+    """
+    dated = np.repeat([column.kind == "date" for column in coding.numeric], [column.width for column in coding.numeric])
     cycles = np.flatnonzero(dated.astype(bool) & ~((means >= 0) & (means <= 24)))
     return replace(coding, flags=np.flatnonzero(has_gaps).tolist(), cycles=cycles.tolist())

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Dialect:
-    """None means to work it out."""
+    """How a file is written. A field that is None is worked out from the file."""
 
     encoding: str = "utf-8"
     delimiter: str | None = None

@@ -19,6 +19,8 @@ _COMPRESSION = 4
 
 
 class Piece(NamedTuple):
+    """The rows of one file that belong to one section."""
+
     file: int
     #: None for a whole file of text, whose rows are not counted.
     extent: Extent | None
@@ -35,45 +37,52 @@ def _text_bytes(file: TableFile) -> int:
 
 
 def _weight(file: TableFile, row_bytes: float) -> float:
+    """Return a file's size in sections."""
     if file.parsed:
         return _text_bytes(file) * (_COMPRESSION if file.compressed else 1) / _TEXT_BYTES
     return file.row_count() * row_bytes / _TYPED_BYTES
 
 
 def _range_near(table: Table, start: int, stop: int) -> TextRange | None:
-    assert isinstance(file := table.files[0].stored, DelimitedFile)
+    file = table.files[0].stored
+    assert isinstance(file, DelimitedFile)
     found = file.range_near(start, stop)
     table.require_unchanged()
     return found
 
 
 def _text_ranges(stream: Stream, table: Table, weights: list[float]) -> dict[int, list[TextRange | None]]:
-    """A quick first look at each large file of text, for where its lines end and how many there are."""
-    owners, tasks = [], []
+    """Scan each large file of text for ranges of whole lines, and return them by the file's number."""
+    file_numbers = []
+    tasks = []
     for number, (file, weight) in enumerate(zip(table.files, weights, strict=True)):
         if isinstance(file.stored, DelimitedFile) and round(weight) > 1 and file.stored.may_have_ranges():
             edges = np.linspace(0, _text_bytes(file), round(weight) + 1).astype(int).tolist()
             tasks += [(table.narrowed([(number, None)]), *pair) for pair in itertools.pairwise(edges)]
-            owners += [number] * round(weight)
+            file_numbers += [number] * round(weight)
     ranges: dict[int, list[TextRange | None]] = {}
-    for number, found in zip(owners, stream(_range_near, tasks), strict=True):
+    for number, found in zip(file_numbers, stream(_range_near, tasks), strict=True):
         ranges.setdefault(number, []).append(found)
     return ranges
 
 
 def _text_pieces(number: int, weight: float, found: list[TextRange | None]) -> list[Piece]:
-    """One cell of several lines anywhere would shift the rows of all later ranges, so then the file stays whole."""
-    ranges = [own for own in found if own and own.rows]
+    """Return a piece for each range of a text file.
+
+    One cell of several lines anywhere would shift the rows of all later ranges, so then the file stays whole.
+    """
+    ranges = [span for span in found if span and span.rows]
     if not found or len(ranges) < len(found) or any(a.stop != b.start for a, b in itertools.pairwise(ranges)):
         return [Piece(number, None, weight)]
-    starts = itertools.accumulate((own.rows for own in ranges), initial=0)
+    starts = itertools.accumulate((span.rows for span in ranges), initial=0)
     return [
-        Piece(number, Extent(start, start + own.rows, (own.start, own.stop)), weight / len(ranges))
-        for start, own in zip(starts, ranges, strict=False)
+        Piece(number, Extent(start, start + span.rows, (span.start, span.stop)), weight / len(ranges))
+        for start, span in zip(starts, ranges, strict=False)
     ]
 
 
 def _typed_pieces(number: int, weight: float, count: int, entries: Sequence[int]) -> list[Piece]:
+    """Cut a typed file into pieces of about a section each, at the ``entries`` where reading can start."""
     wanted = np.linspace(0, count, max(round(weight), 1) + 1)[1:-1].astype(int).tolist()
     starts = {entries[bisect.bisect_right(entries, row) - 1] for row in wanted} if entries else set()
     edges = sorted({0, count, *starts})
@@ -81,8 +90,9 @@ def _typed_pieces(number: int, weight: float, count: int, entries: Sequence[int]
 
 
 def _grouped(pieces: list[Piece]) -> list[list[Piece]]:
-    """Small files share a section."""
-    groups, weight = list[list[Piece]](), np.inf
+    """Group consecutive pieces into sections, so that small files share one."""
+    groups: list[list[Piece]] = []
+    weight = np.inf
     for piece in pieces:
         if weight + piece.weight > 1:
             groups.append([])
@@ -97,8 +107,13 @@ def is_worth_dividing(table: Table, row_bytes: float) -> bool:
 
 
 def divided(stream: Stream, table: Table, names: Sequence[str], row_bytes: float) -> list[list[Piece]]:
-    """Empty if one section would hold most of the table, which is then better read with checkpoints along the way."""
-    weights, pieces = [_weight(file, row_bytes) for file in table.files], list[Piece]()
+    """Return the pieces of each section.
+
+    Return none if one section would hold most of the table, which is then better read in turn, with checkpoints along
+    the way.
+    """
+    weights = [_weight(file, row_bytes) for file in table.files]
+    pieces: list[Piece] = []
     ranges = _text_ranges(stream, table, weights)
     for number, (file, weight) in enumerate(zip(table.files, weights, strict=True)):
         if file.delimiter:

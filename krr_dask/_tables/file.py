@@ -18,6 +18,7 @@ from krr_dask.errors import DataWarning, InputError
 
 
 def note(message: str) -> None:
+    """Give the user a ``DataWarning``."""
     warnings.warn(message, DataWarning, stacklevel=2)
 
 
@@ -43,6 +44,7 @@ class Batch:
     untyped: Sequence[str] = ()
 
     def rows_among(self, numbers: Iterable[int]) -> Array:
+        """Mark the rows that have one of these line or row numbers."""
         return np.isin(np.arange(self.first, self.first + self.count), list(numbers))
 
     @property
@@ -50,10 +52,11 @@ class Batch:
         return self.rows_among(self.faults)
 
     def is_typed(self, name: str) -> bool:
-        """Whether the file itself says what a column holds."""
+        """Return whether the file itself says what a column holds."""
         return self.delimiter is None and name not in self.untyped
 
     def where(self, row: int) -> str:
+        """Return a row's place as messages give it, such as ``houses.csv, line 12``."""
         return f"{self.place} {self.first + row:,}"
 
     def part(self, start: int, stop: int) -> "Batch":
@@ -71,6 +74,8 @@ class Extent:
 
 
 class TableFile(ABC):
+    """One input file, read as batches of named columns."""
+
     header: Header
     #: Whether every cell arrives as text, and the separator if so.
     delimiter: str | None = None
@@ -86,23 +91,23 @@ class TableFile(ABC):
 
     @abstractmethod
     def batches(self, names: Sequence[str], skip: int, rows: int) -> Iterator[Batch]:
-        """The named columns from row ``skip`` on, in batches of at most ``rows`` and of a bounded size."""
+        """Yield the named columns from row ``skip`` on, in batches of at most ``rows`` and of a bounded size."""
 
     @abstractmethod
     def row_count(self) -> int:
-        """Exact, except for text files, where it is an estimate."""
+        """Return the number of rows, which for a text file is an estimate."""
 
     def contents(self) -> list[Location]:
-        """The files whose bytes decide what is read."""
+        """Return the files whose bytes decide what is read."""
         return [self.location]
 
     def require(self, names: Sequence[str]) -> None:
-        """Raises unless these columns can be read together."""
+        """Raise unless these columns can be read together."""
         for name in names:
             self.header.position(name)
 
     def require_width(self, unnamed: int | None, other: Location) -> None:
-        """Columns that have no names can be matched with another file's only if there are as many."""
+        """Raise if this file and another have no column names and differ in their number of columns."""
         if unnamed and self.unnamed not in (None, unnamed):
             raise InputError(
                 f"{self.location} has {self.unnamed:,} columns, but {other} has {unnamed:,}. Without a header, files "
@@ -110,7 +115,7 @@ class TableFile(ABC):
             )
 
     def decodes(self, names: Sequence[str]) -> bool:
-        """Whether any of these columns means something other than its stored values."""
+        """Return whether any of these columns means something other than its stored values."""
         return False
 
     @property
@@ -119,32 +124,40 @@ class TableFile(ABC):
         return self
 
     def entry_rows(self, names: Sequence[str]) -> Sequence[int]:
-        """The rows at which reading can start without decoding earlier ones. Empty if only the first is known."""
+        """Return the rows at which reading can start without decoding earlier ones.
+
+        Empty if only the first is known.
+        """
         return ()
 
     def held_bytes(self, names: Sequence[str]) -> float:
-        """The most that a reader of these columns keeps beside its batch."""
+        """Return the most memory that a reader of these columns keeps beside its batch."""
         return 0
 
     def witness(self) -> Location:
-        """One plain file, by whose version another machine can tell that it sees the same input."""
+        """Return one plain file, by whose version another machine can tell that it sees the same input."""
         return self.location
 
     def cut(self, extent: Extent) -> "TableFile":
-        """Some of the rows, which keep their numbers in messages."""
+        """Return some of the rows as a file. They keep their numbers in messages."""
         return _RowRange(self, extent)
 
 
 class _RowRange(TableFile):
     def __init__(self, file: TableFile, extent: Extent) -> None:
         super().__init__(file.witness())
-        self._file, self._extent, self.header = file, extent, file.header
+        self._file = file
+        self._extent = extent
+        self.header = file.header
 
     def batches(self, names: Sequence[str], skip: int, rows: int) -> Iterator[Batch]:
         left = self.row_count() - skip
-        for batch in self._file.batches(names, self._extent.start + skip, rows) if left else ():
+        if not left:
+            return
+        for batch in self._file.batches(names, self._extent.start + skip, rows):
             yield batch.part(0, left)
-            if (left := left - batch.count) <= 0:
+            left -= batch.count
+            if left <= 0:
                 return
 
     def row_count(self) -> int:
@@ -158,8 +171,12 @@ class PartitionedFile(TableFile):
         super().__init__(file.location)
         pairs = (map(unquote, folder.split("=", 1)) for folder in folders)
         self._values = {name: value for name, value in pairs if not file.header.has(name)}
-        self._file, self.delimiter, self.index = file, file.delimiter, file.index
-        self.unnamed, self.parsed, self.compressed = file.unnamed, file.parsed, file.compressed
+        self._file = file
+        self.delimiter = file.delimiter
+        self.index = file.index
+        self.unnamed = file.unnamed
+        self.parsed = file.parsed
+        self.compressed = file.compressed
         self.header = Header([*file.header.names, *self._values], file.location)
 
     def _value(self, name: str) -> str | None:
@@ -205,5 +222,6 @@ class PartitionedFile(TableFile):
 
     def cut(self, extent: Extent) -> TableFile:
         part = copy.copy(self)
-        part._file, part.location = self._file.cut(extent), self.witness()
+        part._file = self._file.cut(extent)
+        part.location = self.witness()
         return part

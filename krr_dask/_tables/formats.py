@@ -15,13 +15,13 @@ def _by_suffix(formats: dict[str, str]) -> dict[str, str]:
 
 #: The suffixes that count as data in any folder.
 FOLDER_KINDS = _by_suffix({"text": "csv tsv", "npy": "npy", "npz": "npz", "parquet": "parquet pq parq"})
-#: With those that count in a folder that has none of the first, beside which they are often by-products.
+#: The further suffixes here count only in a folder that has none of those above, beside which they are by-products.
 KINDS = FOLDER_KINDS | _by_suffix(
     {"libsvm": "svm libsvm svmlight", "hdf5": "h5 hdf5 hdf he5", "arrow": "feather ftr arrow arrows ipc"}
 )
-#: With those that count in a folder that has nothing else.
+#: NetCDF counts only in a folder that has no other data.
 ALL_KINDS = KINDS | dict.fromkeys(NETCDF, "netcdf")
-#: Never read, though some would pass for delimited text.
+#: These formats are never read, though some would pass for delimited text.
 FOREIGN = _by_suffix(
     {
         "a spreadsheet": "xls xlsx xlsm xlsb ods",
@@ -33,7 +33,7 @@ FOREIGN = _by_suffix(
         "a pickle": "pkl pickle",
     }
 )
-#: Named only if the file is not delimited text, which some programs save under these suffixes.
+#: An error names these formats only if the file is not delimited text, which some programs save under these suffixes.
 LIKELY_FOREIGN = _by_suffix(
     {
         "MATLAB": "mat",
@@ -53,12 +53,13 @@ LIKELY_FOREIGN = _by_suffix(
 
 
 def suffix_of(location: Location) -> str:
-    """Without a compression's own suffix."""
+    """Return a file's suffix in lower case, ignoring that of any compression: ``csv`` for ``a.CSV.gz``."""
     name = location.name.lower()
     return (name.rpartition(".")[0] if infer_compression(name) else name).rpartition(".")[2]
 
 
 def zarr_marker(location: Location) -> Location | None:
+    """Return the metadata file that marks a folder as a Zarr store, or None if it has none."""
     return next((location / name for name in ("zarr.json", ".zgroup", ".zarray") if (location / name).exists()), None)
 
 

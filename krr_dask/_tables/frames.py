@@ -87,7 +87,8 @@ def _features_again(frame: pd.DataFrame, coding: Coding, known: Known) -> Matrix
 
 def _checked_blocks(frame: pd.DataFrame, coding: Coding, counts: Counter) -> ConvertedRows:
     """Go through a large frame once, so that its faults are raised and its oddities counted before any work."""
-    reader, stored_values = _block_reader(frame, coding), 0
+    reader = _block_reader(frame, coding)
+    stored_values = 0
     for rows in row_slices(len(frame), coding.row_bytes):
         stored_values += _features(frame.iloc[rows], coding, reader, counts, rows.start).size
     convert = partial(_features_again, coding=coding, known=reader.known_at())
@@ -112,19 +113,21 @@ def densely_encoded(frame: pd.DataFrame, coding: Coding, quiet: bool = False) ->
 
 
 def _first_coding(head: pd.DataFrame, categorical: list[str]) -> Coding:
-    """Each column's kind, as a job would judge it. One that is empty so far goes by its type."""
-    names, reader, columns = list(map(str, head.columns)), CellReader(Dialect()), []
+    """Return a coding with each column's kind, as a job would judge it.
+
+    A column that is empty so far goes by its type.
+    """
+    names = list(map(str, head.columns))
+    reader = CellReader(Dialect())
+    columns = []
     if len(set(names)) < len(names):
         raise InputError(f"X has the column {max(names, key=names.count)!r} twice. Give each a name of its own.")
-    batch, texts = _batch(head, names), Header(names, "X").matching(categorical, "categorical column")
+    batch = _batch(head, names)
+    texts = Header(names, "X").matching(categorical, "categorical column")
     for name, dtype in zip(names, head.dtypes, strict=True):
         kind = reader.kind(batch, name) or {"O": "text", "M": "date", "m": "date"}.get(dtype.kind, "number")
-        if (
-            name in texts
-            or isinstance(dtype, pd.CategoricalDtype)
-            or reader.has_words(batch, name)
-            and kind == "number"
-        ):
+        is_categorical = name in texts or isinstance(dtype, pd.CategoricalDtype)
+        if is_categorical or (reader.has_words(batch, name) and kind == "number"):
             kind = "text"
         width = 1 if kind == "text" else reader.numbers(batch, {name: kind})[0].shape[1]
         columns.append(Column(name, kind, width, literal=kind == "text"))
@@ -135,7 +138,8 @@ def _tally(frame: pd.DataFrame, coding: Coding) -> tuple[Array, dict[str, Counte
     """Return the sum, the number and the gaps of each numeric feature's values, and the rows of each text's levels."""
     sums = np.zeros((3, coding.numeric_width))
     counts = {column.name: Counter[str]() for column in coding.texts}
-    reader, names = _block_reader(frame, coding), [column.name for column in coding.columns]
+    reader = _block_reader(frame, coding)
+    names = [column.name for column in coding.columns]
     for rows in row_slices(len(frame), 8 * (coding.numeric_width + len(coding.texts))):
         batch = _batch(frame.iloc[rows], names, rows.start)
         numbers, texts = read_features(reader, batch, coding.columns, Gaps(batch, np.zeros(batch.count, bool)))
@@ -155,6 +159,7 @@ def _added(sums: Array, numbers: Array) -> Array:
 
 
 def _filled(coding: Coding, sums: Array) -> Coding:
+    """Return the coding with the means that fill gaps, and with its derived features."""
     means = sums[0] / np.maximum(sums[1], 1)
     return with_derived(replace(coding, means=means.tolist()), means, sums[2] > 0)
 
@@ -167,27 +172,30 @@ def _with_empty_marked(coding: Coding, present: Array) -> Coding:
 
 
 def frame_coding(frame: Any, categorical: list[str]) -> Coding:
-    """For the learned kernel, from a pandas or Dask frame."""
-    if 0 in (len(frame.columns), len(head := _head(frame))):
+    """Return the learned kernel's coding of a pandas or Dask frame."""
+    head = _head(frame)
+    if len(frame.columns) == 0 or len(head) == 0:
         raise InputError(f"X has {len(head)} rows and {len(frame.columns)} columns. Give it at least one of each.")
     coding = _first_coding(head, categorical)
     if named.is_dask_frame(frame):
         import dask
 
-        parts = dask.compute(*(dask.delayed(_tally)(own, coding) for own in frame.to_delayed()))
+        parts = dask.compute(*(dask.delayed(_tally)(partition, coding) for partition in frame.to_delayed()))
     else:
         parts = [_tally(frame, coding)]
-    counts = {own.name: sum((part[own.name] for _, part in parts), Counter[str]()) for own in coding.texts}
-    report_pools(coding := with_levels(coding, counts, learned=True), counts)
+    counts = {column.name: sum((part[column.name] for _, part in parts), Counter[str]()) for column in coding.texts}
+    coding = with_levels(coding, counts, learned=True)
+    report_pools(coding, counts)
     sums = np.sum([sums for sums, _ in parts], axis=0)
     return _filled(_with_empty_marked(coding, sums[1]), sums)
 
 
 def _head(frame: Any) -> pd.DataFrame:
+    """Return evenly spaced rows of a frame, or of the first partition of a Dask frame that has any."""
     if not named.is_dask_frame(frame):
         return frame.iloc[:: 1 + len(frame) // _HEAD_ROWS]
     heads = (frame.partitions[number].compute() for number in range(frame.npartitions))
-    return _head(next((own for own in heads if len(own)), frame._meta))
+    return _head(next((head for head in heads if len(head)), frame._meta))
 
 
 def matrix_coding(X: Array) -> Coding:
@@ -209,14 +217,17 @@ def coded_matrix(X: Array | ConvertedRows, coding: Coding, most_bytes: float) ->
 
 
 def coded_input(stored: dict[str, Any], X: Any) -> tuple[Any, Convert]:
-    """Features for a frame with the job's columns. A bare matrix serves if they were all numeric.
+    """Return the features of a frame with the job's columns. A bare matrix serves if they were all numeric.
 
     A Dask frame comes back as it is, for the function that is also returned to code each partition.
     """
     coding = Coding.from_json(stored)
     # An array of predictions has no room for a dropped row.
-    coding, width = replace(coding, missing="error") if coding.missing == "drop" else coding, coding.numeric_width
-    convert, names = partial(densely_encoded, coding=coding), [column.name for column in coding.columns]
+    if coding.missing == "drop":
+        coding = replace(coding, missing="error")
+    width = coding.numeric_width
+    convert = partial(densely_encoded, coding=coding)
+    names = [column.name for column in coding.columns]
     if isinstance(X, pd.DataFrame):
         return coded_frame(X, coding, BLOCK_BYTES), convert
     if named.is_dask_frame(X) and X.ndim == 2:
@@ -232,7 +243,8 @@ def coded_input(stored: dict[str, Any], X: Any) -> tuple[Any, Convert]:
     derives = bool(coding.flags or coding.cycles)
     if is_lazy(X):
         if derives:
-            X, encode = dask_rows(X), partial(_on_block, coding=coding)
+            X = dask_rows(X)
+            encode = partial(_on_block, coding=coding)
             X = X.map_blocks(encode, chunks=(X.chunks[0], (len(coding.one_hot()),)), meta=np.empty((0, 0)))
         return X, convert
     if not isinstance(X, ConvertedRows):

@@ -27,7 +27,7 @@ _EDGES = ("bounds", "climatology")
 
 
 def is_grid(arrays: Mapping[str, Any]) -> bool:
-    """Whether a Zarr group's variables cover one grid of numbered axes, and are not columns and matrices of rows."""
+    """Return whether a Zarr group's variables cover one grid of numbered axes, rather than forming a table."""
     axes = {name: dimensions(array) for name, array in arrays.items() if array.shape}
     if MATRIX in axes or not all(names and all(names) for names in axes.values()):
         return False
@@ -41,7 +41,10 @@ def is_grid(arrays: Mapping[str, Any]) -> bool:
 
 
 def _grid_sizes(dataset: Any, wanted: Sequence[str], source: Location) -> dict[str, int]:
-    """The axes of the wanted variables, or else of all measurements, in the order of a variable that has them all."""
+    """Return the size of each axis of the wanted variables, or else of all measurements.
+
+    The axes are in the order of a variable that has them all.
+    """
     axes = {str(name): variable.dims for name, variable in dataset.variables.items() if variable.ndim}
     if not axes:
         raise InputError(f"{source} holds no variables. Save the dataset again.")
@@ -56,7 +59,10 @@ def _grid_sizes(dataset: Any, wanted: Sequence[str], source: Location) -> dict[s
 
 
 def _names_on_grid(dataset: Any, sizes: dict[str, int]) -> list[str]:
-    """The variables that have a value for each cell, scalars too. Coordinates come first, and the longitude leads."""
+    """Return the variables that have a value for each cell, scalars too.
+
+    Coordinates come first, and the longitude leads.
+    """
     variables = {name: variable for name, variable in dataset.variables.items() if set(variable.dims) <= set(sizes)}
     longitudes = [name for name in variables if name.lower() in LONGITUDES]
     coordinates = sorted(dataset.coords, key=lambda name: dataset.variables[name].ndim == 0)
@@ -69,14 +75,16 @@ def _is_grid_mapping(variable: Any) -> bool:
 
 
 def _copied(xarray: Any, variable: Any) -> Any:
-    """A variable that is written as it was stored, but for its chunks and compression."""
+    """Return a variable that is written as it was stored, but for its chunks and compression."""
     edges = {key: variable.encoding[key] for key in _EDGES if key in variable.encoding}
     unfilled = {} if "_FillValue" in variable.attrs else {"_FillValue": None}
     return xarray.Variable(variable.dims, variable.to_numpy(), variable.attrs | edges, unfilled)
 
 
 class GridFile(TypedFile):
-    """The grid is that of the wanted variables. Its coordinates are the first columns, the last axis first.
+    """A dataset with a row for each cell of the wanted variables' grid.
+
+    The coordinates are the first columns, the last axis first.
 
     A scalar can be read as a column, but is in the header only if it is asked for or tells a table's files apart.
     """
@@ -100,12 +108,13 @@ class GridFile(TypedFile):
             }
             self._cell_bytes = {name: variable.dtype.itemsize for name, variable in variables.items()}
         self._count = math.prod(self.sizes.values())
-        self._readable, self._hidden = Header(self._names, location), set(scalars)
+        self._readable = Header(self._names, location)
+        self._hidden = set(scalars)
         asked = set(map(plain_name, self._wanted))
         self.show([name for name in scalars if plain_name(name) in asked])
 
     def show(self, scalars: Sequence[str]) -> None:
-        """Puts these in the header."""
+        """Put these scalar variables in the header."""
         self._hidden = self._hidden.difference(scalars)
         self.header = Header([name for name in self._names if name not in self._hidden], self.location)
 
@@ -125,17 +134,17 @@ class GridFile(TypedFile):
             self._stored_name(name)
 
     def held_bytes(self, names: Sequence[str]) -> float:
-        """Bands of chunks, which are never more than the variables themselves."""
+        """Return the memory for bands of chunks, which is never more than the variables themselves take."""
         return min(self._room, self._count * sum(self._cell_bytes[self._stored_name(name)] for name in names))
 
     def may_be_matrices(self, features: Sequence[str]) -> bool:
-        """Whether these are Zarr arrays with no coordinate among them, which also read as rows of numbers."""
+        """Return whether these are Zarr arrays with no coordinate among them, which also read as rows of numbers."""
         coordinates = Header(self._coordinates, self.location)
         are_measurements = all(self.header.has(name) and not coordinates.has(name) for name in features)
         return bool(self._marker and features) and are_measurements
 
     def coordinates(self) -> Any:
-        """Those of the grid as they are stored, with their bounds and grid mapping, for a map of predictions."""
+        """Return the grid's stored coordinates, with their bounds and grid mapping, for a map of predictions."""
         xarray = xarray_for(self.location, self._marker is None)
         with self._dataset() as dataset, LOCK:
             mapping = self._grid_mapping(dataset)
@@ -150,7 +159,7 @@ class GridFile(TypedFile):
         return xarray.Dataset(bounds, coordinates, {"grid_mapping": mapping} if mapping else {})
 
     def _grid_mapping(self, dataset: Any) -> str | None:
-        """The one that the variables on this grid name, or else the file's only one."""
+        """Return the grid mapping that the variables on this grid name, or else the file's only one."""
         named = [dataset.variables[name].encoding.get("grid_mapping") for name in self._names]
         present = [name for name, variable in dataset.variables.items() if _is_grid_mapping(variable)]
         return next(filter(None, named), present[0] if len(present) == 1 else None)
@@ -167,7 +176,7 @@ class GridFile(TypedFile):
         return decoded(stored, encoding_in(attributes, stored.dtype, from_netcdf), place)
 
     def _scalar(self, variable: Any, name: str) -> str:
-        """A text that is the same in two files if their scalars are."""
+        """Return a text that is the same in two files if their scalars are."""
         with LOCK:
             stored = variable.to_numpy().ravel()
         try:
@@ -176,7 +185,7 @@ class GridFile(TypedFile):
             return f"{stored[0]} {variable.attrs.get('units')}"
 
     def _warn_of_absent_chunks(self, names: Sequence[str]) -> None:
-        """Those that are read as NaN are reported as missing values."""
+        """Warn of absent chunks, unless they read as NaN and so are reported as missing values."""
         import zarr
 
         group = zarr.open_group(self.location.zarr_store(read_only=True), mode="r")
@@ -187,7 +196,7 @@ class GridFile(TypedFile):
                 warn_of_absent_chunks(array, f"{name} in {self.location}")
 
     def _cells(self, variable: Any, stored: Array, name: str, shape: dict[str, int]) -> Array:
-        """A slab of one variable, with a value for each cell."""
+        """Return a slab of one variable, with a value for each cell."""
         xarray = xarray_for(self.location, self._marker is None)
         places = xarray.Variable(variable.dims, np.arange(stored.size).reshape(stored.shape))
         place_of_cell = places.set_dims(shape).transpose(*shape).to_numpy().ravel()
@@ -220,7 +229,7 @@ class GridFile(TypedFile):
 
 
 def show_differing_scalars(files: Sequence[GridFile]) -> None:
-    """Makes a column of each scalar coordinate that all these files have, and not with the same value."""
+    """Make a column of each scalar coordinate that all these files have, and not with the same value."""
     if not files:
         return
     shared = [name for name in files[0].scalar_coordinates if all(name in file.scalar_coordinates for file in files)]

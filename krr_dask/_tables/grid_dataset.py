@@ -17,6 +17,7 @@ _AS_STORED = {"mask_and_scale": False, "decode_times": False, "decode_timedelta"
 
 
 def xarray_for(location: Location, netcdf: bool) -> Any:
+    """Import and return xarray, or raise an error that says what this location needs."""
     if netcdf and not location.local:
         raise InputError(f"{location} is remote, and NetCDF is read and written only on a file system. Use Zarr.")
     try:
@@ -32,7 +33,8 @@ def xarray_for(location: Location, netcdf: bool) -> Any:
 
 
 def _open_zarr(location: Location, stack: ExitStack) -> Any:
-    xarray, store = xarray_for(location, netcdf=False), location.zarr_store(read_only=True)
+    xarray = xarray_for(location, netcdf=False)
+    store = location.zarr_store(read_only=True)
     options = {"engine": "zarr", "consolidated": False, "cache": False, "decode_coords": "all", **_AS_STORED}
     return stack.enter_context(xarray.open_dataset(store, **options))
 
@@ -61,7 +63,10 @@ def _open_netcdf(location: Location, wanted: Sequence[str], stack: ExitStack) ->
 
 @contextmanager
 def stored_dataset(location: Location, netcdf: bool, wanted: Sequence[str]) -> Iterator[Any]:
-    """Its values must be read under ``LOCK``. NetCDF's groups are looked into if the root lacks a wanted name."""
+    """Open a dataset, whose values must be read under ``LOCK``.
+
+    NetCDF's groups are looked into if the root lacks a wanted name.
+    """
     stack = ExitStack()
     try:
         with LOCK:

@@ -17,13 +17,17 @@ from krr_dask._types import Array
 
 @dataclass(frozen=True)
 class OutputGrid:
+    """The grid on which predictions are written as a map."""
+
     sizes: dict[str, int]
     #: A dataset of the coordinates and their bounds. Its attributes are given to each variable of the map.
     coordinates: Any
 
     def dataset(self, location: Location, netcdf: bool, tables: Iterable[Any]) -> Any:
-        """Holds all the values. A missing number is NaN, and a missing text is empty."""
-        count, at, columns = math.prod(self.sizes.values()), 0, dict[str, Array]()
+        """Gather the tables into one dataset in memory. A missing number is NaN, and a missing text is empty."""
+        count = math.prod(self.sizes.values())
+        at = 0
+        columns: dict[str, Array] = {}
         for table in tables:
             for name, column in zip(table.column_names, table.columns, strict=True):
                 if pa.types.is_timestamp(column.type):

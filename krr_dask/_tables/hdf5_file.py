@@ -26,13 +26,16 @@ class _LinkError(Exception):
 
 
 def _attribute(value: Any) -> Any:
-    """HDF5 often keeps one number as an array, and text as bytes."""
+    """Return an attribute as a plain value. HDF5 often keeps one number as an array, and text as bytes."""
     value = np.ravel(value)[0] if np.size(value) == 1 else value
     return value.decode() if isinstance(value, bytes) else value
 
 
 def _member(dataset: Any, netcdf: bool) -> Member:
-    """A file of NetCDF-4 that is too old to say so has NetCDF's default as the fill value of its datasets."""
+    """Describe a dataset.
+
+    A NetCDF-4 file that is too old to say that it is one is known by NetCDF's default fill value.
+    """
     attributes = {key: _attribute(dataset.attrs[key]) for key in ENCODING_KEYS if key in dataset.attrs}
     fill_value = default_fill(dataset.dtype)
     netcdf = netcdf or (fill_value is not None and dataset.fillvalue == fill_value)
@@ -41,7 +44,7 @@ def _member(dataset: Any, netcdf: bool) -> Member:
 
 
 def _followed(group: Any, path: str, links: int = 0) -> Any:
-    """The group or dataset at a path. No other file is opened on the way."""
+    """Return the group or dataset at a path. No other file is opened on the way."""
     import h5py
 
     node = group.file["/"] if path.startswith("/") else group
@@ -60,7 +63,7 @@ def _rows(dataset: Any, start: int, stop: int) -> Array:
 
 
 class Hdf5File(ArrayGroup):
-    """A dataset is a column under each name that leads to it within the file."""
+    """An HDF5 file, in which a dataset is a column under each name that leads to it."""
 
     kind = "HDF5"
 
@@ -74,7 +77,7 @@ class Hdf5File(ArrayGroup):
             yield stack.enter_context(h5py.File(source, "r", rdcc_nslots=1, rdcc_nbytes=int(self._spare)))
 
     def _datasets(self, group: Any, prefix: str = "", above: tuple[Any, ...] = ()) -> Iterator[tuple[str, Any]]:
-        """Each path below a group, with its dataset. HDF5's walk passes over all but the first hard link."""
+        """Yield each path below a group, with its dataset. HDF5's walk passes over all but the first hard link."""
         import h5py
 
         for name in sorted(group):
@@ -94,9 +97,12 @@ class Hdf5File(ArrayGroup):
                 yield from self._datasets(node, f"{prefix}{name}/", (*above, group))
 
     def _listed(self) -> dict[str, Member]:
-        #: Why each link that is not followed cannot be read; and for each dataset, the first path that leads to it.
-        self._unfollowed, self._first_paths = dict[str, str](), dict[str, str]()
-        members, paths = {}, dict[Any, str]()
+        #: Why each link that is not followed cannot be read.
+        self._unfollowed: dict[str, str] = {}
+        #: The first path that leads to each path's dataset.
+        self._first_paths: dict[str, str] = {}
+        members = {}
+        paths: dict[Any, str] = {}
         with self._root() as root:
             netcdf = "_NCProperties" in root.attrs
             for path, dataset in self._datasets(root["/"]):
@@ -121,13 +127,14 @@ class Hdf5File(ArrayGroup):
                 self._check_storage(key, root[key])
 
     def _check_storage(self, key: str, dataset: Any) -> None:
-        """Raises if the values are not in this file, and warns if some may never have been written."""
+        """Raise if the values are not in this file, and warn if some may never have been written."""
         import h5py
 
         place = f"{key} in {self.location}"
         if dataset.is_virtual or dataset.external:  # neither a change nor a loss of them would be noticed
             raise InputError(f"The values of {place} lie in other files. Name those with a pattern such as '*.h5'.")
-        absent, total = 0, 1
+        absent = 0
+        total = 1
         if dataset.chunks:
             total = math.prod(math.ceil(size / step) for size, step in zip(dataset.shape, dataset.chunks, strict=True))
             absent = total - dataset.id.get_num_chunks()

@@ -85,7 +85,8 @@ def _key(label: str) -> str:
 
 def _texts_of_hexadecimal(levels: list[str]) -> dict[str, int]:
     """Find the levels that are text in hexadecimal, as earlier releases spelt it beside bytes that were not text."""
-    texts, has_bytes = {}, False
+    texts = {}
+    has_bytes = False
     for position, level in enumerate(levels):
         if _HEXADECIMAL.fullmatch(level):
             with suppress(UnicodeDecodeError):

@@ -44,7 +44,7 @@ class Numbering(NamedTuple):
 
 @dataclass(frozen=True)
 class _Outline:
-    """What only the whole file tells."""
+    """The facts about a file that take a scan of all of it."""
 
     rows: int
     values: int
@@ -65,7 +65,7 @@ def _uncommented(block: bytes) -> bytes:
 
 
 def looks_like_libsvm(location: Location) -> bool:
-    """The public collections of these files give them no suffix."""
+    """Return whether the first lines have LIBSVM's form. The public collections of these files give them no suffix."""
     with unpacked(location) as file:
         head = file.read(1 << 18)
     whole = head if len(head) < 1 << 18 else head.rpartition(b" ")[0]
@@ -75,20 +75,29 @@ def looks_like_libsvm(location: Location) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _outline(location: Location, version: str) -> _Outline:
-    """Indices rise along a line, so only the last is looked at. Parsing finds whatever is wrong."""
+    """Scan a file for its size and its highest index.
+
+    The ``version`` only keys the cache. Indices rise along a line, so only the last is looked at. Parsing finds
+    whatever is wrong.
+    """
     if location.fs.size(location.url) > _LARGE_BYTES:
         _log.info("Looking through %s for its number of features.", location)
-    blocks, at, rows, lines, values, has_zero, highest = [], 0, 0, 0, 0, False, 0
+    blocks = []
+    at = rows = lines = values = highest = 0
+    has_zero = False
     with unpacked(location) as file:
         for block in _blocks(file):
             blocks.append((at, rows, lines))
             text = _uncommented(block).replace(b"\t", b" ")
-            own = text.split(b"\n")
-            filled = list(filter(bytes.strip, own))
+            block_lines = text.split(b"\n")
+            filled = list(filter(bytes.strip, block_lines))
             ends = {line.rpartition(b":")[0].rpartition(b" ")[2] for line in filled}
             highest = max([highest, *map(int, filter(bytes.isdigit, ends))])
-            at, rows, lines = at + len(block), rows + len(filled), lines + len(own) - 1
-            values, has_zero = values + text.count(b":"), has_zero or b" 0:" in text
+            at = at + len(block)
+            rows = rows + len(filled)
+            lines = lines + len(block_lines) - 1
+            values = values + text.count(b":")
+            has_zero = has_zero or b" 0:" in text
     return _Outline(rows, values, has_zero, highest, np.array(blocks, np.int64).reshape(-1, 3))
 
 
@@ -106,7 +115,8 @@ class LibsvmFile(TypedFile):
         super().__init__(location, spare)
         self.compressed = infer_compression(location.url) is not None
         self._outline = _outline(location, version_of(location))
-        self._count, self.header = self._outline.rows, Header([LABEL, MATRIX], location)
+        self._count = self._outline.rows
+        self.header = Header([LABEL, MATRIX], location)
         if not self._outline.values:
             self._parsed(next(self._text(0), b""), 0)
         if not self._count:
@@ -114,13 +124,14 @@ class LibsvmFile(TypedFile):
         self.numbering = numbering_of([self])
 
     def number_as(self, numbering: Numbering) -> None:
-        """Take the features of a training file or a model, since a file's own indices need not reach either end."""
+        """Take the features of a training file or a model, since this file's indices need not reach either end."""
         if self._outline.has_zero and numbering.first:
             raise InputError(
                 f"{self.location} has the index 0, but the training data numbers its features from 1. Write both "
                 "in the same way, such as with zero_based=False."
             )
-        if self._outline.highest > (last := numbering.first + numbering.width - 1):
+        last = numbering.first + numbering.width - 1
+        if self._outline.highest > last:
             note(
                 f"{self.location} has indices up to {self._outline.highest:,}, but those of the training data run "
                 f"from {numbering.first} to {last:,}. The features beyond are left out."
@@ -133,13 +144,17 @@ class LibsvmFile(TypedFile):
     def _text(self, start: int) -> Iterator[bytes]:
         with unpacked(self.location) as file:
             if self.compressed:  # not every decompressor can seek
-                while start and (passed := len(file.read(min(start, _BLOCK_BYTES)))):
+                while start:
+                    passed = len(file.read(min(start, _BLOCK_BYTES)))
+                    if not passed:
+                        break
                     start -= passed
             else:
                 file.seek(start)
             yield from _blocks(file)
 
     def _parsed(self, block: bytes, lines_before: int) -> tuple[Any, Array]:
+        """Return a block's features and labels. If it cannot be parsed, the error names the first bad line."""
         text = _uncommented(block)
         try:
             return _loaded(text)
@@ -156,18 +171,18 @@ class LibsvmFile(TypedFile):
             raise
 
     def batches(self, names: Sequence[str], skip: int, rows: int) -> Iterator[Batch]:
-        (first, width, dense), blocks = self.numbering, self._outline.blocks
+        first, width, dense = self.numbering
+        blocks = self._outline.blocks
         blocks = blocks[np.searchsorted(blocks[:, 1], skip, side="right") - 1 :].tolist()
         step = int(np.clip(BLOCK_BYTES // (8 * width), 16, rows)) if dense else rows
         for (_, start, line), block in zip(blocks, self._text(blocks[0][0]), strict=False):
             X, labels = self._parsed(block, line)
             X = sparse.csr_matrix((X.data, X.indices, X.indptr), (len(labels), max(X.shape[1], first + width)))
             for at in range(max(skip - start, 0), len(labels), step):
-                own = X[at : at + step, first : first + width]
-                values = pa.array(labels[at : at + step]), own.toarray() if dense else own
-                yield self._batch(
-                    {name: values[self.header.position(name)] for name in names}, start + at, own.shape[0]
-                )
+                features = X[at : at + step, first : first + width]
+                values = pa.array(labels[at : at + step]), features.toarray() if dense else features
+                columns = {name: values[self.header.position(name)] for name in names}
+                yield self._batch(columns, start + at, features.shape[0])
 
 
 def require_same_base(files: Sequence[LibsvmFile], numbering: Numbering) -> None:
@@ -196,10 +211,10 @@ def _note_mixed_bases(files: Sequence[LibsvmFile]) -> None:
 
 
 def numbering_of(files: Sequence[LibsvmFile]) -> Numbering:
-    """Indices count from 1, unless one of them is 0."""
+    """Return the numbering that these files share. Indices count from 1, unless one of them is 0."""
     _note_mixed_bases(files)
     outlines = [file._outline for file in files]
-    first = int(not any(outline.has_zero for outline in outlines))
+    first = 0 if any(outline.has_zero for outline in outlines) else 1
     width = max(1, max(outline.highest for outline in outlines) + 1 - first)
     cells = width * sum(outline.rows for outline in outlines)
     return Numbering(first, width, sum(outline.values for outline in outlines) >= _DENSE_SHARE * cells)

@@ -24,7 +24,10 @@ _EXPORT = "Export the table's current rows as plain Parquet."
 
 
 def input_files(location: Location) -> list[Location]:
-    """In natural order, as Dask reads them: part.2 comes before part.10."""
+    """Return the data files at a path, folder or glob.
+
+    They are in natural order, as Dask reads them: part.2 comes before part.10.
+    """
     if location.exists():
         if location.fs.isfile(location.url) or is_zarr(location):
             return [location]
@@ -69,7 +72,10 @@ def _matches(pattern: Location) -> list[Location]:
 
 
 def _walk(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
-    """The files below a local folder, through links. Unlike fsspec's walk, it raises at a folder it cannot list."""
+    """Yield the files below a local folder, through links.
+
+    Unlike fsspec's walk, it raises at a folder it cannot list.
+    """
     above += (os.path.join(os.path.realpath(folder), ""),)
     for name in os.listdir(folder):
         path = f"{folder}/{name}"
@@ -80,11 +86,12 @@ def _walk(folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
 
 
 def files_below(folder: Location) -> list[str]:
-    """The path of each file, from the folder on."""
+    """Return the path of each file below a folder, relative to that folder."""
     if folder.local:
         paths = []
         for path in _walk(folder.url):
-            name = (file := folder / path).name
+            file = folder / path
+            name = file.name
             if os.path.exists(file.url):
                 paths.append(path)
             elif name[0] not in "._" and ("=" in name or "." not in name or suffix_of(file) in FOLDER_KINDS):
@@ -96,7 +103,7 @@ def files_below(folder: Location) -> list[str]:
 
 
 def version_of(location: Location) -> str:
-    """Changes when a file is written, or any file of a store."""
+    """Return a text that changes whenever the file, or any file of a store, is written."""
     try:
         if not location.fs.isfile(location.url):
             if location.local:
@@ -112,17 +119,23 @@ def version_of(location: Location) -> str:
 
 
 def _in_folder(folder: Location) -> list[Location]:
-    found, others, paths = [], [], files_below(folder)
+    """Return a folder's data files, which must be of one kind, and warn of others that may hold rows."""
+    found = []
+    others = []
+    paths = files_below(folder)
     visible = [path for path in paths if not {part[:1] for part in path.split("/")} & {".", "_"}]
     suffixes = {suffix_of(folder / path) for path in visible}
     kinds = next((kinds for kinds in (FOLDER_KINDS, KINDS) if suffixes & kinds.keys()), ALL_KINDS)
     for path in paths:
-        marks, suffix = {part[:1] for part in path.split("/")}, suffix_of(folder / path)
+        marks = {part[:1] for part in path.split("/")}
+        suffix = suffix_of(folder / path)
         if not marks & {".", "_"} and suffix in kinds:
             found.append(folder / path)
         elif "." not in marks and not path.startswith("_delta_log/"):
             paper = suffix in _PAPERS or path.lower().startswith(("readme", "licen"))
-            others += [path] * (suffix in kinds if "_" in marks else not paper)
+            may_hold_rows = suffix in kinds if "_" in marks else not paper
+            if may_hold_rows:
+                others.append(path)
     if len({kinds[suffix_of(file)] for file in found}) != 1:
         raise InputError(
             f"The folder {folder} must hold data files of one kind. Name them with a pattern such as '*.csv'."
@@ -140,7 +153,10 @@ def _note_passed_over(place: Location, names: list[str]) -> None:
 
 
 def _once_each(files: list[Location]) -> list[Location]:
-    """A link such as ``latest`` would double the rows that it leads to. The path with no link in it is kept."""
+    """Keep one path to each file, by preference one with no link in it.
+
+    A link such as ``latest`` would otherwise double the rows that it leads to.
+    """
     if not files[0].local:
         return files
     real = {file: os.path.realpath(file.url) for file in files}
@@ -153,14 +169,20 @@ def _once_each(files: list[Location]) -> list[Location]:
 
 
 def _refuse_superseded(given: Location, files: list[Location]) -> None:
-    """A table format keeps replaced files beside the current ones, and only its log tells them apart."""
+    """Refuse a Delta, Iceberg or Hudi table that may hold replaced rows.
+
+    These formats keep replaced files beside the current ones, and only a log tells them apart.
+    """
     parquet = [file for file in files if FOLDER_KINDS.get(suffix_of(file)) == "parquet"]
     if not parquet:
         return
     folder = parquet[0].parent
     while "=" in folder.name:
         folder = folder.parent
-    for root in [folder, folder.parent][: 1 + (folder != given or folder.name == "data")]:
+    roots = [folder]
+    if folder != given or folder.name == "data":
+        roots.append(folder.parent)
+    for root in roots:
         if (root / "_delta_log").exists():
             current = _delta_files(root)
             if any(file.url.startswith(f"{root}/") and file not in current for file in parquet):
@@ -174,8 +196,9 @@ def _refuse_superseded(given: Location, files: list[Location]) -> None:
 
 
 def _delta_files(root: Location) -> set[Location]:
-    """The files that the log shows to be current in full."""
-    current, log = set(), root / "_delta_log"
+    """Return the files that the log shows to be current in full."""
+    current = set()
+    log = root / "_delta_log"
     for name in log.names():
         if name.removesuffix(".json").isdigit():
             try:

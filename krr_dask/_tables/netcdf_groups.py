@@ -12,7 +12,7 @@ _ROOT = "/"
 
 
 def _helpers(group: Any) -> set[str]:
-    """The variables that say where the others lie: indexes, further coordinates, bounds and grid mappings."""
+    """Return the variables that say where the others lie: indexes, further coordinates, bounds and grid mappings."""
     names = set(group.dims) | set(str(group.attrs.get("coordinates", "")).split())
     for variable in group.variables.values():
         for key in ("coordinates", "bounds", "grid_mapping"):
@@ -30,18 +30,21 @@ def _full_name(path: str, name: str) -> str:
 
 
 def _is_among(wanted: str, path: str, names: Sequence[str]) -> bool:
-    """Whether a name or a pattern picks any of a group's variables, by its name or by its path."""
+    """Return whether a name or a pattern picks any of a group's variables, by its name or by its path."""
     spellings = [plain_name(spelling) for name in names for spelling in (name, _full_name(path, name))]
     return plain_name(wanted) in spellings or bool(fnmatch.filter(spellings, plain_name(wanted)))
 
 
 def root_suffices(root: Any, wanted: Sequence[str]) -> bool:
-    """Whether the groups below can be left unread."""
+    """Return whether the groups below can be left unread."""
     return bool(_measurements(root)) and all(_is_among(name, _ROOT, list(root.variables)) for name in wanted)
 
 
 def _main_group(groups: Mapping[str, Any], wanted: Sequence[str]) -> str:
-    """The group of the first wanted measurement; or else of the first wanted coordinate, or of any measurement."""
+    """Return the group of the first wanted measurement.
+
+    Failing that, take the group of the first wanted coordinate, or of any measurement.
+    """
     for candidates in (_measurements, lambda group: list(group.variables)):
         for name in wanted:
             for path, group in groups.items():
@@ -51,7 +54,7 @@ def _main_group(groups: Mapping[str, Any], wanted: Sequence[str]) -> str:
 
 
 def _agrees(group: Any, sizes: Mapping[str, int], variables: Mapping[str, Any]) -> bool:
-    """Whether a group means the same as those before it by each dimension and coordinate that it shares with them."""
+    """Return whether a group agrees with those before it on each dimension and coordinate that they share."""
     same_sizes = all(sizes.get(axis, size) == size for axis, size in group.sizes.items())
     return same_sizes and all(
         group.variables[name].equals(variables[name]) for name in _helpers(group) & set(variables)
@@ -59,7 +62,7 @@ def _agrees(group: Any, sizes: Mapping[str, int], variables: Mapping[str, Any]) 
 
 
 def flattened(groups: Mapping[str, Any], wanted: Sequence[str], source: object) -> dict[str, Any]:
-    """The variables of the main group, and of every other that is not on another grid.
+    """Return the variables of the main group, and of every other that is not on another grid.
 
     A measurement goes by its path, such as ``day/temp``, if it is wanted so, or if another has its name.
     """
@@ -68,7 +71,7 @@ def flattened(groups: Mapping[str, Any], wanted: Sequence[str], source: object) 
     spelled_out = set(map(plain_name, wanted))
 
     def distance(path: str) -> tuple[bool, int]:
-        """The main group comes first, and then those above it, whose dimensions it may use."""
+        """Rank the main group first, and then those above it, whose dimensions it may use."""
         is_above = f"{main}/".startswith(f"{path.rstrip('/')}/")
         return not is_above, -len(path) if is_above else 0
 

@@ -35,7 +35,7 @@ class _HeaderReader:
         return self._integer(self._count_bytes)
 
     def _entries(self) -> range:
-        """Begins a list, whose tag says what its place already does."""
+        """Read the start of a list, and return a range over its entries. The list's tag is skipped."""
         self._integer(4)
         return range(self._count())
 
@@ -48,7 +48,7 @@ class _HeaderReader:
             self._skip_values(_VALUE_BYTES[self._integer(4)])
 
     def end_of_values(self) -> int:
-        """Where the last value of the file ends."""
+        """Return the byte at which the last value of the file ends."""
         records = self._count()
         if records == 256**self._count_bytes - 1:  # a file that was streamed does not say
             records = 0
@@ -57,7 +57,8 @@ class _HeaderReader:
             self._skip_values()
             lengths.append(self._count())
         self._skip_attributes()
-        ends, in_record = [0], []
+        ends = [0]
+        in_record = []
         for _ in self._entries():
             self._skip_values()
             shape = [lengths[self._count()] for _ in range(self._count())]
@@ -77,7 +78,7 @@ class _HeaderReader:
 
 
 def require_whole(location: Location) -> None:
-    """Raises if a local NetCDF-3 file is shorter than its header says. HDF5 makes this check for NetCDF-4."""
+    """Raise if a local NetCDF-3 file is shorter than its header says. HDF5 makes this check for NetCDF-4."""
     with open(location.url, "rb") as file:
         magic = file.read(4)
         if magic not in (b"CDF\x01", b"CDF\x02", b"CDF\x05"):

@@ -20,11 +20,14 @@ class NpzFile(ArrayGroup):
     kind = "a .npz archive"
 
     def _listed(self) -> dict[str, Member]:
-        self._arrays, self._packed, members = dict[str, NpyArray](), set[str](), {}
+        self._arrays: dict[str, NpyArray] = {}
+        self._packed: set[str] = set()
+        members = {}
         with self._open() as file, zipfile.ZipFile(file) as archive:
             for entry in (entry for entry in archive.infolist() if entry.filename.endswith(".npy")):
                 with archive.open(entry) as member:
-                    key, array = entry.filename.removesuffix(".npy"), NpyArray.at(member)
+                    key = entry.filename.removesuffix(".npy")
+                    array = NpyArray.at(member)
                 chunks = (1, *array.shape[1:])
                 if entry.compress_type == zipfile.ZIP_STORED:  # read in place, since zipfile seeks by reading
                     file.seek(entry.header_offset)
@@ -34,7 +37,8 @@ class NpzFile(ArrayGroup):
                     self._packed.add(key)
                     # Every pass unpacks all the columns, so each should take as many rows as there is room for.
                     chunks = (max(array.shape[0], 1), 1) if array.by_column else chunks
-                self._arrays[key], members[key] = array, Member(array.shape, array.dtype, chunks)
+                self._arrays[key] = array
+                members[key] = Member(array.shape, array.dtype, chunks)
         return members
 
     def entry_rows(self, names: Sequence[str]) -> Sequence[int]:
@@ -55,6 +59,6 @@ class NpzFile(ArrayGroup):
 
 
 def open_npz(location: Location, spare: float) -> TypedFile:
-    """SciPy saves a sparse matrix as arrays in the same kind of archive."""
+    """Open an archive as dense arrays, or as a sparse matrix if SciPy saved it."""
     archive = NpzFile(location, spare)
     return SparseFile(location, spare) if {"format", "shape"} <= archive._arrays.keys() else archive

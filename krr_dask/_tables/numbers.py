@@ -18,7 +18,7 @@ def _pattern(decimal: str) -> str:
 
 
 def mask(values: Any) -> Array:
-    """An Arrow array of booleans as NumPy, with null as false."""
+    """Return an Arrow array of booleans as NumPy, with null as false."""
     return values.fill_null(False).to_numpy(zero_copy_only=False)
 
 
@@ -27,7 +27,7 @@ def matches(text: Any, pattern: str) -> Array:
 
 
 def _bare(text: Any) -> Any:
-    """Without a currency or percent sign, and with an accountant's or a typesetter's minus as '-'."""
+    """Remove currency and percent signs, and write an accountant's or a typesetter's minus as '-'."""
     if not matches(text, "[\\p{Sc}%(\u2212]").any():
         return text
     text = pc.replace_substring_regex(text, r"[\s\p{Zs}]*(\p{Sc}|%$)[\s\p{Zs}]*", "")
@@ -35,13 +35,13 @@ def _bare(text: Any) -> Any:
 
 
 def readable(text: Any) -> tuple[Array, Array]:
-    """Which cells are numbers with a decimal point, and which with a decimal comma."""
+    """Mark the cells that are numbers with a decimal point, and those that are numbers with a decimal comma."""
     bare = _bare(text)
     return matches(bare, _pattern(".")), matches(bare, _pattern(","))
 
 
 def parse_numbers(text: Any, decimal: str) -> tuple[Array, Array]:
-    """The values, NaN where null or unreadable, and which cells are unreadable."""
+    """Return the values, with NaN where a cell is null or unreadable, and a mask of the unreadable cells."""
     bare = _bare(text)
     good = matches(bare, _pattern(decimal))
     digits = pc.replace_substring_regex(

@@ -19,7 +19,7 @@ _SUMMARY = re.compile(
 
 
 def _values(cell: str) -> list[float]:
-    """What a cell may mean as a number, with either decimal mark."""
+    """Return a cell's value with a decimal point and with a decimal comma, or no values if it is not a number."""
     bare = re.sub(r"[\s$€£%]", "", cell)
     readings = bare.replace(",", ""), bare.replace(".", "").replace(",", ".")
     return [float(text) for text in readings] if all(map(_NUMBER.fullmatch, readings)) else []
@@ -30,17 +30,21 @@ def is_number(cell: str) -> bool:
 
 
 def _numbers(cells: Row, mark: int) -> list[float]:
+    """Return the numbers among the cells, read with a decimal point if ``mark`` is 0 and a comma if it is 1."""
     return [values[mark] for values in map(_values, cells) if values]
 
 
 def _column(rows: Sequence[Row], position: int) -> list[str]:
-    return [cell for row in rows if position < len(row) and (cell := row[position].strip())]
+    """Return the cells at a position that are not blank."""
+    cells = (row[position].strip() for row in rows if position < len(row))
+    return [cell for cell in cells if cell]
 
 
 def _heads_numbers(row: Row, later: Sequence[Row]) -> bool:
-    """Whether a row has a word above a column of numbers."""
+    """Return whether a row has a word above a column of numbers."""
     words = (at for at, cell in enumerate(row) if cell.strip().lower() not in _GAPS and not _values(cell))
-    return any(2 * len(_numbers(below := _column(later, at), 0)) > len(below) for at in words)
+    columns = (_column(later, at) for at in words)
+    return any(2 * len(_numbers(below, 0)) > len(below) for below in columns)
 
 
 def _without_gaps(row: Row) -> list[str]:
@@ -48,20 +52,20 @@ def _without_gaps(row: Row) -> list[str]:
 
 
 def is_names(row: Row, later: Sequence[Row]) -> bool:
-    """Whether a row has words above numbers, and few numbers of its own. One stray word makes no header."""
+    """Return whether a row has words above numbers, and few numbers itself. One stray word makes no header."""
     cells = _without_gaps(row)
     return _heads_numbers(cells, later) and 2 * len(_numbers(cells, 0)) < len(_numbers(later[0], 0))
 
 
 def lies_among_data(row: Row, earlier: Sequence[Row], later: Sequence[Row]) -> bool:
-    """Whether an earlier row has numbers wherever this one has, which a title above a header does not."""
+    """Return whether an earlier row has numbers wherever this one has, which a title above a header does not."""
     numeric = [position for position, cell in enumerate(row) if _values(cell)]
     alike = (len(other) == len(row) and all(_values(other[position]) for position in numeric) for other in earlier)
     return bool(numeric) and any(alike) and not _heads_numbers(row, later)
 
 
 def _is_numbering(cells: Row) -> bool:
-    """Numbers that serve as names: positions, years, or the steps of a scale such as wavelengths."""
+    """Return whether numbers look like names: positions, years, or the steps of a scale such as wavelengths."""
     steps = [after - before for before, after in pairwise(_numbers(cells, 0))]
     counted = all(map(str.isdigit, cells)) and cells[0] in "01" and set(steps) <= {1}
     years = all(re.fullmatch(r"(19|20)\d\d", cell) for cell in cells)
@@ -69,7 +73,7 @@ def _is_numbering(cells: Row) -> bool:
 
 
 def is_data(row: Row, later: Sequence[Row]) -> bool:
-    """Whether a row holds numbers, and every cell of it would pass for one of those below it."""
+    """Return whether a row holds numbers, and every cell of it would pass for one of those below it."""
     numeric = [cell.strip() for cell in row if _values(cell)]
     if not numeric or not later or _is_numbering(numeric) or _heads_numbers(row, later):
         return False
@@ -86,12 +90,12 @@ def is_data(row: Row, later: Sequence[Row]) -> bool:
 
 
 def counts_from_zero(row: Row) -> bool:
-    """As pandas names the columns of a frame that has no names."""
+    """Return whether a row is 0, 1, 2, ..., as pandas names the columns of a frame that has no names."""
     return len(row) > 2 and [cell.strip() for cell in row] == list(map(str, range(len(row))))
 
 
 def may_be_data(row: Row, later: Sequence[Row]) -> bool:
-    """Whether nothing in a row marks it as names, though ``is_data`` may not be sure of it."""
+    """Return whether nothing in a row marks it as names, though ``is_data`` may not be sure of it."""
     numeric = [at for at, cell in enumerate(row) if _values(cell)]
     if not numeric:
         others = [other for other in later if other != row]
@@ -105,7 +109,7 @@ def may_be_data(row: Row, later: Sequence[Row]) -> bool:
 
 
 def _adds_up(cell: str, above: list[str], complete: bool) -> bool:
-    """Whether a cell is the sum of a column; if just its last cells are known, whether it is as large."""
+    """Return whether a cell is the sum of a column; if just its last cells are known, whether it is as large."""
     for mark, value in enumerate(_values(cell)):
         numbers = _numbers(above, mark)
         total = math.fsum(numbers)
@@ -116,25 +120,30 @@ def _adds_up(cell: str, above: list[str], complete: bool) -> bool:
 
 
 def _sums(row: Row, above: Sequence[Row], complete: bool) -> list[bool]:
-    """Which of a row's first numbers, zeros aside, add up their columns."""
+    """Return for each of a row's first numbers, zeros aside, whether it is the sum of its column."""
     numeric = islice((at for at, cell in enumerate(row) if any(_values(cell))), _COMPARED)
     return [_adds_up(row[at], _column(above, at), complete) for at in numeric]
 
 
 def _label(row: Row) -> tuple[int, str]:
+    """Return the position and the text of a row's first cell that is not blank."""
     return next(((at, cell.strip()) for at, cell in enumerate(row) if cell.strip()), (0, ""))
 
 
 def may_be_summary(row: Row, recent: Sequence[Row]) -> bool:
-    """A quick test on the few rows above, which rules out nearly every file."""
+    """Return whether a row could be a total. This quick test on a few rows rules out nearly every file."""
     return bool(_SUMMARY.fullmatch(_label(row)[1])) or any(_sums(row, recent, complete=False))
 
 
 def is_summary(row: Row, above: Sequence[Row], complete: bool) -> bool:
-    """Whether a row is the total of those above it, which are all of the file's if ``complete``."""
-    if len(above) < 3 or not (sums := _sums(row, above, complete)):
+    """Return whether a row is the total of those above it, which are all of the file's if ``complete``."""
+    if len(above) < 3:
         return False
-    recent, (first, label) = above[-20:], _label(row)
+    sums = _sums(row, above, complete)
+    if not sums:
+        return False
+    recent = above[-20:]
+    (first, label) = _label(row)
     gap = any(not cell.strip() and len(_column(recent, at)) == len(recent) for at, cell in enumerate(row))
     if _SUMMARY.fullmatch(label):  # unless it is a level like any other
         once = not any(map(_SUMMARY.fullmatch, _column(above, first)))

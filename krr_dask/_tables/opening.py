@@ -29,7 +29,7 @@ _TYPED: dict[str, Callable[[Location, float], TableFile]] = {
 
 @dataclass(frozen=True)
 class Opener:
-    """The fields are the arguments of ``Table``."""
+    """Chooses the reader for each file. Its fields are the arguments of ``Table``."""
 
     wanted: Sequence[str]
     dialect: Dialect
@@ -38,7 +38,7 @@ class Opener:
     features: Sequence[str]
 
     def open_all(self, locations: Iterable[Location]) -> list[TableFile]:
-        """The files of one table."""
+        """Open the files of one table."""
         files = list(map(self.open, locations))
         show_differing_scalars([file for file in files if isinstance(file, GridFile)])
         return files
@@ -65,6 +65,7 @@ class Opener:
             raise
 
     def _store(self, location: Location) -> TableFile:
+        """Open a Zarr store as a grid if it is one, and otherwise as columns and matrices."""
         store = ZarrFile(location, self.spare)
         grid = GridFile(location, self.spare, self.wanted, self.features) if self.grids and store.is_grid else None
         return grid if grid and len(grid.sizes) > 1 and not grid.may_be_matrices(self.features) else store

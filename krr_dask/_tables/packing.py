@@ -12,7 +12,7 @@ from krr_dask.errors import InputError
 
 
 def pack_table(table: Any) -> Array:
-    """An Arrow table as bytes, to go beside arrays in one file."""
+    """Return an Arrow table as bytes, to go beside arrays in one file."""
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)

@@ -11,12 +11,12 @@ _KEY = "positions"
 
 @dataclass(frozen=True)
 class Positions:
-    """Stored among a model's conventions, under the names of these fields."""
+    """The layout of a training file without names. It is stored among a model's conventions, by these fields' names."""
 
-    #: Of text without a header: the number of columns, and those that were targets.
+    #: The number of columns in a text without a header, and those of them that were targets.
     columns: int | None = None
     targets: list[str] = field(default_factory=list)
-    #: Of LIBSVM: the index of the first feature.
+    #: The index of the first feature in a LIBSVM file.
     first_index: int | None = None
 
     @classmethod
@@ -32,14 +32,14 @@ class Positions:
         return {} if self == Positions() else {_KEY: json.dumps(asdict(self))}
 
     def layouts(self, features: list[str]) -> dict[int, list[str]]:
-        """By a file's width, which of the training file's columns it has: all, all but the targets, or the features."""
+        """Map a file's width to the training columns that it then has: all, all but the targets, or the features."""
         every = numbered_names(self.columns or 0)
         options = [name for name in every if name in features], [name for name in every if name not in self.targets]
         return {len(names): names for names in (*options, every) if set(features) <= set(names)}
 
 
 def match_positions(test: Table, train: Table) -> None:
-    """Gives a test file the training file's columns, where it has no names by which to find them."""
+    """Give a test file the training file's columns, where it has no names by which to find them."""
     test.files[0].require_width(train.unnamed, train.location)
     if train.numbering:
         test.number_as(train.numbering)

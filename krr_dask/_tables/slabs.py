@@ -11,7 +11,7 @@ from krr_dask._types import Array
 
 
 def slabs(shape: Sequence[int], most: int) -> Iterator[tuple[slice, ...]]:
-    """Consecutive runs of at most so many cells, as slices of the first axes."""
+    """Yield consecutive runs of at most ``most`` cells, as slices of the first axes."""
     axis = next(axis for axis in range(len(shape)) if math.prod(shape[axis + 1 :]) <= most)
     step = most // max(math.prod(shape[axis + 1 :]), 1)
     for *outer, start in itertools.product(*map(range, shape[:axis]), range(0, shape[axis], step)):
@@ -25,13 +25,17 @@ class SlabReader:
     """
 
     def __init__(self, variable: Any, room: float) -> None:
-        self._variable, self._room = variable, room
+        self._variable = variable
+        self._room = room
         self._chunks = variable.encoding.get("preferred_chunks", {})
         self._region: dict[str, slice] | None = None
         self._band: Any = None
 
     def read(self, slab: dict[str, slice]) -> Array:
-        """The stored values, with the variable's axes. The slab has slices of the grid's first axes, in order."""
+        """Return the stored values, with the variable's axes.
+
+        The slab has slices of the grid's first axes, in order.
+        """
         wanted = {axis: part for axis, part in slab.items() if axis in self._variable.dims}
         region: dict[str, slice] = {}
         for axis, part in slab.items():
@@ -45,7 +49,9 @@ class SlabReader:
         return self._from_band(region, wanted)
 
     def _across_bands(self, wanted: dict[str, slice], outer: dict[str, slice], axis: str) -> Array:
-        part, chunk, size = wanted[axis], self._chunks[axis], self._variable.sizes[axis]
+        part = wanted[axis]
+        chunk = self._chunks[axis]
+        size = self._variable.sizes[axis]
         # Slabs of many chunks would otherwise be read a chunk at a time.
         length = chunk * max(1, (part.stop - part.start) // chunk)
         if self._bytes(outer | {axis: slice(0, min(length, size))}) > self._room:
@@ -64,7 +70,8 @@ class SlabReader:
     def _from_band(self, region: dict[str, slice], wanted: dict[str, slice]) -> Array:
         if region != self._region:
             self._band = None  # before the next is read
-            self._band, self._region = self._variable.isel(region).compute(), region
+            self._band = self._variable.isel(region).compute()
+            self._region = region
         within = dict(wanted)
         for axis, band in region.items():
             within[axis] = slice(wanted[axis].start - band.start, wanted[axis].stop - band.start)

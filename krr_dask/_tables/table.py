@@ -34,7 +34,10 @@ def _file_digests(witness: "Table", contents: list[Location]) -> list[str]:
 
 
 class Table:
-    """Files are read in the natural order of their names, and their columns are matched by name."""
+    """The rows of one or more files.
+
+    Files are read in the natural order of their names, and their columns are matched by name.
+    """
 
     def __init__(
         self,
@@ -45,12 +48,13 @@ class Table:
         grids: bool = True,
         features: Sequence[str] = (),
     ) -> None:
-        """``spare`` is the memory that reading may take; by default, what the machine has free.
+        """Open the files. ``spare`` is the memory that reading may take; by default, what the machine has free.
 
         Without ``grids``, a Zarr array of two dimensions is a matrix of rows whatever its coordinates. So it is if
         ``features`` are given, and none is a coordinate.
         """
-        self.location, self.dialect = location, dialect
+        self.location = location
+        self.dialect = dialect
         spare = psutil.virtual_memory().available / 2 if spare is None else spare
         opener = Opener(wanted, dialect, spare, grids, features)
         try:
@@ -68,7 +72,7 @@ class Table:
         self.unnamed = self.files[0].unnamed
         for file in self.files:
             file.require_width(self.unnamed, self.files[0].location)
-        #: Of the features, in LIBSVM.
+        #: How LIBSVM files number their features; None for other formats.
         self.numbering = numbering_of(self._libsvm) if self._libsvm else None
         if self.numbering:
             self.number_as(self.numbering)
@@ -87,7 +91,7 @@ class Table:
         self.numbering = numbering
 
     def narrowed(self, pieces: Sequence[tuple[int, Extent | None]]) -> "Table":
-        """These files, or extents of them, as a table that is small enough to send with a task."""
+        """Return these files, or extents of them, as a table that is small enough to send with a task."""
         part = copy.copy(self)
         part.files = [self.files[at] if extent is None else self.files[at].cut(extent) for at, extent in pieces]
         for file in part.files:
@@ -97,11 +101,11 @@ class Table:
         return part
 
     def witness(self, numbers: Iterable[int]) -> "Table":
-        """A table of no rows, whose ``require_unchanged`` passes only where these files are seen as they were."""
+        """Return a table of no rows, whose ``require_unchanged`` passes only where these files are seen unchanged."""
         return self.narrowed([(number, Extent(0, 0)) for number in numbers])
 
     def _partitions(self, file: TableFile) -> list[str]:
-        """The ``name=value`` folders that the table's own path does not spell out."""
+        """Return the ``name=value`` folders that the table's own path does not spell out."""
         given = self.location.url.split("/")
         return [part for part in file.location.url.split("/")[:-1] if "=" in part and part not in given]
 
@@ -110,13 +114,13 @@ class Table:
             file.require(names)
 
     def require_unchanged(self, files: Sequence[TableFile] | None = None) -> None:
-        """Raises if a file was written since the table was opened. ``batches`` checks this as it goes."""
+        """Raise if a file was written since the table was opened. ``batches`` checks this as it goes."""
         for file in files or self.files:
             if version_of(file.location) != self.versions[file.location]:
                 raise ChangedError(f"{file.location} changed while it was being read. Run again once it is complete.")
 
     def alphabetical(self) -> list[TableFile]:
-        """The files in the plain order of their names, in which format 1 counts them."""
+        """Return the files in the plain order of their names, in which format 1 counts them."""
         return sorted(self.files, key=lambda file: file.location.url)
 
     def row_count(self) -> int:
@@ -128,30 +132,31 @@ class Table:
     def fingerprint(
         self, names: Sequence[str] | None = None, ordered: bool = True, stream: Stream = itertools.starmap
     ) -> str:
-        """A digest of every byte, so that a change is seen whatever the files' dates say.
+        """Return a digest of every byte, so that a change is seen whatever the files' dates say.
 
         ``names`` are the columns in use. Unless ``ordered``, it does not matter in which order the files are read.
         """
         files = self.files if ordered else self.alphabetical()
         numbers = {file.location: number for number, file in enumerate(self.files)}
         contents = [file.contents() for file in files]
-        flat = [(numbers[file.location], one) for file, own in zip(files, contents, strict=True) for one in own]
+        flat = [(numbers[file.location], part) for file, parts in zip(files, contents, strict=True) for part in parts]
         step = max(1, len(flat) // _DIGEST_TASKS)
         groups = (flat[at : at + step] for at in range(0, len(flat), step))
-        tasks = [(self.witness({at for at, _ in group}), [one for _, one in group]) for group in groups]
-        hasher, digests = hashlib.sha256(), itertools.chain.from_iterable(stream(_file_digests, tasks))
-        for file, own in zip(files, contents, strict=True):
+        tasks = [(self.witness({at for at, _ in group}), [part for _, part in group]) for group in groups]
+        hasher = hashlib.sha256()
+        digests = itertools.chain.from_iterable(stream(_file_digests, tasks))
+        for file, parts in zip(files, contents, strict=True):
             if file.decodes(file.header.names if names is None else names):
                 hasher.update(b"decoded")
             partitions = self._partitions(file)
-            for content in own:
+            for content in parts:
                 hasher.update(f"{content.url.removeprefix(file.location.url)} {partitions} {next(digests)}".encode())
         return hasher.hexdigest()
 
     def batches(
         self, names: Sequence[str], position: tuple[int, int] = (0, 0), rows: int = 65536
     ) -> Iterator[tuple[Batch, tuple[int, int]]]:
-        """Each batch, with the position from which to go on after it: a file's number, and its rows done."""
+        """Yield each batch, with the position from which to go on after it: a file's number, and its rows done."""
         for number in range(position[0], len(self.files)):
             done = position[1] if number == position[0] else 0
             for batch in self._unchanged_batches(self.files[number], names, done, rows):
@@ -159,7 +164,10 @@ class Table:
                 yield batch, (number, done)
 
     def _unchanged_batches(self, file: TableFile, names: Sequence[str], skip: int, rows: int) -> Iterator[Batch]:
-        """No checkpoint may hold rows of another version. A store of many files is checked at ever longer intervals."""
+        """Yield a file's batches, and raise if it changes, since no checkpoint may hold rows of another version.
+
+        A store of many files is checked at ever longer intervals.
+        """
         single = file.contents() == [file.location]
         try:
             for number, batch in enumerate(file.batches(names, skip, rows), 1):

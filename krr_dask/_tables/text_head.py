@@ -25,6 +25,8 @@ _NO_HEADER = "data.header: false in a job, or --no-header for predict"
 
 @dataclass(frozen=True)
 class Head:
+    """The separator, the names and the first rows of a delimited text."""
+
     delimiter: str
     #: The number of lines above the first row.
     lines: int
@@ -38,7 +40,7 @@ class Head:
     numbered: bool = False
 
     def plain(self, block: bytes) -> bytes:
-        """The same lines as plain delimited text."""
+        """Return the same lines as plain delimited text."""
         block = _COMMENT.sub(b"", block) if self.comments and b"#" in block else block
         return _tabbed(block) if self.aligned else block
 
@@ -52,10 +54,12 @@ def _tabbed(block: bytes) -> bytes:
 
 
 def split_lines(lines: list[str], delimiter: str) -> list[tuple[int, list[str]]]:
-    """Each row with the line that it ends on, as far as the lines can be parsed."""
+    """Return each row with the number of the line that it ends on, as far as the lines can be parsed."""
     if delimiter == _RUNS:
-        lines, delimiter = [_tabbed(line.encode()).decode() for line in lines], "\t"
-    reader, rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " "), []
+        lines = [_tabbed(line.encode()).decode() for line in lines]
+        delimiter = "\t"
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " ")
+    rows = []
     try:
         for row in reader:
             rows.append((reader.line_num, row))
@@ -77,8 +81,9 @@ def _head(delimiter: str, line: int, names: list[str], rows: list[list[str]]) ->
 
 
 def _named(lines: list[str], wanted: Sequence[str], delimiters: Sequence[str]) -> Head | None:
-    """The likeliest header, which is the first row that holds the wanted names."""
-    targets, best = set(map(plain_name, wanted)), None
+    """Return the likeliest header, which is the first row that holds the wanted names."""
+    targets = set(map(plain_name, wanted))
+    best = None
     for delimiter in delimiters:
         numbered = split_lines(lines, delimiter)
         rows = [row for _, row in numbered]
@@ -89,11 +94,13 @@ def _named(lines: list[str], wanted: Sequence[str], delimiters: Sequence[str]) -
             width = max(widths[number:])
             full = 2 * widths[number] > width
             if delimiter == _RUNS:  # any sentence has cells, but a header lacks at most that of the rows' names
-                width, full = usual, usual - 1 <= len(row) <= usual
-            found = len(targets.intersection(plain_name(cell) for cell in row if cell.strip())) * full
+                width = usual
+                full = usual - 1 <= len(row) <= usual
+            found = len(targets.intersection(plain_name(cell) for cell in row if cell.strip())) if full else 0
             if found and lies_among_data(row, rows[:number], rows[number + 1 :]):
                 found = 0  # a value that happens to equal a name
-            rank = found, full and width > 1, width, bool(found) and delimiter == _RUNS and len(row) == usual, -number
+            fits_aligned_rows = bool(found) and delimiter == _RUNS and len(row) == usual
+            rank = found, full and width > 1, width, fits_aligned_rows, -number
             if best is None or rank > best[0]:
                 later = [later for later in rows[number + 1 :] if "".join(later).strip()]
                 best = rank, _head(delimiter, line, row, later)
@@ -101,7 +108,10 @@ def _named(lines: list[str], wanted: Sequence[str], delimiters: Sequence[str]) -
 
 
 def _comment_lines(lines: list[str]) -> int:
-    """How many lines on top are comments or empty. A value such as #N/A has numbers beside it, or its like below."""
+    """Count the lines on top that are comments or empty.
+
+    A value such as #N/A is no comment: it has numbers beside it, or its like below.
+    """
 
     def leading(is_comment: Callable[[str], object]) -> int:
         return sum(1 for _ in itertools.takewhile(is_comment, lines))
@@ -112,7 +122,7 @@ def _comment_lines(lines: list[str]) -> int:
 
 
 def _bare(lines: list[str], delimiters: Sequence[str]) -> Head:
-    """Every line but the comments as a row, by the separator that gives the most even rows of numbers."""
+    """Read the lines as if there were no header, by the separator that gives the most even rows of numbers."""
     top = _comment_lines(lines)
     body = [line for line in lines[top:] if not line.startswith("# ")]
 
@@ -129,7 +139,7 @@ def _bare(lines: list[str], delimiters: Sequence[str]) -> Head:
 
 
 def _commented(lines: list[str], wanted: Sequence[str], bare: Head) -> Head | None:
-    """With the names in a comment, as ``numpy.savetxt`` writes them. They may have another separator than the rows."""
+    """Find the names in a comment, as ``numpy.savetxt`` writes them. They may have another separator than the rows."""
     if not bare.rows or is_names(bare.rows[0], bare.rows[1:]) or not any(map(is_number, bare.rows[0])):
         return None
     comments = [line.lstrip("#") for line in reversed(lines[: bare.lines]) if line.strip("#-= \t\r\n")]
@@ -143,7 +153,7 @@ def _commented(lines: list[str], wanted: Sequence[str], bare: Head) -> Head | No
 
 
 def _delimiters(lines: list[str], given: str | None) -> Sequence[str]:
-    """Two spaces in a row enclose an empty cell, unless they align the columns."""
+    """Return the separators to try. Two spaces in a row enclose an empty cell, unless they align the columns."""
     if given != " ":
         return (given,) if given else _DELIMITERS
     body = lines[_comment_lines(lines) :]
@@ -152,12 +162,14 @@ def _delimiters(lines: list[str], given: str | None) -> Sequence[str]:
 
 
 def _is_sound(head: Head, wanted: Sequence[str]) -> bool:
+    """Return whether a header holds a wanted name, splits as its rows do, and is not itself data."""
     splits_rows = not head.rows or (_usual_width(head.rows) > 1) == (len(head.names) > 1)
     named = head.finds(wanted) if wanted else len(head.names) > 1
     return named and splits_rows and not is_data(head.names, head.rows)
 
 
 def _with_names(lines: list[str], wanted: Sequence[str], delimiters: Sequence[str], bare: Head) -> Head | None:
+    """Find the header in a delimited row, or else in a comment, or else in a row that is aligned by spaces."""
     head = _named(lines, wanted, delimiters)
     hashed = head and head.delimiter in " \t" and head.names[:1] == ["#"] and len(head.names) > len(bare.names)
     if head and not hashed and _is_sound(head, wanted):
@@ -173,7 +185,9 @@ def _with_names(lines: list[str], wanted: Sequence[str], delimiters: Sequence[st
 
 
 def _as_wide_as_its_rows(head: Head, source: object) -> Head:
-    names, later = head.names, head.rows
+    """Mend a header whose width differs from its rows' by a trailing separator or by R's row names."""
+    names = head.names
+    later = head.rows
     # A separator may end the header and not the rows, or the rows and not the header.
     if later and not "".join(names[len(later[0]) :] + later[0][len(names) :]).strip():
         return replace(head, names=(names + [""] * len(later[0]))[: len(later[0])])
@@ -188,12 +202,16 @@ def _as_wide_as_its_rows(head: Head, source: object) -> Head:
 
 
 def _refuse_geo_eas(lines: list[str], source: object) -> None:
-    """Such a file has a title, the number of columns, and then a line for each, which could pass for a header."""
+    """Refuse a Geo-EAS file.
+
+    It has a title, the number of columns, and then a line for each, which could pass for a header.
+    """
     counted = re.fullmatch(r"(\d+)(\s.*)?", "".join(lines[1:2]).strip())
     count = int(counted[1]) if counted else 0
     if not 2 <= count < len(lines) - 2:
         return
-    names, row = [line.strip() for line in lines[2 : 2 + count]], lines[2 + count].split()
+    names = [line.strip() for line in lines[2 : 2 + count]]
+    row = lines[2 + count].split()
     if len(row) == count and all(map(is_number, row)) and all(name[:1].isalpha() for name in names):
         raise InputError(
             f"{source} is in the Geo-EAS (GSLIB) format, with a line for each column's name. Replace its first "
@@ -217,7 +235,7 @@ def _checked_bare(bare: Head, source: object) -> Head:
 
 
 def _has_header(lines: list[str], wanted: Sequence[str], delimiters: Sequence[str], bare: Head, source: object) -> bool:
-    """For a file that is expected to have none."""
+    """Return whether a file that is expected to have no header has one after all."""
     if bare.rows and counts_from_zero(bare.rows[0]):
         raise InputError(
             f"Line {bare.lines + 1} of {source} ({_shown(bare.rows[0])}) could be a row or the columns' numbers. "
@@ -228,12 +246,18 @@ def _has_header(lines: list[str], wanted: Sequence[str], delimiters: Sequence[st
 
 
 def read_head(lines: list[str], wanted: Sequence[str], dialect: Dialect, source: object) -> Head:
-    """``wanted`` are names that the header is expected to hold."""
+    """Work out a text's separator and header from its first lines.
+
+    The header is expected to hold the ``wanted`` names.
+    """
     _refuse_geo_eas(lines, source)
     delimiters = _delimiters(lines, dialect.delimiter)
     # On a tie the comma comes late, since it may be a decimal mark.
     bare = _bare(lines, delimiters if dialect.delimiter else (*reversed(delimiters), _RUNS))
-    if not (_has_header(lines, wanted, delimiters, bare, source) if dialect.header is None else dialect.header):
+    has_header = dialect.header
+    if has_header is None:
+        has_header = _has_header(lines, wanted, delimiters, bare, source)
+    if not has_header:
         return _checked_bare(bare, source)
     if (head := _with_names(lines, wanted, delimiters, bare)) is None:
         raise InputError(f"Cannot find a header in the first {HEAD_LINES} lines of {source}. Check its quotes.")

@@ -26,7 +26,7 @@ def is_plain(encoding: str, delimiter: str) -> bool:
 
 
 def _closes_its_quotes(lines: bytes, delimiter: str) -> bool:
-    """Whether no cell runs over the end of a line. A quote counts only at the start of a cell, as for Arrow."""
+    """Return whether no cell runs over the end of a line. A quote counts only at the start of a cell, as for Arrow."""
     mark = f"\\x{ord(delimiter):02x}"
     cell = f'(?:"(?:[^"\\n]|"")*")?(?:[^"{mark}\\n][^{mark}\\n]*)?'
     row = f"{cell}(?:{mark}{cell})*"
@@ -43,19 +43,27 @@ def _rest_of_line(file: Any) -> bytes:
 
 
 def whole_rows(file: Any, start: int, stop: int, header_lines: int, delimiter: str) -> TextRange | None:
-    """The lines that begin after byte ``start``, or below the header, and up to ``stop``. None unless each is a row."""
+    """Return the range of lines that begin after byte ``start``, or below the header, and up to ``stop``.
+
+    Return None unless each of those lines is one whole row.
+    """
     file.seek(start)
     above = [_rest_of_line(file) for _ in range(1 if start else header_lines)]
     if any(len(line) == _LONGEST_LINE or _has_lone_return(line) for line in above):
         return None
-    first, rows = file.tell(), 0
-    while (room := stop - file.tell()) >= 0:
-        lines, rest = file.read(min(room, _LONGEST_LINE)), _rest_of_line(file)
-        if not (lines := lines + rest):
+    first = file.tell()
+    rows = 0
+    while file.tell() <= stop:
+        lines = file.read(min(stop - file.tell(), _LONGEST_LINE))
+        rest = _rest_of_line(file)
+        lines += rest
+        if not lines:
             break
         if len(rest) == _LONGEST_LINE or _has_lone_return(lines):
             return None
         if b'"' in lines and not _closes_its_quotes(lines, delimiter):
             return None
-        rows += lines.count(b"\n") + (not lines.endswith(b"\n"))
+        rows += lines.count(b"\n")
+        if not lines.endswith(b"\n"):
+            rows += 1
     return TextRange(first, file.tell(), rows)

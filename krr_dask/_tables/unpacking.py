@@ -47,7 +47,7 @@ def unpacked(location: Location) -> Iterator[Any]:
 
 
 def require_one_member(location: Location) -> None:
-    """fsspec would read the first file of a zip archive, and ignore the others."""
+    """Refuse a zip archive of several data files, of which fsspec would read just the first."""
     if infer_compression(location.url) == "zip":
         with unpacked(location), location.fs.open(location.url, "rb") as file:
             names = [name for name in zipfile.ZipFile(file).namelist() if not name.startswith("__MACOSX/")]

@@ -42,7 +42,7 @@ def _part_name(number: int) -> str:
 
 
 def _is_our_zarr(location: Location, names: list[str]) -> bool:
-    """Whether the group holds predictions, and nothing that was added to them."""
+    """Return whether the group holds predictions, and nothing that was added to them."""
     with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
         attributes = json.loads((location / "zarr.json").read())["attributes"]
         arrays = set(names) - {"zarr.json", ".DS_Store"}
@@ -53,6 +53,7 @@ def _is_our_zarr(location: Location, names: list[str]) -> bool:
 
 
 def _require_ours(location: Location, kind: str) -> None:
+    """Raise unless the output is absent, is a single file, or holds only earlier predictions."""
     names = location.names()
     if kind not in ("zarr", "folder"):
         ours = not names and not (location.local and os.path.isdir(location.url))
@@ -65,8 +66,12 @@ def _require_ours(location: Location, kind: str) -> None:
 
 
 def output_format(location: Location, as_folder: bool = False) -> str:
-    """By the name. Refuses an unknown one, and a folder that holds anything but earlier predictions."""
-    if (name := location.name.lower()) == "-":
+    """Return the format that an output's name asks for.
+
+    Refuse an unknown one, and a folder that holds anything but earlier predictions.
+    """
+    name = location.name.lower()
+    if name == "-":
         raise InputError(
             "Predictions are written to a file, not to standard output. Give a name such as predictions.csv."
         )
@@ -83,19 +88,20 @@ def output_format(location: Location, as_folder: bool = False) -> str:
 
 
 def _group_bytes(memory: float) -> float:
-    """How much of the output to gather before writing it, for a writer that may use this much memory."""
+    """Return how much of the output to gather before writing it, for a writer that may use this much memory."""
     return min(max(memory / 4, 16e6), 256e6)
 
 
 def fits_one_file(rows: int, columns: int, memory: float) -> bool:
-    """Whether a writer with this much memory can make one Parquet file of this many numbers."""
+    """Return whether a writer with this much memory can make one Parquet file of this many numbers."""
     groups = rows / min(_GROUP_ROWS, _group_bytes(memory) / (8 * columns))
     return _PIECE_BYTES * columns * groups <= memory / 2
 
 
 def _gathered(tables: Iterable[Any], memory: float) -> Iterator[Any]:
-    """Longer tables: each write has a cost for every column, in time and for Parquet in memory."""
-    waiting, size = list[Any](), 0
+    """Join short tables into longer ones. Each write has a cost for every column, in time and for Parquet in memory."""
+    waiting: list[Any] = []
+    size = 0
     for table in tables:
         waiting.append(table)
         size += table.nbytes
@@ -107,14 +113,14 @@ def _gathered(tables: Iterable[Any], memory: float) -> Iterator[Any]:
 
 
 def _joined(waiting: list[Any]) -> Any:
-    """Empties the list, so that the rows are freed once they are written."""
+    """Concatenate the tables and empty the list, so that the rows are freed once they are written."""
     joined = pa.concat_tables(waiting, promote_options="permissive")
     waiting.clear()
     return joined
 
 
 def _inert(text: Any) -> Any:
-    """A spreadsheet runs a cell that starts like a formula; a leading apostrophe keeps it text."""
+    """Put an apostrophe before each cell that starts like a formula, which a spreadsheet would otherwise run."""
     formula = pc.and_(
         pc.match_substring_regex(text, r"^\s*[=+\-@\t\r]"),
         pc.invert(pc.match_substring_regex(text, r"^[+-]?\d+(\.\d+)?$")),
@@ -133,8 +139,9 @@ def _for_spreadsheets(table: Any) -> Any:
 
 
 def _csv_bytes(table: Any, schema: Any, name: str, header: bool) -> bytes:
-    """Compressed pieces too can be joined end to end."""
-    sink, rows = pa.BufferOutputStream(), max(1, min(1024, (1 << 16) // len(schema)))
+    """Return a table as a piece of the CSV or TSV file ``name``. Compressed pieces too can be joined end to end."""
+    sink = pa.BufferOutputStream()
+    rows = max(1, min(1024, (1 << 16) // len(schema)))
     options = pyarrow.csv.WriteOptions(
         include_header=header, delimiter="\t" if ".tsv" in name else ",", batch_size=rows
     )
@@ -145,18 +152,21 @@ def _csv_bytes(table: Any, schema: Any, name: str, header: bool) -> bytes:
 def _write_csv(location: Location, name: str, tables: Iterator[Any], stream: Stream) -> None:
     with location.fs.open(location.url, "wb") as file:
         if (first := next(tables, None)) is not None:
-            schema, numbered = _for_spreadsheets(first[:0]).schema, enumerate(itertools.chain([first], tables))
+            schema = _for_spreadsheets(first[:0]).schema
+            numbered = enumerate(itertools.chain([first], tables))
             for piece in stream(_csv_bytes, ((table, schema, name, number == 0) for number, table in numbered)):
                 file.write(piece)
 
 
 def _write_parquet(location: Location, tables: Iterable[Any]) -> None:
     with ExitStack() as stack:
-        file, writer = stack.enter_context(location.fs.open(location.url, "wb")), None
+        file = stack.enter_context(location.fs.open(location.url, "wb"))
+        writer = None
         for table in tables:
             if writer is None:
                 repeating = [field.name for field in table.schema if not pa.types.is_floating(field.type)]
-                writer = stack.enter_context(pq.ParquetWriter(file, schema := table.schema, use_dictionary=repeating))
+                schema = table.schema
+                writer = stack.enter_context(pq.ParquetWriter(file, schema, use_dictionary=repeating))
             writer.write_table(table.cast(schema))
             del table  # before the next is gathered
 
@@ -168,7 +178,8 @@ def _write_folder(location: Location, tables: Iterator[Any]) -> None:
     def part() -> Iterator[Any]:
         rows = pieces = 0
         while ahead and rows < _PART_ROWS and pieces < _PART_PIECES:
-            rows, pieces = rows + len(ahead[0]), pieces + ahead[0].num_columns
+            rows = rows + len(ahead[0])
+            pieces = pieces + ahead[0].num_columns
             yield ahead.pop()
             ahead.extend(itertools.islice(tables, 1))
 
@@ -180,7 +191,8 @@ def _write_zarr(location: Location, tables: Iterable[Any]) -> None:
     import zarr
 
     # Zarr's own removals, on overwriting and of empty chunks, take a remote path for a pattern.
-    group, arrays = zarr.create_group(location.zarr_store()), dict[str, Any]()
+    group = zarr.create_group(location.zarr_store())
+    arrays: dict[str, Any] = {}
     for table in tables:
         for name, column in zip(table.column_names, table.columns, strict=True):
             numeric = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
@@ -201,7 +213,7 @@ def _write_zarr(location: Location, tables: Iterable[Any]) -> None:
 
 
 def _clear(location: Location) -> None:
-    """In an order that leaves, at every moment, something that the next run knows as predictions."""
+    """Empty a folder, in an order that leaves at every moment something that the next run knows as predictions."""
     for name in sorted(location.names(), key=lambda name: (name != "zarr.json", name), reverse=True):
         (location / name).remove()
 

@@ -28,14 +28,16 @@ class ZarrFile(ArrayGroup):
         node = zarr.open(self.location.zarr_store(read_only=True), mode="r")
         arrays = {MATRIX: node} if isinstance(node, zarr.Array) else dict(sorted(node.arrays()))
         self._arrays = {name: array for name, array in arrays.items() if array.shape}
-        self._marker, self.is_grid = zarr_marker(self.location), is_grid(arrays)
+        self._marker = zarr_marker(self.location)
+        self.is_grid = is_grid(arrays)
         return {
             name: Member(array.shape, array.dtype, array.chunks, encoding(array))
             for name, array in self._arrays.items()
         }
 
     def require(self, names: Sequence[str]) -> None:
-        along = {key: axes[0] for key in self._named(names) if (axes := dimensions(self._arrays[key])) and axes[0]}
+        axes = {key: dimensions(self._arrays[key]) for key in self._named(names)}
+        along = {key: axis_names[0] for key, axis_names in axes.items() if axis_names and axis_names[0]}
         if len(set(along.values())) > 1:
             where = ", ".join(f"{name} along {axis}" for name, axis in along.items())
             raise InputError(
@@ -52,7 +54,9 @@ class ZarrFile(ArrayGroup):
             self._warn_of_fill_values(key, partial(self._rows, key), array.fill_value)
 
     def _rows(self, key: str, start: int, stop: int) -> Array:
-        """Zarr decodes several chunks at once. Where they would not fit, it is asked for fewer at a time.
+        """Read some rows of an array.
+
+        Zarr decodes several chunks at once; where they would not fit, it is asked for fewer.
 
         Its setting for their number is left alone, since that is one for the whole process.
         """
@@ -63,7 +67,8 @@ class ZarrFile(ArrayGroup):
         if fitting >= (zarr.config.get("async.concurrency") or math.inf) or 0 in array.shape:
             return np.asarray(array[start:stop])
         rows = np.empty((stop - start, *array.shape[1:]), array.dtype)
-        height, widths = array.chunks[0], array.chunks[1:]
+        height = array.chunks[0]
+        widths = array.chunks[1:]
         first_chunk = start // height
         across = [math.ceil(size / width) for size, width in zip(array.shape[1:], widths, strict=True)]
         for down, *others in slabs([math.ceil(stop / height) - first_chunk, *across], int(fitting)):

@@ -17,19 +17,26 @@ Lines = dict[tuple[Any, ...], int]
 
 
 def parse(text: str, source: object) -> tuple[Any, Lines]:
+    """Return YAML text as plain Python values, and the line of each key by its path."""
     too_deep = InputError(f"{source} nests more than {MOST_DEPTH} levels deep. Flatten it.")
     try:
         depth = 0
         for event in YAML().parse(text):
-            depth += isinstance(event, CollectionStartEvent) - isinstance(event, CollectionEndEvent)
+            if isinstance(event, CollectionStartEvent):
+                depth += 1
+            elif isinstance(event, CollectionEndEvent):
+                depth -= 1
             if depth > MOST_DEPTH:
                 raise too_deep
         loaded = YAML().load(text)
     except (YAMLError, ValueError, TypeError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = str(getattr(error, "problem", None) or error).split(" with value ")[0].splitlines()[0]
-        hint = " Indent with spaces, not tabs." if "\\t" in problem else ""
-        hint = hint or " Put a Windows path in single quotes." * ("escape" in problem)
+        hint = ""
+        if "\\t" in problem:
+            hint = " Indent with spaces, not tabs."
+        elif "escape" in problem:
+            hint = " Put a Windows path in single quotes."
         line = f", line {mark.line + 1}" if mark and "\n" in text else ""
         raise InputError(f"{source}{line} is not valid YAML: {problem}.{hint}") from None
     lines: Lines = {}
@@ -37,7 +44,8 @@ def parse(text: str, source: object) -> tuple[Any, Lines]:
 
     def plain(node: Any, path: tuple[Any, ...]) -> Any:
         nonlocal count
-        if (count := count + 1) > MOST_VALUES:  # aliases can make a small file expand without bound
+        count += 1
+        if count > MOST_VALUES:  # aliases can make a small file expand without bound
             raise InputError(
                 f"{source} expands to more than {MOST_VALUES:,} values. Use patterns for long lists of columns."
             )
@@ -60,7 +68,8 @@ def parse(text: str, source: object) -> tuple[Any, Lines]:
 
 
 def dump(data: Any) -> str:
-    yaml, out = YAML(typ="safe", pure=True), io.StringIO()
+    yaml = YAML(typ="safe", pure=True)
+    out = io.StringIO()
     yaml.default_flow_style, yaml.sort_base_mapping_type_on_output = False, False  # type: ignore[assignment]
     yaml.representer.ignore_aliases = lambda *_: True
     yaml.dump(data, out)

@@ -9,15 +9,19 @@ from krr_dask.errors import SettingWarning
 
 
 def _is_set(section: Checked | None, key: str) -> bool:
+    """Return whether a key has a value other than None and its default."""
     return section is not None and getattr(section, key) not in (None, type(section).model_fields[key].default)
 
 
 def warn_of_idle_keys(job: Job, reads_text: bool) -> None:
-    keys, data, cluster, idle = job.keys, job.keys.data, job.keys.cluster, dict[str, str]()
+    keys = job.keys
+    data = job.keys.data
+    cluster = job.keys.cluster
+    idle: dict[str, str] = {}
     if _is_set(keys, "interval") and not (data.test or data.test_fraction or job.settings.family.learned):
         idle["interval"] = "without test rows. Set data.test_fraction"
     elif _is_set(keys, "interval") and (job.settings.classifies or not job.settings.loss_traits.central):
-        losses = ", ".join(name for name, own in LOSSES.items() if own.regresses and own.central)
+        losses = ", ".join(name for name, traits in LOSSES.items() if traits.regresses and traits.central)
         idle["interval"] = f"except in regression with the losses {losses}"
     if data.split_by[0] == "time" and not data.test_fraction and job.search is None:
         idle["data.split"] = "when no rows are held out. Set data.test_fraction"

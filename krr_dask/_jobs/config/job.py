@@ -21,7 +21,7 @@ from krr_dask._jobs.config.schema import SECTIONS, JobKeys, keys_of
 from krr_dask._loss_traits import loss_traits
 from krr_dask._runtime.budget import parse_memory
 from krr_dask._runtime.context import digest
-from krr_dask._settings import Search, Settings, learned_defaults, problems
+from krr_dask._settings import Checked, Search, Settings, learned_defaults, problems
 from krr_dask._specs import build, describe
 from krr_dask.errors import InputError
 from krr_dask.kernels._composed import terms
@@ -34,6 +34,8 @@ _RIVALS = {"model.alpha": "lam", "model.lam": "alpha", "model.gamma": "length_sc
 
 @dataclass(frozen=True)
 class Job:
+    """One checked job: a file, or one point of its sweep."""
+
     name: str
     keys: JobKeys
     #: The model's settings and what to tune, with the defaults that depend on each other resolved.
@@ -53,7 +55,7 @@ class Job:
         return self.output / "work" if given is None else given / f"job-{digest(self.keys.output)}"
 
     def text(self) -> str:
-        """The job with every default filled in, and without its storage options."""
+        """Return the job as YAML, with every default filled in and without its storage options."""
         keys = self.keys
         filled: dict[str, Any] = {"data": keys.data.model_dump(), "model": describe(dict(keys.model))}
         filled["tune"] = keys.tune and keys.tune.model_dump()
@@ -62,21 +64,22 @@ class Job:
 
 
 def _assign(data: dict[str, Any], key: str, value: Any, setter: str) -> None:
+    """Set a dotted key, and make its sections if need be. ``setter`` is what an error blames."""
     *sections, last = key.split(".")
     for section in sections:
         if data.get(section) is None:
             data[section] = {}
-        if not isinstance(data := data[section], dict):
+        data = data[section]
+        if not isinstance(data, dict):
             raise InputError(f"{setter} cannot set {key}, because {section} is not a section of keys.")
     data[last] = value
 
 
 def _grid(sweep: Any, prefix: str = "") -> dict[str, list[Any]]:
+    """Flatten a sweep into the list of values for each dotted key."""
     if not isinstance(sweep, dict) or not sweep:
-        raise InputError(
-            f"sweep{'.' * bool(prefix)}{prefix[:-1]} must give lists of values, such as sweep: "
-            f"{{model.alpha: [0.1, 1]}}."
-        )
+        key = f"sweep.{prefix[:-1]}" if prefix else "sweep"
+        raise InputError(f"{key} must give lists of values, such as sweep: {{model.alpha: [0.1, 1]}}.")
     grid: dict[str, list[Any]] = {}
     for key, values in sweep.items():
         grid |= {f"{prefix}{key}": values} if isinstance(values, list) and values else _grid(values, f"{prefix}{key}.")
@@ -84,22 +87,20 @@ def _grid(sweep: Any, prefix: str = "") -> dict[str, list[Any]]:
 
 
 def _swept(data: dict[str, Any], fixed: set[str]) -> list[tuple[str, dict[str, Any]]]:
-    """Each point of the grid, with the name of its folder under the output. The ``fixed`` keys are not swept."""
+    """Return each point of the grid, with the name of its folder under the output. The ``fixed`` keys are not swept."""
     if (sweep := data.pop("sweep", None)) is None:
         return [("", data)]
     grid = {key: values for key, values in _grid(sweep).items() if key not in fixed}
-    if (count := math.prod(map(len, grid.values()))) > MOST_SWEPT:
+    count = math.prod(map(len, grid.values()))
+    if count > MOST_SWEPT:
         raise InputError(f"The sweep has {count:,} jobs, past the limit of {MOST_SWEPT:,}. Use fewer values, or tune:.")
     points: dict[str, dict[str, Any]] = {}
     for number, values in enumerate(itertools.product(*grid.values())):
         point = copy.deepcopy(data)
         for key, value in zip(grid, values, strict=True):
             _assign(point, key, copy.deepcopy(value), "The sweep")
-        name = re.sub(
-            r"[^\w.+-]+",
-            "_",
-            "_".join(f"{key.rpartition('.')[2]}-{value}" for key, value in zip(grid, values, strict=True)),
-        )[:100]
+        parts = (f"{key.rpartition('.')[2]}-{value}" for key, value in zip(grid, values, strict=True))
+        name = re.sub(r"[^\w.+-]+", "_", "_".join(parts))[:100]
         points[f"{name}_{number}" if name in points else name] = point
     return list(points.items())
 
@@ -111,7 +112,7 @@ def _absolute(path: Any, folder: Path) -> Any:
 
 
 def _filled(data: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Absolute paths, objects for class specs, and the defaults in which a job differs from an estimator."""
+    """Make paths absolute, build objects from class specs, and add the defaults that are special to jobs."""
     model = data["model"] = {} if data.get("model") is None else data["model"]
     data["storage_options"] = data.get("storage_options") or {}
     sources = data.get("data")
@@ -130,7 +131,8 @@ def _filled(data: dict[str, Any], folder: Path) -> dict[str, Any]:
                 if str(folder) not in sys.path:  # so that a module beside the job file is found
                     sys.path.append(str(folder))
                 model[key] = build(model[key], trust=True)
-        if isinstance(centers := model.get("centers"), str) and centers.endswith(".npy"):
+        centers = model.get("centers")
+        if isinstance(centers, str) and centers.endswith(".npy"):
             try:
                 model["centers"] = np.load(_absolute(centers, folder), allow_pickle=False)
             except (OSError, ValueError) as error:
@@ -157,38 +159,49 @@ class _Origins:
     overridden: list[str]
 
     def _with(self, keys: list[str]) -> str:
-        """Without the values, which may be secret."""
+        """Return the job's name with these overrides. Their values may be secret, and are left out."""
         return f"{self.name} with " + " ".join(f"--set {key}" for key in keys) if keys else self.name
 
     def of(self, path: tuple[Any, ...]) -> str:
+        """Return where the value at a path of keys was written."""
         dotted = ".".join(map(str, path))
-        if own := [key for key in self.overridden if f"{dotted}.".startswith(f"{key}.")]:
-            return f"--set {own[-1]}"
+        if covering := [key for key in self.overridden if f"{dotted}.".startswith(f"{key}.")]:
+            return f"--set {covering[-1]}"
         if inside := [key for key in self.overridden if not path or key.startswith(f"{dotted}.")]:
             return self._with(inside)
-        places = [("sweep", dotted), *[("sweep", *path)] * (len(path) > 1)]
+        places: list[tuple[Any, ...]] = [("sweep", dotted)]
+        if len(path) > 1:
+            places.append(("sweep", *path))
         places += [path[:depth] for depth in range(len(path), 0, -1)]
         line = next((self.lines[place] for place in places if place in self.lines), None)
         return f"{self.name}, line {line}" if line else self.name
 
     def of_message(self, message: str) -> str:
-        """For a fault that names no one key: with the overrides whose sections or keys it speaks of."""
+        """Return the origin of a fault that names no one key: the job, with the overrides that it speaks of."""
         words = set(re.findall(r"\w+", message))
         return self._with([key for key in self.overridden if words.intersection(key.split("."))])
 
 
+def _advice_for_unknown(key: str, section: type[Checked]) -> str:
+    """Say where a misplaced key belongs, or which key a misspelt one resembles."""
+    if key in keys_of(JobKeys):
+        return "It belongs at the top level."
+    for name, other in SECTIONS.items():
+        if key in keys_of(other):
+            return f"It belongs under {name}."
+    choices = keys_of(section)
+    if section is JobKeys:
+        choices.append("sweep")
+    return nearest(key, choices)
+
+
 def _explained(error: ValidationError, origins: _Origins) -> InputError:
+    """Turn pydantic's faults into one error that says where each is and how to mend it."""
     sentences = []
     for (path, sentence), fault in zip(problems(error), error.errors(), strict=True):
         if fault["type"] == "extra_forbidden":
-            section, key = SECTIONS.get(str(path[0]), JobKeys) if len(path) > 1 else JobKeys, str(path[-1])
-            home = next((name for name, other in SECTIONS.items() if key in keys_of(other)), None)
-            advice = (
-                f"It belongs under {home}."
-                if home
-                else nearest(key, keys_of(section) + ["sweep"] * (section is JobKeys))
-            )
-            advice = "It belongs at the top level." if key in keys_of(JobKeys) else advice
+            section = SECTIONS.get(str(path[0]), JobKeys) if len(path) > 1 else JobKeys
+            advice = _advice_for_unknown(str(path[-1]), section)
             sentence = f"unknown key {'.'.join(map(str, path))}. {advice}"
         elif fault["type"] == "model_type":
             sentence = f"{path[0]} must be a section of keys; got {fault['input']!r:.60}."
@@ -199,14 +212,14 @@ def _explained(error: ValidationError, origins: _Origins) -> InputError:
 
 
 def _resolved(name: str, keys: JobKeys) -> Job:
-    settings, search, options = keys.model, keys.tune, keys.storage_options
+    """Return the job, after settling the defaults that depend on each other, such as what is tuned."""
+    settings = keys.model
+    search = keys.tune
+    options = keys.storage_options
     if settings.memory_limit is not None:
         parse_memory(settings.memory_limit)
-    changes = {
-        key: Location.of(str(path), options)
-        for key in ("tile_dir", "work_dir")
-        if (path := getattr(settings, key)) is not None
-    }
+    paths = {key: getattr(settings, key) for key in ("tile_dir", "work_dir")}
+    changes = {key: Location.of(str(path), options) for key, path in paths.items() if path is not None}
     settings = settings.replace(
         **changes, random_state=keys.seed if settings.random_state is None else settings.random_state
     )
@@ -255,11 +268,13 @@ def _override(data: dict[str, Any], overrides: Sequence[str]) -> list[str]:
     keys: list[str] = []
     for override in overrides:
         key, equals, value = override.partition("=")
-        if not ((key := key.strip()) and equals):
+        key = key.strip()
+        if not (key and equals):
             raise InputError(f"--set takes key=value, such as model.lam=1e-5; got {override!r}.")
         _assign(data, key, document.parse(value, f"--set {key}")[0], "--set")
         keys.append(key)
-        if (rival := _RIVALS.get(key)) and f"model.{rival}" not in keys:
+        rival = _RIVALS.get(key)
+        if rival and f"model.{rival}" not in keys:
             data["model"].pop(rival, None)
     return keys
 
@@ -274,7 +289,7 @@ def _checked(values: dict[str, Any], folder: Path, origins: _Origins) -> Job:
 
 
 def load_jobs(file: Path, overrides: Sequence[str] = ()) -> list[Job]:
-    """The file's one job, or those of its sweep. ``overrides`` are ``key=value`` with dotted keys."""
+    """Return the file's one job, or those of its sweep. ``overrides`` are ``key=value`` with dotted keys."""
     data, lines = _read(file)
     overridden = _override(data, overrides)
     jobs = []

@@ -13,12 +13,14 @@ from krr_dask._tables.dialect import Dialect
 
 
 def _text(value: Any) -> Any:
-    """YAML reads a column named 2020 as a number."""
+    """Turn a number or a date back into text, since YAML reads a column named 2020 as a number."""
     return str(value) if isinstance(value, int | float | datetime.date) else value
 
 
 def _listed(value: Any) -> Any:
-    return [] if value is None else value if isinstance(value, list) else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def _target(value: Any) -> Any:

@@ -30,7 +30,7 @@ def _weights(block: Block, sizes: list[int]) -> State:
 
 
 def _penalties(context: Context, problem: Problem, sizes: list[int]) -> list[Array]:
-    """``lam`` is a penalty for each unit of weight, and so grows with the set."""
+    """Return each set's ``alpha``. ``lam`` is a penalty for each unit of weight, and so grows with the set."""
     weights = context.once("weights", lambda inner: sum_blocks(inner, problem.rows, _weights, sizes))["weights"]
     if weights[0] == 0:
         raise InputError(f"None of the {sizes[0]:,} rows of the smallest set has weight. Give larger --sizes.")
@@ -41,7 +41,10 @@ def _penalties(context: Context, problem: Problem, sizes: list[int]) -> list[Arr
 def _solved(
     context: Context, problem: Problem, solver: Solver, size: int, alphas: Array, before: Solution | None
 ) -> Solution:
-    name, rows, plan = f"rows{size}", between(solver.rows, 0, size), problem.plan
+    """Solve on the first ``size`` ranked rows. ``before`` is the solution of the set before, for a warm start."""
+    name = f"rows{size}"
+    rows = between(solver.rows, 0, size)
+    plan = problem.plan
     if not problem.settings.is_ridge:
         return newton_path(context.within(name), problem.settings, solver, rows, alphas[None])
     ridge = problem.ridge(rows, alphas[None])
@@ -54,10 +57,15 @@ def _solved(
 
 
 def nested_models(context: Context, data: Data, settings: Settings, plan: Plan, sizes: list[int]) -> list[Model]:
-    """The rows must be ranked. The models share a basis, in which a smaller set's other rows have no coefficient."""
+    """Fit a model for each size.
+
+    The rows must be ranked. The models share a basis, in which a smaller set's other rows have no coefficient.
+    """
     with prepared(context, data, settings, [plan]) as (context, problem):
-        penalties, solver = _penalties(context, problem, sizes), problem.solver(context)
-        models, solution = list[Model](), None
+        penalties = _penalties(context, problem, sizes)
+        solver = problem.solver(context)
+        models: list[Model] = []
+        solution = None
         for size, alphas in zip(sizes, penalties, strict=True):
             _log.info("Fitting %s rows.", f"{size:,}")
             solution = _solved(context, problem, solver, size, alphas, solution)

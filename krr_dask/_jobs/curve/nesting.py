@@ -20,21 +20,26 @@ _FEW_ROWS, _LEAST_ROWS = 50, 8
 
 
 def parse_sizes(text: str) -> list[int | str]:
-    """From a list such as ``100,1000,all``."""
+    """Parse a list such as ``100,1000,all``, and return its distinct sizes in rising order."""
     words = [word.strip().lower() for word in text.split(",") if word.strip()]
     valid = (word == ALL or (word.isdecimal() and word[0] != "0" and int(word) > 1) for word in words)
     if not 0 < len(words) <= _MOST_SIZES or not all(valid):
         raise InputError(
             f"--sizes takes up to {_MOST_SIZES} numbers of rows, each at least 2, such as 100,1000,{ALL}; got {text!r}."
         )
-    return [*sorted({int(word) for word in words if word != ALL}), *[ALL] * (ALL in words)]
+    sizes: list[int | str] = [*sorted({int(word) for word in words if word != ALL})]
+    if ALL in words:
+        sizes.append(ALL)
+    return sizes
 
 
 def resolved_sizes(asked: list[int | str] | None, rows: int) -> list[int]:
-    """In rising order."""
+    """Return the sets' numbers of rows in rising order. By default, they are all the rows halved repeatedly."""
     if asked is None:
         halves = [rows >> step for step in range(1, _HALVINGS + 1)]
-        kept = [own for step, own in enumerate(halves) if own >= (_LEAST_ROWS if step < _LEAST_HALVINGS else _FEW_ROWS)]
+        kept = [
+            half for step, half in enumerate(halves) if half >= (_LEAST_ROWS if step < _LEAST_HALVINGS else _FEW_ROWS)
+        ]
         return [*reversed(kept), rows]
     sizes = sorted({rows if size == ALL else int(size) for size in asked})
     if sizes[-1] > rows:
@@ -73,10 +78,13 @@ class _Chosen(Deferred):
 
 
 def first_rows(rows: Rows, size: int, seed: int, ranked: bool = False) -> Rows:
-    """One training set, in the input's order. If ``ranked``, each row's key is its place in the seeded order."""
-    order, parts, offsets = _RowOrder(rows.count, seed), [], [0]
+    """Return one training set, in the input's order. If ``ranked``, each row's key is its place in the seeded order."""
+    order = _RowOrder(rows.count, seed)
+    parts = []
+    offsets = [0]
     for part, first, end in zip(rows.parts, rows.offsets.tolist(), rows.offsets[1:].tolist(), strict=False):
-        if count := end - first if size == rows.count else int(np.sum(order.ranks(first, end) < size)):
+        count = end - first if size == rows.count else int(np.sum(order.ranks(first, end) < size))
+        if count:
             parts.append(_Chosen(part, first, order, size, offsets[-1], ranked))
             offsets.append(offsets[-1] + count)
     return rows.replace(parts=parts, offsets=np.array(offsets))
@@ -88,5 +96,5 @@ def _weighted_between(block: Block, start: int, stop: int) -> Block:
 
 
 def between(ranked: Rows, start: int, stop: int) -> Rows:
-    """The view in which only the rows at these places have weight."""
+    """Return the view in which only the rows at these places have weight."""
     return ranked.map(partial(_weighted_between, start=start, stop=stop))

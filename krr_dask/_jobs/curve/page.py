@@ -17,19 +17,19 @@ def as_csv(curve: Curve) -> str:
 
 def _plots(curve: Curve) -> Iterator[str]:
     for key, errors in curve.errors().items():
-        name, series = (
-            name_text(key),
-            [Series(curve.rows, errors, "marked")],
-        )
+        name = name_text(key)
+        series = [Series(curve.rows, errors, "marked")]
         if law := curve.power_law(errors):
-            line = law[2][-1] * (curve.rows / curve.rows[-1]) ** law[0]
-            series.append(Series(curve.rows, line, "guide", f"slope {law[0]:.2f}, as at the largest sizes"))
+            slope, _, fitted = law
+            line = fitted[-1] * (curve.rows / curve.rows[-1]) ** slope
+            series.append(Series(curve.rows, line, "guide", f"slope {slope:.2f}, as at the largest sizes"))
         # A logarithmic axis has no place for an error of zero.
         yield plot(f"Test {name}", "training rows", name, series, log_x=True, log_y=not np.any(errors == 0))
 
 
 def as_page(curve: Curve, name: str) -> str:
-    scores = table("Scores", columns := curve.columns(), zip(*columns.values(), strict=True))
+    columns = curve.columns()
+    scores = table("Scores", columns, zip(*columns.values(), strict=True))
     method = (
         "Each is fitted as a job of its own."
         if curve.separate

@@ -31,8 +31,10 @@ _log = logging.getLogger("krr_dask")
 
 @dataclass(frozen=True)
 class Fitting:
+    """Fits and scores the training sets of one curve."""
+
     context: Context
-    #: With the curve's own output, and so its own work folder.
+    #: The job, with the curve's folder as its output, so that the two do not share a work folder.
     job: Job
     source: Source
     dataset: Dataset
@@ -52,13 +54,15 @@ class Fitting:
     def _stage(
         self, data: Data, settings: Settings, plans: list[Plan], sizes: object
     ) -> Iterator[tuple[Context, Plan]]:
+        """Open the checkpoints of one fit, and yield their context with the plan that they were begun under."""
         code = settings.family.precomputed or kernel_identity(data.kernel(settings), data.rows.block(0).X)
         content = self.identity, settings_identity(settings), code, data.rows.offsets.tolist(), sizes
 
         def folder(plan: Plan) -> Location:
             return self.job.work / f"fit-{digest(*content, plan.method.name, plan.route)}"
 
-        with self.context.checkpointed(folder(plan := begun(plans, folder)), keep=True) as context:
+        plan = begun(plans, folder)
+        with self.context.checkpointed(folder(plan), keep=True) as context:
             yield context, plan
 
     def _points(self, context: Context, models: list[Model], sizes: list[int]) -> list[Point]:
@@ -78,7 +82,7 @@ class Fitting:
         return data, job_plan.plan_job(self.context, self.job, data, self.source)
 
     def alone(self, size: int) -> tuple[Model, Point]:
-        """The job itself, on one training set."""
+        """Run the job itself on one training set, and return the model with its scores."""
         data, plans = self.plans_alone(size)
         _log.info("%s on %s rows.", "Tuning" if self.job.search else "Fitting", f"{size:,}")
         with self._stage(data, self.job.settings, plans, "alone") as (context, plan):
@@ -86,7 +90,7 @@ class Fitting:
             return model, self._points(context, [model], [size])[0]
 
     def _finished_model(self, location: Location) -> Model | None:
-        """The model of this very job, if it has been run."""
+        """Return the model of this very job, if it has been run."""
         with suppress(InputError, StorageError):
             if read_manifest(location).interface.job == self.identity:
                 model = open_model(location, True, self.context.budget.driver / 4, False)[0]
@@ -95,7 +99,10 @@ class Fitting:
         return None
 
     def _tuned(self, size: int, finished: Location) -> tuple[Settings, Point]:
-        if model := self._finished_model(finished) if size == self.dataset.train.rows.count else None:
+        """Return the settings that tuning chooses on the largest set, and that set's scores."""
+        is_whole = size == self.dataset.train.rows.count
+        model = self._finished_model(finished) if is_whole else None
+        if model:
             folder = self.job.work / f"fit-{digest(self.identity, model.alpha.tolist(), 'finished')}"
             with self.context.checkpointed(folder, keep=True) as context:
                 (point,) = self._points(context, [model], [size])
@@ -105,11 +112,17 @@ class Fitting:
         return model.settings.replace(**given, lam=None, alpha=model.alpha.tolist()), point
 
     def shared(self, sizes: list[int], finished: Location) -> list[Point]:
-        """``finished`` is where the job keeps its model, which saves tuning again."""
-        settings, largest, tuned = self.job.settings, sizes[-1], []
+        """Fit and score all the sets with shared work.
+
+        ``finished`` is where the job keeps its model, which saves tuning again.
+        """
+        settings = self.job.settings
+        largest = sizes[-1]
+        tuned = []
         if self.job.search is not None:
             settings, point = self._tuned(largest, finished)
-            sizes, tuned = sizes[:-1], [point]
+            sizes = sizes[:-1]
+            tuned = [point]
         if not sizes:
             return tuned
         data = self._data(largest, ranked=True)

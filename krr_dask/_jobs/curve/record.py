@@ -32,7 +32,7 @@ class Curve(JsonRecord):
     job: dict[str, str]
     targets: list[str]
     n_test: int
-    #: Whether each set had its own scaling, tuning and centres, and whether the job tunes at all.
+    #: Whether each set was scaled, tuned and given centres apart, and whether the job tunes at all.
     separate: bool
     tuned: bool
     #: In rising order of rows.
@@ -48,24 +48,27 @@ class Curve(JsonRecord):
         return np.array([point.rows for point in self.points], float)
 
     def scores(self) -> dict[str, Array]:
-        """NaN where a set has none."""
+        """Return each score at every size, with NaN where a set has none."""
         names = dict.fromkeys(name for point in self.points for name in point.scores)
         return {name: np.array([point.scores.get(name) for point in self.points], float) for name in names}
 
     def errors(self) -> dict[str, Array]:
+        """Return the scores that fall to zero as a model gets better, the one to lead with first."""
         scores = self.scores()
         wrong = {"error_rate": 1 - scores["accuracy"]} if "accuracy" in scores else {}
         return wrong | {name: scores[name] for name in _ERRORS if name in scores}
 
     def power_law(self, errors: Array) -> tuple[float, Array, Array] | None:
-        """The slope on logarithmic axes at the largest sets, with their rows and the line's values there."""
-        rows, last = self.rows[-_SLOPE_POINTS:], errors[-_SLOPE_POINTS:]
+        """Fit a line on logarithmic axes to the largest sets, and return its slope, their rows and its values there."""
+        rows = self.rows[-_SLOPE_POINTS:]
+        last = errors[-_SLOPE_POINTS:]
         if len(rows) < 2 or not np.all(last > 0):
             return None
         line = np.polyfit(np.log(rows), np.log(last), 1)
         return float(line[0]), rows, np.exp(np.polyval(line, np.log(rows)))
 
     def verdict(self) -> str | None:
+        """Return a sentence on what doubling the rows does to the error, or None if no slope can be fitted."""
         name, errors = next(iter(self.errors().items()))
         if (law := self.power_law(errors)) is None:
             return None
@@ -76,7 +79,7 @@ class Curve(JsonRecord):
         )
 
     def columns(self) -> dict[str, list[Any]]:
-        """The table. ``alpha`` is the median of the targets'."""
+        """Return the columns of the curve's table. ``alpha`` is the median over the targets."""
         return (
             {"rows": [point.rows for point in self.points]}
             | {name: values.tolist() for name, values in self.scores().items()}
@@ -90,7 +93,7 @@ def write_curve(file: Location, curve: Curve) -> None:
 
 
 def read_curve(file: Location) -> Curve | None:
-    """None if the file is absent or damaged."""
+    """Read a curve, or return None if the file is absent or damaged."""
     try:
         stored = json.loads(file.read())
         later = isinstance(stored, dict) and isinstance(stored.get("format"), int) and stored["format"] > FORMAT

@@ -33,7 +33,7 @@ def folder_of(job: Job) -> Location:
 
 
 def _finished(folder: Location, inputs: Inputs, identity: dict[str, str], force: bool) -> Curve | None:
-    """None if the curve is to be made. Raises if it may not be."""
+    """Return the finished curve, or None if it is to be made. Raise if it may not be made."""
     taken = [folder / name for name in (_RECORD, _TABLE, _PAGE) if (folder / name).exists()]
     for file in taken:
         if not file.is_file() or any(map(file.holds, inputs.files)):
@@ -51,7 +51,7 @@ def _finished(folder: Location, inputs: Inputs, identity: dict[str, str], force:
 
 
 def _separately(fitting: Fitting, curve: Curve, sizes: list[int], notes: list[str]) -> Curve:
-    """The points so far are kept in the work folder, in place of their fits."""
+    """Fit each size as a separate job. The points so far are kept in the work folder, in place of their fits."""
     file = fitting.job.work / f"data-{curve.job['data']}" / f"curve-{digest(curve.job)}.json"
     curve = read_curve(file) or curve
     fitting.context.progress.resumed(len(curve.points), "size")
@@ -88,10 +88,8 @@ def _made(
         base.runner.require(job.work)
         dataset, _, reader_bytes = read_dataset(base, job, inputs, job.work)
         assert dataset.test is not None
-        sizes, context = (
-            resolved_sizes(asked, dataset.train.rows.count),
-            stack.enter_context(beside_readers(base, reader_bytes)),
-        )
+        sizes = resolved_sizes(asked, dataset.train.rows.count)
+        context = stack.enter_context(beside_readers(base, reader_bytes))
         fitting = Fitting(context, job, inputs.train, dataset, job_identity(job, inputs))
         _warn_of_repeats(context, dataset, job.work / f"data-{identity['data']}" / f"repeats-{digest(identity)}")
         curve = Curve(
@@ -111,14 +109,18 @@ def _made(
 
 
 def make_curve(job: Job, sizes: list[int | str] | None, separate: bool, force: bool) -> Curve:
-    """An interrupted curve resumes, and a finished one is read. The job's own outputs are left alone."""
+    """Make a job's learning curve.
+
+    An interrupted curve resumes, and a finished one is read. The job's outputs are left alone.
+    """
     if not (job.keys.data.test or job.keys.data.test_fraction):
         raise InputError(f"{job.name}: a curve needs test rows. Set data.test_fraction or data.test.")
-    folder, own = folder_of(job), replace(job, keys=job.keys.model_copy(update={"output": folder_of(job).url}))
+    folder = folder_of(job)
+    curve_job = replace(job, keys=job.keys.model_copy(update={"output": folder.url}))
     with noted() as notes, full_disk_explained():
-        inputs = Inputs(own, *job_plan.open_sources(own), {})
+        inputs = Inputs(curve_job, *job_plan.open_sources(curve_job), {})
         with Lease(folder) as lease, connected(job.keys.cluster):
-            identity = job_identity(own, inputs) | {"options": digest(sizes, separate)}
+            identity = job_identity(curve_job, inputs) | {"options": digest(sizes, separate)}
             if (curve := _finished(folder, inputs, identity, force)) is None:
                 curve = _made(inputs, job.output / "model.zarr", identity, sizes, separate, notes)
                 lease.confirm()
@@ -126,5 +128,5 @@ def make_curve(job: Job, sizes: list[int | str] | None, separate: bool, force: b
             # These follow from the record, so a run that stopped between them is made good.
             (folder / _TABLE).write(as_csv(curve).encode())
             (folder / _PAGE).write(as_page(curve, job.output.name).encode())
-            clear_work(own.work, "fit|data|tiles")
+            clear_work(curve_job.work, "fit|data|tiles")
     return curve

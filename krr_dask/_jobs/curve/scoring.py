@@ -17,7 +17,7 @@ from krr_dask.errors import InputError
 
 
 def _side_by_side(models: list[Model]) -> Model:
-    """One model whose outputs are those of each in turn."""
+    """Return one model whose outputs are those of each in turn."""
     last = models[-1]
     return replace(
         last,
@@ -28,13 +28,15 @@ def _side_by_side(models: list[Model]) -> Model:
 
 
 def _predict_rows(predictor: Predictor, part: Part, start: int, stop: int) -> Predicted:
-    """The targets and the weights follow the values."""
+    """Predict some rows of a block. Their targets follow the values, and their weights are in the table."""
     block = read_block(part.start, part, ()).take(slice(start, stop))
     return np.column_stack([predictor(block.X), block.y]), pa.table({"w": block.w}), None
 
 
 def _spooled(context: Context, predictor: Predictor, test: Rows) -> Spool:
-    spool, shared, step = Spool(context), context.runner.share(predictor), predictor.task_rows()
+    spool = Spool(context)
+    shared = context.runner.share(predictor)
+    step = predictor.task_rows()
     tasks = [
         (shared, part, start, start + step)
         for part, count in zip(test.parts, np.diff(test.offsets).tolist(), strict=True)
@@ -45,9 +47,10 @@ def _spooled(context: Context, predictor: Predictor, test: Rows) -> Spool:
 
 
 def scores_of(context: Context, models: list[Model], dataset: Dataset) -> list[dict[str, float]]:
-    """For each model, the scores that a job's metrics have, but for the coverage of its intervals."""
+    """Return for each model the scores that a job's metrics have, except the coverage of its intervals."""
     assert dataset.test is not None
-    spool, width = _spooled(context, Predictor(_side_by_side(models)), dataset.test), len(models[0].intercept)
+    spool = _spooled(context, Predictor(_side_by_side(models)), dataset.test)
+    width = len(models[0].intercept)
 
     def scored(number: int) -> Iterator[metrics.Scored]:
         for values, table in spool:

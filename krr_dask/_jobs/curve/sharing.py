@@ -29,7 +29,9 @@ _WORK = Work(folds=1, share=0.5, divided=True)
 
 
 class LeadingBlocks(DenseSolver):
-    """With the rows in their ranks' order, each set's Cholesky factor is a leading block of the largest one's.
+    """A dense solver that factorises once for all the sets.
+
+    With the rows in the order of their ranks, each set's Cholesky factor is a leading block of the largest one's.
 
     The factor lies below the diagonal of the one matrix, and the system stays above it.
     """
@@ -41,7 +43,8 @@ class LeadingBlocks(DenseSolver):
         labels = self.rows.block(0)
         assert labels.key is not None
         active = labels.w > 0
-        self._places = np.flatnonzero(active)[order := np.argsort(labels.key[active])]
+        order = np.argsort(labels.key[active])
+        self._places = np.flatnonzero(active)[order]
         matrix = self._weighted(context, active, np.sqrt(labels.w[active]))
         with context.progress.stage("factorisation"):
             for part in spans(len(order), 256):
@@ -56,7 +59,7 @@ class LeadingBlocks(DenseSolver):
         self._factor = matrix if self._definite else None
 
     def _padded(self, values: Array) -> Array:
-        """Zeros beyond a set's rows stand in for cutting the matrix, which would copy it."""
+        """Add zeros beyond a set's rows. They stand in for cutting the matrix, which would copy it."""
         return np.pad(values, [(0, len(self._places) - len(values)), (0, 0)])
 
     def _inverse_times(self, factor: Array, right: Array) -> Array:
@@ -76,7 +79,8 @@ class LeadingBlocks(DenseSolver):
             self._factorise(context, dual.shifts[0])
         if self._factor is None:  # the smaller sets may still be definite
             return super()._solve(context, dual, problem)
-        basis, count = dual.free.basis, len(dual.shifts)
+        basis = dual.free.basis
+        count = len(dual.shifts)
         order = (np.cumsum(dual.active) - 1)[self._places[: len(dual.scale)]]
         back = np.argsort(order)
         with context.progress.stage("factorisation"):
@@ -94,13 +98,21 @@ class _LeadingBlocksPlan(DensePlan):
 
 
 class RunningSums(OnePassSolver):
-    """Each row goes into the summary once, with the first set that holds it."""
+    """A one-pass solver whose summary of the rows grows from set to set.
+
+    Each row goes into the summary once, with the first set that holds it.
+    """
 
     def solve_first(self, outer: Context, context: Context, size: int, problem: RidgeProblem) -> Solution:
-        """The summary is checkpointed in ``outer``, since it outlives one set."""
+        """Solve on the first ``size`` ranked rows.
+
+        The summary is checkpointed in ``outer``, since it outlives one set.
+        """
         sums: State = dict(outer.load("sums") or {"rows": 0})
-        if (done := sums.pop("rows")) > size:
-            sums, done = {}, 0
+        done = sums.pop("rows")
+        if done > size:
+            sums = {}
+            done = 0
         if done < size:
             share = (size - done) / self.rows.count
             more = self._summary(context, between(self.rows, done, size), f"from{done}", problem, share)
@@ -131,7 +143,7 @@ def _one_factor(context: Context, data: Data, settings: Settings, why: str) -> P
 
 
 def shared_plans(context: Context, data: Data, settings: Settings) -> list[Plan]:
-    """For the largest set, the best first. All give the models that the job's solver would."""
+    """Return the plans for the largest set, the best first. All give the models that the job's solver would."""
     one_shift = settings.is_ridge and settings.lam is None and len(np.unique(settings.alpha or 1.0)) == 1
     if one_shift and settings.solver == "dense":
         return [_one_factor(context, data, settings, "it was asked for")]

@@ -23,7 +23,7 @@ Levels = dict[str, list[str]]
 
 
 def block_rows(layout: Layout, levels: Levels) -> int:
-    """Small enough for a task's memory once the texts are one-hot coded."""
+    """Return a number of rows that is small enough for a task's memory once the texts are one-hot coded."""
     row_bytes = layout.row_bytes + 8 * min(DENSE_LEVELS, sum(map(len, levels.values())))
     return int(np.clip(BLOCK_BYTES // row_bytes, 16, _MOST_ROWS))
 
@@ -42,7 +42,10 @@ def write_block(file: Location, block: State) -> None:
 
 
 def recoded(block: State, maps: list[Array], classifies: bool) -> State:
-    """With each code replaced by its entry in its column's map. The last map is that of any class labels."""
+    """Return the block with each code replaced by its entry in its column's map.
+
+    The last map is that of any class labels.
+    """
     block = dict(block)
     if "codes" in block:
         codes = block["codes"] = block["codes"].copy()
@@ -56,7 +59,7 @@ def recoded(block: State, maps: list[Array], classifies: bool) -> State:
 class ParsedBlock(ABC):
     @abstractmethod
     def read(self, names: Sequence[str]) -> State:
-        """Some of the arrays that ``parse`` makes, with the codes and row numbers of the whole input."""
+        """Return some of the arrays that ``parse`` makes, with the codes and row numbers of the whole input."""
 
 
 @dataclass(frozen=True)
@@ -70,20 +73,20 @@ class StagedBlock(ParsedBlock):
 
 @dataclass(frozen=True)
 class SectionBlock(StagedBlock):
-    """Written by a task that knew neither the levels nor the number of rows before its section."""
+    """A block written by a task that knew neither the levels nor the number of rows before its section."""
 
-    #: Those of the whole input, for each of the layout's texts.
+    #: The levels in the whole input, for each of the layout's texts.
     levels: list[list[str]]
     classifies: bool
-    #: What to add to the row numbers; None if the rows have identifiers of their own.
+    #: What to add to the row numbers; None if the rows have identifiers instead.
     above: int | None
 
     def read(self, names: Sequence[str]) -> State:
         block = super().read([*names, "levels"])
         maps = []
-        for own, levels in zip(json.loads(block.pop("levels")), self.levels, strict=True):
+        for section_levels, levels in zip(json.loads(block.pop("levels")), self.levels, strict=True):
             codes = {level: code for code, level in enumerate(levels)}
-            maps.append(np.array([codes[level] for level in own], np.int32))
+            maps.append(np.array([codes[level] for level in section_levels], np.int32))
         if "ids" in block and self.above is not None:
             block["ids"] = pa.table({"row": pc.add(block["ids"]["row"], self.above)})
         return recoded(block, maps, self.classifies)

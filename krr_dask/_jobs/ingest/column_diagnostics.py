@@ -19,12 +19,14 @@ _EXPECTED_PAIRS = 7
 
 
 def counts_rows(batch: Batch, column: Column) -> bool:
+    """Return whether a column's first cells count up by one from 0 or from 1."""
     if column.kind != "number" or batch.count < _LEAST_ROWS:
         return False
     if str(batch.columns[column.name][0].as_py()).strip() not in ("0", "1"):
         return False
     cells = [str(cell).strip() for cell in batch.columns[column.name][:200].to_pylist()]
-    return cells == [str(row + (cells[0] == "1")) for row in range(len(cells))]
+    first = 1 if cells[0] == "1" else 0
+    return cells == [str(first + row) for row in range(len(cells))]
 
 
 def has_id_name(column: Column) -> bool:
@@ -32,7 +34,7 @@ def has_id_name(column: Column) -> bool:
 
 
 def numbers_rows(batch: Batch, column: Column) -> bool:
-    """Whether a column gives each row a whole number of its own. In rising order, it may as well be a time."""
+    """Return whether a column has a different whole number in each row. In rising order, it may as well be a time."""
     values = batch.columns[column.name]
     if column.kind != "number" or not isinstance(values, pa.Array) or len(values) < _LEAST_ROWS:
         return False
@@ -47,6 +49,7 @@ def numbers_rows(batch: Batch, column: Column) -> bool:
 
 
 def is_identifier(reader: CellReader, batch: Batch, column: Column) -> bool:
+    """Return whether a text column has more distinct values than half of its rows."""
     if column.kind != "text":
         return False
     labels = reader.labels(batch, column.name, column.literal).drop_null()
@@ -56,8 +59,12 @@ def is_identifier(reader: CellReader, batch: Batch, column: Column) -> bool:
 def diagnose_column(
     reader: CellReader, sample: TableSample, column: Column, named: bool, index: bool
 ) -> tuple[bool, str | None]:
-    """Whether to use a feature, and what to tell the user. A column that the job has ``named`` is always used."""
-    name, batch = column.name, sample.of(column.name)
+    """Return whether to use a feature, and what to tell the user.
+
+    A column that the job has ``named`` is always used.
+    """
+    name = column.name
+    batch = sample.of(column.name)
     if not named and counts_rows(sample.first, column):
         return (
             True,
@@ -79,7 +86,7 @@ def diagnose_column(
     levels = pc.unique(labels).to_pylist()
     numeric = [level for level in levels if level.lstrip("+-")[:1].isdigit()]
     if not named and is_identifier(reader, batch, column):
-        units = " If it holds numbers with a unit, remove the unit." * (len(numeric) == len(levels))
+        units = " If it holds numbers with a unit, remove the unit." if len(numeric) == len(levels) else ""
         return False, (
             f"Left out the column {name!r}: with {len(levels):,} different texts in {len(labels):,} rows, such as "
             f"{levels[0][:40]!r}, it looks like an identifier. List it under data.categorical to use it.{units}"

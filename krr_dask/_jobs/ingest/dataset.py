@@ -28,15 +28,20 @@ class _SplitSide:
     split: Split
     test: bool
     coding: Coding
-    #: From the blocks' codes to the coding's, for each text column and for class labels.
+    #: The maps from the blocks' codes to the coding's, for each text column and for class labels.
     recode: list[Array]
     reclass: Array | None
 
     def read(self, parsed: ParsedBlock, first: int, start: int, ids: bool = False) -> tuple[Block, Any]:
-        stored = parsed.read(["numbers", "codes", "y", "w", "key", *["ids"] * ids])
-        own = self.split.is_test(first, stored["key"]) == self.test
-        table = stored.pop("ids").filter(own) if ids else None
-        part = stored if own.all() else {name: values[own] for name, values in stored.items()}
+        """Return this side's rows of a parsed block, and their identifiers if ``ids`` is set.
+
+        ``first`` is the block's first row in the input, and ``start`` its first row on this side.
+        """
+        names = ["numbers", "codes", "y", "w", "key"]
+        stored = parsed.read([*names, "ids"] if ids else names)
+        on_side = self.split.is_test(first, stored["key"]) == self.test
+        table = stored.pop("ids").filter(on_side) if ids else None
+        part = stored if on_side.all() else {name: values[on_side] for name, values in stored.items()}
         X = self.coding.encode(
             part["numbers"], [recode[code] for recode, code in zip(self.recode, part["codes"].T, strict=True)]
         )
@@ -46,6 +51,8 @@ class _SplitSide:
 
 @dataclass(frozen=True)
 class Part(Deferred):
+    """One side's rows of one parsed block, which are read when a task needs them."""
+
     side: _SplitSide
     parsed: ParsedBlock
     first: int
@@ -60,6 +67,8 @@ class Part(Deferred):
 
 @dataclass(frozen=True)
 class Dataset:
+    """A job's training and test rows, with the coding that made their features."""
+
     train: Data
     test: Rows | None
     coding: Coding
@@ -70,7 +79,7 @@ class Dataset:
 
 
 def _typed_labels(labels: list[str]) -> Array:
-    """Labels that are all numbers, or all true and false, get that type back."""
+    """Return the labels as numbers or as booleans if all of them are, and otherwise as text."""
     if set(labels) <= {"true", "false"}:
         return np.array(labels) == "true"
     if all(re.fullmatch(r"-?\d\.\d{18}e[-+]\d+", label) for label in labels):  # as numpy.savetxt writes any number
@@ -85,12 +94,14 @@ def _typed_labels(labels: list[str]) -> Array:
 
 
 def _recode(appearing: list[str], kept: list[str]) -> Array:
+    """Return the position of each appearing level among the kept ones; or else that of their pool, or -1."""
     positions = {level: position for position, level in enumerate(kept)}
     return np.array([positions.get(level, positions.get(OTHER_LEVEL, -1)) for level in appearing], np.intp)
 
 
 def _rows(data: Ingested, side: _SplitSide, sizes: Array) -> Rows | None:
-    firsts, starts = np.cumsum([0, *data.sizes]).tolist(), np.cumsum([0, *sizes]).tolist()
+    firsts = np.cumsum([0, *data.sizes]).tolist()
+    starts = np.cumsum([0, *sizes]).tolist()
     parts = [
         Part(side, data.blocks[number], firsts[number], starts[number]) for number in np.flatnonzero(sizes).tolist()
     ]
@@ -102,7 +113,7 @@ def _rows(data: Ingested, side: _SplitSide, sizes: Array) -> Rows | None:
 
 
 def _level_counts(train: Ingested, tally: Tally) -> dict[str, dict[str, int]]:
-    """The training rows of each level that has any."""
+    """Return the training rows of each level that has any."""
     return {
         name: {level: rows for level, rows in zip(train.levels[name], seen.tolist(), strict=False) if rows}
         for name, seen in zip(train.layout.texts, tally.levels[0], strict=True)
@@ -110,21 +121,25 @@ def _level_counts(train: Ingested, tally: Tally) -> dict[str, dict[str, int]]:
 
 
 def _coding(keys: DataKeys, train: Ingested, tally: Tally, learned: bool) -> Coding:
-    means, counts = tally.means if keys.missing == "mean" else [], _level_counts(train, tally)
+    means = tally.means if keys.missing == "mean" else []
+    counts = _level_counts(train, tally)
     coding = Coding(train.layout.columns, keys.missing, means, list(keys.na_values), train.conventions)
-    report_pools(coding := with_levels(coding, counts, learned), counts)
-    return (
-        with_derived(coding, np.array(tally.means), np.array(tally.present < tally.sizes.sum())) if learned else coding
-    )
+    coding = with_levels(coding, counts, learned)
+    report_pools(coding, counts)
+    if not learned:
+        return coding
+    has_gaps = np.array(tally.present < tally.sizes.sum())
+    return with_derived(coding, np.array(tally.means), has_gaps)
 
 
 def _kept_levels(train: Ingested, tally: Tally, coding: Coding) -> tuple[dict[str, list[str]], Array | None]:
-    """Of each text, the labels of any classes included; and those classes."""
+    """Return the kept levels of each text, including a target of classes, and the sorted classes."""
     kept = {column.name: column.levels for column in coding.texts}
     if not train.layout.classifies:
         return kept, None
     target = train.layout.texts[-1]
-    classes = _typed_labels(labels := sorted(_level_counts(train, tally)[target]))
+    labels = sorted(_level_counts(train, tally)[target])
+    classes = _typed_labels(labels)
     return kept | {target: [labels[i] for i in np.argsort(classes)]}, np.sort(classes)
 
 
@@ -137,7 +152,8 @@ def _side(data: Ingested, split: Split, is_test: bool, coding: Coding, kept: dic
 
 def _report_gaps(inputs: list[Ingested]) -> dict[str, int]:
     """Tell what parsing left out or filled in, and return the counts."""
-    dropped, filled = sum(data.counts.dropped for data in inputs), sum(data.counts.filled for data in inputs)
+    dropped = sum(data.counts.dropped for data in inputs)
+    filled = sum(data.counts.filled for data in inputs)
     first = "".join(f" The first gap is at {data.counts.first}." for data in inputs if data.counts.first)
     for message in (message for data in inputs for message in data.layout.notes):
         note(message)
@@ -154,7 +170,8 @@ def _report_gaps(inputs: list[Ingested]) -> dict[str, int]:
 def _report_unseen(tested: Ingested, tally: Tally, kept: dict[str, list[str]]) -> None:
     names = tested.layout.texts
     for name, seen in zip(names, tally.levels[1], strict=True):
-        if unseen := int(seen[: len(tested.levels[name])][_recode(tested.levels[name], kept[name]) < 0].sum()):
+        is_unknown = _recode(tested.levels[name], kept[name]) < 0
+        if unseen := int(seen[: len(is_unknown)][is_unknown].sum()):
             is_class = tested.layout.classifies and name == names[-1]
             note(
                 f"{unseen:,} test rows have a level not seen in training in column {name.strip()!r}. They "
@@ -169,13 +186,19 @@ def _target_names(targets: list[Column]) -> list[str]:
 def make_dataset(
     context: Context, keys: DataKeys, seed: int, train: Ingested, test: Ingested | None, learned: bool
 ) -> Dataset:
-    """The ``learned`` kernel gets fewer levels, and features for gaps and for the cycles of dates."""
+    """Split the rows, and derive the coding from the training rows.
+
+    The ``learned`` kernel gets fewer levels, and features for gaps and for the cycles of dates.
+    """
     with context.progress.stage("ingest"):
         split = make_split(context, train, keys.split_by[0], keys.test_fraction, seed)
         tally = tally_of(context, train, split, learned or keys.missing == "mean", "means" if learned else "tally")
-        tested, test_split, test_tally = train, split, tally
+        tested = train
+        test_split = split
+        test_tally = tally
         if test is not None:  # all of its rows are test rows
-            tested, test_split = test, Split("random", int(test.sizes.sum()), seed, -1)
+            tested = test
+            test_split = Split("random", int(test.sizes.sum()), seed, -1)
             test_tally = tally_of(context, test, test_split, False)
     coding = _coding(keys, train, tally, learned)
     kept, classes = _kept_levels(train, tally, coding)

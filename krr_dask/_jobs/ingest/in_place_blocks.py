@@ -34,9 +34,10 @@ class Place(NamedTuple):
 
 
 def checksum(block: State, layout: Layout, levels: Levels) -> int:
-    """Of a block's values, however its levels are numbered."""
+    """Return a CRC-32 of a block's values, which does not depend on how its levels are numbered."""
     maps = [np.array([zlib.crc32(level.encode()) >> 1 for level in levels[name]], np.int32) for name in layout.texts]
-    block, total = recoded(block, maps, layout.classifies), 0
+    block = recoded(block, maps, layout.classifies)
+    total = 0
     for name in ("numbers", "codes", "y", "w", "key"):
         values = block[name]
         for array in (values.data, values.indices, values.indptr) if sparse.issparse(values) else (values,):
@@ -68,8 +69,11 @@ class _Cursor:
         self._rest: Batch | None = None
 
     def until(self, stop: int) -> Iterator[Batch]:
-        while (left := stop - self.at[1]) > 0:
-            if (batch := self._rest or next(self._batches, [None])[0]) is None:
+        """Yield the rows up to ``stop``, and keep the rest of the last batch for the next call."""
+        while self.at[1] < stop:
+            left = stop - self.at[1]
+            batch = self._rest or next(self._batches, [None])[0]
+            if batch is None:
                 raise InputError("it has fewer rows")
             self._rest = batch.part(left, batch.count) if left < batch.count else None
             self.at = self.at[0], self.at[1] + min(left, batch.count)
@@ -78,16 +82,20 @@ class _Cursor:
 
 @dataclass(frozen=True)
 class InputBlock(ParsedBlock):
+    """A block that is parsed from the input at each reading, and checked against its first parse."""
+
     section: OpenSection
     place: Place
 
     def _parsed(self) -> State:
-        section, place = self.section, self.place
+        section = self.section
+        place = self.place
         cursor = vars(_threads).pop("cursor", None)
         if cursor is None or cursor.at != (section.token, place.start[2]):
             cursor = _Cursor(section, place.start)
-        source, counts = section.source.knowing(place.known), Counts(section.above + place.above)
-        levels = {name: list(own) for name, own in section.levels.items()}
+        source = section.source.knowing(place.known)
+        counts = Counts(section.above + place.above)
+        levels = {name: list(known_levels) for name, known_levels in section.levels.items()}
         block = joined([parse(source, batch, section.layout, levels, counts) for batch in cursor.until(place.stop)])
         if checksum(block, section.layout, levels) != place.checksum:
             raise InputError("it has other values")

@@ -27,7 +27,7 @@ class Ingested:
     blocks: Sequence[ParsedBlock]
     sizes: Array
     layout: Layout
-    #: In order of appearance.
+    #: Each text's levels, in order of appearance.
     levels: Levels
     counts: Counts
     conventions: dict[str, str]
@@ -35,7 +35,10 @@ class Ingested:
     reader_bytes: float = 0
 
     def in_groups(self, context: Context, function: Callable[..., Any], *arguments: Any, first: int = 0) -> Iterator:
-        """``function(placed blocks, *arguments)`` from block ``first`` on. The groups are the same on any cluster."""
+        """Stream ``function(placed blocks, *arguments)`` over groups of blocks, from block ``first`` on.
+
+        The groups are the same on any cluster.
+        """
         placed = list(zip(self.blocks, np.cumsum([0, *self.sizes]).tolist(), self.sizes.tolist(), strict=False))
         small = self.sizes.sum() * self.layout.row_bytes < BLOCK_BYTES
         tasks = ((placed[at : at + _GROUP_BLOCKS], *arguments) for at in range(first, len(placed), _GROUP_BLOCKS))
@@ -43,7 +46,10 @@ class Ingested:
 
 
 def outset(source: Source, like: Ingested | None, late: list[Column]) -> tuple[Layout, Levels]:
-    """What parsing starts from. ``like`` is the training data, whose coding a test file shares."""
+    """Return the layout and the levels that parsing starts from.
+
+    ``like`` is the training data, whose coding a test file shares.
+    """
     if like is None:
         return source.layout(late), {}
     layout = replace(like.layout, empty=[], key_kind=None, notes=[])

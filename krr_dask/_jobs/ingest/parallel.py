@@ -44,12 +44,16 @@ def _intact(folder: Location, count: int) -> bool:
 
 
 def _on_entering(section: Section, known: Known) -> Known:
+    """Return the conventions with which a section begins. A new file has found none yet."""
     return Known({}, known.conventions) if section.opens_file else known
 
 
 class _Parsing:
     def __init__(self, context: Context, source: Source, folder: Location, like: Ingested | None, layout: Layout):
-        self._context, self._source, self._folder, self._like = context, source, folder, like
+        self._context = context
+        self._source = source
+        self._folder = folder
+        self._like = like
         self._held = held_bytes(source, layout)
         self._readers = Readers(context, source.tables, _TASK_BYTES + self._held, "parses")
         self.sections = sections_of(self._readers, source, layout)
@@ -60,10 +64,12 @@ class _Parsing:
         self._expected = Known({}, {})
 
     def _in_place(self, layout: Layout) -> bool:
-        source, budget = self._source, self._context.budget
+        source = self._source
+        budget = self._context.budget
         return self._readers.everywhere and stays_in_place(source, layout, self._held, budget, self._folder)
 
     def fresh(self) -> ParseCheckpoint:
+        """Return a checkpoint from which to parse all the sections."""
         layout, levels = outset(self._source, self._like, self._late)
         known = Known({}, self._like.conventions if self._like else dict(BY_VALUE))
         (first,) = self._readers.stream(first_findings, [(self.sections[0].source, layout, known)])
@@ -72,9 +78,12 @@ class _Parsing:
         return ParseCheckpoint(layout, levels, known, self._in_place(layout), rows, self._outline)
 
     def resumed(self, parsed: ParseCheckpoint) -> ParseCheckpoint | None:
+        """Return a saved checkpoint if it is still usable, and otherwise None."""
         if parsed.outline != self._outline:
             return None
-        self._late, self._most_rows, self._expected = list(parsed.layout.columns), parsed.rows, parsed.known
+        self._late = list(parsed.layout.columns)
+        self._most_rows = parsed.rows
+        self._expected = parsed.known
         if parsed.in_place and not self._in_place(parsed.layout):
             return None
         staged = [(self._folder / entry.folder, len(entry.sizes)) for entry in parsed.entries() if entry.folder]
@@ -84,8 +93,12 @@ class _Parsing:
         return parsed
 
     def _tasks(self, parsed: ParseCheckpoint) -> list[tuple]:
-        """A task that was given up may still be writing, so the folder is named after all that decides its blocks."""
-        first, tasks = len(parsed.lines), []
+        """Return the arguments of ``parse_section`` for each section that is left.
+
+        A task that was given up may still be writing, so the folder is named after all that decides its blocks.
+        """
+        first = len(parsed.lines)
+        tasks = []
         coding = digest([column.to_json() for column in parsed.layout.columns], parsed.rows, self._outline)
         for number, section in enumerate(self.sections[first:], first):
             known = _on_entering(section, parsed.known if number == first else self._expected)
@@ -101,7 +114,7 @@ class _Parsing:
         self._context.progress.update(f"{parsed.counts.rows:,} rows", done / len(self.sections))
 
     def advance(self, parsed: ParseCheckpoint) -> bool:
-        """Parse sections for as long as they are as expected. False if all must be parsed again."""
+        """Parse sections for as long as they are as expected. Return False if all must be parsed again."""
         tasks = self._tasks(parsed)
         if not parsed.in_place:
             left = len(tasks) / len(self.sections)
@@ -111,11 +124,13 @@ class _Parsing:
             if known != _on_entering(section, parsed.known):
                 self._expected = parsed.known
                 return True
-            if (found := next(results)).misjudged:
+            found = next(results)
+            if found.misjudged:
                 self._late += [*parsed.layout.columns, found.misjudged]
                 return False
             parsed.add(self._source, found, folder and folder.name)
-            if _OVERSIZE * (fitting := block_rows(parsed.layout, parsed.levels)) < parsed.rows:
+            fitting = block_rows(parsed.layout, parsed.levels)
+            if _OVERSIZE * fitting < parsed.rows:
                 self._most_rows = fitting
                 return False
             if parsed.in_place and not self._readers.everywhere:
@@ -124,7 +139,9 @@ class _Parsing:
         return True
 
     def ingested(self, parsed: ParseCheckpoint) -> Ingested:
-        layout, blocks, sizes = parsed.layout, list[ParsedBlock](), list[int]()
+        layout = parsed.layout
+        blocks: list[ParsedBlock] = []
+        sizes: list[int] = []
         levels = [parsed.levels.get(name, []) for name in layout.texts]
         for section, entry in zip(self.sections, parsed.entries(), strict=True):
             sizes += entry.sizes
@@ -138,19 +155,22 @@ class _Parsing:
                 blocks += [InputBlock(opened, place) for place in entry.places]
         if parsed.in_place:
             _log.info("Reading %s in place on each pass.", self._source.table.location)
-        name, held = f"{self._folder.name}-{digest(sizes)}", parsed.in_place * reader_bytes(self._held)
+        name = f"{self._folder.name}-{digest(sizes)}"
+        held = reader_bytes(self._held) if parsed.in_place else 0.0
         facts = layout, parsed.levels, parsed.counts, parsed.known.conventions
         return Ingested(name, blocks, np.array(sizes), *facts, held)
 
 
 def parse_in_tasks(context: Context, source: Source, folder: Location, like: Ingested | None) -> Ingested | None:
-    """None if the input is small, or cannot be divided."""
-    folder, layout = folder.parent / f"{folder.name}-sections", outset(source, like, [])[0]
+    """Parse an input by sections. Return None if it is small, or cannot be divided."""
+    folder = folder.parent / f"{folder.name}-sections"
+    layout = outset(source, like, [])[0]
     source.require(layout)
     if not is_large(source, layout):
         return None
     try:
-        if not (parsing := _Parsing(context, source, folder, like, layout)).sections:
+        parsing = _Parsing(context, source, folder, like, layout)
+        if not parsing.sections:
             _log.info("The driver parses %s, which cannot be divided.", source.table.location)
             return None
         saved = context.load(folder.name)

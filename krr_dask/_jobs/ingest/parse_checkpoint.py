@@ -42,7 +42,8 @@ class ParseCheckpoint:
     @classmethod
     def from_state(cls, state: State) -> "ParseCheckpoint":
         data = json.loads(state["state"])
-        layout, counts = Layout.from_json(data["layout"]), Counts.from_json(data["counts"])
+        layout = Layout.from_json(data["layout"])
+        counts = Counts.from_json(data["counts"])
         rest = data["in_place"], data["rows"], data["outline"], counts, state["sections"].decode().splitlines()
         return cls(layout, data["levels"], Known(*data["known"]), *rest)
 
@@ -52,15 +53,20 @@ class ParseCheckpoint:
         return {"state": json.dumps(data | rest), "sections": "\n".join(self.lines).encode()}
 
     def add(self, source: Source, found: Findings, folder: str | None) -> None:
+        """Merge the findings of the next section, and give the warnings that its task held back."""
         for message in found.warnings:
             source.reader.warn(message)
         for name, levels in found.levels.items():
             add_levels(source, self.levels, name, levels, found.end)
         self.layout.notes.extend(message for message in found.totals if message not in self.layout.notes)
         self.lines.append(json.dumps(Entry(folder, self.counts.rows, found.sizes, found.places)))
-        self.counts, self.known = self.counts + found.counts, found.known
+        self.counts = self.counts + found.counts
+        self.known = found.known
 
     def entries(self) -> Iterator[Entry]:
         for folder, above, sizes, stored in map(json.loads, self.lines):
-            places = [Place(tuple(start), stop, own, Known(*known), crc) for start, stop, own, known, crc in stored]
+            places = [
+                Place(tuple(start), stop, rows_above, Known(*known), crc)
+                for start, stop, rows_above, known, crc in stored
+            ]
             yield Entry(folder, above, sizes, places)

@@ -25,6 +25,8 @@ class TooManyLevelsError(InputError):
 
 @dataclass
 class Counts:
+    """The numbers of rows that were read, dropped and filled in."""
+
     rows: int = 0
     dropped: int = 0
     filled: int = 0
@@ -45,11 +47,15 @@ class Counts:
 
 
 def add_levels(source: Source, levels: dict[str, list[str]], name: str, found: list[str], where: str) -> None:
-    """Levels are numbered as they appear; the training rows later decide which are kept."""
+    """Append the new levels of a column, and refuse too many.
+
+    Levels are numbered as they appear; the training rows later decide which are kept.
+    """
     known = levels.setdefault(name, [])
     seen = set(known)
     known += [level for level in found if level not in seen]
-    if len(known) > (most := MOST_LEVELS if name in source.targets else MOST_DISTINCT):
+    most = MOST_LEVELS if name in source.targets else MOST_DISTINCT
+    if len(known) > most:
         fix = (
             "Is the task regression?"
             if name in source.targets
@@ -67,8 +73,9 @@ def _codes(source: Source, batch: Batch, name: str, text: Any, levels: dict[str,
 
 
 def _role_values(source: Source, batch: Batch, layout: Layout, levels: dict[str, list[str]]) -> dict[str, Array]:
-    """The targets, the weights and the split's key, each as a matrix with NaN where it is missing."""
-    kinds = {name: own.kind for name, own in zip(source.targets, layout.targets, strict=True) if own.kind != "text"}
+    """Return the targets, the weights and the split's key, each as a matrix with NaN where it is missing."""
+    targets = zip(source.targets, layout.targets, strict=True)
+    kinds = {name: column.kind for name, column in targets if column.kind != "text"}
     kinds |= dict.fromkeys(source.weight, "number")
     if layout.key_kind:
         kinds |= dict.fromkeys(source.key, layout.key_kind)
@@ -76,10 +83,10 @@ def _role_values(source: Source, batch: Batch, layout: Layout, levels: dict[str,
     for name in {*source.targets, *source.key} - set(kinds):
         labels = source.reader.labels(batch, name, name in source.targets and layout.targets[0].literal)
         if name in source.targets:
-            own = _codes(source, batch, layout.targets[0].name, labels, levels)
+            codes = _codes(source, batch, layout.targets[0].name, labels, levels)
         else:  # a group's hash, cut to the digits that a float holds
-            own = pd.util.hash_array(labels.fill_null("").to_numpy(zero_copy_only=False)) >> np.uint64(12)
-        values[name] = np.where(labels.is_null().to_numpy(zero_copy_only=False), np.nan, own.astype(float))[:, None]
+            codes = pd.util.hash_array(labels.fill_null("").to_numpy(zero_copy_only=False)) >> np.uint64(12)
+        values[name] = np.where(labels.is_null().to_numpy(zero_copy_only=False), np.nan, codes.astype(float))[:, None]
     return values
 
 
@@ -94,7 +101,10 @@ def _weights(source: Source, batch: Batch, values: dict[str, Array]) -> Array:
 
 
 def _dropped(policy: str, features: Gaps, roles: Gaps) -> Array:
-    """A row with no target, weight or key is of no use under any policy."""
+    """Mark the rows to drop for their missing values, or raise if the policy is ``error``.
+
+    A row with no target, weight or key is of no use under any policy.
+    """
     if policy == "error":
         for gaps in (features, roles):
             gaps.refuse("Fill it in, or set data.missing to drop or mean.")
@@ -102,18 +112,20 @@ def _dropped(policy: str, features: Gaps, roles: Gaps) -> Array:
 
 
 def parse(source: Source, batch: Batch, layout: Layout, levels: dict[str, list[str]], counts: Counts) -> State:
-    """The batch's usable rows as arrays. ``levels`` and ``counts`` gather what is seen on the way."""
+    """Return the batch's usable rows as arrays. ``levels`` and ``counts`` gather what is seen on the way."""
     blank = source.reader.blank_rows(batch)
     # A line with nothing in any column in use is often a footnote, so it is counted but never refused.
     unused = batch.rows_among(batch.filled_elsewhere)
-    features, roles = Gaps(batch, blank | unused), Gaps(batch, blank | unused)
+    features = Gaps(batch, blank | unused)
+    roles = Gaps(batch, blank | unused)
     numbers, texts = read_features(source.reader, batch, layout.columns, features)
     values = _role_values(source, batch, layout, levels)
     for name, matrix in values.items():
         roles.add_numbers(name.strip(), matrix)
     w = _weights(source, batch, values)
     dropped = _dropped(source.keys.missing, features, roles) | unused
-    keep, row_numbers = ~blank & ~dropped, counts.rows + np.cumsum(~blank) - 1
+    keep = ~blank & ~dropped
+    row_numbers = counts.rows + np.cumsum(~blank) - 1
     counts.first = (
         counts.first or features.first or roles.first or (batch.where(int(unused.argmax())) if unused.any() else None)
     )

@@ -28,25 +28,25 @@ def _columns(source: Source, layout: Layout) -> list[list[str]]:
 
 
 def held_bytes(source: Source, layout: Layout) -> float:
-    """What the decoders of one task hold."""
+    """Return the memory that the decoders of one task hold."""
     tables = zip(source.tables, _columns(source, layout), strict=True)
     return sum(max(file.held_bytes(names) for file in table.files) for table, names in tables)
 
 
 def reader_bytes(held: float) -> float:
-    """The decoders, and a block in the forms that it passes through."""
+    """Return the memory of one reader: its decoders, and a block in the forms that it passes through."""
     return held + 4 * BLOCK_BYTES
 
 
 def _stride(file: TableFile, names: list[str]) -> float:
-    """The most rows that must be decoded to reach one of them."""
+    """Return the most rows that must be decoded to reach one of them."""
     if not (entries := file.entry_rows(names)):
         return np.inf if file.row_count() else 0
     return entries.step if isinstance(entries, range) else int(np.diff([*entries, file.row_count()]).max())
 
 
 def is_worth_leaving(source: Source, layout: Layout, folder: Location) -> bool:
-    """Whether the input is typed, can be entered anywhere, and would make a large copy."""
+    """Return whether the input is typed, can be entered anywhere, and would make a large copy."""
     if any(file.parsed for table in source.tables for file in table.files):
         return False
     if source.table.row_count() * layout.row_bytes < min(_LARGE_COPY_BYTES, folder.free_bytes()):
@@ -56,13 +56,17 @@ def is_worth_leaving(source: Source, layout: Layout, folder: Location) -> bool:
 
 
 def stays_in_place(source: Source, layout: Layout, held: float, budget: Budget, folder: Location) -> bool:
+    """Return whether the input is worth leaving in place, and a reader for it fits in memory."""
     room = min(budget.driver, budget.worker / budget.worker_threads) if budget.workers else budget.driver
     return reader_bytes(held) <= _READERS_SHARE * room and is_worth_leaving(source, layout, folder)
 
 
 @contextmanager
 def beside_readers(context: Context, each: float) -> Iterator[Context]:
-    """With what is left once every thread keeps a reader of this size. Local threads are cut to those that fit."""
+    """Yield the context with the memory that is left once every thread keeps a reader of ``each`` bytes.
+
+    Local threads are cut to those that fit.
+    """
     budget = context.budget
     if not each:
         yield context

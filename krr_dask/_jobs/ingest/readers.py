@@ -24,9 +24,14 @@ def _seen(witnesses: list[Table]) -> bool:
 
 class Readers:
     def __init__(self, context: Context, tables: list[Table], task_bytes: float, verb: str) -> None:
-        """``verb`` is what the log says that the driver does with the input, if it has to."""
-        budget, self._all = context.budget, context.runner
-        self._runner, self._doing = context.runner, f"{verb} {tables[0].location}"
+        """Decide where the tasks run.
+
+        ``verb`` is what the log says that the driver does with the input, if it has to.
+        """
+        budget = context.budget
+        self._all = context.runner
+        self._runner = context.runner
+        self._doing = f"{verb} {tables[0].location}"
         self._at_once = max(1, int(budget.driver // task_bytes))
         if not self._all.remote:
             return
@@ -50,8 +55,12 @@ class Readers:
         return local.stream(function, tasks, self._at_once if self._at_once < local.threads else None)
 
     def stream(self, function: Callable[..., Any], tasks: Iterable[tuple]) -> Iterator[Any]:
-        """Each result in turn. The driver repeats what fails on a worker, to tell bad input from a lack of access."""
-        tasks, done = list(tasks), 0
+        """Yield each result in turn.
+
+        The driver repeats what fails on a worker, to tell bad input from a lack of access.
+        """
+        tasks = list(tasks)
+        done = 0
         if self._runner.remote:
             try:
                 for result in self._runner.stream(function, tasks):

@@ -13,7 +13,10 @@ from krr_dask.errors import InputError
 
 
 def _folder_for_order(context: Context, source: Source, folder: Location) -> Location:
-    """Blocks in the plain folder follow the files' alphabetical order, so work begun there is finished in it."""
+    """Return the folder for the order in which the files are read.
+
+    Blocks in the plain folder follow the files' alphabetical order, so work begun there is finished in it.
+    """
     if not source.order_is_free():
         return folder
     if context.load(folder.name) is None:
@@ -28,7 +31,10 @@ def _no_rows(source: Source, dropped: int) -> InputError:
 
 
 def ingest(context: Context, source: Source, folder: Location, like: Ingested | None = None) -> Ingested:
-    """Resumes where an earlier run stopped. ``like`` is the training data, whose coding a test file shares."""
+    """Parse an input, resuming where an earlier run stopped.
+
+    ``like`` is the training data, whose coding a test file shares.
+    """
     with context.progress.stage("ingest"):
         folder = _folder_for_order(context, source, folder)
         begun_in_turn = bool(context.load(folder.name))

@@ -19,7 +19,9 @@ _COLUMNS = 1000
 
 class TableSample:
     def __init__(self, table: Table, first: Batch, reader: CellReader) -> None:
-        self.first, self._table, self._reader = first, table, reader
+        self.first = first
+        self._table = table
+        self._reader = reader
 
     def _undecided(self, name: str) -> bool:
         values = undictionaried(self.first.columns[name])
@@ -32,18 +34,23 @@ class TableSample:
         """More of each column that the first batch is too short to judge."""
         if self.first.count >= _ROWS:
             return {}
-        own = [name for name in self.first.columns if name in self._table.header.names]
-        parts, rows = {name: list[Any]() for name in own if self._undecided(name)}, 0
-        for batch, _ in self._table.batches(list(parts), rows=_ROWS) if parts else []:
+        names = [name for name in self.first.columns if name in self._table.header.names]
+        parts: dict[str, list[Any]] = {name: [] for name in names if self._undecided(name)}
+        if not parts:
+            return parts
+        rows = 0
+        for batch, _ in self._table.batches(list(parts), rows=_ROWS):
             for name, found in parts.items():
-                if not is_vector(values := undictionaried(batch.columns[name][: _ROWS - rows])):
+                values = undictionaried(batch.columns[name][: _ROWS - rows])
+                if not is_vector(values):
                     found.append(values.cast(pa.string()) if is_text(values) else values)
-            if (rows := rows + batch.count) >= _ROWS:
+            rows += batch.count
+            if rows >= _ROWS:
                 break
         return parts
 
     def of(self, name: str) -> Batch:
-        """All that is known of one column."""
+        """Return all the sampled cells of one column."""
         parts = [part for part in self._parts.get(name, []) if part.null_count < len(part)]
         if not parts:
             return self.first
@@ -51,7 +58,8 @@ class TableSample:
         return replace(self.first, columns={name: values}, count=len(values))
 
     def kind(self, name: str) -> str | None:
-        kind = self._reader.kind(batch := self.of(name), name)
+        batch = self.of(name)
+        kind = self._reader.kind(batch, name)
         if kind == "text" and batch.count > self.first.count and self._reader.kind(self.first, name) == "date":
             return "date"  # each file may write dates in its own way
         return kind

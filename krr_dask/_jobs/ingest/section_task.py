@@ -22,7 +22,7 @@ class Findings:
     levels: Levels = field(default_factory=dict)
     counts: Counts = field(default_factory=Counts)
     sizes: list[int] = field(default_factory=list)
-    #: For blocks that were not written.
+    #: Where the blocks lie, if they were not written.
     places: list[Place] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     totals: list[str] = field(default_factory=list)
@@ -36,8 +36,9 @@ def block_file(folder: Location, number: int) -> Location:
 
 
 def first_findings(source: Source, layout: Layout, known: Known) -> Findings:
-    """The conventions and levels of the first batch, which the other sections are expected to share."""
-    source, found = source.knowing(known), Findings(known)
+    """Return the conventions and levels of the first batch, which the other sections are expected to share."""
+    source = source.knowing(known)
+    found = Findings(known)
     for batch, _ in source.batches(layout):
         if not source.misjudged(batch, layout):
             parse(source, batch, layout, found.levels, found.counts)
@@ -48,7 +49,10 @@ def first_findings(source: Source, layout: Layout, known: Known) -> Findings:
 
 def parse_section(source: Source, layout: Layout, known: Known, rows: int, folder: Location | None) -> Findings:
     """Parse into blocks of about ``rows``, and write them in the folder. Without one, note where they lie."""
-    source, found, waiting, size = source.knowing(known), Findings(known), list[State](), 0
+    source = source.knowing(known)
+    found = Findings(known)
+    waiting: list[State] = []
+    size = 0
 
     def finish_block(stop: int) -> None:
         block = joined(waiting)
@@ -65,15 +69,18 @@ def parse_section(source: Source, layout: Layout, known: Known, rows: int, folde
             return Findings(known, misjudged=misjudged)
         if not size:
             waiting.clear()
-            start, above = (file, within - batch.count, done - batch.count), found.counts.rows
+            start = (file, within - batch.count, done - batch.count)
+            above = found.counts.rows
             known = source.reader.known_at(batch)
         waiting.append(parse(source, batch, layout, found.levels, found.counts))
         found.totals += batch.totals.values()
         found.end = batch.where(batch.count - 1)
-        if 2 * (size := size + len(waiting[-1]["w"])) >= rows:
+        size += len(waiting[-1]["w"])
+        if 2 * size >= rows:
             finish_block(done)
             size = 0
     if size:
         finish_block(done)
-    found.known, found.warnings = source.reader.known_at(), source.reader.held or []
+    found.known = source.reader.known_at()
+    found.warnings = source.reader.held or []
     return found

@@ -1,4 +1,4 @@
-"""A job's input in sections, each with its own rows of any separate targets."""
+"""A job's input in sections, each with the matching rows of any separate targets."""
 
 import bisect
 import itertools
@@ -27,7 +27,7 @@ class Section:
 
 
 def is_large(source: Source, layout: Layout) -> bool:
-    """Whether tasks are worth it. Targets in a file of their own are found by row, which text does not allow."""
+    """Return whether tasks are worth it. Targets in a separate file are found by row, which text does not allow."""
     if len(source.tables) > 1 and source.reads_text:
         return False
     return is_worth_dividing(source.table, layout.row_bytes)
@@ -51,9 +51,9 @@ def _narrowed(source: Source, groups: list[list[Piece]]) -> list[Source]:
 
 
 def sections_of(readers: Readers, source: Source, layout: Layout) -> list[Section]:
-    """Empty if the input cannot be divided."""
+    """Return the input's sections, or none if it cannot be divided."""
     names = source.require(layout)
-    if len({own.row_count() for own in source.tables[1:] and source.tables}) > 1:
+    if len(source.tables) > 1 and len({table.row_count() for table in source.tables}) > 1:
         return []  # parsing in turn says what is wrong
     groups = divided(readers.stream, source.table, names, layout.row_bytes)
     return list(map(Section, _narrowed(source, groups), groups))

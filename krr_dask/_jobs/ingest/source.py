@@ -25,13 +25,16 @@ from krr_dask._tables.zarr_file import ZarrFile
 from krr_dask._types import Stream
 from krr_dask.errors import InputError
 
-#: The key of targets that come from a file of their own; no real column can have it.
+#: The key of targets that come from a separate file; no real column can have it.
 _APART = " target"
 _FIRST_ROWS = 16384
+#: A file's number, the rows done in that file, and the rows done in all.
 Position = tuple[int, int, int]
 
 
 class Source:
+    """A table, with the columns that are its features, targets, weights, identifiers and split key."""
+
     def __init__(
         self,
         keys: DataKeys,
@@ -41,8 +44,13 @@ class Source:
         like: "Source | None" = None,
         spare: float | None = None,
     ) -> None:
-        """``like`` is the training source, whose columns a test file must have. ``spare`` is as for ``Table``."""
-        self.keys, self._classifies, self._is_test = keys, classifies, like is not None
+        """Open the table, and find each role's columns.
+
+        ``like`` is the training source, whose columns a test file must have. ``spare`` is as for ``Table``.
+        """
+        self.keys = keys
+        self._classifies = classifies
+        self._is_test = like is not None
         named = [] if targets is not None else keys.target
         self.table = Table(table, named or keys.features, keys.dialect, spare, targets is None, keys.features)
         plain = replace(keys.dialect, format=None)
@@ -57,7 +65,8 @@ class Source:
             return [header.names[header.position(name, role)] for name in names if name is not None]
 
         self.targets = resolved(named, "target column") or [_APART]
-        self.ids, self.weight = resolved(list(keys.id), "id column"), resolved([keys.weight], "weight column")
+        self.ids = resolved(list(keys.id), "id column")
+        self.weight = resolved([keys.weight], "weight column")
         self.key = [] if like else resolved([keys.split_by[1]], "column to split by")
         self._explicit: set[str] = {header.names[header.position(name)] for name in keys.features if header.has(name)}
         if like is not None:
@@ -73,19 +82,20 @@ class Source:
 
     @property
     def tables(self) -> list[Table]:
-        """The table, and then that of the targets if they have their own."""
+        """The table, and then that of the targets if they are in a separate file."""
         return [self.table] if self._apart is None else [self.table, self._apart]
 
     def narrowed(self, table: Table, apart: Table | None = None) -> "Source":
-        """The same roles on a part of the rows."""
+        """Return the same roles on a part of the rows."""
         part = copy.copy(self)
-        part.table, part._apart = table, apart
+        part.table = table
+        part._apart = apart
         for cached in ("sample", "_first_layout"):
             vars(part).pop(cached, None)
         return part
 
     def knowing(self, known: Known) -> "Source":
-        """A copy with a reader of its own, for one task."""
+        """Return a copy for one task, with a new reader that starts from these conventions."""
         part = copy.copy(self)
         part.reader = self.reader.knowing(known)
         return part
@@ -107,16 +117,19 @@ class Source:
             self.require()
         counted = all(file.delimiter is None for file in self.table.files + apart.files)
         if counted and self.table.row_count() != apart.row_count():
-            raise self._mismatch(f" ({self.table.row_count():,} and {apart.row_count():,})")
+            counts = f" ({self.table.row_count():,} and {apart.row_count():,})"
+            raise self._mismatch(counts)
 
     def _chosen_features(self) -> list[str]:
-        keys, header = self.keys, self.table.header
+        keys = self.keys
+        header = self.table.header
         roles = {*self.targets, *self.ids, *self.weight, *(self.key if keys.split_by[0] == "group" else [])}
+        file = self.table.files[0]
         if leaked := self._explicit.intersection(self.targets):
             raise InputError(f"{leaked.pop()!r} is both a target and a feature. Remove it from data.features.")
         if keys.features:
             features = header.matching(keys.features, "feature column")
-        elif isinstance(file := self.table.files[0], ArrayGroup) and file.has_matrix():
+        elif isinstance(file, ArrayGroup) and file.has_matrix():
             features = header.matching([MATRIX], "array")
             if others := [name for name in header.names if name not in {*features, *roles, *keys.exclude}]:
                 note(
@@ -129,48 +142,57 @@ class Source:
 
     def _mismatch(self, counts: str = "") -> InputError:
         assert self._apart is not None
+        headers = ", and a header to both files or neither" if self.reads_text else ""
         return InputError(
             f"{self.table.location} and {self._apart.location} have different numbers of rows{counts}. Give one "
-            f"target for each row{', and a header to both files or neither' * self.reads_text}."
+            f"target for each row{headers}."
         )
 
     def order_is_free(self) -> bool:
-        """Whether the files' alphabetical order is not their natural one, and yet gives each row the same target."""
+        """Return whether alphabetical order differs from the files' natural one, yet gives each row the same target."""
         if all(table.files == table.alphabetical() for table in self.tables):
             return False
         if self._apart is None:
             return True
-        own, other = ([(t.files.index(file), file.row_count()) for file in t.alphabetical()] for t in self.tables)
-        return own == other
+        feature_files, target_files = (
+            [(table.files.index(file), file.row_count()) for file in table.alphabetical()] for table in self.tables
+        )
+        return feature_files == target_files
 
     def read_alphabetically(self) -> None:
         for table in self.tables:
             table.files = table.alphabetical()
 
     def fingerprint(self, stream: Stream = starmap) -> list[str]:
-        """Format 1 knows the bytes alone. Where more decides the rows or the columns, that counts too."""
-        ordered, names = not self.order_is_free(), [name for name in self._names(None) if self.table.header.has(name)]
+        """Return digests of the tables' bytes, and of whatever else decides the rows or the columns.
+
+        Format 1 of the work folder knew the bytes alone.
+        """
+        ordered = not self.order_is_free()
+        names = [name for name in self._names(None) if self.table.header.has(name)]
         digests = [table.fingerprint(names if table is self.table else None, ordered, stream) for table in self.tables]
         return digests if self._is_test else digests + self._beyond_format_1()
 
     def _beyond_format_1(self) -> list[str]:
-        """What is read otherwise than in the work that format 1 stored under the same bytes. Mostly nothing."""
+        """List what is now read otherwise than in format 1 under the same bytes, which is mostly nothing."""
         x_only = isinstance(self.table.files[0], ZarrFile) and self.table.header.has(MATRIX) and not self.keys.features
         totals = [f"line {line}" for line in self.sample.first.totals]
         return self._levels_beyond_first_batch() + totals + (self.features[1:] if x_only else [])
 
     def _levels_beyond_first_batch(self) -> list[str]:
-        """The texts that the first batch alone would take for identifiers."""
+        """Return the texts that the first batch alone would take for identifiers."""
         sample = self.sample
-        return [
-            name
-            for name in self.features
-            if sample.of(name).count > sample.first.count
-            and name not in self._explicit | self._categorical
-            and (column := self._column(sample.first, name, self.reader.kind(sample.first, name)))
-            and is_identifier(self.reader, sample.first, column)
-            and not is_identifier(self.reader, sample.of(name), column)
-        ]
+        named = self._explicit | self._categorical
+        names = []
+        for name in self.features:
+            if sample.of(name).count <= sample.first.count or name in named:
+                continue
+            column = self._column(sample.first, name, self.reader.kind(sample.first, name))
+            if column is None or not is_identifier(self.reader, sample.first, column):
+                continue
+            if not is_identifier(self.reader, sample.of(name), column):
+                names.append(name)
+        return names
 
     def _names(self, layout: Layout | None) -> list[str]:
         features = self.features if layout is None else [column.name for column in layout.columns] + layout.empty
@@ -178,30 +200,34 @@ class Source:
         return [name for name in names if name != _APART]
 
     def require(self, layout: Layout | None = None) -> list[str]:
-        """The columns to read, once every file is known to have them."""
-        self.table.require(names := self._names(layout))
+        """Return the columns to read, once every file is known to have them."""
+        names = self._names(layout)
+        self.table.require(names)
         return names
 
     def batches(
         self, layout: Layout | None, position: Position = (0, 0, 0), rows: int = 65536
     ) -> Iterator[tuple[Batch, Position]]:
-        """Each batch, with the position after it: the table's, and the number of rows done."""
-        done, waiting = position[2], None
+        """Yield each batch, with the position after it: the table's, and the number of rows done."""
+        done = position[2]
+        waiting = None
         apart = None if self._apart is None else (batch for batch, _ in self._apart.batches(self._apart.header.names))
         unwanted = done
         for batch, (file, within) in self.table.batches(self.require(layout), position[:2], rows):
             start = 0
-            while start < batch.count:  # a batch is cut where the targets' own file cuts its batches
+            while start < batch.count:  # a batch is cut where the targets' file cuts its batches
                 piece = batch.part(start, batch.count)
                 if apart is not None:
                     while waiting is None or waiting.count <= unwanted:
                         unwanted -= waiting.count if waiting else 0
                         if (waiting := next(apart, None)) is None:
                             raise self._mismatch()
-                    own = waiting.part(unwanted, unwanted + piece.count)
-                    piece, unwanted = piece.part(0, own.count), unwanted + own.count
-                    piece = replace(piece, columns=piece.columns | {_APART: next(iter(own.columns.values()))})
-                start, done = start + piece.count, done + piece.count
+                    targets = waiting.part(unwanted, unwanted + piece.count)
+                    piece = piece.part(0, targets.count)
+                    unwanted = unwanted + targets.count
+                    piece = replace(piece, columns=piece.columns | {_APART: next(iter(targets.columns.values()))})
+                start = start + piece.count
+                done = done + piece.count
                 yield piece, (file, within - batch.count + start, done)
         if apart is not None and (waiting.count if waiting else 0) + sum(rest.count for rest in apart) > unwanted:
             raise self._mismatch()
@@ -217,7 +243,7 @@ class Source:
     def _column(self, batch: Batch, name: str, kind: str | None) -> Column | None:
         if kind is None:
             return None
-        if name in self._categorical or kind == "text":  # a typed file has nulls of its own
+        if name in self._categorical or kind == "text":  # a typed file marks its nulls itself
             return Column(name, "text", literal=name in self._categorical or batch.delimiter is None)
         return Column(name, kind, self.reader.numbers(batch, {name: kind})[0].shape[1] if kind == "vector" else 1)
 
@@ -226,7 +252,7 @@ class Source:
         return self._column(batches[0], name, "text" if words else kind)
 
     def misjudged(self, batch: Batch, layout: Layout) -> Column | None:
-        """A column that this batch shows to have values after all, or words among its digits."""
+        """Return a column that this batch shows to have values after all, or words among its digits."""
         for name in layout.empty:
             if column := self._feature(name, self.reader.kind(batch, name), batch):
                 return column
@@ -236,8 +262,12 @@ class Source:
         return None
 
     def _feature_columns(self, late: dict[str, Column]) -> tuple[list[Column], list[str], list[str]]:
-        """The columns to use, the names of the empty ones, and what to tell the user."""
-        sample, named, columns, empty, notes = self.sample, self._explicit | self._categorical, [], [], []
+        """Return the columns to use, the names of the empty ones, and what to tell the user."""
+        sample = self.sample
+        named = self._explicit | self._categorical
+        columns = []
+        empty = []
+        notes = []
         for name in self.features:
             column = late.get(name) or self._feature(name, sample.kind(name), sample.first, sample.of(name))
             if column is None:
@@ -245,8 +275,10 @@ class Source:
                 notes.append(f"Left out the column {name!r}, which is empty.")
                 continue
             use, remark = diagnose_column(self.reader, sample, column, name in named, name in self.table.files[0].index)
-            columns += [column] * use
-            notes += [remark] if remark else []
+            if use:
+                columns.append(column)
+            if remark:
+                notes.append(remark)
         if not self.keys.features and any(map(is_unnamed, self.table.header.names)):
             notes.append("Left out the columns that have no name, such as a saved index.")
         if not columns:
@@ -272,20 +304,24 @@ class Source:
     def _time_kind(self) -> str | None:
         if self.keys.split_by[0] != "time":
             return None
-        if (kind := self.sample.kind(self.key[0])) not in ("number", "date"):
+        kind = self.sample.kind(self.key[0])
+        if kind not in ("number", "date"):
             raise InputError(f"A time split needs dates or numbers, but the column {self.key[0]!r} holds neither.")
         return kind
 
     def _row_bytes(self, columns: list[Column], targets: list[Column]) -> float:
         batch = self.sample.first
-        widths = [
-            1.5 * own.nnz / batch.count if sparse.issparse(own := batch.columns[column.name]) else column.width
-            for column in columns
-        ]
+        widths = []
+        for column in columns:
+            values = batch.columns[column.name]
+            widths.append(1.5 * values.nnz / batch.count if sparse.issparse(values) else column.width)
         return 8 * (sum(widths) + sum(target.width for target in targets) + 2)
 
     def layout(self, late: list[Column]) -> Layout:
-        """``late`` are columns whose kind is known from rows beyond the sample."""
+        """Return the columns to use and their kinds.
+
+        ``late`` are columns whose kind is known from rows beyond the sample.
+        """
         return self._layout(late) if late else replace(self._first_layout, notes=list(self._first_layout.notes))
 
     @cached_property

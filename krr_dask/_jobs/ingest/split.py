@@ -16,7 +16,7 @@ _SAMPLE_ROWS = 1_000_000
 
 @dataclass(frozen=True)
 class Split:
-    """A row is a test row if its rank is above the threshold."""
+    """A rule that gives each row a rank, and holds out the rows whose rank is above a threshold."""
 
     kind: str
     rows: int
@@ -41,6 +41,7 @@ def _sampled_ranks(blocks: list[Placed], split: Split) -> Array:
 
 
 def make_split(context: Context, data: Ingested, kind: str, fraction: float | None, seed: int) -> Split:
+    """Return the split of this ``kind`` whose share of test rows is nearest to ``fraction``."""
     rows = int(data.sizes.sum())
     split = Split(kind, rows, seed)
     if not fraction:

@@ -73,30 +73,36 @@ class _Checkpoint:
         return {"state": json.dumps(data), "sizes": np.array(self.sizes, np.int64)}
 
     def next_block_rows(self, waiting: int = 0) -> int:
-        """Small blocks first, so that a small table still has some for every thread."""
+        """Return the size of the next block. The first are small, so that a small table has some for every thread."""
         return min(block_rows(self.layout, self.levels), max(2048, max(sum(self.sizes), waiting) // 8))
 
 
 def _write_blocks(folder: Location, parts: list[State], state: _Checkpoint) -> None:
-    if not (count := sum(len(part["w"]) for part in parts)):
+    count = sum(len(part["w"]) for part in parts)
+    if not count:
         return
     whole = joined(parts)
     for rows in np.array_split(np.arange(count), max(1, round(count / state.next_block_rows(count)))):
-        own = slice(rows[0], rows[-1] + 1)
-        write_block(_file(folder, len(state.sizes)), {name: values[own] for name, values in whole.items()})
+        span = slice(rows[0], rows[-1] + 1)
+        write_block(_file(folder, len(state.sizes)), {name: values[span] for name, values in whole.items()})
         state.sizes.append(len(rows))
 
 
 def _stage(context: Context, source: Source, folder: Location, state: _Checkpoint) -> Column | None:
-    """Parse the rest of the rows into blocks. Stops at a column that proves to be misjudged, and returns it."""
-    layout, reader, total, waiting = state.layout, source.reader, source.table.row_count(), list[State]()
-    reader.found, reader.fallback = state.found, dict(state.conventions)
+    """Parse the rest of the rows into blocks. Stop at a column that proves to be misjudged, and return it."""
+    layout = state.layout
+    reader = source.reader
+    total = source.table.row_count()
+    waiting: list[State] = []
+    reader.found = state.found
+    reader.fallback = dict(state.conventions)
     require_room(folder, layout.row_bytes * (total - state.position[2]))
 
     def save() -> None:
         _write_blocks(folder, waiting, state)
         waiting.clear()
-        state.found, state.conventions = {} if state.done else reader.found, reader.conventions
+        state.found = {} if state.done else reader.found
+        state.conventions = reader.conventions
         context.record(folder.name, state.to_state())
 
     for batch, position in source.batches(layout, state.position, block_rows(layout, {})):
@@ -128,10 +134,14 @@ def _resumed(context: Context, folder: Location) -> _Checkpoint | None:
 
 
 def stage_in_turn(context: Context, source: Source, folder: Location, like: Ingested | None) -> Ingested:
-    late = list[Column]()
+    """Parse an input on the driver, and start again whenever a column's kind proves to be misjudged."""
+    late: list[Column] = []
     state = _resumed(context, folder) or _fresh(source, like, late)
     try:
-        while not state.done and (misjudged := _stage(context, source, folder, state)):
+        while not state.done:
+            misjudged = _stage(context, source, folder, state)
+            if misjudged is None:
+                break
             late += [*state.layout.columns, misjudged]
             state = _fresh(source, like, late)
     except ChangedError:  # the blocks so far may mix two versions

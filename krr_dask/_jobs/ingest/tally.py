@@ -44,7 +44,7 @@ class Tally:
 
 
 def _sums(numbers: Matrix) -> tuple[Array, Array]:
-    """The sum and the number of the values in each column that are not missing."""
+    """Return the sum and the number of the values in each column that are not missing."""
     rows, width = numbers.shape
     if sparse.issparse(numbers):
         absent = np.bincount(numbers.indices[np.isnan(numbers.data)], minlength=width)
@@ -54,21 +54,29 @@ def _sums(numbers: Matrix) -> tuple[Array, Array]:
 
 def _tally(blocks: list[Placed], split: Split, shape: tuple[int, ...], classifies: bool, with_means: bool) -> Tally:
     tally = Tally(np.zeros(0, np.int64), np.zeros(shape, np.int64))
+    names = ["key", "codes"]
+    if classifies:
+        names.append("y")
+    if with_means:
+        names.append("numbers")
     for block, first, size in blocks:
         part = dict.fromkeys(("key", "codes"), np.empty((size, 0)))
         if shape[1] or with_means or split.kind != "random":
-            part = block.read(["key", "codes", *["y"] * classifies, *["numbers"] * with_means])
+            part = block.read(names)
         codes = np.hstack([part["codes"], part["y"].astype(np.int32)]) if classifies else part["codes"]
         tally = tally.with_block(split.is_test(first, part["key"]), codes, part.get("numbers"))
     return tally
 
 
 def tally_of(context: Context, data: Ingested, split: Split, with_means: bool, label: str = "tally") -> Tally:
-    name, texts = f"{data.name}-{label}-{split.kind}-{split.seed}-{split.threshold}", data.layout.texts
+    """Tally all the blocks, resuming from a checkpoint if there is one."""
+    name = f"{data.name}-{label}-{split.kind}-{split.seed}-{split.threshold}"
+    texts = data.layout.texts
     shape = 2, len(texts), max((len(data.levels[text]) for text in texts), default=0)
     saved = context.load(name)
     tally = Tally.from_state(saved) if saved else Tally(np.zeros(0, np.int64), np.zeros(shape, np.int64))
     arguments = split, shape, data.layout.classifies, with_means
     for part in data.in_groups(context, _tally, *arguments, first=len(tally.sizes)):
-        context.record(name, (tally := tally + part).to_state())
+        tally = tally + part
+        context.record(name, tally.to_state())
     return tally

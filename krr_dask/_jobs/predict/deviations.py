@@ -111,7 +111,8 @@ class ScaledPredictor(Predictor):
 
 def with_scaled_intervals(predictor: Predictor, method: DeviationMethod, budget: Budget, kriging: bool) -> Predictor:
     """Add the deviations to a predictor, if they fit. ``kriging`` is that of any posterior that it has."""
-    model, posterior = predictor.model, predictor.posterior
+    model = predictor.model
+    posterior = predictor.posterior
     if kriging and isinstance(posterior, _kind(model, method)):
         return ScaledPredictor(model, posterior, scaling=posterior)
     scaling = interval_posterior(model, method, budget, posterior)

@@ -47,7 +47,9 @@ class _Prediction:
     """One file and one model, checked against each other."""
 
     def __init__(self, table: Table, predictor: Predictor, interface: Interface, keep: list[str], noise: bool) -> None:
-        self._table, self._predictor, self._noise = table, predictor, noise
+        self._table = table
+        self._predictor = predictor
+        self._noise = noise
         self.keep = table.header.matching(keep, "column to keep")
         self._coding = match_columns(interface, predictor.model.features, table, self.keep)
         self.names = list(dict.fromkeys([column.name for column in self._coding.columns] + self.keep))
@@ -68,8 +70,9 @@ class _Prediction:
             )
 
     def grid(self, output: Location, kind: str, memory: float) -> OutputGrid | None:
-        """The input's, if the output can hold one."""
-        file, (rows, columns) = self._table.files[0], self._shape
+        """Return the input's grid if the output can hold one, and otherwise None."""
+        file = self._table.files[0]
+        rows, columns = self._shape
         if not (kind in ("zarr", "netcdf") and isinstance(file, GridFile) and len(self._table.files) == 1):
             if kind == "netcdf":
                 raise InputError(
@@ -89,7 +92,9 @@ class _Prediction:
 
     def spooled(self, context: Context, spare: float) -> Spool:
         """Predict the rows that are not predicted yet."""
-        spool, table, predictor = Spool(context), self._table, self._predictor
+        spool = Spool(context)
+        table = self._table
+        predictor = self._predictor
         width = sum(column.width + len(column.levels) for column in self._coding.columns)
         step = min(predictor.task_rows(), max(64, (1 << 20) // min(width, 4096)))
         reader = Reader(self._coding, self.names, self.keep, step)
@@ -104,15 +109,16 @@ class _Prediction:
         return spool
 
     def tables(self, spool: Spool) -> Iterator[Any]:
+        """Yield the output's tables, with empty predictions in the rows that could not be predicted."""
         for values, table in spool:
             usable = table[" usable"].to_numpy()
             positions = pa.array(np.cumsum(usable) - 1, mask=~usable)
-            columns = {name: pa.array(own).take(positions) for name, own in self._columns(values).items()}
+            columns = {name: pa.array(column).take(positions) for name, column in self._columns(values).items()}
             yield pa.table({name: table[name] for name in table.column_names[:-1]} | columns)
 
 
 def _spare_bytes(budget: Budget, model: Location) -> float:
-    """What the limit leaves beside the work itself and the model's coefficients."""
+    """Return the memory that the limit leaves beside the work itself and the model's coefficients."""
     needed = _WORKING_BYTES + max(coefficient_bytes(model) - _SMALL_MODEL_BYTES, 0) * (2 if budget.workers else 1)
     if budget.driver < needed:
         raise BudgetError(
@@ -128,7 +134,8 @@ def _open_model(
     hold = min(spare / 4, budget.worker / 2) if budget.workers else spare / 2
     is_scaled = read_manifest(location).interface.scaled_interval is not None
     model, manifest = open_model(location, trust, hold, with_std or is_scaled)
-    interface, left = manifest.interface, replace(budget, reserved=budget.limit - spare)
+    interface = manifest.interface
+    left = replace(budget, reserved=budget.limit - spare)
     kriging = noise or model.trend is not None
     predictor = Predictor.of(model, with_std, left, kriging)
     if interface.scaled_interval is not None:
@@ -152,7 +159,7 @@ def _open_table(
 
 @contextmanager
 def _work_beside(output: Location, key: str) -> Iterator[tuple[Lease, Location]]:
-    """A hidden folder that stays only while there is something in it to resume."""
+    """Lease a hidden folder beside the output, which stays only while there is something in it to resume."""
     work = output.parent / f".{output.name}.work"
     with Lease(work) as lease:
         try:
@@ -179,7 +186,10 @@ def predict_file(
     dialect: Dialect,
     memory_limit: str | None,
 ) -> int:
-    """Returns the number of rows. An interrupted run resumes from a hidden folder beside the output."""
+    """Predict a file, and return its number of rows.
+
+    An interrupted run resumes from a hidden folder beside the output.
+    """
     kind = output_format(output, as_folder)
     with open_context(memory_limit, PROCESS_BYTES) as base:
         spare = _spare_bytes(base.budget, model)

@@ -15,14 +15,14 @@ from krr_dask.errors import InputError
 
 
 def named_coding(interface: Interface) -> Coding | None:
-    """The job's coding, or the column names of a model fitted in Python."""
+    """Return the job's coding, or the column names of a model fitted in Python."""
     if interface.coding is not None:
         return Coding.from_json(interface.coding)
     return Coding([Column(name, "number") for name in interface.feature_names]) if interface.feature_names else None
 
 
 def _has_matrix(table: Table) -> bool:
-    """Whether the file holds features that have no names, and not merely a column that is called X."""
+    """Return whether the file holds features that have no names, and not merely a column that is called X."""
     if table.files[0].delimiter is not None or not table.header.has(MATRIX):
         return False
     if table.header.names == [MATRIX] and table.files[0].location.name.lower().endswith((".npy", ".zarr")):
@@ -34,7 +34,10 @@ def _has_matrix(table: Table) -> bool:
 
 
 def _by_name(coding: Coding, table: Table) -> Coding:
-    """Names match whatever their case, so two of the model's could find the same column."""
+    """Check that each feature has a different column.
+
+    Names match whatever their case, so two of the model's could find the same column.
+    """
     users: dict[int, str] = {}
     for column in coding.columns:
         if (other := users.setdefault(table.header.position(column.name), column.name)) != column.name:
@@ -46,7 +49,7 @@ def _by_name(coding: Coding, table: Table) -> Coding:
 
 
 def _listed(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:8])) + ", ..." * (len(names) > 8)
+    return ", ".join(map(repr, names[:8])) + (", ..." if len(names) > 8 else "")
 
 
 def _free_names(table: Table, keep: list[str]) -> list[str]:
@@ -79,8 +82,12 @@ def _renamed(coding: Coding, names: dict[str, str]) -> Coding:
 
 
 def _like_training_file(coding: Coding, trained: Positions, table: Table, keep: list[str]) -> Coding:
-    """For a model whose file had no header. The number of columns tells which of that file's are here."""
-    features, every = [column.name for column in coding.columns], _free_names(table, [])
+    """Match columns for a model whose training file had no header.
+
+    Their number tells which of that file's columns are here.
+    """
+    features = [column.name for column in coding.columns]
+    every = _free_names(table, [])
     layouts = trained.layouts(features)
     readings = [
         dict(zip(layouts[len(names)], names, strict=True))
@@ -94,7 +101,8 @@ def _like_training_file(coding: Coding, trained: Positions, table: Table, keep: 
             f"{len(coding.columns):,} features. Name any others with --keep."
         )
     names = readings[0]
-    if readings[-1] != names and (doubtful := [names[name] for name in features if names[name] in keep]):
+    doubtful = [names[name] for name in features if names[name] in keep]
+    if readings[-1] != names and doubtful:
         raise InputError(
             f"Cannot tell whether {doubtful[0]!r} in {table.location} is a feature, or just a column to keep. Give the "
             "file a header, with the features named as in training: column_1, column_2, ..."
@@ -108,37 +116,44 @@ def _like_training_file(coding: Coding, trained: Positions, table: Table, keep: 
 
 
 def _in_model_order(coding: Coding, features: int, table: Table, keep: list[str]) -> Coding:
-    """For a file with no header, and a model that has names."""
-    own, names = [column.name for column in coding.columns], _free_names(table, keep)
+    """Match the columns of a file with no header, in order, to a model that has names."""
+    wanted = [column.name for column in coding.columns]
+    names = _free_names(table, keep)
     if [column.kind for column in coding.columns] == ["vector"]:
         return replace(coding, columns=_by_position(features, table, keep).columns)
-    if len(names) != len(own):
+    if len(names) != len(wanted):
         raise InputError(
-            f"{table.location} has {len(names):,} columns and no header, but the model has {len(own):,} features: "
-            f"{_listed(own)}. Give just those, in that order, and name any others with --keep; or add a header."
+            f"{table.location} has {len(names):,} columns and no header, but the model has {len(wanted):,} features: "
+            f"{_listed(wanted)}. Give just those, in that order, and name any others with --keep; or add a header."
         )
-    note(f"{table.location} has no header, so its columns are taken in the model's order: {_listed(own)}.")
-    return _renamed(coding, dict(zip(own, names, strict=True)))
+    note(f"{table.location} has no header, so its columns are taken in the model's order: {_listed(wanted)}.")
+    return _renamed(coding, dict(zip(wanted, names, strict=True)))
 
 
 def _number_features(table: Table, trained: Positions, features: int) -> None:
-    """The indices in a LIBSVM file need not reach the model's first feature, or its last."""
-    if (own := table.numbering) is None:
+    """Number a LIBSVM file's features as the model's are.
+
+    The indices in a LIBSVM file need not reach the model's first feature, or its last.
+    """
+    if (numbering := table.numbering) is None:
         return
-    if trained.first_index is None and own.first and own.width < features:
+    if trained.first_index is None and numbering.first and numbering.width < features:
         note(f"{table.location} has neither the index 0 nor {features:,}, and is taken to number its features from 1.")
-    first = own.first if trained.first_index is None else trained.first_index
-    table.number_as(own._replace(first=first, width=features, dense=own.dense and features <= 2 * own.width))
+    first = numbering.first if trained.first_index is None else trained.first_index
+    table.number_as(
+        numbering._replace(first=first, width=features, dense=numbering.dense and features <= 2 * numbering.width)
+    )
 
 
 def match_columns(interface: Interface, features: int, table: Table, keep: list[str]) -> Coding:
-    """By name where the model and the file both have names, and by position only where one has none."""
+    """Return the coding that reads the model's features from this table.
+
+    Columns match by name where both have names, and by position only where one has none.
+    """
     coding = named_coding(interface)
     features = features if coding is None or coding.texts else coding.numeric_width
-    matrix, trained = (
-        [Column(MATRIX, "vector", features)],
-        Positions.from_conventions(coding.conventions if coding else {}),
-    )
+    matrix = [Column(MATRIX, "vector", features)]
+    trained = Positions.from_conventions(coding.conventions if coding else {})
     _number_features(table, trained, features)
     if coding is None or not (interface.job or interface.feature_names):
         return replace(

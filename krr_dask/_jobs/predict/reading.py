@@ -25,6 +25,8 @@ _READING_BYTES, _RESULT_BYTES, _RESULT_SECONDS = 90e6, 50e6, 15.0
 
 @dataclass(frozen=True)
 class Reader:
+    """Reads a file's rows as a model's features, with the columns that are copied beside them."""
+
     coding: Coding
     #: The columns to read, those of them to copy, and the most rows to code at once.
     names: list[str]
@@ -41,22 +43,24 @@ class Reader:
     def pieces(
         self, table: Table, cells: CellReader, position: tuple[int, int], counts: Counter
     ) -> Iterator[tuple[Matrix, Any, tuple[int, int]]]:
-        """Features, what is copied beside them, and the position that follows."""
+        """Yield features, the columns that are copied beside them, and the position that follows."""
         for batch, (file, read) in table.batches(self.names, position):
             blank = cells.blank_rows(batch)
             if batch.delimiter and read == batch.count > self.step:  # a whole batch shows the conventions best
                 cells.numbers(batch, numeric_kinds(self.coding.columns))
             for start in range(0, batch.count, self.step):
-                piece, own = batch.part(start, start + self.step), blank[start : start + self.step]
-                X, usable = self.coding.apply(cells, piece, own, counts)
-                copied = pa.table(copied_columns(piece, self.keep) | {" usable": usable}).filter(~own)
+                piece = batch.part(start, start + self.step)
+                is_blank = blank[start : start + self.step]
+                X, usable = self.coding.apply(cells, piece, is_blank, counts)
+                copied = pa.table(copied_columns(piece, self.keep) | {" usable": usable}).filter(~is_blank)
                 yield X, copied, (file, read - batch.count + start + piece.count)
             if cells.held is not None:
                 cells.held += batch.totals.values()
 
     def in_turn(self, table: Table, done: Checkpoint) -> Iterator[Item]:
         saved = done.reading or Reading()
-        cells, counts = self.cells(table, saved.found), Counter(saved.counts)
+        cells = self.cells(table, saved.found)
+        counts = Counter(saved.counts)
         for X, copied, position in self.pieces(table, cells, saved.position, counts):
             yield X, copied, Reading(position=position, found=cells.found, counts=counts)
 
@@ -70,7 +74,10 @@ class _Section(NamedTuple):
 
 
 def _predict_section(predictor: Predictor, reader: Reader, table: Table, known: Known) -> _Section:
-    cells, values, tables, counts = reader.cells(table, {}).knowing(known), [], [], Counter[str]()
+    cells = reader.cells(table, {}).knowing(known)
+    values = []
+    tables = []
+    counts = Counter[str]()
     for X, copied, _ in reader.pieces(table, cells, (0, 0), counts):
         values.append(predictor(X))
         tables.append(copied)
@@ -82,7 +89,7 @@ def _start(pieces: list[Piece]) -> tuple[int, int]:
 
 
 def _groups(readers: Readers, table: Table, reader: Reader, predictor: Predictor) -> list[list[Piece]]:
-    """Sections, if each is little enough work for one task. A slow model leaves the driver time to read."""
+    """Return sections, if each is little enough work for one task. A slow model leaves the driver time to read."""
     most = min(_RESULT_BYTES / (8 * predictor.width + 32 * len(reader.keep)), _RESULT_SECONDS / predictor.row_seconds)
     groups = divided(readers.stream, table, reader.names, reader.row_bytes)
 
@@ -95,7 +102,7 @@ def _groups(readers: Readers, table: Table, reader: Reader, predictor: Predictor
 def in_sections(
     context: Context, table: Table, reader: Reader, predictor: Predictor, done: Checkpoint, spare: float
 ) -> Iterator[Predicted]:
-    """Predictions from the checkpoint on, if the table can be divided there and the tasks have room; else none.
+    """Yield predictions from the checkpoint on, if the table can be divided there and the tasks have room.
 
     A task is told the conventions that are expected before its section, and is done again if they prove otherwise.
     """
@@ -104,26 +111,34 @@ def in_sections(
     needed = 3 * _RESULT_BYTES if context.runner.remote else context.runner.threads * task_bytes
     if spare < needed or not is_worth_dividing(table, reader.row_bytes):
         return
-    readers, saved = Readers(context, [table], task_bytes, "reads"), done.reading or Reading()
+    readers = Readers(context, [table], task_bytes, "reads")
+    saved = done.reading or Reading()
     groups = _groups(readers, table, reader, predictor) if readers.everywhere else []
     starts = [*map(_start, groups), (len(table.files), 0)]
     if saved.position not in starts[:-1]:
         return
-    cells, counts, shared = reader.cells(table, saved.found), Counter(saved.counts), context.runner.share(predictor)
-    at, known, probing = starts.index(saved.position), cells.known_at(), True
+    cells = reader.cells(table, saved.found)
+    counts = Counter(saved.counts)
+    shared = context.runner.share(predictor)
+    at = starts.index(saved.position)
+    known = cells.known_at()
+    probing = True
 
     def entering(number: int, before: Known) -> Known:
         return Known({}, before.conventions) if starts[number][1] == 0 else before
 
     while at < len(groups):
-        numbers, expected = range(at, at + 1 if probing else len(groups)), known
+        numbers = range(at, at + 1 if probing else len(groups))
+        expected = known
         parts = (table.narrowed([piece[:2] for piece in groups[number]]) for number in numbers)
         tasks = (
             (shared, reader, part, entering(number, expected)) for number, part in zip(numbers, parts, strict=True)
         )
         results = context.runner.stream(_predict_section, tasks, 2 * context.runner.threads)
         while at in numbers and entering(at, known) == entering(at, expected):
-            found, at, probing = next(results), at + 1, False
+            found = next(results)
+            at = at + 1
+            probing = False
             known = found.known
             add_counts(counts, found.counts)
             for message in found.warnings:

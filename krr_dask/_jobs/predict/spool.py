@@ -57,10 +57,15 @@ def _predict(predictor: Predictor, X: Matrix) -> Array:
 
 
 class Spool:
-    """Values and a table for each row. The ``name`` is its folder's and its checkpoint's; time goes to ``stage``."""
+    """Values and a table for each row, kept in files.
+
+    ``name`` is that of its folder and of its checkpoint, and its time counts under ``stage``.
+    """
 
     def __init__(self, context: Context, name: str = "predictions", stage: str = "prediction") -> None:
-        self._context, self._name, self._stage = context, name, stage
+        self._context = context
+        self._name = name
+        self._stage = stage
         state = context.load(name)
         self.done = Checkpoint.from_state(state) if state else Checkpoint()
         try:
@@ -84,8 +89,9 @@ class Spool:
         self._context.record(self._name, self.done.to_state())
 
     def fill(self, predictor: Predictor, items: Callable[[Checkpoint], Iterator[Item]], total: int) -> None:
-        """``items`` yields the rows that follow a checkpoint. Each item should be about one task's work."""
-        context, order = self._context, deque[tuple[Any, Reading | None]]()
+        """Predict the rows that ``items`` yields after a checkpoint. Each item should be about one task's work."""
+        context = self._context
+        order = deque[tuple[Any, Reading | None]]()
         shared = context.runner.share(predictor)
 
         def tasks() -> Iterator[tuple]:
@@ -99,9 +105,12 @@ class Spool:
         """Keep the predictions of the rows that follow ``done``."""
         context = self._context
         with context.progress.stage(self._stage):
-            context.progress.resumed(self._inherited * (self.done.rows < total), "block")
+            context.progress.resumed(self._inherited if self.done.rows < total else 0, "block")
             self._inherited = 0
-            values, tables, size, due = list[Array](), list[Any](), 0, time.monotonic() + _FILE_SECONDS
+            values: list[Array] = []
+            tables: list[Any] = []
+            size = 0
+            due = time.monotonic() + _FILE_SECONDS
             for result, table, reading in results:
                 values.append(result)
                 tables.append(table)
@@ -109,7 +118,10 @@ class Spool:
                 if sum(map(len, tables)) >= _FILE_ROWS or size >= BLOCK_BYTES / 2 or time.monotonic() > due:
                     self._append(values, tables, reading)
                     context.progress.update(f"{self.done.rows:,} rows", min(self.done.rows / total, 1))
-                    values, tables, size, due = [], [], 0, time.monotonic() + _FILE_SECONDS
+                    values = []
+                    tables = []
+                    size = 0
+                    due = time.monotonic() + _FILE_SECONDS
             if tables:
                 self._append(values, tables, reading)
 
@@ -117,15 +129,15 @@ class Spool:
 def prediction_columns(
     predictor: Predictor, targets: list[str], values: Array, margin: Array | None, noise: bool = False
 ) -> dict[str, Array]:
-    """The output's columns for values from the predictor. ``margin`` is the intervals' half width in spreads."""
+    """Return the output's columns for values from the predictor. ``margin`` is the intervals' half width in spreads."""
     model = predictor.model
     f, latent, spread = predictor.split(values)
     if model.classes is not None:
         columns = {"prediction": model.response(f)}
         if model.has_probabilities:
             columns |= {
-                f"probability_{label}": own
-                for label, own in zip(model.classes.tolist(), model.probabilities(f).T, strict=True)
+                f"probability_{label}": probability
+                for label, probability in zip(model.classes.tolist(), model.probabilities(f).T, strict=True)
             }
         return columns
     groups = {"prediction": model.response(f)}
@@ -134,7 +146,7 @@ def prediction_columns(
     if margin is not None:
         groups["lower"], groups["upper"] = model.bounds(f, margin * spread)
     return {
-        kind + f"_{name}" * (len(targets) > 1): group[:, i]
+        f"{kind}_{name}" if len(targets) > 1 else kind: group[:, i]
         for kind, group in groups.items()
         for i, name in enumerate(targets)
     }

@@ -23,12 +23,15 @@ _MOST_COEFFICIENTS = 20_000
 
 @dataclass(frozen=True)
 class Baselines(Record):
-    """Both predict a column for each target, or a probability for each of the job's classes."""
+    """A constant and a linear model.
+
+    Both predict a column for each target, or a probability for each of the job's classes.
+    """
 
     #: The rows on which they were fitted. With none, there are no baselines.
     rows: int = stored("rows")
     constant: Array = stored("constant")
-    #: The linear model's, by feature and column. There are no columns if it is left out.
+    #: The linear model's coefficients, by feature and column. There are no columns if it is left out.
     coefficients: Array = stored("coefficients")
     intercept: Array = stored("intercept")
     #: The features' means, which are taken off first to keep their digits.
@@ -74,9 +77,13 @@ def _constant(model: Model, train: Block) -> Array:
 
 
 def _ridge(X: Matrix, train: Block, quantile: float | None) -> tuple[Array, Array]:
-    """For a quantile, the line is moved until that share of the targets lies below it."""
+    """Return the coefficients and the intercept of linear ridge regression.
+
+    For a quantile, the line is moved until that share of the targets lies below it.
+    """
     ridge = Ridge().fit(X, train.y, train.w / train.w.mean())
-    coefficients, intercept = np.atleast_2d(ridge.coef_).T, np.atleast_1d(ridge.intercept_)
+    coefficients = np.atleast_2d(ridge.coef_).T
+    intercept = np.atleast_1d(ridge.intercept_)
     if quantile is not None:
         intercept = _quantiles(train.y - X @ coefficients, train.w, quantile)
     return coefficients, intercept
@@ -85,11 +92,13 @@ def _ridge(X: Matrix, train: Block, quantile: float | None) -> tuple[Array, Arra
 def _logistic(X: Matrix, train: Block, classes: int) -> tuple[Array, Array]:
     """Return a softmax over all the classes, in which those that the sample lacks have no chance."""
     fitted = LogisticRegression(max_iter=_STEPS).fit(X, train.y[:, 0].astype(np.intp), train.w / train.w.mean())
-    coefficients, intercept = np.zeros((X.shape[1], classes)), np.full(classes, -np.inf)
+    coefficients = np.zeros((X.shape[1], classes))
+    intercept = np.full(classes, -np.inf)
     intercept[fitted.classes_] = 0
     # Of two classes, only the second has coefficients.
     columns = fitted.classes_[-len(fitted.coef_) :]
-    coefficients[:, columns], intercept[columns] = fitted.coef_.T, fitted.intercept_
+    coefficients[:, columns] = fitted.coef_.T
+    intercept[columns] = fitted.intercept_
     return coefficients, intercept
 
 
@@ -98,7 +107,9 @@ def fit_baselines(model: Model, train: Block) -> Baselines:
 
     The linear model is ridge or logistic regression with a unit penalty, on standardised features.
     """
-    train, classifies, nothing = train.relevant(), model.classes is not None, np.zeros(0)
+    train = train.relevant()
+    classifies = model.classes is not None
+    nothing = np.zeros(0)
     baselines = Baselines(0, nothing, nothing, nothing, nothing, classifies, converged=True)
     outputs = len(np.unique(train.y)) if classifies else train.y.shape[1]
     if len(train) < 2 or (classifies and outputs < 2):

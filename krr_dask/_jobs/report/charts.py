@@ -32,12 +32,15 @@ class Series:
 
 class _Axis:
     def __init__(self, values: Array, log: bool, start: float, stop: float, room: float = 0.04) -> None:
-        self._log, self._start, self._stop = log, start, stop
+        self._log = log
+        self._start = start
+        self._stop = stop
         values = self._scaled(values)
         values = values[np.isfinite(values)]
         low, high = (values.min(), values.max()) if len(values) else (0.0, 1.0)
         margin = room * (high - low) if high - low > 1e-9 * abs(high) else max(0.05 * abs(high), 0.5)
-        self._low, self._high = low - margin, high + margin
+        self._low = low - margin
+        self._high = high + margin
 
     def _scaled(self, values: Array) -> Array:
         values = np.asarray(values, float)
@@ -77,7 +80,9 @@ def _marks(series: Series, xs: Array, ys: Array, colour: str, floor: float) -> s
 
 
 def _frame(title: str, names: Sequence[str], across: _Axis, up: _Axis, marks: list[str], legend: str) -> str:
-    bottom, right, parts = _HEIGHT - _BOTTOM, _WIDTH - _RIGHT, []
+    bottom = _HEIGHT - _BOTTOM
+    right = _WIDTH - _RIGHT
+    parts = []
     for tick, x in zip(across.ticks(), across(across.ticks()), strict=True):
         parts.append(
             f'<path d="M{x:.1f} {_TOP}V{bottom}" class="grid"/><text x="{x:.1f}" y="{bottom + 15}" '
@@ -103,35 +108,43 @@ def _frame(title: str, names: Sequence[str], across: _Axis, up: _Axis, marks: li
 def plot(
     title: str, x_name: str, y_name: str, series: Sequence[Series], log_x: bool = False, log_y: bool = False
 ) -> str:
-    heights = np.concatenate([np.append(own.y, [0] * (own.style == "bars")) for own in series])
-    across = _Axis(np.concatenate([own.x for own in series]), log_x, _LEFT, _WIDTH - _RIGHT)
-    up, marks, legend = _Axis(heights, log_y, _HEIGHT - _BOTTOM, _TOP), [], []
-    for number, own in enumerate(series):
+    """Return a figure of the series on shared axes."""
+    heights = np.concatenate([np.append(curve.y, 0) if curve.style == "bars" else curve.y for curve in series])
+    across = _Axis(np.concatenate([curve.x for curve in series]), log_x, _LEFT, _WIDTH - _RIGHT)
+    up = _Axis(heights, log_y, _HEIGHT - _BOTTOM, _TOP)
+    marks = []
+    legend = []
+    for number, curve in enumerate(series):
         colour = COLOURS[number % len(COLOURS)]
-        marks.append(_marks(own, across(own.x), up(own.y), colour, float(up(np.zeros(1))[0])))
-        if own.label:
+        marks.append(_marks(curve, across(curve.x), up(curve.y), colour, float(up(np.zeros(1))[0])))
+        if curve.label:
             legend.append(
-                f'<span><i style="background:{"#888" if own.style == "guide" else colour}">'
-                f"</i>{escape(own.label)}</span>"
+                f'<span><i style="background:{"#888" if curve.style == "guide" else colour}">'
+                f"</i>{escape(curve.label)}</span>"
             )
     return _frame(title, (x_name, y_name), across, up, marks, " ".join(legend))
 
 
 def heat_map(title: str, names: Sequence[str], extent: Array, values: Array, scale: Sequence[Sequence[int]]) -> str:
-    """``values`` go from the lowest row of cells up, and NaN is left blank. The extreme 1% share the end colours."""
+    """Return a figure of a grid of values.
+
+    ``values`` go from the lowest row of cells up, and NaN is left blank. The extreme 1% share the end colours.
+    """
     known = values[np.isfinite(values)]
     low, high = np.quantile(known, [0.005, 0.995]) if len(known) else (0, 0)
     if scale is DIVERGING:
         low, high = -max(-low, high), max(-low, high)
     shades = np.nan_to_num(np.clip((values - low) / (high - low or 1) * _SHADES, 0, _SHADES - 1), nan=-1).astype(int)
-    steps, paths = np.linspace(0, len(scale) - 1, _SHADES), [""] * (_SHADES + 1)
-    channels = np.array([np.interp(steps, range(len(scale)), own) for own in zip(*scale, strict=True)], int)
-    colours = ["#{:02x}{:02x}{:02x}".format(*own) for own in channels.T]
+    steps = np.linspace(0, len(scale) - 1, _SHADES)
+    paths = [""] * (_SHADES + 1)
+    channels = np.array([np.interp(steps, range(len(scale)), channel) for channel in zip(*scale, strict=True)], int)
+    colours = ["#{:02x}{:02x}{:02x}".format(*rgb) for rgb in channels.T]
     for row, line in enumerate(shades):
         starts = np.flatnonzero(np.diff(line, prepend=-2))
         for start, length in zip(starts, np.diff(starts, append=len(line)), strict=True):
             paths[line[start]] += f"M{start} {row}h{length}v1h-{length}z"
-    bottom, right = _HEIGHT - _BOTTOM, _WIDTH - _RIGHT
+    bottom = _HEIGHT - _BOTTOM
+    right = _WIDTH - _RIGHT
     stretch = f"{(right - _LEFT) / shades.shape[1]:.4f} {(_TOP - bottom) / len(shades):.4f}"
     marks = [
         f'<g transform="translate({_LEFT} {bottom}) scale({stretch})" shape-rendering="crispEdges">',
@@ -139,12 +152,14 @@ def heat_map(title: str, names: Sequence[str], extent: Array, values: Array, sca
         "</g>",
     ]
     ramp = f'<i style="width:12em;background:linear-gradient(90deg,{",".join(colours[::2])})"></i>'
-    across, up = _Axis(extent[:, 0], False, _LEFT, right, 0), _Axis(extent[:, 1], False, bottom, _TOP, 0)
+    across = _Axis(extent[:, 0], False, _LEFT, right, 0)
+    up = _Axis(extent[:, 1], False, bottom, _TOP, 0)
     return _frame(title, names, across, up, marks, f"{number_text(low)}{ramp} {number_text(high)}")
 
 
 def bars(title: str, values: dict[str, float], unit: str = "") -> str:
-    low, high = min(0, *values.values(), 0), max(values.values(), default=0)
+    low = min(0, *values.values(), 0)
+    high = max(values.values(), default=0)
     span = high - low or 1
     rows = (
         f'<tr><th>{escape(name)}</th><td class="bar"><div style="width:{100 * (value - low) / span:.1f}%"></div></td>'

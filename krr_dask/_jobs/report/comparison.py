@@ -45,7 +45,8 @@ def baseline_scores(
     model: Model, baselines: Baselines, stream: Iterable[Scored], sample: Scored
 ) -> dict[str, dict[str, float]]:
     """Return each baseline's scores on all the rows of the stream."""
-    means, centre = defaultdict[str, Means](Means), sample.y.mean(axis=0)
+    means = defaultdict[str, Means](Means)
+    centre = sample.y.mean(axis=0)
     for rows in stream:
         assert rows.linear is not None
         for name, predicted in baselines.predictions(rows.linear).items():
@@ -94,21 +95,26 @@ def _predictions(model: Model, f: Array) -> Array:
 
 
 def _standard_error(differences: Array, sample: Scored) -> float:
-    """Very few clusters can make their own estimate too small, so that of independent rows is the least."""
+    """Return the cluster-robust standard error of the mean difference.
+
+    With very few clusters that can be too small, so the error for independent rows is its lower bound.
+    """
     assert sample.cluster is not None
     parts = (differences - np.average(differences, weights=sample.w)) * sample.w / sample.w.sum()
     return float(max(np.linalg.norm(parts), np.linalg.norm(cluster_sums(sample.cluster, parts))))
 
 
-def _verdict(score: str, ours: float, theirs: float, standard_error: float) -> Verdict:
+def _verdict(score: str, model_score: float, baseline_score: float, standard_error: float) -> Verdict:
     if score == "accuracy":
-        ours, theirs = 1 - ours, 1 - theirs
-    gap, larger = abs(ours - theirs), max(ours, theirs)
+        model_score = 1 - model_score
+        baseline_score = 1 - baseline_score
+    gap = abs(model_score - baseline_score)
+    larger = max(model_score, baseline_score)
     # One mistake against none is a large share, and shows nothing.
     is_plain = score != "accuracy" and gap > _PLAIN_SHARE * larger
     if not (is_plain or gap > _STANDARD_ERRORS * standard_error):
         return "tie"
-    if ours < theirs:
+    if model_score < baseline_score:
         return "better"
     return "worse" if gap > _SLIGHT_SHARE * larger else "tie"
 
@@ -117,20 +123,21 @@ def compare(
     model: Model,
     baselines: Baselines,
     sample: Scored,
-    ours: dict[str, float],
-    theirs: dict[str, dict[str, float]],
+    model_scores: dict[str, float],
+    baselines_scores: dict[str, dict[str, float]],
 ) -> dict[str, Comparison]:
     """Judge the model against each baseline. The scores are of all the rows, and the sample gives their error."""
     assert sample.linear is not None
-    score, comparisons = _deciding_score(model), {}
+    score = _deciding_score(model)
+    comparisons = {}
     parts = _row_parts(model, score, sample, _predictions(model, sample.f))
     for name, predicted in baselines.predictions(sample.linear).items():
         error = _standard_error(parts - _row_parts(model, score, sample, predicted), sample)
         comparisons[name] = Comparison(
             score=score,
-            model=ours[score],
-            baseline=theirs[name][score],
+            model=model_scores[score],
+            baseline=baselines_scores[name][score],
             standard_error=error,
-            verdict=_verdict(score, ours[score], theirs[name][score], error),
+            verdict=_verdict(score, model_scores[score], baselines_scores[name][score], error),
         )
     return comparisons

@@ -18,14 +18,16 @@ def name_text(key: str) -> str:
 
 def value_text(value: Any) -> str:
     if isinstance(value, list):
-        return ", ".join(map(value_text, value[:12])) + ", ..." * (len(value) > 12)
+        return ", ".join(map(value_text, value[:12])) + (", ..." if len(value) > 12 else "")
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return number_text(value) if isinstance(value, float) else f"{value:,}" if isinstance(value, int) else str(value)
+    if isinstance(value, float):
+        return number_text(value)
+    return f"{value:,}" if isinstance(value, int) else str(value)
 
 
 def facts(title: str, rows: dict[str, Any]) -> str:
-    """Without those that are None."""
+    """Return a table of names and values, without the values that are None."""
     known = ((name, value_text(value)) for name, value in rows.items() if value is not None)
     lines = (f"<tr><th>{escape(name)}</th><td>{escape(text)}</td></tr>" for name, text in known)
     return figure(title, f"<table>{''.join(lines)}</table>")
@@ -47,7 +49,7 @@ def _folded(texts: list[str]) -> str:
 
 
 def notes(messages: Sequence[str]) -> str:
-    """Those that differ only in names and numbers fold up under the first."""
+    """Return warnings as HTML. Those that differ only in names and numbers fold up under the first."""
     kinds: dict[str, list[str]] = {}
     for message in messages:
         kinds.setdefault(re.sub(r"""'[^']*'|"[^"]*"|\d[\d,.]*""", "", message), []).append(escape(message))

@@ -48,10 +48,14 @@ def learned_interval(model: Model, level: float | None) -> Interval | None:
 
 
 class Evaluation:
+    """A model's scores, intervals and predictions on the test rows."""
+
     def __init__(
         self, context: Context, model: Model, dataset: Dataset, baselines: Baselines, level: float | None
     ) -> None:
-        self._model, self.baselines, self._targets = model, baselines, dataset.targets
+        self._model = model
+        self.baselines = baselines
+        self._targets = dataset.targets
         self._rows = TestedRows(context, model, dataset, baselines, _has_intervals(model, level))
         self._margins: Margins | None = None
         #: What the stored model keeps.
@@ -65,15 +69,19 @@ class Evaluation:
                 self._calibrate(sample, level)
             sample = self._with_coverage(sample)
             self.scores = self._scores(self._all_rows, sample)
-            #: What the report's figures need of it.
+            #: The part of the sample that the report's figures need.
             self.sample = Scored(sample.f, sample.y, sample.w, covered=sample.covered)
             del sample
             self.new_rows = self._new_row_scores()
-            self.repeats, self.digest = self._rows.repeats, self._rows.digest()
+            self.repeats = self._rows.repeats
+            self.digest = self._rows.digest()
         self._warn()
 
     def _calibrate(self, sample: Scored, level: float) -> None:
-        """The margin of one width is kept even beside a scaled one, for predictions that have no room for more."""
+        """Find the conformal margins.
+
+        That of one width is kept even beside a scaled one, for predictions that have no room for deviations.
+        """
         errors = self._model.errors(sample.f, sample.y)
         self._margins = conformal_margins(errors, sample, level)
         if self._margins is None:

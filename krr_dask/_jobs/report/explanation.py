@@ -37,9 +37,9 @@ class _Sweep:
 
 @dataclass(frozen=True)
 class Explanation:
-    #: In falling order.
+    #: Each column's importance, in falling order.
     importances: dict[str, float] = field(default_factory=dict)
-    #: Figures.
+    #: The figures of partial dependence, as HTML.
     effects: list[str] = field(default_factory=list)
 
     def to_state(self) -> State:
@@ -51,53 +51,68 @@ class Explanation:
 
 
 def _cycle_sweeps(name: str, features: list[int], X: Array) -> Iterator[_Sweep]:
-    hours, weekdays, days = np.arange(24.0), np.arange(7.0), np.linspace(0, 365, _POINTS)
-    for cycle, axis, ticks, at, own in (
+    """Yield a sweep for each of a date's cycles that varies among the rows."""
+    hours = np.arange(24.0)
+    weekdays = np.arange(7.0)
+    days = np.linspace(0, 365, _POINTS)
+    for cycle, axis, ticks, at, part in (
         ("time of day", "hour", hours, hours / 24, slice(0, 2)),
         ("weekday", "days since Monday", weekdays, weekdays + 4, slice(2, 3)),
         ("season", "day of the year", days, days, slice(3, 5)),
     ):
-        if np.ptp(X[:, features[own]], axis=0).max() > 0.1:
-            yield _Sweep(f"{name}, {cycle}", axis, ticks, features[own], cycles_of(at)[:, own])
+        if np.ptp(X[:, features[part]], axis=0).max() > 0.1:
+            yield _Sweep(f"{name}, {cycle}", axis, ticks, features[part], cycles_of(at)[:, part])
 
 
 def _sweeps(coding: Coding, name: str, features: list[int], X: Array) -> Iterator[_Sweep]:
-    kinds, first = {column.name: column.kind for column in coding.columns}, features[0]
+    """Yield the sweeps of one column: through its commonest levels, or through its quantiles and any cycles."""
+    kinds = {column.name: column.kind for column in coding.columns}
+    first = features[0]
     if kinds.get(name) == "text":
         shown = np.sort(np.argsort(-X[:, features].sum(axis=0), kind="stable")[:_POINTS])
-        levels = np.array([own[len(name) + 1 :] for own in np.array(coding.feature_names())[features][shown]])
+        feature_names = np.array(coding.feature_names())[features][shown]
+        levels = np.array([feature_name[len(name) + 1 :] for feature_name in feature_names])
         yield _Sweep(name, "", levels, features, np.eye(len(features))[shown])
     elif kinds.get(name) != "vector":
         values = np.unique(np.quantile(X[:, first], np.linspace(0.01, 0.99, _POINTS), method="nearest"))
         origin = np.floor(values[0]) if kinds.get(name) == "date" and 24 < abs(values[-1]) < 1e6 else 0
         axis = f"days since {np.datetime64(int(origin), 'D')}" if origin else name
-        own = features[: 1 + (first in coding.flags)]  # with its flag for a gap, which is cleared
-        yield _Sweep(name, axis, values - origin, own, np.outer(values, np.eye(len(own))[0]))
+        swept = features[:2] if first in coding.flags else features[:1]  # with its flag for a gap, which is cleared
+        yield _Sweep(name, axis, values - origin, swept, np.outer(values, np.eye(len(swept))[0]))
         if first in coding.cycles:
-            yield from _cycle_sweeps(name, features[len(own) :], X)
+            yield from _cycle_sweeps(name, features[len(swept) :], X)
 
 
 def _effect(model: Model, targets: list[str], sweep: _Sweep, means: Array) -> str:
-    """``means`` go by value and output."""
-    title, what, labels = f"Effect of {sweep.title}", f"mean predicted {targets[0]}", [""]
+    """Return the figure of one sweep. ``means`` has a row for each of its values, and a column for each output."""
+    title = f"Effect of {sweep.title}"
+    what = f"mean predicted {targets[0]}"
+    labels = [""]
     if model.classes is not None:
-        what, labels = "mean probability" if model.has_probabilities else "mean score", list(map(str, model.classes))
+        what = "mean probability" if model.has_probabilities else "mean score"
+        labels = list(map(str, model.classes))
         if len(labels) == 2 or not sweep.axis:
-            what, labels, means = f"{what} of {labels[-1]}", [""], means[:, -1:]
+            what = f"{what} of {labels[-1]}"
+            labels = [""]
+            means = means[:, -1:]
     if not sweep.axis:
         return bars(f"{title}: {what}", dict(zip(sweep.ticks.tolist(), means[:, 0].tolist(), strict=True)))
     lines = zip(means.T, labels[: len(COLOURS)], strict=False)
-    return plot(title, sweep.axis, what, [Series(sweep.ticks, own, "marked", label) for own, label in lines])
+    return plot(title, sweep.axis, what, [Series(sweep.ticks, line, "marked", label) for line, label in lines])
 
 
 def _effects(context: Context, model: Model, dataset: Dataset, pool: Matrix, main: dict[str, list[int]]) -> list[str]:
-    """Partial dependence: the mean outcome when every row is given the same value of one column."""
-    X, figures = dense(pool[:2000]), []
-    sweeps = [own for name, features in main.items() for own in _sweeps(dataset.coding, name, features, X)]
-    few = X[: min(200, affordable_rows(model, sum(len(own.ticks) for own in sweeps) or 1))]
+    """Return figures of partial dependence (Friedman, 2001).
+
+    That is the mean outcome when every row is given the same value of one column.
+    """
+    X = dense(pool[:2000])
+    figures = []
+    sweeps = [sweep for name, features in main.items() for sweep in _sweeps(dataset.coding, name, features, X)]
+    few = X[: min(200, affordable_rows(model, sum(len(sweep.ticks) for sweep in sweeps) or 1))]
     for sweep in sweeps:
         found = outcomes(context, model, few, ((sweep.features, values) for values in sweep.values))
-        figures.append(_effect(model, dataset.targets, sweep, np.array([own.mean(axis=0) for own in found])))
+        figures.append(_effect(model, dataset.targets, sweep, np.array([outcome.mean(axis=0) for outcome in found])))
     return figures
 
 
@@ -107,15 +122,18 @@ def _has_few_features(model: Model) -> bool:
 
 def training_sample(context: Context, model: Model, dataset: Dataset) -> Block:
     """Draw the rows that the baselines and the explanation use. They come without features if those are too many."""
-    rows, features = dataset.train.rows, model.features
+    rows = dataset.train.rows
+    features = model.features
     if not _has_few_features(model):
-        rows, features = rows.map(Block.without_features), 0
+        rows = rows.map(Block.without_features)
+        features = 0
     return sample(context, rows, min(_ROWS, _VALUES // (features + len(model.intercept))), 1)
 
 
 def explained(context: Context, model: Model, dataset: Dataset, train: Block) -> Explanation:
-    """``train`` is the ``training_sample``."""
-    groups, shares = dataset.coding.groups(), model.arrays.get("importances")
+    """Return the columns' importances and the main columns' effects. ``train`` is the ``training_sample``."""
+    groups = dataset.coding.groups()
+    shares = model.arrays.get("importances")
     if not _has_few_features(model) or (shares is None and len(groups) > _MOST_COLUMNS):
         return Explanation()
     pool = shuffled(train)

@@ -49,7 +49,8 @@ def _design_effect(scores: Array, cluster: Array) -> Array:
     if len(sizes) in (1, len(scores)):
         return np.full(scores.shape[1], sizes[0])
     ranks = rankdata(scores, axis=0) - (len(scores) + 1) / 2
-    apart, together = (ranks**2).sum(axis=0), (cluster_sums(cluster, ranks) ** 2).sum(axis=0)
+    apart = (ranks**2).sum(axis=0)
+    together = (cluster_sums(cluster, ranks) ** 2).sum(axis=0)
     effect = together / np.maximum(apart, 1) * len(sizes) / (len(sizes) - 1)
     return np.clip(effect, 1, sizes @ sizes / len(scores))
 
@@ -62,7 +63,8 @@ def _quantile(scores: Array, level: float, design_effect: Array) -> Array:
 
 
 def _margins(scores: Array, cluster: Array, level: float) -> Margins:
-    effect, folds = _design_effect(scores, cluster), _folds(cluster)
+    effect = _design_effect(scores, cluster)
+    folds = _folds(cluster)
     whole = _quantile(scores, level, effect)
     others = (scores[folds != fold] for fold in range(_FOLDS))
     return Margins(whole, np.array([_quantile(rest, level, effect) if len(rest) else whole for rest in others]))
@@ -87,7 +89,8 @@ def conformal_margins(scores: Array, sample: Scored, level: float) -> Margins | 
     assert sample.cluster is not None
     if not _supports(len(sample), level):
         return None
-    margins, new = _margins(scores, sample.cluster, level), _new_rows(sample)
+    margins = _margins(scores, sample.cluster, level)
+    new = _new_rows(sample)
     if new is None or new.all():
         return margins
     of_new = _margins(scores[new], sample.cluster[new], level)

@@ -25,7 +25,7 @@ class Maps:
     names: list[str]
     #: The least and the greatest value of each coordinate.
     extent: Array
-    #: Of the first target, from the lowest row of cells up.
+    #: The first target's prediction, from the lowest row of cells up.
     prediction: Array
     deviation: Array | None
     residuals: Array | None
@@ -57,7 +57,7 @@ def _affordable(predictor: Predictor, most: int) -> int:
 
 
 def _shape(model: Model, extent: Array, cells: int) -> tuple[int, int]:
-    """Rows and columns of cells, which are square if the coordinates are alike."""
+    """Return the numbers of rows and columns of cells, which are square if the coordinates are alike."""
     width, height = extent[1] - extent[0]
     aspect = width / height * (np.cos(np.radians(extent[:, 1].mean())) if model.settings.coordinates else 1)
     aspect = aspect if 1 / 3 < aspect < 3 else 1.5
@@ -65,6 +65,7 @@ def _shape(model: Model, extent: Array, cells: int) -> tuple[int, int]:
 
 
 def make_maps(context: Context, model: Model, dataset: Dataset) -> Maps | None:
+    """Return the maps of a regression on two numeric columns, or None for any other model."""
     columns = dataset.coding.columns
     if model.classes is not None or model.features != 2 or [column.kind for column in columns] != ["number"] * 2:
         return None
@@ -78,7 +79,7 @@ def make_maps(context: Context, model: Model, dataset: Dataset) -> Maps | None:
         return None
     shape = _shape(model, extent, _affordable(predictor, _CELLS))
     edges = [np.linspace(extent[0, axis], extent[1, axis], shape[1 - axis] + 1) for axis in range(2)]
-    centres = np.meshgrid(*((own[1:] + own[:-1]) / 2 for own in edges))
+    centres = np.meshgrid(*((edge[1:] + edge[:-1]) / 2 for edge in edges))
     f, latent = np.split(_values(context, predictor, np.stack(centres, -1).reshape(-1, 2)), [len(model.alpha)], axis=1)
     deviation = model.in_target_units(f, latent, False)[:, 0].reshape(shape) if latent.size else None
     residuals = None
@@ -86,8 +87,8 @@ def make_maps(context: Context, model: Model, dataset: Dataset) -> Maps | None:
         errors = test.y[:, 0] - model.response(_values(context, plain, test.X))[:, 0]
         bins = [max(4, round(size * min(1, (len(test) / len(f)) ** 0.5))) for size in shape]
         total, weight = (
-            np.histogramdd(test.X[:, ::-1], bins, extent.T[::-1].tolist(), weights=test.w * own)[0]
-            for own in (errors, 1)
+            np.histogramdd(test.X[:, ::-1], bins, extent.T[::-1].tolist(), weights=test.w * values)[0]
+            for values in (errors, 1)
         )
         residuals = np.divide(total, weight, out=np.full(total.shape, np.nan), where=weight > 0)
     return Maps(

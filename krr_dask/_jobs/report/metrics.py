@@ -54,7 +54,8 @@ class Scored:
 
 def take_sample(stream: Iterable[Scored], total: int) -> Scored:
     """Return a uniform sample of the ``total`` rows, less those without weight."""
-    parts, first = [], 0
+    parts = []
+    first = 0
     for rows in stream:
         outputs = rows.f.shape[1]
         wanted = max(SAMPLE_ROWS // outputs, min(_USUAL_ROWS, _SAMPLE_VALUES // outputs), _LEAST_ROWS)
@@ -88,20 +89,23 @@ def error_terms(predicted: Array, y: Array, centre: Array) -> dict[str, Array]:
 def error_figures(means: dict[str, Array]) -> dict[str, Array]:
     """Return each target's scores. The means of any further terms are scores as they are."""
     others = dict(means)
-    mse, variance = others.pop("mse"), others.pop("square") - others.pop("mean") ** 2
+    mse = others.pop("mse")
+    variance = others.pop("square") - others.pop("mean") ** 2
     unexplained = np.divide(mse, variance, out=np.full(len(mse), np.nan), where=variance > 0)
     return {"rmse": np.sqrt(mse), "r2": 1 - unexplained, **others}
 
 
 def log_losses(probabilities: Array, y: Array) -> Array:
-    """A label that training never saw has the code -1, and was given no chance."""
+    """Return each row's cross-entropy. A label that training never saw has the code -1, and was given no chance."""
     actual = y[:, 0].astype(np.intp)
     given = np.where(actual >= 0, probabilities[np.arange(len(y)), actual], 0)
     return -np.log(np.maximum(given, 1e-15))
 
 
 def _regression_metrics(model: Model, stream: Iterable[Scored], sample: Scored, targets: list[str]) -> dict[str, Any]:
-    loss, centre, means = model.settings.make_loss(), sample.y.mean(axis=0), Means()
+    loss = model.settings.make_loss()
+    centre = sample.y.mean(axis=0)
+    means = Means()
     for rows in stream:
         predicted = model.response(rows.f)
         terms = error_terms(predicted, rows.y, centre)
@@ -119,16 +123,24 @@ def _regression_metrics(model: Model, stream: Iterable[Scored], sample: Scored, 
 
 
 def class_scores(model: Model, f: Array) -> Array:
-    """A score for each class by which to rank the rows."""
-    return np.hstack([-f, f]) if f.shape[1] == 1 else model.probabilities(f) if model.has_probabilities else f
+    """Return a score for each class by which to rank the rows."""
+    if f.shape[1] == 1:
+        return np.hstack([-f, f])
+    return model.probabilities(f) if model.has_probabilities else f
 
 
 def _classification_metrics(model: Model, stream: Iterable[Scored], sample: Scored) -> dict[str, Any]:
-    """A label that training never saw has the code -1. With many classes the AUC is the mean of each one's."""
+    """Return the accuracy, log loss, AUC and confusion matrix.
+
+    A label that training never saw has the code -1. With many classes the AUC is the mean of each one's against the
+    rest.
+    """
     from sklearn.metrics import roc_auc_score
 
     assert model.classes is not None
-    count, weight, log_loss = len(model.classes), 0.0, 0.0
+    count = len(model.classes)
+    weight = 0.0
+    log_loss = 0.0
     confusion = np.zeros((count, count))
     for rows in stream:
         actual = rows.y[:, 0].astype(np.intp)
@@ -137,7 +149,8 @@ def _classification_metrics(model: Model, stream: Iterable[Scored], sample: Scor
         weight += rows.w.sum()
         if model.has_probabilities:
             log_loss += rows.w @ log_losses(model.probabilities(rows.f), rows.y)
-    scores, members = class_scores(model, sample.f), sample.y == np.arange(count)
+    scores = class_scores(model, sample.f)
+    members = sample.y == np.arange(count)
     areas = [
         roc_auc_score(member, scores[:, i], sample_weight=sample.w)
         for i, member in enumerate(members.T)

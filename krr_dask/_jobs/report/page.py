@@ -25,7 +25,8 @@ _MOST_FEATURES = 25
 
 
 def _tuning(tuning: Tuning, features: list[str]) -> Iterator[str]:
-    results, metric = tuning.results, tuning.metric
+    results = tuning.results
+    metric = tuning.metric
     if "kernel_weights" in results:
         mixes = sorted(zip(results["targets"], results["kernel_weights"], strict=True), reverse=True)
         yield table(f"Weights of the terms, chosen by {tuning.cv}", ("targets", "weights"), mixes[:_MOST_FEATURES])
@@ -35,15 +36,13 @@ def _tuning(tuning: Tuning, features: list[str]) -> Iterator[str]:
         [f"{name_text(kind)} {value_text(width)}" for width in results[kind]] if kind else [""] * len(results["alpha"])
     )
     several = len(set(widths)) > 1
-    alphas, scores = (
-        np.array(results["alpha"]),
-        np.where(results["converged"], np.array(results[metric], float), np.nan),
-    )
+    alphas = np.array(results["alpha"])
+    scores = np.where(results["converged"], np.array(results[metric], float), np.nan)
     curves = []
     for width in dict.fromkeys(widths):
-        own = np.flatnonzero(np.array(widths) == width)
-        own = own[np.argsort(alphas[own])]
-        curves.append(Series(alphas[own], scores[own], "marked", width if several else ""))
+        points = np.flatnonzero(np.array(widths) == width)
+        points = points[np.argsort(alphas[points])]
+        curves.append(Series(alphas[points], scores[points], "marked", width if several else ""))
     wide = 0 < 10 * np.nanmin(scores) < np.nanmax(scores)
     if tuning.cv == BY_LIKELIHOOD:
         yield facts(
@@ -64,18 +63,16 @@ def _tuning(tuning: Tuning, features: list[str]) -> Iterator[str]:
 
 
 def _learned(kernel: Any) -> str:
-    """A sum of scaled and warped terms."""
+    """Describe a learned kernel, which is a sum of scaled and warped terms."""
     terms: list[Any] = summands(kernel)
-    names = ((own.factor, type(own.kernel.kernel).__name__, getattr(own.kernel.kernel, "nu", "")) for own in terms)
+    names = ((term.factor, type(term.kernel.kernel).__name__, getattr(term.kernel.kernel, "nu", "")) for term in terms)
     return "learned: " + " + ".join(f"{share:.2f} {name} {nu}".strip() for share, name, nu in names)
 
 
 def _fit(job: Job, model: Model, metrics: JobSummary) -> Iterator[str]:
-    settings, plan, measure = (
-        model.settings,
-        metrics.plan,
-        "relative residual" if model.settings.is_ridge else "relative gap",
-    )
+    settings = model.settings
+    plan = metrics.plan
+    measure = "relative residual" if model.settings.is_ridge else "relative gap"
     kernel, loss = (value if isinstance(value, str) else repr(value) for value in (settings.kernel, settings.loss))
     rows = {
         "kernel": _learned(settings.kernel) if job.settings.family.learned else kernel,
@@ -106,7 +103,8 @@ def _fit(job: Job, model: Model, metrics: JobSummary) -> Iterator[str]:
             "scratch disk": size_text(plan.disk) if plan.disk else None,
         },
     )
-    if len(history := np.array(model.facts.history, float)) > 1:
+    history = np.array(model.facts.history, float)
+    if len(history) > 1:
         steps = np.arange(1, len(history) + 1)
         goal = Series(steps[[0, -1]], np.full(2, job.settings.tol), "guide", "tolerance")
         yield plot("Convergence", "iteration", measure, [Series(steps, history), goal], log_y=True)
@@ -163,7 +161,7 @@ def render_report(
     maps: Maps | None,
     explanation: Explanation,
 ) -> str:
-    sections = dict[str, Iterable[str]]()
+    sections: dict[str, Iterable[str]] = {}
     if maps:
         sections["Maps"] = maps.figures(dataset.targets[0])
     if explanation.importances:

@@ -53,7 +53,8 @@ def _next_keys(reader: SpoolReader, count: int) -> Array:
 
 
 def _flags(context: Context, train: Rows, test_keys: Spool, skip: int) -> Iterator[Predicted]:
-    training, reader = hash_rows(context, train, "training-keys"), SpoolReader(test_keys)
+    training = hash_rows(context, train, "training-keys")
+    reader = SpoolReader(test_keys)
     at_once = max(1, int(_MEMORY_SHARE * context.budget.driver / _KEY_BYTES))
     for rows in spans(skip, at_once):
         _next_keys(reader, rows.stop - rows.start)
@@ -65,7 +66,8 @@ def _flags(context: Context, train: Rows, test_keys: Spool, skip: int) -> Iterat
 
 def find_repeats(context: Context, train: Rows, test_keys: Spool) -> Spool:
     """Return a spool with the column ``repeated``, for the test rows whose hashes are the column ``key``."""
-    spool, total = Spool(context, "repeats", "repeats"), test_keys.done.rows
+    spool = Spool(context, "repeats", "repeats")
+    total = test_keys.done.rows
     if spool.done.rows < total:
         spool.extend(_flags(context, train, test_keys, spool.done.rows), total)
     return spool

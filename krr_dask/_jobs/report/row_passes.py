@@ -29,7 +29,8 @@ def _shares(rows: Rows, skip: int, most: int) -> Iterator[Share]:
             stop = min(start + most, count)
             if size + stop - start > most or len(share) == _MOST_BLOCKS:
                 yield share
-                share, size = [], 0
+                share = []
+                size = 0
             share.append((part, start, stop))
             size += stop - start
     if share:
@@ -44,7 +45,8 @@ def _on_rows(function: RowFunction, shared: Any, share: Share, with_ids: bool) -
             # A slice would travel with all the rows that it was cut from.
             ids = ids.take(np.arange(start, stop))
         else:
-            block, ids = part.load(), None
+            block = part.load()
+            ids = None
         results.append(function(shared, block.take(slice(start, stop)), ids))
     values, tables = zip(*results, strict=True)
     return np.concatenate(values), pa.concat_tables(tables, promote_options="permissive"), None
@@ -68,7 +70,7 @@ def fill_spool(
 
 
 class SpoolReader:
-    """Reads a spool in pieces of any length, since each spool's files end at rows of their own."""
+    """A reader of a spool in pieces of any length, since each spool's files end at different rows."""
 
     def __init__(self, spool: Spool) -> None:
         self._files = iter(spool)
@@ -81,5 +83,6 @@ class SpoolReader:
             self._values = np.concatenate([self._values, values])
             self._table = pa.concat_tables([self._table, table])
         taken = self._values[:count], self._table.slice(0, count)
-        self._values, self._table = self._values[count:], self._table.slice(count)
+        self._values = self._values[count:]
+        self._table = self._table.slice(count)
         return taken

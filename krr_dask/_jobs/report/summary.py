@@ -29,7 +29,7 @@ class Comparison(JsonRecord):
     score: str
     model: Number
     baseline: Number
-    #: Of the difference between the two.
+    #: The standard error of the difference between the two.
     standard_error: Number
     verdict: Verdict
 
@@ -90,15 +90,16 @@ class JobSummary(FitSummary):
 
 
 def write_summary(file: Location, summary: JobSummary) -> None:
-    # json.dumps would hold each cell of a confusion matrix as a string of its own.
-    with io.TextIOWrapper(buffer := io.BytesIO(), "utf-8", newline="") as text:
+    # json.dumps would hold each cell of a confusion matrix as a separate string.
+    buffer = io.BytesIO()
+    with io.TextIOWrapper(buffer, "utf-8", newline="") as text:
         json.dump(summary.to_json(), text, indent=2, ensure_ascii=False)
         print(file=text, flush=True)
         file.write(buffer.getvalue(), durable=True)
 
 
 def read_summary(file: Location) -> JobSummary:
-    """Raises ``ValueError`` if the file is damaged."""
+    """Read metrics.json, and raise ``ValueError`` if it is damaged."""
     stored = json.loads(file.read())
     if isinstance(stored, dict) and isinstance(stored.get("format"), int) and stored["format"] > FORMAT:
         raise InputError(f"{file} has format {stored['format']}, from a later release. Upgrade krr_dask.")

@@ -16,31 +16,34 @@ _DOTS, _MOST_TARGETS, _MOST_CLASSES = 2000, 4, 20
 
 def _coverage(name: str, predicted: Array, covered: Array, w: Array) -> str:
     shares = {}
-    for number, own in enumerate(np.array_split(np.argsort(predicted, kind="stable"), 5), 1):
-        low, high = map(number_text, predicted[own[[0, -1]]])
-        shares[f"{number}: {low} to {high}"] = 100 * np.average(covered[own], weights=w[own])
+    for number, fifth in enumerate(np.array_split(np.argsort(predicted, kind="stable"), 5), 1):
+        low, high = map(number_text, predicted[fifth[[0, -1]]])
+        shares[f"{number}: {low} to {high}"] = 100 * np.average(covered[fifth], weights=w[fifth])
     return bars(f"Coverage of the intervals, in each fifth of the prediction: {name}", shares, "%")
 
 
 def regression_figures(model: Model, sample: Scored, targets: list[str]) -> Iterator[str]:
-    predicted, shown = model.response(sample.f[:, :_MOST_TARGETS]), slice(None, None, -(-len(sample.w) // _DOTS))
+    predicted = model.response(sample.f[:, :_MOST_TARGETS])
+    shown = slice(None, None, -(-len(sample.w) // _DOTS))
     for column, name in enumerate(targets[:_MOST_TARGETS]):
-        actual, own = sample.y[:, column], predicted[:, column]
-        if sample.covered is not None and len(own) >= 50:
-            yield _coverage(name, own, sample.covered[:, column], sample.w)
-        ends, errors = np.array([actual[shown].min(), actual[shown].max()]), actual - own
+        actual = sample.y[:, column]
+        prediction = predicted[:, column]
+        if sample.covered is not None and len(prediction) >= 50:
+            yield _coverage(name, prediction, sample.covered[:, column], sample.w)
+        ends = np.array([actual[shown].min(), actual[shown].max()])
+        errors = actual - prediction
         yield plot(
             f"Predicted against actual: {name}",
             "actual",
             "predicted",
-            [Series(actual[shown], own[shown], "dots"), Series(ends, ends, "guide")],
+            [Series(actual[shown], prediction[shown], "dots"), Series(ends, ends, "guide")],
         )
-        level = Series(np.array([own[shown].min(), own[shown].max()]), np.zeros(2), "guide")
+        level = Series(np.array([prediction[shown].min(), prediction[shown].max()]), np.zeros(2), "guide")
         yield plot(
             f"Residuals: {name}",
             "predicted",
             "actual less predicted",
-            [Series(own[shown], errors[shown], "dots"), level],
+            [Series(prediction[shown], errors[shown], "dots"), level],
         )
         low, high = np.quantile(errors, [0.005, 0.995])
         if high - low > 1e-9 * abs(high):
@@ -64,18 +67,21 @@ def _confusion(labels: list[str], confusion: Any) -> str:
             for j in shown
         )
         rows.append(f"<tr><th>{escape(labels[i])}</th>{''.join(cells)}</tr>")
-    title = "Confusion matrix: actual in rows, predicted in columns" + f" (the {_MOST_CLASSES} largest classes)" * (
-        len(shown) < len(labels)
-    )
+    title = "Confusion matrix: actual in rows, predicted in columns"
+    if len(shown) < len(labels):
+        title += f" (the {_MOST_CLASSES} largest classes)"
     return figure(title, f'<table class="matrix">{"".join(rows)}</table>')
 
 
 def classification_figures(model: Model, sample: Scored, test: dict[str, Any]) -> Iterator[str]:
     from sklearn.metrics import roc_curve
 
-    labels, scores = list(map(str, test["classes"])), class_scores(model, sample.f)
+    labels = list(map(str, test["classes"]))
+    scores = class_scores(model, sample.f)
     yield _confusion(labels, test["confusion"])
-    diagonal, curves, calibration = Series(np.array([0, 1]), np.array([0, 1]), "guide"), [], []
+    diagonal = Series(np.array([0, 1]), np.array([0, 1]), "guide")
+    curves = []
+    calibration = []
     for number in [1] if len(labels) == 2 else range(min(len(labels), len(COLOURS))):
         member = sample.y[:, 0] == number
         if member.any() and not member.all():

@@ -29,14 +29,17 @@ _TASK_VALUES = 1 << 18
 
 
 def _predictions(predictor: Predictor, block: Block, ids: Any) -> tuple[Array, Any]:
-    """Targets and weights ride behind the identifiers, and are found by position."""
+    """Predict some rows. Their targets and weights follow the identifiers in the table, and are found by position."""
     labels = [*block.y.T, block.w]
     names = [*ids.column_names, *(f" {ids.num_columns + number}" for number in range(len(labels)))]
     return predictor(block.X), pa.table([*ids.columns, *labels], names=names)
 
 
 def _baselines_and_keys(baselines: Baselines, block: Block, ids: None) -> tuple[Array, Any]:
-    """One reading of the rows serves both. ``split`` is the hashed group or the time, if the split has one."""
+    """Return the linear baseline's predictions and the rows' hashes, from one reading.
+
+    The column ``split`` is the hashed group or the time, if the split has one.
+    """
     split = {} if block.key is None else {"split": block.key}
     return baselines.linear(block.X), pa.table({"key": row_keys(block.X), **split})
 
@@ -46,11 +49,15 @@ def _deviations(predictor: ScaledPredictor, block: Block, ids: None) -> tuple[Ar
 
 
 class TestedRows:
-    """Making one does the work that is not done yet. With ``intervals``, each row gets a scale if the model has one."""
+    """The test rows with their predictions.
+
+    Making one does the work that is not done yet. With ``intervals``, each row gets a scale if the model has one.
+    """
 
     def __init__(self, context: Context, model: Model, dataset: Dataset, baselines: Baselines, intervals: bool) -> None:
         assert dataset.test is not None
-        self._dataset, self.count = dataset, dataset.test.count
+        self._dataset = dataset
+        self.count = dataset.test.count
         self.predictor = Predictor(model, spread=ConformalScale.of(model) if intervals else None)
         self._task_rows = int(np.clip(_TASK_VALUES // len(model.intercept), 1, _MOST_TASK_ROWS))
         step = min(self._task_rows, self.predictor.task_rows())
@@ -82,14 +89,18 @@ class TestedRows:
             predictor = ScaledPredictor(model, scaling=posterior)
             step = min(self._task_rows, predictor.task_rows())
             fill_spool(context, spool, self._dataset.test, _deviations, predictor, step)
-        self.deviation_method, self._deviations = method, spool
+        self.deviation_method = method
+        self._deviations = spool
 
     def _ids_and_labels(self, table: Any) -> tuple[Any, Array]:
         first = table.num_columns - len(self._dataset.targets) - 1
         return table.select(range(first)), np.column_stack([column.to_numpy() for column in table.columns[first:]])
 
     def _clusters(self, keys: Any, repeated: Array, first: int) -> Array:
-        """Rows that also occur in training stay apart: where features take few values, they are no copies."""
+        """Return a key that is equal for rows whose errors go together.
+
+        Rows that also occur in training stay apart: where features take few values, they are no copies.
+        """
         if self._dataset.grouped and "split" in keys.column_names:
             return keys["split"].to_numpy().astype(np.uint64)
         positions = np.arange(first, first + len(repeated), dtype=np.uint64)
@@ -97,7 +108,8 @@ class TestedRows:
 
     def with_ids(self) -> Iterator[tuple[Scored, Any]]:
         """Yield the rows in pieces, each with the table of its identifiers."""
-        baselines, repeats = SpoolReader(self._baselines), SpoolReader(self._repeats)
+        baselines = SpoolReader(self._baselines)
+        repeats = SpoolReader(self._repeats)
         deviations = None if self._deviations is None else SpoolReader(self._deviations)
         first = 0
         for values, table in self._predictions:

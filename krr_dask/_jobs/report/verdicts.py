@@ -14,14 +14,15 @@ def _kind(name: str) -> str:
 
 
 def _figures(comparison: Comparison) -> str:
-    ours, theirs = ("nan" if value is None else f"{value:.4g}" for value in (comparison.model, comparison.baseline))
-    return f"{comparison.score} {ours}, against the baseline's {theirs}"
+    model, baseline = ("nan" if value is None else f"{value:.4g}" for value in (comparison.model, comparison.baseline))
+    return f"{comparison.score} {model}, against the baseline's {baseline}"
 
 
 def shortfall_warning(comparisons: dict[str, Comparison], rows: str) -> str | None:
     """Return a warning if the model does not beat the constant, or loses to the linear model, on these ``rows``."""
     for name, comparison in comparisons.items():
-        kind, figures = _kind(name), _figures(comparison)
+        kind = _kind(name)
+        figures = _figures(comparison)
         if comparison.verdict == "worse":
             return f"On {rows} the model is worse than a {kind} model: {figures}. {_ADVICE[kind]}"
         if comparison.verdict == "tie" and kind == "constant":
