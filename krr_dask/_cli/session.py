@@ -18,7 +18,7 @@ _LINE_SECONDS = 2.0
 
 
 class _Stopped(BaseException):
-    pass
+    """Raised in the main thread by SIGINT or SIGTERM. It is no ``Exception``, so that no handler swallows it."""
 
 
 def _write(stream: TextIO, text: str) -> None:

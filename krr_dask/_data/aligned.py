@@ -132,6 +132,7 @@ def _from_frames(frames: dict[str, Any], converts: Mapping[str, Convert], graph:
 
 
 def _from_array(name: str, array: Any, graph: Graph) -> _Input:
+    """Add a Dask array's tasks to the graph, and describe its rows."""
     from dask.core import flatten
 
     array = dask_rows(array)

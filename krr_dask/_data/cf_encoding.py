@@ -51,6 +51,7 @@ class Encoding:
         return bool(self.attributes or self.marks) or self.lowest is not None or self.highest is not None
 
     def missing(self, stored: Array) -> Array:
+        """Mark the stored numbers that stand for a missing value."""
         stored = stored.astype(_meant_type(stored.dtype, self.attributes), copy=False)
         missing = np.zeros(stored.shape, bool)
         for mark in self.marks:
@@ -182,6 +183,7 @@ def decoded(stored: Array, encoding: Encoding, name: str) -> Array:
 
 
 def _decoded_by_xarray(stored: Array, attributes: dict[str, Any], name: str) -> Array:
+    """Unpack numbers and decode times with xarray, which is imported only if there are such attributes."""
     if not attributes:
         return stored
     try:

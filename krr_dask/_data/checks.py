@@ -26,6 +26,7 @@ def nearest(name: str, choices: Iterable[str]) -> str:
 
 
 def require_finite(name: str, values: Matrix, first_row: int = 0) -> None:
+    """Raise an error that names the first NaN or infinity. The rows are counted from ``first_row``."""
     if np.isfinite(values.data if sparse.issparse(values) else values).all():
         return
     if sparse.issparse(values):

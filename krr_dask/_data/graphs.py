@@ -70,7 +70,7 @@ def task_counts(graph: Mapping[Any, Any], keys: Sequence[Any]) -> tuple[int, int
 
 
 def entangled(graph: Graph, keys: Sequence[Any]) -> bool:
-    """Whether, as after a shuffle or X - X.mean(), each block needs the others and would redo their work."""
+    """Return whether each block needs the others and would redo their work, as after a shuffle or X - X.mean()."""
     needed = culled(graph, keys)
     if {"timed", "global"} & set(reorderings(needed).values()):
         return True
@@ -140,7 +140,8 @@ def partition_count(frame: Any) -> int:
     After a sort, Dask computes while it holds that lock, and a scheduler in this process would wait for ever.
     """
     for kind in type(frame.expr).__mro__:
-        if hasattr(cached := vars(kind).get("divisions"), "lock"):
+        cached = vars(kind).get("divisions")
+        if hasattr(cached, "lock"):
             vars(cached)["lock"] = nullcontext()
     return int(frame.npartitions)
 
@@ -163,6 +164,8 @@ def run(graph: Graph, keys: Sequence[Any], threads: int | None) -> Sequence[Any]
 
 @dataclass(frozen=True)
 class _SavedBlock(Deferred):
+    """A computed block in a temporary file. Pickling it sends the block, since other machines lack the file."""
+
     path: str
     #: The temporary folder, which only this user can open, and which lasts as long as something refers to it.
     folder: Any

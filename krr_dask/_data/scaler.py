@@ -9,6 +9,8 @@ from krr_dask._types import Array, Matrix
 
 @dataclass(frozen=True)
 class Scaler:
+    """The map ``(X - mean) / scale``. Sparse features stay sparse if the mean is zero."""
+
     mean: Array
     scale: Array
 

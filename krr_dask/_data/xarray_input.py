@@ -12,6 +12,7 @@ from krr_dask.errors import DataWarning
 
 
 def _masked(values: Array, encoding: Encoding, packing: dict[str, Any], name: str) -> Array:
+    """Mask the cells that the encoding marks as missing, with a warning if there are any."""
     missing = encoding.missing(repacked(values, packing) if packing else values)
     if not missing.any():
         return values

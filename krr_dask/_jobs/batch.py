@@ -35,7 +35,7 @@ def _has_checkpoints(work: Location) -> bool:
     return any(name.startswith("fit-") and (work / name / "checkpoints").names() for name in work.names())
 
 
-class _Batch:
+class _JobBatch:
     """What the jobs of one command share: a cluster, digests of their inputs, and parsed data."""
 
     def __init__(self, jobs: list[Job], force: bool, stack: ExitStack) -> None:
@@ -62,6 +62,7 @@ class _Batch:
         self._cluster.close()
 
     def _attempt(self, job: Job, notes: list[str]) -> Outcome:
+        """Run one job under its lease, unless it has finished already."""
         if self._outputs.setdefault(job.output, job.name) != job.name:
             raise InputError(f"{self._outputs[job.output]} has the same output, {job.output}. Give each job its own.")
         if job.keys.cluster is None:
@@ -119,7 +120,7 @@ def run_batch(files: Sequence[Path], overrides: Sequence[str], force: bool) -> l
             _log.error("%s", refused.summary)
     outcomes = []
     with ExitStack() as stack:
-        batch = _Batch([entry for entry in entries if isinstance(entry, Job)], force, stack)
+        batch = _JobBatch([entry for entry in entries if isinstance(entry, Job)], force, stack)
         for number, entry in enumerate(entries, 1):
             if isinstance(entry, Job) and len(entries) > 1:
                 _log.info("Job %d of %d: %s", number, len(entries), entry.name)

@@ -47,6 +47,7 @@ def _unwatched(keys: ClusterKeys) -> dict[str, Any]:
 
 
 def _start(keys: ClusterKeys) -> Any:
+    """Start the cluster of the job's class, or a local one that listens on this machine alone."""
     from distributed import LocalCluster, SpecCluster
 
     kind = LocalCluster
@@ -74,8 +75,12 @@ def _await_workers(client: Any, wanted: int, wait: float) -> None:
     """Wait for the first worker, then briefly for the rest: the plan is made for those that have come."""
     started = time.monotonic()
     first = None
-    while (count := len(client.nthreads())) < wanted:
-        first = first or (time.monotonic() if count else None)
+    while True:
+        count = len(client.nthreads())
+        if count >= wanted:
+            return
+        if count and not first:
+            first = time.monotonic()
         if first and time.monotonic() - first > min(wait, 30):
             _log.info("Starting with %d of %d workers; others may join.", count, wanted)
             return

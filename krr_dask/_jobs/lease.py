@@ -7,6 +7,8 @@ from krr_dask.errors import InputError
 
 
 class Lease(Claim):
+    """A claim on an output folder, which removes the folder again if it made it and nothing was written."""
+
     def __enter__(self) -> Self:
         try:
             self._is_new = not self.folder.exists()

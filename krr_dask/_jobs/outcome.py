@@ -19,6 +19,8 @@ _log = logging.getLogger("krr_dask")
 
 @dataclass(frozen=True)
 class Outcome:
+    """A job's exit status and one-line summary, with its output and metrics if it finished."""
+
     name: str
     status: int
     summary: str
@@ -46,8 +48,10 @@ def failure(error: Exception) -> tuple[int, str]:
     """Return the exit status and the message for an error."""
     _log.debug("The error came from here:", exc_info=error)
     if isinstance(error, KrrDaskError):
-        return 2 if isinstance(error, InputError) else 1, str(error)
-    if isinstance(error, OSError) and (message := explained(error)):
+        status = 2 if isinstance(error, InputError) else 1
+        return status, str(error)
+    message = explained(error) if isinstance(error, OSError) else None
+    if message:
         return 1, message
     if isinstance(error, OSError) and error.filename:
         return (

@@ -165,6 +165,7 @@ def train_model(context: Context, job: Job, data: Data, plan: Plan) -> Model:
 def _plan_and_folder(
     job: Job, identity: dict[str, str], data: Data, plans: list[Plan], sizes: list[int]
 ) -> tuple[Plan, Location]:
+    """Choose the plan, by preference one that an earlier run began, and return it with its checkpoints' folder."""
     code = job.settings.family.precomputed or kernel_identity(data.kernel(job.settings), data.rows.block(0).X)
 
     def folder(plan: Plan) -> Location:
@@ -199,7 +200,9 @@ def _interface(job: Job, dataset: Dataset, identity: dict[str, str]) -> Interfac
 
 
 @dataclass(frozen=True)
-class _Result:
+class _JobResult:
+    """All that a job's outputs are written from."""
+
     dataset: Dataset
     plan: Plan
     model: Model
@@ -212,6 +215,7 @@ class _Result:
 def _fitted_model(
     context: Context, job: Job, dataset: Dataset, plan: Plan, interface: Interface, watch: Stopwatch, notes: list[str]
 ) -> Model:
+    """Return the model that an earlier run kept, or else fit one and keep it."""
     model = kept_fit(context)
     if model is None:
         earlier_notes = len(notes)
@@ -230,7 +234,8 @@ def _maps(context: Context, model: Model, dataset: Dataset) -> Maps | None:
     return Maps.from_state(state) if state else None
 
 
-def _tested(context: Context, job: Job, dataset: Dataset, plan: Plan, model: Model, interface: Interface) -> _Result:
+def _tested(context: Context, job: Job, dataset: Dataset, plan: Plan, model: Model, interface: Interface) -> _JobResult:
+    """Score the model and its baselines on any test rows, and make the report's maps and explanation."""
     sample = cache(partial(training_sample, context, model, dataset))
     evaluation = None
     intervals: dict[str, Any] = {"interval": learned_interval(model, job.keys.interval)}
@@ -245,10 +250,10 @@ def _tested(context: Context, job: Job, dataset: Dataset, plan: Plan, model: Mod
         maps = _maps(context, model, dataset)
         state = context.once("explanation", lambda inner: explained(inner, model, dataset, sample()).to_state())
     explanation = Explanation.from_state(state)
-    return _Result(dataset, plan, model, evaluation, maps, explanation, interface.model_copy(update=intervals))
+    return _JobResult(dataset, plan, model, evaluation, maps, explanation, interface.model_copy(update=intervals))
 
 
-def _write_model_and_predictions(context: Context, output: Location, result: _Result, lease: Lease) -> None:
+def _write_model_and_predictions(context: Context, output: Location, result: _JobResult, lease: Lease) -> None:
     with context.progress.stage("writing"):
         lease.confirm()
         context.journal.flush()
@@ -275,7 +280,7 @@ def _test_values(evaluation: Evaluation | None) -> dict[str, Any]:
     }
 
 
-def _summary(progress: Progress, result: _Result, times: Times, notes: list[str]) -> JobSummary:
+def _summary(progress: Progress, result: _JobResult, times: Times, notes: list[str]) -> JobSummary:
     model = result.model
     dataset = result.dataset
     plan = result.plan.cost
@@ -308,7 +313,7 @@ def _summary(progress: Progress, result: _Result, times: Times, notes: list[str]
     return JobSummary.model_validate(plain(values | times.to_json() | _test_values(result.evaluation)))
 
 
-def _write_records(job: Job, result: _Result, summary: JobSummary) -> None:
+def _write_records(job: Job, result: _JobResult, summary: JobSummary) -> None:
     sample = result.evaluation.sample if result.evaluation else None
     report = render_report(job, result.model, result.dataset, summary, sample, result.maps, result.explanation)
     (job.output / "job.yaml").write(job.text().encode())

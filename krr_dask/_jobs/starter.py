@@ -100,7 +100,10 @@ def _quoted(value: object) -> str:
 
 
 def _listing(names: list[str]) -> str:
-    return ", ".join(map(_quoted, names[:12])) + (f" and {len(names) - 12:,} more" if len(names) > 12 else "") or "none"
+    shown = ", ".join(map(_quoted, names[:12]))
+    if len(names) > 12:
+        return f"{shown} and {len(names) - 12:,} more"
+    return shown or "none"
 
 
 def _exactly(value: float) -> str:
@@ -126,7 +129,9 @@ def _sentinels(source: Source, batch: Batch, columns: list[Column]) -> list[str]
 
 
 @dataclass(frozen=True)
-class _Survey:
+class _TrialParse:
+    """What a trial parse of the first rows has shown."""
+
     source: Source
     layout: Layout
     #: Text columns with too many levels to be used.
@@ -151,7 +156,8 @@ def _trial(source: Source, layout: Layout, counts: Counts, target_values: set[fl
     return None
 
 
-def _survey(location: Location, keys: DataKeys, task: str | None) -> _Survey:
+def _survey(location: Location, keys: DataKeys, task: str | None) -> _TrialParse:
+    """Parse the first rows, starting again after each column that is misjudged or has too many levels."""
     source = Source(keys, location, None, classifies=False)
     has_words = source.sample.kind(source.targets[0]) in ("text", "boolean")
     classifies = has_words if task is None else task == "classification"
@@ -165,7 +171,7 @@ def _survey(location: Location, keys: DataKeys, task: str | None) -> _Survey:
         target_values: set[float] = set()
         try:
             if (misjudged := _trial(source, layout, counts, target_values)) is None:
-                return _Survey(source, layout, crowded, counts.dropped + counts.filled, target_values)
+                return _TrialParse(source, layout, crowded, counts.dropped + counts.filled, target_values)
             late.append(misjudged)
         except TooManyLevelsError as error:
             if error.column in source.targets or len(layout.columns) == 1:
@@ -173,7 +179,7 @@ def _survey(location: Location, keys: DataKeys, task: str | None) -> _Survey:
             crowded.append(error.column)
 
 
-def _likely_task(survey: _Survey) -> tuple[bool, list[str]]:
+def _likely_task(survey: _TrialParse) -> tuple[bool, list[str]]:
     """Return whether the target is taken for classes, and a remark if its numbers leave that in doubt."""
     values = sorted(survey.target_values)
     if not 2 <= len(values) <= _FEW_VALUES or not all(value.is_integer() for value in values):
@@ -204,7 +210,7 @@ def _globe(columns: list[Column], source: Source) -> list[str]:
     return names if np.all(np.abs(lon) <= 360) and np.all(np.abs(lat) <= 90) else []
 
 
-def _is_skewed(survey: _Survey) -> bool:
+def _is_skewed(survey: _TrialParse) -> bool:
     if [target.kind for target in survey.layout.targets] != ["number"]:
         return False
     (y,) = survey.source.reader.numbers(survey.source.sample.first, {survey.source.targets[0]: "number"})
@@ -212,7 +218,7 @@ def _is_skewed(survey: _Survey) -> bool:
     return bool(len(y) and y.min() > 0 and np.mean((y - y.mean()) ** 3) > 1.5 * y.std() ** 3)
 
 
-def _write(file: Path, fill: Callable[..., str], survey: _Survey, used: list[Column], regresses: bool) -> None:
+def _write(file: Path, fill: Callable[..., str], survey: _TrialParse, used: list[Column], regresses: bool) -> None:
     """Write the job with the kernel and the solver that suit it.
 
     In few dimensions, the plan of a first draft shows whether to ask for the exact solver.

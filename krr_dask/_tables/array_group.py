@@ -98,7 +98,12 @@ class ArrayGroup(TypedFile):
             (key, field) for key, member in self._members.items() for field in member.dtype.names or [None]
         ]
         alone = len(self._members) == 1
-        names = [key if field is None else field if alone else f"{key}/{field}" for key, field in self._columns]
+        names = []
+        for key, field in self._columns:
+            if field is None:
+                names.append(key)
+            else:
+                names.append(field if alone else f"{key}/{field}")
         self.header = Header(names, location)
         self._checked: set[str] = set()
         self._count = self._members.get(MATRIX, next(iter(self._members.values()))).shape[0]
@@ -153,7 +158,8 @@ class ArrayGroup(TypedFile):
 
     def _check(self, key: str, place: str) -> None:
         """Raise if an array cannot be read, and warn if it may not be what was saved."""
-        if (needed := self._members[key].decoding_bytes) > self._spare:
+        needed = self._members[key].decoding_bytes
+        if needed > self._spare:
             raise BudgetError(
                 f"Decoding one chunk of {place}, of shape {self._members[key].chunks}, takes {size_text(needed)}, but "
                 f"the memory limit leaves {size_text(self._spare)}. Raise the limit, or save it in chunks of "

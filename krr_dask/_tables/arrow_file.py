@@ -1,4 +1,4 @@
-"""Arrow's own files and streams, and Feather, which is the same. They are read a record batch at a time."""
+"""Arrow IPC files and streams, and Feather, which is the same. They are read a record batch at a time."""
 
 import bisect
 import itertools
@@ -41,7 +41,8 @@ class ArrowFile(TypedFile):
     def __init__(self, location: Location, spare: float) -> None:
         super().__init__(location, spare)
         with self._open() as file:
-            if (magic := file.read(6)).startswith(b"FEA1"):
+            magic = file.read(6)
+            if magic.startswith(b"FEA1"):
                 raise InputError(f"{location} is in version 1 of Feather. Save it again as version 2, or as Parquet.")
             self._is_stream = magic != b"ARROW1"
             schema = self._reader(file, []).schema
@@ -97,7 +98,8 @@ class ArrowFile(TypedFile):
         return () if self._is_stream else sorted(set(self._starts) - {self._count})
 
     def require(self, names: Sequence[str]) -> None:
-        if (needed := self.held_bytes(names)) > self._spare:
+        needed = self.held_bytes(names)
+        if needed > self._spare:
             raise BudgetError(
                 f"Decoding one record batch of {self.location}, of {self._longest:,} rows, takes about "
                 f"{size_text(needed)}, but the memory limit leaves {size_text(self._spare)}. Raise the limit, or save "

@@ -96,6 +96,8 @@ class TypedFile(TableFile):
 
 
 class ParquetFile(TypedFile):
+    """A Parquet file, read in batches within each row group."""
+
     kind = "Parquet"
 
     def __init__(self, location: Location, spare: float) -> None:
@@ -174,7 +176,9 @@ class ParquetFile(TypedFile):
 
 def _npy_header(file: Any) -> tuple[tuple[int, ...], bool, Any]:
     version = np.lib.format.read_magic(file)
-    return (np.lib.format.read_array_header_1_0 if version == (1, 0) else np.lib.format.read_array_header_2_0)(file)
+    if version == (1, 0):
+        return np.lib.format.read_array_header_1_0(file)
+    return np.lib.format.read_array_header_2_0(file)
 
 
 def _take(file: Any, count: int, dtype: Any) -> Array:
@@ -213,6 +217,8 @@ class NpyArray:
 
 
 class NpyFile(TypedFile):
+    """A ``.npy`` file: one matrix, or an array of records whose fields are the columns."""
+
     kind = "a .npy array"
 
     def __init__(self, location: Location, spare: float) -> None:
@@ -239,6 +245,8 @@ class NpyFile(TypedFile):
 
 
 class SparseFile(TypedFile):
+    """A matrix from ``scipy.sparse.save_npz``. CSR is streamed, and other layouts are loaded whole."""
+
     kind = "a sparse matrix from scipy.sparse.save_npz"
 
     def __init__(self, location: Location, spare: float) -> None:

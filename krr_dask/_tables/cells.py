@@ -124,7 +124,8 @@ class CellReader:
                 else " With data.missing set to drop or mean, it counts as missing."
             )
             raise InputError(f"{problem}. {fix}.{hint}")
-        self.warn(f"{problem}. It counts as missing{f', like {count - 1:,} more nearby' if count > 1 else ''}.")
+        others = f", like {count - 1:,} more nearby" if count > 1 else ""
+        self.warn(f"{problem}. It counts as missing{others}.")
 
     def _text(self, values: Any, missing: Sequence[str] = MISSING + MISSING_NUMBER) -> Any:
         """Return trimmed text with missing cells as null."""
@@ -196,12 +197,11 @@ class CellReader:
         return len(levels) <= np.clip(len(text) // 2, 10, _FEW_LEVELS) and not np.logical_or(*readable(levels)).all()
 
     def _date_formats(self, cells: list[str]) -> list[str]:
+        """Return the user's format if it reads most of the cells, and otherwise the best guesses."""
         given = self.dialect.date_format
-        return (
-            [given]
-            if given and np.isfinite(dates.parse_dates(cells, given)).mean() > 0.5
-            else dates.best_formats(cells)
-        )
+        if given and np.isfinite(dates.parse_dates(cells, given)).mean() > 0.5:
+            return [given]
+        return dates.best_formats(cells)
 
     def _decimal(self, batch: Batch, numeric: list[str]) -> str:
         """Return the file's decimal mark, from the first cells that can be read only one way."""
@@ -269,7 +269,11 @@ class CellReader:
         if not len(zoned):
             return
         key = f"zone {name}"
-        here = "all" if zoned.all() else "some" if zoned.any() else "none"
+        here = "some"
+        if zoned.all():
+            here = "all"
+        elif not zoned.any():
+            here = "none"
         before = self.conventions.get(key)
         self.found[key] = here if before in (None, here) else "some"
         if self.found[key] == "some" and before != "some":
@@ -289,6 +293,7 @@ class CellReader:
         return numbers[encoded.indices.to_numpy()]
 
     def _from_typed(self, batch: Batch, name: str, kind: str) -> Array:
+        """Return a column of typed numbers or dates as floats, and refuse one that has changed its kind."""
         values = undictionaried(batch.columns[name])
         if is_period(values):  # a model that took them for numbers was fitted on their ordinals
             values = period_starts(values) if kind == "date" else values.storage
@@ -311,6 +316,7 @@ class CellReader:
         return pc.cast(values, pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
     def _vectors(self, batch: Batch, name: str) -> Matrix:
+        """Return a matrix, or a column of lists of one length, as a matrix of floats."""
         values = batch.columns[name]
         if not isinstance(values, pa.Array):
             values = as_float(values)
@@ -332,6 +338,7 @@ class CellReader:
         return matrix
 
     def _from_text(self, batch: Batch, name: str, kind: str, decimal: str) -> Array:
+        """Parse a column of text as numbers, booleans or dates, and report the cells that are none."""
         values = undictionaried(batch.columns[name])
         if kind == "number" and decimal == "." and not self.dialect.na_values:
             try:

@@ -114,10 +114,13 @@ class DelimitedFile(TableFile):
             odd = block.count('"') % 2
             extra = 0
             # A lone inch mark never closes, and no real cell is this long.
-            while odd and extra < _BLOCK_BYTES and (line := text.readline(_BLOCK_BYTES)):
+            while odd and extra < _BLOCK_BYTES:
+                line = text.readline(_BLOCK_BYTES)
+                if not line:
+                    break
                 pieces.append(line)
-                odd = odd ^ line.count('"') % 2
-                extra = extra + len(line)
+                odd = (odd + line.count('"')) % 2
+                extra += len(line)
             yield self._head.plain("".join(pieces).encode()) or b"\n"
 
     def _without_totals(self, before: bytes, block: bytes, first: int) -> tuple[bytes, dict[int, str]]:
@@ -219,7 +222,9 @@ class DelimitedFile(TableFile):
     def batches(self, names: Sequence[str], skip: int, rows: int) -> Iterator[Batch]:
         done = 0
         before = b""
-        top = self._header_line + 1 + (self._extent.start if self._extent else 0)
+        top = self._header_line + 1
+        if self._extent:
+            top += self._extent.start
         with self._open() as file:
             text, has_foot = self._text(file)
             for block, after in itertools.pairwise(itertools.chain(self._blocks(text), [None])):

@@ -144,6 +144,8 @@ class TableFile(ABC):
 
 
 class _RowRange(TableFile):
+    """Some consecutive rows of a typed file, as a file."""
+
     def __init__(self, file: TableFile, extent: Extent) -> None:
         super().__init__(file.witness())
         self._file = file

@@ -165,6 +165,7 @@ class GridFile(TypedFile):
         return next(filter(None, named), present[0] if len(present) == 1 else None)
 
     def _decoded(self, stored: Array, attributes: Mapping[str, Any], name: str) -> Array:
+        """Decode a variable's stored values. Missing text becomes empty, and a missing number NaN."""
         place = f"{name} in {self.location}"
         if stored.dtype.kind == "O" and not all(isinstance(value, str) for value in stored[:1]):
             raise InputError(f"Cannot decode {place} as numbers or text. Save it as plain numbers, or leave it out.")

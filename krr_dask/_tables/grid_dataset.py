@@ -40,6 +40,7 @@ def _open_zarr(location: Location, stack: ExitStack) -> Any:
 
 
 def _open_netcdf(location: Location, wanted: Sequence[str], stack: ExitStack) -> Any:
+    """Open a NetCDF file, with its groups flattened if the root lacks a wanted variable."""
     xarray = xarray_for(location, netcdf=True)
     options = {"engine": "netcdf4", "cache": False, "decode_coords": False, **_AS_STORED}
     try:

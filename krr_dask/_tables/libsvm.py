@@ -108,6 +108,8 @@ def _loaded(text: bytes) -> tuple[Any, Array]:
 
 
 class LibsvmFile(TypedFile):
+    """A LIBSVM file as two columns: the label, and the matrix of features."""
+
     kind = "LIBSVM"
     parsed = True
 
@@ -142,6 +144,7 @@ class LibsvmFile(TypedFile):
         return () if self.compressed else np.unique(self._outline.blocks[:, 1]).tolist()
 
     def _text(self, start: int) -> Iterator[bytes]:
+        """Yield blocks of whole lines, from byte ``start`` of the uncompressed text."""
         with unpacked(self.location) as file:
             if self.compressed:  # not every decompressor can seek
                 while start:
@@ -199,6 +202,7 @@ def require_same_base(files: Sequence[LibsvmFile], numbering: Numbering) -> None
 
 
 def _note_mixed_bases(files: Sequence[LibsvmFile]) -> None:
+    """Warn if some files seem to count their indices from 0 and others from 1."""
     with_zero = [file for file in files if file._outline.has_zero]
     highest = max((file._outline.highest for file in with_zero), default=None)
     for file in files:

@@ -51,6 +51,7 @@ def _broken(path: str) -> InputError:
 
 
 def _matches(pattern: Location) -> list[Location]:
+    """Return the files and folders that a glob matches. Among several, those that start with . or _ are passed over."""
     if not glob.has_magic(pattern.url):
         paths = []
     elif pattern.local and "**" in pattern.url:  # the standard library would follow a loop of links

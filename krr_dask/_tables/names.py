@@ -63,10 +63,8 @@ class Header:
         """Return the columns that these names or shell-style patterns pick, in the order asked."""
         found: list[str] = []
         for pattern in patterns:
-            matches = (
-                []
-                if self.has(pattern)
-                else [name for name in self.names if fnmatch.fnmatchcase(name.casefold(), pattern.casefold())]
-            )
+            matches = []
+            if not self.has(pattern):
+                matches = [name for name in self.names if fnmatch.fnmatchcase(name.casefold(), pattern.casefold())]
             found += [name for name in matches if not is_unnamed(name)] or [self.names[self.position(pattern, role)]]
         return list(dict.fromkeys(found))

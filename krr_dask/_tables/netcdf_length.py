@@ -20,6 +20,8 @@ def _padded(size: int) -> int:
 
 
 class _HeaderReader:
+    """A parser of a NetCDF-3 header, which starts after the four magic bytes."""
+
     def __init__(self, file: BinaryIO, version: int) -> None:
         self._file = file
         self._count_bytes = 8 if version == 5 else 4

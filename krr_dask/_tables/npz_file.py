@@ -17,6 +17,8 @@ _ZIP_HEADER = struct.Struct("<26xHH")
 
 
 class NpzFile(ArrayGroup):
+    """A ``.npz`` archive whose arrays are the columns."""
+
     kind = "a .npz archive"
 
     def _listed(self) -> dict[str, Member]:

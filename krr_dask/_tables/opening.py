@@ -44,6 +44,7 @@ class Opener:
         return files
 
     def open(self, location: Location) -> TableFile:
+        """Open one file, by the format that the user gave, by its suffix, or by its first lines."""
         suffix = formats.suffix_of(location)
         kind = self.dialect.format or formats.KINDS.get(suffix, "")
         if kind in _TYPED:

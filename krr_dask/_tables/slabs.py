@@ -49,6 +49,7 @@ class SlabReader:
         return self._from_band(region, wanted)
 
     def _across_bands(self, wanted: dict[str, slice], outer: dict[str, slice], axis: str) -> Array:
+        """Read a slab from each band that it crosses along ``axis``, or directly if a band does not fit."""
         part = wanted[axis]
         chunk = self._chunks[axis]
         size = self._variable.sizes[axis]

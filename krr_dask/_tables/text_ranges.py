@@ -16,6 +16,8 @@ _LONGEST_LINE = 1 << 20
 
 @dataclass(frozen=True)
 class TextRange:
+    """The bytes from ``start`` up to ``stop`` of a text file, and the number of rows in them."""
+
     start: int
     stop: int
     rows: int

@@ -19,6 +19,8 @@ from krr_dask.errors import InputError
 
 
 class _ArrowReader(io.BufferedReader):
+    """A buffered reader of a file that one of Arrow's codecs decompresses."""
+
     def __init__(self, file: Any, codec: str) -> None:
         super().__init__(pa.CompressedInputStream(file, codec))
         #: The compressed file, under the name that gzip gives it.

@@ -56,12 +56,12 @@ def _require_ours(location: Location, kind: str) -> None:
     """Raise unless the output is absent, is a single file, or holds only earlier predictions."""
     names = location.names()
     if kind not in ("zarr", "folder"):
-        ours = not names and not (location.local and os.path.isdir(location.url))
+        replaceable = not names and not (location.local and os.path.isdir(location.url))
     elif kind == "zarr" and names:
-        ours = _is_our_zarr(location, names)
+        replaceable = _is_our_zarr(location, names)
     else:
-        ours = not location.is_file() and names == [_part_name(number) for number in range(len(names))]
-    if not ours:
+        replaceable = not location.is_file() and names == [_part_name(number) for number in range(len(names))]
+    if not replaceable:
         raise InputError(f"{location} already holds something other than predictions. Choose another output.")
 
 
@@ -172,6 +172,7 @@ def _write_parquet(location: Location, tables: Iterable[Any]) -> None:
 
 
 def _write_folder(location: Location, tables: Iterator[Any]) -> None:
+    """Write numbered Parquet files, each with a bounded number of rows and of column chunks."""
     location.make_folder()
     ahead = list(itertools.islice(tables, 1))
 
@@ -188,6 +189,7 @@ def _write_folder(location: Location, tables: Iterator[Any]) -> None:
 
 
 def _write_zarr(location: Location, tables: Iterable[Any]) -> None:
+    """Write a Zarr group with an array for each column, and mark it as predictions."""
     import zarr
 
     # Zarr's own removals, on overwriting and of empty chunks, take a remote path for a pattern.
@@ -198,7 +200,9 @@ def _write_zarr(location: Location, tables: Iterable[Any]) -> None:
             numeric = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
             values = column.to_numpy() if numeric else pc.cast(column, pa.string()).fill_null("").to_numpy().astype("T")
             if name not in arrays:
-                dtype = str if not numeric else "float64" if name.startswith("prediction") else values.dtype
+                dtype: Any = str
+                if numeric:
+                    dtype = "float64" if name.startswith("prediction") else values.dtype
                 arrays[name] = group.create_array(
                     name.replace("/", "%2F"),
                     shape=(0,),
@@ -219,6 +223,7 @@ def _clear(location: Location) -> None:
 
 
 def _move(draft: Location, location: Location, is_folder: bool) -> None:
+    """Put a finished draft in the output's place: by renaming where that is possible, and otherwise by copying."""
     location.parent.make_folder()
     if is_folder:
         _clear(location)

@@ -80,7 +80,7 @@ def test_parsing_that_an_earlier_release_began_goes_on_in_its_spelling(tmp_path)
     (parts := tmp_path / "parts").mkdir()
     source = two_parts(parts)
     with open_context() as base, base.checkpointed(Location.of(tmp_path / "work")) as context:
-        context.record("train", staging._Checkpoint(source.layout([]), conventions={}).to_state())
+        context.record("train", staging._StagingCheckpoint(source.layout([]), conventions={}).to_state())
         context.journal.flush()
         levels = staging.stage_in_turn(context, source, Location.of(tmp_path / "work/train"), None).levels
     assert "2020-01-02 00:00:00.000000" in levels["day"]

@@ -12,14 +12,14 @@ import pytest
 from krr_dask._data.location import Location
 from krr_dask._jobs.config.schema import DataKeys
 from krr_dask._jobs.ingest.source import Source
-from krr_dask._jobs.ingest.staging import _Checkpoint
+from krr_dask._jobs.ingest.staging import _StagingCheckpoint
 from krr_dask._jobs.ingest.tally import Tally
 from krr_dask._tables.coding import Coding
 
 
 def test_released_records_are_written_again_as_they_were(tmp_path):
     shutil.unpack_archive(Path(__file__).parents[1] / "fixtures/formats-1.zip", tmp_path)
-    for pattern, record in (("train@*", _Checkpoint), ("train-tally-*", Tally)):
+    for pattern, record in (("train@*", _StagingCheckpoint), ("train-tally-*", Tally)):
         stored = Location.of(max(tmp_path.glob(f"interrupted/work/data-*/checkpoints/{pattern}"))).read_arrays()
         again = record.from_state(stored).to_state()
         assert list(again) == list(stored)

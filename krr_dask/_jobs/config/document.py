@@ -43,6 +43,7 @@ def parse(text: str, source: object) -> tuple[Any, Lines]:
     count = 0
 
     def plain(node: Any, path: tuple[Any, ...]) -> Any:
+        """Convert a node of ruamel's to plain values, and record the lines of its keys."""
         nonlocal count
         count += 1
         if count > MOST_VALUES:  # aliases can make a small file expand without bound
@@ -70,7 +71,8 @@ def parse(text: str, source: object) -> tuple[Any, Lines]:
 def dump(data: Any) -> str:
     yaml = YAML(typ="safe", pure=True)
     out = io.StringIO()
-    yaml.default_flow_style, yaml.sort_base_mapping_type_on_output = False, False  # type: ignore[assignment]
+    yaml.default_flow_style = False
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
     yaml.representer.ignore_aliases = lambda *_: True
     yaml.dump(data, out)
     return out.getvalue()

@@ -14,6 +14,7 @@ def _is_set(section: Checked | None, key: str) -> bool:
 
 
 def warn_of_idle_keys(job: Job, reads_text: bool) -> None:
+    """Warn of each key that is set but has no effect in this job."""
     keys = job.keys
     data = job.keys.data
     cluster = job.keys.cluster

@@ -245,6 +245,7 @@ def _resolved(name: str, keys: JobKeys) -> Job:
 
 
 def _read(file: Path) -> tuple[dict[str, Any], document.Lines]:
+    """Return a job file's content and the line of each key."""
     try:
         if file.stat().st_size > document.MOST_BYTES:
             raise InputError(

@@ -68,6 +68,8 @@ Share = Annotated[float, Field(gt=0, lt=1)]
 
 
 class TextFormat(Checked):
+    """The keys that say how a file is written, which ``predict`` takes as flags."""
+
     encoding: Annotated[str, AfterValidator(_encoding)] = "utf-8"
     delimiter: Annotated[str, Field(min_length=1, max_length=1, pattern=r"[\t -!#-~]")] | None = None
     decimal: Literal[".", ","] | None = None
@@ -83,6 +85,8 @@ class TextFormat(Checked):
 
 
 class DataKeys(TextFormat):
+    """The ``data`` section."""
+
     train: Name
     target: Annotated[Any, AfterValidator(_target)]
     features: Names = []
@@ -110,6 +114,8 @@ class DataKeys(TextFormat):
 
 
 class ClusterKeys(Checked):
+    """The ``cluster`` section."""
+
     address: str | None = None
     manager: str | None = Field(None, alias="class")
     options: dict[str, Any] = {}
@@ -131,6 +137,8 @@ class ClusterKeys(Checked):
 
 
 class JobKeys(Checked):
+    """A whole job file, after its sweep is expanded."""
+
     data: DataKeys
     model: Settings
     tune: Search | None = None

@@ -51,6 +51,8 @@ def resolved_sizes(asked: list[int | str] | None, rows: int) -> list[int]:
 
 @dataclass(frozen=True)
 class _RowOrder:
+    """The seeded order of the training rows, whose first rows make each set."""
+
     rows: int
     seed: int
 

@@ -16,6 +16,7 @@ def as_csv(curve: Curve) -> str:
 
 
 def _plots(curve: Curve) -> Iterator[str]:
+    """Yield a plot of each error against the training rows, with its power law."""
     for key, errors in curve.errors().items():
         name = name_text(key)
         series = [Series(curve.rows, errors, "marked")]

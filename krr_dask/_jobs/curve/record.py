@@ -18,6 +18,8 @@ _SLOPE_POINTS = 3
 
 
 class Point(JsonRecord):
+    """One training set's fit and test scores."""
+
     rows: int
     solver: str
     alpha: list[Number]
@@ -26,6 +28,8 @@ class Point(JsonRecord):
 
 
 class Curve(JsonRecord):
+    """The content of curve.json."""
+
     format: int
     version: str
     #: Digests of the data, of the settings, and of the sizes and how they are fitted.

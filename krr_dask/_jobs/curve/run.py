@@ -83,6 +83,7 @@ def _made(
     separate: bool,
     notes: list[str],
 ) -> Curve:
+    """Read the data and fit every size. ``model`` is where the job keeps its model, if it has been run."""
     job = inputs.job
     with open_context(job.settings.memory_limit, PROCESS_BYTES) as base, ExitStack() as stack:
         base.runner.require(job.work)

@@ -34,6 +34,7 @@ def _predict_rows(predictor: Predictor, part: Part, start: int, stop: int) -> Pr
 
 
 def _spooled(context: Context, predictor: Predictor, test: Rows) -> Spool:
+    """Predict the test rows that are not in the spool yet, and return it."""
     spool = Spool(context)
     shared = context.runner.share(predictor)
     step = predictor.task_rows()

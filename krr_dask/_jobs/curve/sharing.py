@@ -40,6 +40,7 @@ class LeadingBlocks(DenseSolver):
     _definite = True
 
     def _factorise(self, context: Context, shift: float) -> None:
+        """Put the weighted, shifted kernel matrix in the order of the ranks, and factorise it in place."""
         labels = self.rows.block(0)
         assert labels.key is not None
         active = labels.w > 0

@@ -57,6 +57,8 @@ def recoded(block: State, maps: list[Array], classifies: bool) -> State:
 
 
 class ParsedBlock(ABC):
+    """A block of parsed rows, wherever it is kept."""
+
     @abstractmethod
     def read(self, names: Sequence[str]) -> State:
         """Return some of the arrays that ``parse`` makes, with the codes and row numbers of the whole input."""
@@ -64,6 +66,8 @@ class ParsedBlock(ABC):
 
 @dataclass(frozen=True)
 class StagedBlock(ParsedBlock):
+    """A parsed block in a file of the work folder."""
+
     file: Location
 
     def read(self, names: Sequence[str]) -> State:

@@ -100,6 +100,7 @@ def _recode(appearing: list[str], kept: list[str]) -> Array:
 
 
 def _rows(data: Ingested, side: _SplitSide, sizes: Array) -> Rows | None:
+    """Return one side's rows, or None if it has none. ``sizes`` are its numbers of rows in each block."""
     firsts = np.cumsum([0, *data.sizes]).tolist()
     starts = np.cumsum([0, *sizes]).tolist()
     parts = [
@@ -121,6 +122,7 @@ def _level_counts(train: Ingested, tally: Tally) -> dict[str, dict[str, int]]:
 
 
 def _coding(keys: DataKeys, train: Ingested, tally: Tally, learned: bool) -> Coding:
+    """Derive the coding from the training rows' levels and means."""
     means = tally.means if keys.missing == "mean" else []
     counts = _level_counts(train, tally)
     coding = Coding(train.layout.columns, keys.missing, means, list(keys.na_values), train.conventions)
@@ -168,6 +170,7 @@ def _report_gaps(inputs: list[Ingested]) -> dict[str, int]:
 
 
 def _report_unseen(tested: Ingested, tally: Tally, kept: dict[str, list[str]]) -> None:
+    """Warn of test rows whose level or class no training row has."""
     names = tested.layout.texts
     for name, seen in zip(names, tally.levels[1], strict=True):
         is_unknown = _recode(tested.levels[name], kept[name]) < 0

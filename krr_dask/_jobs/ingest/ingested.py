@@ -22,6 +22,8 @@ Placed = tuple[ParsedBlock, int, int]
 
 @dataclass(frozen=True)
 class Ingested:
+    """A parsed input: its blocks, and what parsing learnt about it."""
+
     #: What the checkpoints of work on these blocks are named after.
     name: str
     blocks: Sequence[ParsedBlock]

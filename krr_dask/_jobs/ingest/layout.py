@@ -8,6 +8,8 @@ from krr_dask._tables.coding import Column
 
 @dataclass(frozen=True)
 class Layout:
+    """The feature and target columns in use, with their kinds."""
+
     columns: list[Column]
     targets: list[Column]
     #: Columns with no value so far, and the kind of the column that a time split goes by.

@@ -49,6 +49,8 @@ def _on_entering(section: Section, known: Known) -> Known:
 
 
 class _Parsing:
+    """The driver's side of parsing in tasks: it sends out the sections and merges their findings."""
+
     def __init__(self, context: Context, source: Source, folder: Location, like: Ingested | None, layout: Layout):
         self._context = context
         self._source = source
@@ -139,6 +141,7 @@ class _Parsing:
         return True
 
     def ingested(self, parsed: ParseCheckpoint) -> Ingested:
+        """Return the parsed input, once the checkpoint holds every section."""
         layout = parsed.layout
         blocks: list[ParsedBlock] = []
         sizes: list[int] = []

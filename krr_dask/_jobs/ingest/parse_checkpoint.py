@@ -28,6 +28,8 @@ class Entry(NamedTuple):
 
 @dataclass
 class ParseCheckpoint:
+    """The layout, levels, conventions and blocks of the sections that have been parsed."""
+
     layout: Layout
     levels: Levels
     known: Known

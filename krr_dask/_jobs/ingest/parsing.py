@@ -18,6 +18,8 @@ from krr_dask.errors import InputError
 
 
 class TooManyLevelsError(InputError):
+    """A text column or a target of classes has more distinct values than the limit."""
+
     def __init__(self, message: str, column: str = "") -> None:
         super().__init__(message)
         self.column = column

@@ -40,7 +40,8 @@ def reader_bytes(held: float) -> float:
 
 def _stride(file: TableFile, names: list[str]) -> float:
     """Return the most rows that must be decoded to reach one of them."""
-    if not (entries := file.entry_rows(names)):
+    entries = file.entry_rows(names)
+    if not entries:
         return np.inf if file.row_count() else 0
     return entries.step if isinstance(entries, range) else int(np.diff([*entries, file.row_count()]).max())
 

@@ -23,6 +23,8 @@ def _seen(witnesses: list[Table]) -> bool:
 
 
 class Readers:
+    """A runner of tasks that read an input, which falls back to the driver if the workers cannot."""
+
     def __init__(self, context: Context, tables: list[Table], task_bytes: float, verb: str) -> None:
         """Decide where the tasks run.
 

@@ -18,6 +18,8 @@ _COLUMNS = 1000
 
 
 class TableSample:
+    """The first batch of a table, and more rows of the columns that it is too short to judge."""
+
     def __init__(self, table: Table, first: Batch, reader: CellReader) -> None:
         self.first = first
         self._table = table

@@ -14,6 +14,8 @@ from krr_dask._tables.table import Table
 
 @dataclass(frozen=True)
 class Section:
+    """The part of an input that one task parses."""
+
     source: Source
     pieces: list[Piece]
 

@@ -109,6 +109,7 @@ class Source:
         return any(file.delimiter for table in self.tables for file in table.files)
 
     def _check_apart(self, apart: Table) -> None:
+        """Check that a separate file of targets has one column and, where rows are counted, as many as the table."""
         if len(apart.header.names) != 1:
             raise InputError(
                 f"{apart.location} must hold just the targets, but it has the columns {apart.header.names}."
@@ -121,6 +122,7 @@ class Source:
             raise self._mismatch(counts)
 
     def _chosen_features(self) -> list[str]:
+        """Return the columns that the job names or implies as features, less those excluded or in another role."""
         keys = self.keys
         header = self.table.header
         roles = {*self.targets, *self.ids, *self.weight, *(self.key if keys.split_by[0] == "group" else [])}
@@ -287,6 +289,7 @@ class Source:
         return columns, empty, notes
 
     def _target_columns(self) -> list[Column]:
+        """Return the targets with their kinds, and refuse those that do not suit the task."""
         sample = self.sample
         targets = [
             self._column(sample.first, name, sample.kind(name)) or Column(name, "number") for name in self.targets

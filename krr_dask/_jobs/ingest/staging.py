@@ -32,7 +32,7 @@ def _intact(folder: Location, count: int) -> bool:
 
 
 @dataclass
-class _Checkpoint:
+class _StagingCheckpoint:
     """How far parsing has come."""
 
     layout: Layout
@@ -47,7 +47,7 @@ class _Checkpoint:
     sizes: list[int] = field(default_factory=list)
 
     @classmethod
-    def from_state(cls, state: State) -> "_Checkpoint":
+    def from_state(cls, state: State) -> "_StagingCheckpoint":
         data = json.loads(state["state"])
         return cls(
             Layout.from_json(data["layout"]),
@@ -77,7 +77,7 @@ class _Checkpoint:
         return min(block_rows(self.layout, self.levels), max(2048, max(sum(self.sizes), waiting) // 8))
 
 
-def _write_blocks(folder: Location, parts: list[State], state: _Checkpoint) -> None:
+def _write_blocks(folder: Location, parts: list[State], state: _StagingCheckpoint) -> None:
     count = sum(len(part["w"]) for part in parts)
     if not count:
         return
@@ -88,7 +88,7 @@ def _write_blocks(folder: Location, parts: list[State], state: _Checkpoint) -> N
         state.sizes.append(len(rows))
 
 
-def _stage(context: Context, source: Source, folder: Location, state: _Checkpoint) -> Column | None:
+def _stage(context: Context, source: Source, folder: Location, state: _StagingCheckpoint) -> Column | None:
     """Parse the rest of the rows into blocks. Stop at a column that proves to be misjudged, and return it."""
     layout = state.layout
     reader = source.reader
@@ -119,16 +119,16 @@ def _stage(context: Context, source: Source, folder: Location, state: _Checkpoin
     return None
 
 
-def _fresh(source: Source, like: Ingested | None, late: list[Column]) -> _Checkpoint:
+def _fresh(source: Source, like: Ingested | None, late: list[Column]) -> _StagingCheckpoint:
     conventions = source.reader.fallback if like is None else like.conventions
-    return _Checkpoint(*outset(source, like, late), conventions=dict(conventions))
+    return _StagingCheckpoint(*outset(source, like, late), conventions=dict(conventions))
 
 
-def _resumed(context: Context, folder: Location) -> _Checkpoint | None:
+def _resumed(context: Context, folder: Location) -> _StagingCheckpoint | None:
     saved = context.load(folder.name)
     if not saved or not _intact(folder, len(saved["sizes"])):
         return None
-    state = _Checkpoint.from_state(saved)
+    state = _StagingCheckpoint.from_state(saved)
     context.progress.resumed(0 if state.done else len(state.sizes), "block")
     return state
 

@@ -13,6 +13,8 @@ from krr_dask._types import Array, Matrix, State
 
 @dataclass(frozen=True)
 class Tally:
+    """Counts and sums over the blocks so far. Those of consecutive blocks add up."""
+
     #: The training rows of each block so far.
     sizes: Array
     #: The number of rows by side (training, then test), text column and level.

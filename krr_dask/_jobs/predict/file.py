@@ -131,6 +131,7 @@ def _spare_bytes(budget: Budget, model: Location) -> float:
 def _open_model(
     budget: Budget, spare: float, location: Location, trust: bool, with_std: bool, noise: bool
 ) -> tuple[Predictor, Manifest]:
+    """Load a model within the memory to spare, and return a predictor with the deviations that are needed."""
     hold = min(spare / 4, budget.worker / 2) if budget.workers else spare / 2
     is_scaled = read_manifest(location).interface.scaled_interval is not None
     model, manifest = open_model(location, trust, hold, with_std or is_scaled)
@@ -146,6 +147,7 @@ def _open_model(
 def _open_table(
     source: Location, output: Location, interface: Interface, keep: list[str], dialect: Dialect, memory: float
 ) -> Table:
+    """Open the input as the model's training data was read, and refuse an output that would replace it."""
     coding = named_coding(interface)
     wanted = [column.name for column in coding.columns] if coding else keep
     grids = coding is not None and not any(column.kind == "vector" for column in coding.columns)

@@ -40,7 +40,8 @@ def _by_name(coding: Coding, table: Table) -> Coding:
     """
     users: dict[int, str] = {}
     for column in coding.columns:
-        if (other := users.setdefault(table.header.position(column.name), column.name)) != column.name:
+        other = users.setdefault(table.header.position(column.name), column.name)
+        if other != column.name:
             raise InputError(
                 f"{table.location} has one column for the model's features {other!r} and {column.name!r}. "
                 "Give both, spelt exactly so."
@@ -57,6 +58,7 @@ def _free_names(table: Table, keep: list[str]) -> list[str]:
 
 
 def _by_position(features: int, table: Table, keep: list[str]) -> Coding:
+    """Take the file's columns in order, for a model whose features have no names."""
     names = _free_names(table, keep)
     if len(names) not in (1, features):
         raise InputError(
@@ -165,4 +167,6 @@ def match_columns(interface: Interface, features: int, table: Table, keep: list[
         return replace(coding, columns=matrix)
     if trained.columns and (table.unnamed or not any(table.header.has(column.name) for column in coding.columns)):
         return _like_training_file(coding, trained, table, keep)
-    return _in_model_order(coding, features, table, keep) if table.unnamed and not named else _by_name(coding, table)
+    if table.unnamed and not named:
+        return _in_model_order(coding, features, table, keep)
+    return _by_name(coding, table)

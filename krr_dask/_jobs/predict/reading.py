@@ -65,7 +65,9 @@ class Reader:
             yield X, copied, Reading(position=position, found=cells.found, counts=counts)
 
 
-class _Section(NamedTuple):
+class _PredictedSection(NamedTuple):
+    """One section's predictions and copied columns, with what reading it found."""
+
     values: list[Array]
     copied: list[Any]
     counts: Counter
@@ -73,7 +75,7 @@ class _Section(NamedTuple):
     warnings: list[str]
 
 
-def _predict_section(predictor: Predictor, reader: Reader, table: Table, known: Known) -> _Section:
+def _predict_section(predictor: Predictor, reader: Reader, table: Table, known: Known) -> _PredictedSection:
     cells = reader.cells(table, {}).knowing(known)
     values = []
     tables = []
@@ -81,7 +83,7 @@ def _predict_section(predictor: Predictor, reader: Reader, table: Table, known: 
     for X, copied, _ in reader.pieces(table, cells, (0, 0), counts):
         values.append(predictor(X))
         tables.append(copied)
-    return _Section(values, tables, counts, cells.known_at(), cells.held or [])
+    return _PredictedSection(values, tables, counts, cells.known_at(), cells.held or [])
 
 
 def _start(pieces: list[Piece]) -> tuple[int, int]:

@@ -32,6 +32,8 @@ class Reading(JsonRecord):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The files and rows that a spool holds, and how far their input has been read."""
+
     files: int = 0
     rows: int = 0
     reading: Reading | None = None

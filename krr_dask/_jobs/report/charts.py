@@ -31,6 +31,8 @@ class Series:
 
 
 class _Axis:
+    """A linear or logarithmic map from values to the pixels between ``start`` and ``stop``."""
+
     def __init__(self, values: Array, log: bool, start: float, stop: float, room: float = 0.04) -> None:
         self._log = log
         self._start = start
@@ -59,6 +61,7 @@ class _Axis:
 
 
 def _marks(series: Series, xs: Array, ys: Array, colour: str, floor: float) -> str:
+    """Draw one series at these pixels. Bars rise from ``floor``."""
     points = [(x, y) for x, y in zip(xs, ys, strict=True) if np.isfinite(x + y)]
     if series.style == "bars":
         width = 0.9 * abs(xs[1] - xs[0])
@@ -80,6 +83,7 @@ def _marks(series: Series, xs: Array, ys: Array, colour: str, floor: float) -> s
 
 
 def _frame(title: str, names: Sequence[str], across: _Axis, up: _Axis, marks: list[str], legend: str) -> str:
+    """Return a figure of the marks, with grid lines, axis names and a legend."""
     bottom = _HEIGHT - _BOTTOM
     right = _WIDTH - _RIGHT
     parts = []
@@ -133,7 +137,8 @@ def heat_map(title: str, names: Sequence[str], extent: Array, values: Array, sca
     known = values[np.isfinite(values)]
     low, high = np.quantile(known, [0.005, 0.995]) if len(known) else (0, 0)
     if scale is DIVERGING:
-        low, high = -max(-low, high), max(-low, high)
+        high = max(-low, high)
+        low = -high
     shades = np.nan_to_num(np.clip((values - low) / (high - low or 1) * _SHADES, 0, _SHADES - 1), nan=-1).astype(int)
     steps = np.linspace(0, len(scale) - 1, _SHADES)
     paths = [""] * (_SHADES + 1)
@@ -158,6 +163,7 @@ def heat_map(title: str, names: Sequence[str], extent: Array, values: Array, sca
 
 
 def bars(title: str, values: dict[str, float], unit: str = "") -> str:
+    """Return a figure with a horizontal bar for each name."""
     low = min(0, *values.values(), 0)
     high = max(values.values(), default=0)
     span = high - low or 1

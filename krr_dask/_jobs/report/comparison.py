@@ -105,6 +105,7 @@ def _standard_error(differences: Array, sample: Scored) -> float:
 
 
 def _verdict(score: str, model_score: float, baseline_score: float, standard_error: float) -> Verdict:
+    """Say whether the model's score is better than a baseline's, worse, or a tie."""
     if score == "accuracy":
         model_score = 1 - model_score
         baseline_score = 1 - baseline_score

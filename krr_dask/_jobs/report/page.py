@@ -25,6 +25,7 @@ _MOST_FEATURES = 25
 
 
 def _tuning(tuning: Tuning, features: list[str]) -> Iterator[str]:
+    """Yield the figures of what tuning tried and chose."""
     results = tuning.results
     metric = tuning.metric
     if "kernel_weights" in results:
@@ -70,6 +71,7 @@ def _learned(kernel: Any) -> str:
 
 
 def _fit(job: Job, model: Model, metrics: JobSummary) -> Iterator[str]:
+    """Yield the figures of the model's settings, its plan, its convergence and its time."""
     settings = model.settings
     plan = metrics.plan
     measure = "relative residual" if model.settings.is_ridge else "relative gap"
@@ -122,6 +124,7 @@ def _beside_baselines(title: str, scored: JobSummary | NewRows, names: list[str]
 
 
 def _comparisons(metrics: JobSummary) -> Iterator[str]:
+    """Yield the tables of the scores beside the baselines', on all the test rows and on the new ones."""
     if metrics.baselines:
         title = "Beside simpler models, on the same test rows"
         if metrics.baseline_rows is not None and metrics.baseline_rows < metrics.n_train:
@@ -161,6 +164,7 @@ def render_report(
     maps: Maps | None,
     explanation: Explanation,
 ) -> str:
+    """Return the whole page."""
     sections: dict[str, Iterable[str]] = {}
     if maps:
         sections["Maps"] = maps.figures(dataset.targets[0])

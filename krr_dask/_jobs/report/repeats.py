@@ -53,6 +53,7 @@ def _next_keys(reader: SpoolReader, count: int) -> Array:
 
 
 def _flags(context: Context, train: Rows, test_keys: Spool, skip: int) -> Iterator[Predicted]:
+    """Yield whether each test row from ``skip`` on repeats a training row, in pieces for a spool."""
     training = hash_rows(context, train, "training-keys")
     reader = SpoolReader(test_keys)
     at_once = max(1, int(_MEMORY_SHARE * context.budget.driver / _KEY_BYTES))

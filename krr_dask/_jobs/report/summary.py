@@ -13,6 +13,8 @@ FORMAT = 1
 
 
 class PlanSummary(JsonRecord):
+    """The plan's estimates, in bytes and seconds."""
+
     memory: Number
     worker_memory: Number
     disk: Number
@@ -48,6 +50,8 @@ class NewRows(JsonRecord):
 
 
 class JobSummary(FitSummary):
+    """The content of metrics.json."""
+
     format: int
     version: str
     #: Digests of the data and of the settings.

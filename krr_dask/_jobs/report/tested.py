@@ -23,6 +23,7 @@ def _coverage(name: str, predicted: Array, covered: Array, w: Array) -> str:
 
 
 def regression_figures(model: Model, sample: Scored, targets: list[str]) -> Iterator[str]:
+    """Yield the coverage, the predictions against the actual values, and the residuals of the first targets."""
     predicted = model.response(sample.f[:, :_MOST_TARGETS])
     shown = slice(None, None, -(-len(sample.w) // _DOTS))
     for column, name in enumerate(targets[:_MOST_TARGETS]):
@@ -74,6 +75,7 @@ def _confusion(labels: list[str], confusion: Any) -> str:
 
 
 def classification_figures(model: Model, sample: Scored, test: dict[str, Any]) -> Iterator[str]:
+    """Yield the confusion matrix, the ROC curves and the calibration curves."""
     from sklearn.metrics import roc_curve
 
     labels = list(map(str, test["classes"]))

@@ -76,6 +76,7 @@ class TestedRows:
             self._add_deviations(context, model)
 
     def _add_deviations(self, context: Context, model: Model) -> None:
+        """Spool each row's deviation, if the model has cheap ones and they fit in memory."""
         assert self._dataset.test is not None
         method = affordable_method(model)
         if method is None:
