@@ -66,7 +66,7 @@ def reading_key(job: Job) -> str:
 
 
 @dataclass(frozen=True)
-class Inputs:
+class JobInputs:
     """A job's opened training and test files."""
 
     job: Job
@@ -110,9 +110,9 @@ class Inputs:
         return self.known[key]
 
 
-def open_inputs(job: Job, known: dict[str, str]) -> Inputs:
+def open_inputs(job: Job, known: dict[str, str]) -> JobInputs:
     """Open a job's files, and refuse what can be refused before they are parsed."""
-    inputs = Inputs(job, *job_plan.open_sources(job), known)
+    inputs = JobInputs(job, *job_plan.open_sources(job), known)
     describe_settings(job.settings)
     warn_of_idle_keys(job, any(source.reads_text for source in inputs.sources))
     if inputs.is_large:  # refuse a hopeless budget at once
@@ -124,7 +124,7 @@ def open_inputs(job: Job, known: dict[str, str]) -> Inputs:
     return inputs
 
 
-def job_identity(job: Job, inputs: Inputs) -> dict[str, str]:
+def job_identity(job: Job, inputs: JobInputs) -> dict[str, str]:
     """Return the digests of a job's data and of its settings, by which its results are known."""
     search = job.search and search_identity(job.search)
     keys = job.keys
@@ -134,7 +134,7 @@ def job_identity(job: Job, inputs: Inputs) -> dict[str, str]:
     }
 
 
-def earlier_result(job: Job, inputs: Inputs, force: bool) -> JobSummary | None:
+def earlier_result(job: Job, inputs: JobInputs, force: bool) -> JobSummary | None:
     """Return the metrics of a finished job, or None if the job is to run. Raise if it may not run."""
     data = job.keys.data
     targets = data.test_target, data.target["path"] if isinstance(data.target, dict) else None
@@ -142,7 +142,7 @@ def earlier_result(job: Job, inputs: Inputs, force: bool) -> JobSummary | None:
     return None if force else finished(job.output, lambda: job_identity(job, inputs))
 
 
-def read_dataset(base: Context, job: Job, inputs: Inputs, shared: Location) -> tuple[Dataset, list[int], float]:
+def read_dataset(base: Context, job: Job, inputs: JobInputs, shared: Location) -> tuple[Dataset, list[int], float]:
     """Return the rows, the sizes of the training file's parsed blocks, and a thread's memory for reading them."""
     with base.checkpointed(shared / f"data-{inputs.content()}", keep=True) as context:
         train = ingest(context, inputs.train, context.scratch / "train")
@@ -322,7 +322,7 @@ def _write_records(job: Job, result: _JobResult, summary: JobSummary) -> None:
 
 
 def run_job(
-    job: Job, inputs: Inputs, lease: Lease, shared: Location, shares_tiles: bool, notes: list[str]
+    job: Job, inputs: JobInputs, lease: Lease, shared: Location, shares_tiles: bool, notes: list[str]
 ) -> JobSummary:
     """Fit, test and publish. Parsed data goes under ``shared``; ``notes`` gathers the warnings meanwhile."""
     identity = job_identity(job, inputs)

@@ -17,7 +17,7 @@ from krr_dask._jobs.ingest.read_in_place import beside_readers
 from krr_dask._jobs.lease import Lease
 from krr_dask._jobs.outcome import noted
 from krr_dask._jobs.report.repeats import count_repeats, find_repeats, hash_rows, repeats_text
-from krr_dask._jobs.run import Inputs, job_identity, read_dataset
+from krr_dask._jobs.run import JobInputs, job_identity, read_dataset
 from krr_dask._runtime.budget import PROCESS_BYTES
 from krr_dask._runtime.context import Context, digest, full_disk_explained
 from krr_dask._runtime.opening import open_context
@@ -32,7 +32,7 @@ def folder_of(job: Job) -> Location:
     return job.output / "curve"
 
 
-def _finished(folder: Location, inputs: Inputs, identity: dict[str, str], force: bool) -> Curve | None:
+def _finished(folder: Location, inputs: JobInputs, identity: dict[str, str], force: bool) -> Curve | None:
     """Return the finished curve, or None if it is to be made. Raise if it may not be made."""
     taken = [folder / name for name in (_RECORD, _TABLE, _PAGE) if (folder / name).exists()]
     for file in taken:
@@ -76,7 +76,7 @@ def _warn_of_repeats(context: Context, dataset: Dataset, folder: Location) -> No
 
 
 def _made(
-    inputs: Inputs,
+    inputs: JobInputs,
     model: Location,
     identity: dict[str, str],
     asked: list[int | str] | None,
@@ -119,7 +119,7 @@ def make_curve(job: Job, sizes: list[int | str] | None, separate: bool, force: b
     folder = folder_of(job)
     curve_job = replace(job, keys=job.keys.model_copy(update={"output": folder.url}))
     with noted() as notes, full_disk_explained():
-        inputs = Inputs(curve_job, *job_plan.open_sources(curve_job), {})
+        inputs = JobInputs(curve_job, *job_plan.open_sources(curve_job), {})
         with Lease(folder) as lease, connected(job.keys.cluster):
             identity = job_identity(curve_job, inputs) | {"options": digest(sizes, separate)}
             if (curve := _finished(folder, inputs, identity, force)) is None:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from krr_dask._data.rows import Rows, read_block
-from krr_dask._jobs.ingest.dataset import Dataset, Part
+from krr_dask._jobs.ingest.dataset import Dataset, SplitPart
 from krr_dask._jobs.predict.spool import Predicted, Spool
 from krr_dask._jobs.report import metrics
 from krr_dask._model.model import Model
@@ -27,7 +27,7 @@ def _side_by_side(models: list[Model]) -> Model:
     )
 
 
-def _predict_rows(predictor: Predictor, part: Part, start: int, stop: int) -> Predicted:
+def _predict_rows(predictor: Predictor, part: SplitPart, start: int, stop: int) -> Predicted:
     """Predict some rows of a block. Their targets follow the values, and their weights are in the table."""
     block = read_block(part.start, part, ()).take(slice(start, stop))
     return np.column_stack([predictor(block.X), block.y]), pa.table({"w": block.w}), None

@@ -50,7 +50,7 @@ class _SplitSide:
 
 
 @dataclass(frozen=True)
-class Part(Deferred):
+class SplitPart(Deferred):
     """One side's rows of one parsed block, which are read when a task needs them."""
 
     side: _SplitSide
@@ -104,7 +104,8 @@ def _rows(data: Ingested, side: _SplitSide, sizes: Array) -> Rows | None:
     firsts = np.cumsum([0, *data.sizes]).tolist()
     starts = np.cumsum([0, *sizes]).tolist()
     parts = [
-        Part(side, data.blocks[number], firsts[number], starts[number]) for number in np.flatnonzero(sizes).tolist()
+        SplitPart(side, data.blocks[number], firsts[number], starts[number])
+        for number in np.flatnonzero(sizes).tolist()
     ]
     if not parts:
         return None

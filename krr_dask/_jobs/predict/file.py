@@ -43,7 +43,7 @@ _SMALL_MODEL_BYTES = 16e6
 _TEXT_BYTES = 60e6
 
 
-class _Prediction:
+class _FilePrediction:
     """One file and one model, checked against each other."""
 
     def __init__(self, table: Table, predictor: Predictor, interface: Interface, keep: list[str], noise: bool) -> None:
@@ -197,7 +197,7 @@ def predict_file(
         spare = _spare_bytes(base.budget, model)
         predictor, manifest = _open_model(base.budget, spare, model, trust, with_std or noise, noise)
         table = _open_table(source, output, manifest.interface, keep, dialect, base.budget.driver)
-        prediction = _Prediction(table, predictor, manifest.interface, keep, noise)
+        prediction = _FilePrediction(table, predictor, manifest.interface, keep, noise)
         memory = _WORKING_BYTES + spare / 2  # for the writer; the model has the other half
         if kind == "parquet":
             prediction.require_one_file(memory)

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from krr_dask._data.rows import Block, Rows
-from krr_dask._jobs.ingest.dataset import Part
+from krr_dask._jobs.ingest.dataset import SplitPart
 from krr_dask._jobs.predict.spool import Predicted, Spool
 from krr_dask._runtime.context import Context
 from krr_dask._types import Array
@@ -15,7 +15,7 @@ from krr_dask._types import Array
 #: A few test rows in each block still take a reading of all of it.
 _MOST_BLOCKS = 16
 #: Blocks, each with the first and the end of the rows to take from it.
-Share = list[tuple[Part, int, int]]
+Share = list[tuple[SplitPart, int, int]]
 #: Given a shared value, some rows and their identifiers, this returns values and a table with a row for each.
 RowFunction = Callable[[Any, Block, Any], tuple[Array, Any]]
 
