@@ -136,7 +136,7 @@ class DelimitedFile(TableFile):
             return block, {}
         rows = [(line, row) for line, row in split_lines(lines, self._head.delimiter) if "".join(row).strip()]
         above = [row for _, row in split_lines(io.StringIO(before.decode()).readlines(), self._head.delimiter)]
-        above = above + [row for _, row in rows[:-_FOOT_ROWS]]
+        above += [row for _, row in rows[:-_FOOT_ROWS]]
         totals = {}
         for line, row in rows[-_FOOT_ROWS:]:
             text = lines[line - 1].strip()

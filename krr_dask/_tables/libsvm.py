@@ -93,10 +93,10 @@ def _outline(location: Location, version: str) -> _Outline:
             filled = list(filter(bytes.strip, block_lines))
             ends = {line.rpartition(b":")[0].rpartition(b" ")[2] for line in filled}
             highest = max([highest, *map(int, filter(bytes.isdigit, ends))])
-            at = at + len(block)
-            rows = rows + len(filled)
-            lines = lines + len(block_lines) - 1
-            values = values + text.count(b":")
+            at += len(block)
+            rows += len(filled)
+            lines += len(block_lines) - 1
+            values += text.count(b":")
             has_zero = has_zero or b" 0:" in text
     return _Outline(rows, values, has_zero, highest, np.array(blocks, np.int64).reshape(-1, 3))
 

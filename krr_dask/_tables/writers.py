@@ -179,8 +179,8 @@ def _write_folder(location: Location, tables: Iterator[Any]) -> None:
     def part() -> Iterator[Any]:
         rows = pieces = 0
         while ahead and rows < _PART_ROWS and pieces < _PART_PIECES:
-            rows = rows + len(ahead[0])
-            pieces = pieces + ahead[0].num_columns
+            rows += len(ahead[0])
+            pieces += ahead[0].num_columns
             yield ahead.pop()
             ahead.extend(itertools.islice(tables, 1))
 

@@ -226,10 +226,10 @@ class Source:
                             raise self._mismatch()
                     targets = waiting.part(unwanted, unwanted + piece.count)
                     piece = piece.part(0, targets.count)
-                    unwanted = unwanted + targets.count
+                    unwanted += targets.count
                     piece = replace(piece, columns=piece.columns | {_APART: next(iter(targets.columns.values()))})
-                start = start + piece.count
-                done = done + piece.count
+                start += piece.count
+                done += piece.count
                 yield piece, (file, within - batch.count + start, done)
         if apart is not None and (waiting.count if waiting else 0) + sum(rest.count for rest in apart) > unwanted:
             raise self._mismatch()

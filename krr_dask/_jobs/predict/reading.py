@@ -139,7 +139,7 @@ def in_sections(
         results = context.runner.stream(_predict_section, tasks, 2 * context.runner.threads)
         while at in numbers and entering(at, known) == entering(at, expected):
             found = next(results)
-            at = at + 1
+            at += 1
             probing = False
             known = found.known
             add_counts(counts, found.counts)
