@@ -34,6 +34,6 @@ class Differentiable(KernelEstimator):
         if "coding" in self._interface:
             from krr_dask._tables.coding import Coding
 
-            features = Coding.from_json(self._interface["coding"]).own_features()
+            features = Coding.from_json(self._interface["coding"]).features_by_input()
         shaped = partial(_by_column, features, len(model.intercept), self._interface["flat"])
         return self._applied(X, lambda _: Gradients(model), shaped)

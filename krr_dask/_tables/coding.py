@@ -264,7 +264,7 @@ class Coding:
             found[names[owner]].append(feature)
         return found
 
-    def own_features(self) -> list[int | None]:
+    def features_by_input(self) -> list[int | None]:
         """Return the feature that holds each input column, or each column of a matrix. A text has None."""
         features = iter(range(self.numeric_width))
         return [
