@@ -34,6 +34,8 @@ def _log_counts(y: Array, mean: Array) -> Array:
 
 @dataclass(frozen=True)
 class LossTraits:
+    """What the estimators, the solvers and the report need to know of a loss."""
+
     kind: type[Loss]
     #: The setting that is its parameter, if it has one.
     parameter: str | None = None
@@ -46,13 +48,13 @@ class LossTraits:
     central: bool = True
     #: The bound that predictions stay above.
     floor: float = -np.inf
-    #: Targets, given their means, in the units of f; None if those are their own.
+    #: Maps targets, given their means, to the units of f; None if they are in those already.
     link: Callable[[Array, Array], Array] | None = None
     #: Each row's part in the further test metrics.
     test_terms: Callable[[Any, Array, Array], dict[str, Array]] = _no_terms
 
     def check_means(self, means: Array) -> None:
-        """For a fit with an intercept."""
+        """Refuse targets whose means no finite intercept can reach."""
         if np.any(means <= self.floor):
             raise InputError(
                 "Every count of a target is zero, so its Poisson rate has no finite logarithm. Leave that target out."
@@ -78,21 +80,27 @@ def _overrides(loss: Loss, kind: type[Loss]) -> bool:
 
 
 def loss_traits(loss: Any) -> LossTraits:
-    """Of a name or an object. A subclass has its parent's, but no shortcut past mathematics of its own."""
+    """Return the traits of a loss, given by name or as an object.
+
+    A subclass has its parent's traits, but is not solved as ridge regression if it changes the mathematics.
+    """
     if isinstance(loss, str):
         return LOSSES.get(loss, _UNKNOWN)
-    own = next((own for own in LOSSES.values() if isinstance(loss, own.kind)), _UNKNOWN)
-    return replace(own, parameter=None, ridge=own.ridge and not _overrides(loss, own.kind))
+    traits = next((traits for traits in LOSSES.values() if isinstance(loss, traits.kind)), _UNKNOWN)
+    return replace(traits, parameter=None, ridge=traits.ridge and not _overrides(loss, traits.kind))
 
 
 def check_subclass(loss: Loss, classifies: bool) -> None:
     """Refuse a subclass that changes a built-in loss's value but inherits the derivatives of the old one."""
-    if (kind := loss_traits(loss).kind) is Loss or not _overrides(loss, kind):
+    kind = loss_traits(loss).kind
+    if kind is Loss or not _overrides(loss, kind):
         return
     f = np.array([[-20.3], [-2.37], [-0.61], [0.13], [0.83], [1.7], [3.1], [20.3]])
-    y, smooth, step = np.array([-1.0, 1.0] if classifies else [0.5, 2.0]), loss.smoothed(1e-6), 1e-4
+    y = np.array([-1.0, 1.0] if classifies else [0.5, 2.0])
+    smoothed = loss.smoothed(1e-6)
+    step = 1e-4
     slopes = (loss.value(f + step, y) - loss.value(f - step, y)) / (2 * step)
-    if not np.allclose(smooth.gradient(f, y), slopes, rtol=1e-3, atol=1e-6):
+    if not np.allclose(smoothed.gradient(f, y), slopes, rtol=1e-3, atol=1e-6):
         raise InputError(
             f"The gradient of {type(loss).__name__} is not the derivative of its value. A subclass of "
             f"{kind.__name__} that changes one must define value, gradient and curvature, or smoothed if it has kinks."

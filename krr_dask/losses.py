@@ -35,25 +35,25 @@ class Loss(ABC):
 
     @abstractmethod
     def value(self, f: Array, y: Array) -> Array:
-        """The loss of each element."""
+        """Return the loss of each element."""
 
     def gradient(self, f: Array, y: Array) -> Array:
-        """The first derivative in f."""
+        """Return the first derivative in f."""
         raise InputError(f"{type(self).__name__} must define gradient and curvature, or smoothed if it has kinks.")
 
     def curvature(self, f: Array, y: Array) -> Array:
-        """The second derivative in f: zero or more, and it may jump."""
+        """Return the second derivative in f. It is zero or more, and it may jump."""
         raise InputError(f"{type(self).__name__} must define curvature, the second derivative in f.")
 
     def smoothed(self, width: float) -> "Loss":
-        """The Moreau envelope ``min_p value(p, y) + (f - p)^2 / (2 width)``; a smooth loss returns itself."""
+        """Return the Moreau envelope ``min_p value(p, y) + (f - p)^2 / (2 width)``. A smooth loss returns itself."""
         return self
 
     def check_targets(self, y: Array) -> None:  # noqa: B027 - most losses accept any target
         """Raise ``InputError`` for targets at which the loss is not defined."""
 
     def prediction(self, f: Array) -> Array:
-        """What a regressor predicts from f."""
+        """Return what a regressor predicts from f."""
         return f
 
 
@@ -127,7 +127,7 @@ class _TwoSlopes(Loss):
 
     @abstractmethod
     def _shape(self, y: Array) -> tuple[Array, Array, Array | float, Array | float]:
-        """low, high, down and up."""
+        """Return ``low``, ``high``, ``down`` and ``up`` for each target."""
 
     def value(self, f: Array, y: Array) -> Array:
         low, high, down, up = self._shape(y)
@@ -140,6 +140,8 @@ class _TwoSlopes(Loss):
 
 @dataclass(frozen=True)
 class _Envelope(Loss):
+    """The Moreau envelope of a loss with two slopes, which rounds each kink with a parabola."""
+
     loss: _TwoSlopes
     width: float
 
@@ -154,9 +156,9 @@ class _Envelope(Loss):
 
     def curvature(self, f: Array, y: Array) -> Array:
         low, high, down, up = self.loss._shape(y)
-        return (
-            ((f >= high) & (f < high + self.width * up)) | ((f <= low) & (f > low - self.width * down))
-        ) / self.width
+        in_upper_bend = (f >= high) & (f < high + self.width * up)
+        in_lower_bend = (f <= low) & (f > low - self.width * down)
+        return (in_upper_bend | in_lower_bend) / self.width
 
 
 @dataclass(frozen=True)

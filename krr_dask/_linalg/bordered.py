@@ -1,4 +1,4 @@
-"""A positive definite system and its Cholesky factor, to which rows can be added without copying either."""
+"""Bordered Cholesky: rows are added to a positive definite system without copying it or its factor."""
 
 from dataclasses import dataclass
 
@@ -10,17 +10,20 @@ from krr_dask._linalg.threads import blas_threads
 from krr_dask._types import Array
 
 
-def _triangular(factor: Array, right: Array, transposed: bool) -> Array:
+def _triangular_solve(factor: Array, right: Array, transposed: bool) -> Array:
+    """Return ``L^-1 right``, or ``L^-T right`` if ``transposed``, where L is the lower triangle of ``factor``."""
     if right.shape[1] > 2:
         return scipy.linalg.blas.dtrsm(1.0, factor.T, right.T, side=1, lower=0, trans_a=transposed).T
-    return np.column_stack([scipy.linalg.blas.dtrsv(factor.T, own, lower=0, trans=not transposed) for own in right.T])
+    columns = [scipy.linalg.blas.dtrsv(factor.T, column, lower=0, trans=not transposed) for column in right.T]
+    return np.column_stack(columns)
 
 
 @dataclass(frozen=True)
 class _Panel:
-    """Some rows. Their ``corner`` has the factor on and below its diagonal, and the system above it."""
+    """Rows that were added together. Their ``corner`` has the factor on and below its diagonal, the system above."""
 
     corner: Array
+    #: The system's diagonal, whose place in the corner the factor takes.
     diagonal: Array
     #: The system's and the factor's entries in the columns before the corner.
     system: Array
@@ -28,9 +31,11 @@ class _Panel:
 
     @property
     def rows(self) -> slice:
-        return slice(start := self.factor.shape[1], start + len(self.corner))
+        start = self.factor.shape[1]
+        return slice(start, start + len(self.corner))
 
     def corner_times(self, vectors: Array) -> Array:
+        """Multiply by the system's diagonal block. The system's diagonal is put into the corner meanwhile."""
         pivots = self.corner.diagonal().copy()
         np.fill_diagonal(self.corner, self.diagonal)
         try:
@@ -43,6 +48,8 @@ class _Panel:
 
 @dataclass(frozen=True)
 class Bordered:
+    """The system ``matrix + shift I`` and its Cholesky factor, as panels of rows."""
+
     shift: float
     panels: tuple[_Panel, ...] = ()
 
@@ -51,46 +58,51 @@ class Bordered:
 
     @property
     def nbytes(self) -> int:
-        return sum(own.corner.nbytes + 2 * own.system.nbytes for own in self.panels)
+        return sum(panel.corner.nbytes + 2 * panel.system.nbytes for panel in self.panels)
 
     def extended(self, rows: Array, threads: int) -> "Bordered | None":
-        """With more rows of the matrix, up to their own columns. None if it is then singular or indefinite.
+        """Return the system with more rows, each given up to their diagonal block, or None if it is not definite.
 
         The first rows are factorised in place, and are as they were if that fails.
         """
-        system, corner = rows[:, : len(self)], np.ascontiguousarray(rows[:, len(self) :])
-        plain, factor, upper = corner.diagonal().copy(), system, None
+        system = rows[:, : len(self)]
+        corner = np.ascontiguousarray(rows[:, len(self) :])
+        diagonal = corner.diagonal().copy()
+        factor = system
+        upper = None
         if self.panels:
             with blas_threads(threads):
-                factor, upper = self._forward(system.T).T, np.triu(corner, 1)
+                factor = self._forward_solve(system.T).T
+                upper = np.triu(corner, 1)
                 corner = corner - factor @ factor.T
         corner.flat[:: len(corner) + 1] += self.shift
-        if not (
-            cholesky_in_place(corner, threads) and np.all(corner.diagonal() ** 2 > 8 * EPSILON * (plain + self.shift))
-        ):
+        definite = cholesky_in_place(corner, threads)
+        if not (definite and np.all(corner.diagonal() ** 2 > 8 * EPSILON * (diagonal + self.shift))):
             mirror_upper(corner)
-            np.fill_diagonal(corner, plain)
+            np.fill_diagonal(corner, diagonal)
             return None
         corner = corner if upper is None else np.tril(corner) + upper
-        return Bordered(self.shift, (*self.panels, _Panel(corner, plain + self.shift, system, factor)))
+        return Bordered(self.shift, (*self.panels, _Panel(corner, diagonal + self.shift, system, factor)))
 
-    def _forward(self, right: Array) -> Array:
+    def _forward_solve(self, right: Array) -> Array:
         out = np.empty(right.shape, order="F")
-        for own in self.panels:
-            out[own.rows] = _triangular(own.corner, right[own.rows] - own.factor @ out[: own.rows.start], False)
+        for panel in self.panels:
+            remainder = right[panel.rows] - panel.factor @ out[: panel.rows.start]
+            out[panel.rows] = _triangular_solve(panel.corner, remainder, transposed=False)
         return out
 
     def solve(self, right: Array) -> Array:
-        out = self._forward(right)
-        for own in reversed(self.panels):
-            out[own.rows] = _triangular(own.corner, out[own.rows], True)
-            out[: own.rows.start] -= own.factor.T @ out[own.rows]
+        """Solve the shifted system by forward and back substitution."""
+        out = self._forward_solve(right)
+        for panel in reversed(self.panels):
+            out[panel.rows] = _triangular_solve(panel.corner, out[panel.rows], transposed=True)
+            out[: panel.rows.start] -= panel.factor.T @ out[panel.rows]
         return out
 
     def times(self, vectors: Array) -> Array:
-        """The system's product, with its shift."""
+        """Return the product of the shifted system with the vectors."""
         out = np.empty(vectors.shape)
-        for own in self.panels:
-            out[own.rows] = own.corner_times(vectors[own.rows]) + own.system @ vectors[: own.rows.start]
-            out[: own.rows.start] += own.system.T @ vectors[own.rows]
+        for panel in self.panels:
+            out[panel.rows] = panel.corner_times(vectors[panel.rows]) + panel.system @ vectors[: panel.rows.start]
+            out[: panel.rows.start] += panel.system.T @ vectors[panel.rows]
         return out

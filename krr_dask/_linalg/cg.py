@@ -2,7 +2,8 @@
 
 Columns share each product but keep their own scalars. Products run in float32 while that helps: before
 their rounding errors catch up with the running residual, it is replaced by the true one in float64, and
-the search directions are kept. Only a true residual can end a column.
+the search directions are kept. This is residual replacement (van der Vorst and Ye, 2000). Only a true
+residual can end a column.
 
 Block CG would save about a tenth of the steps, which is less than its extra columns add to each product.
 """
@@ -32,16 +33,19 @@ class LinearSystem(Protocol):
     """A symmetric positive definite system. ``columns`` says which of its columns the vectors belong to."""
 
     def apply(self, vectors: Array, columns: Array, fast: bool) -> Array:
-        """The product; ``fast`` allows float32."""
+        """Return the system's product with the vectors. ``fast`` allows float32."""
 
     def residual(self, solution: Array, columns: Array) -> Array:
-        """The true residual, in float64."""
+        """Return the true residual, computed afresh in float64."""
 
-    def precondition(self, residuals: Array, columns: Array) -> Array: ...
+    def precondition(self, residuals: Array, columns: Array) -> Array:
+        """Apply the preconditioner's inverse to the residuals."""
 
 
 @dataclass(frozen=True)
 class CGState(Record):
+    """All that CG needs to go on. Each matrix has a column, and each vector an entry, for each right-hand side."""
+
     solution: Array = stored("solution")
     residual: Array = stored("residual")
     direction: Array = stored("direction")
@@ -50,12 +54,15 @@ class CGState(Record):
     #: The solution with the smallest true residual so far, and that residual's norm.
     best: Array = stored("best")
     best_norm: Array = stored("best_norm")
+    #: The residual norm at which each column has converged, and whether it is still being solved.
     goal: Array = stored("goal")
     open: Array = stored("open")
     #: Columns that lost positive curvature and wait for the next true residual.
     broken: Array = stored("broken")
+    #: Whether products are still made in float32.
     fast: bool = stored("fast")
     steps: int = stored("steps")
+    #: The step at which the residual was last replaced by the true one.
     checked_at: int = stored("checked_at")
     #: The largest residual norm, in units of its goal, after each step.
     history: Array = stored("history")
@@ -73,26 +80,41 @@ def column_dots(a: Array, b: Array) -> Array:
 
 
 def _with(array: Array, columns: Array, values: Array | bool | float) -> Array:
-    """States are never changed in place, so one that an interrupt saves is always consistent."""
+    """Return a copy with some columns replaced. No state changes in place, so an interrupt can save any."""
     changed = array.copy(order="K")
     changed[..., columns] = values
     return changed
 
 
 def start(solution: Array, residual: Array, goal: Array, fast: bool, noise: float = 0.0) -> CGState:
-    """``noise`` is a first guess, which each true residual corrects."""
+    """Return the first state. ``noise`` is a guess at the rounding error, which each true residual corrects."""
     norms = _norms(residual)
-    zeros, never = np.zeros_like(solution), np.zeros(len(goal), bool)
+    zeros = np.zeros_like(solution)
     return CGState(
-        solution, residual, zeros, zeros, solution, norms, goal, norms > goal, never, fast, 0, 0, np.zeros(0), noise
+        solution=solution,
+        residual=residual,
+        direction=zeros,
+        conjugate=zeros,
+        best=solution,
+        best_norm=norms,
+        goal=goal,
+        open=norms > goal,
+        broken=np.zeros(len(goal), bool),
+        fast=fast,
+        steps=0,
+        checked_at=0,
+        history=np.zeros(0),
+        noise=noise,
     )
 
 
 def advance(system: LinearSystem, state: CGState, max_steps: int) -> CGState:
-    """One product: a CG step, or a true residual when one is due. Call it while any column is open."""
-    norms, floor = _norms(state.residual), state.fast * _FLOAT32_DROP * state.best_norm
-    running = state.open & ~state.broken & (norms > np.where(floor > _NEAR * state.goal, floor, 0.8 * state.goal))
-    drift = state.fast * state.noise * np.sqrt(state.moved)
+    """Make one product: a CG step, or a true residual when one is due. Call it while any column is open."""
+    norms = _norms(state.residual)
+    floor = (_FLOAT32_DROP if state.fast else 0.0) * state.best_norm
+    check_below = np.where(floor > _NEAR * state.goal, floor, 0.8 * state.goal)
+    running = state.open & ~state.broken & (norms > check_below)
+    drift = (state.noise if state.fast else 0.0) * np.sqrt(state.moved)
     share = _SMALL_DRIFT if state.steps - state.checked_at >= _REPAID_STEPS else _DRIFT
     drifting = bool(np.any(running & (drift > np.maximum(share * norms, 0.4 * state.goal))))
     # An easy column that waits for its true residual must not lose its steps to a hard one.
@@ -101,10 +123,11 @@ def advance(system: LinearSystem, state: CGState, max_steps: int) -> CGState:
     overdue = state.steps - state.checked_at >= max(patience, 1)
     if running.any() and not (drifting or overdue) and state.steps < max_steps:
         return _step(system, state, np.flatnonzero(running))
-    return _check(system, state, ~running, drifting, last=state.steps >= max_steps)
+    return _replace_residual(system, state, ~running, drifting, last=state.steps >= max_steps)
 
 
 def _step(system: LinearSystem, state: CGState, columns: Array) -> CGState:
+    """Take one step of preconditioned CG in the given columns."""
     residual = state.residual[:, columns]
     direction = system.precondition(residual, columns)
     # Conjugating explicitly tolerates a rounded preconditioner and a replaced residual.
@@ -113,8 +136,8 @@ def _step(system: LinearSystem, state: CGState, columns: Array) -> CGState:
     direction /= np.maximum(np.abs(direction).max(axis=0), 1e-300)
     product = system.apply(direction, columns, state.fast)
     curvature = column_dots(direction, product)
-    sound = curvature > 0
-    curvature = np.where(sound, curvature, np.inf)
+    positive = curvature > 0
+    curvature = np.where(positive, curvature, np.inf)
     length = column_dots(direction, residual) / curvature
     residuals = _with(state.residual, columns, residual - length * product)
     worst = np.max(_norms(residuals)[state.open] / np.maximum(state.goal[state.open], 1e-300))
@@ -123,30 +146,39 @@ def _step(system: LinearSystem, state: CGState, columns: Array) -> CGState:
         residual=residuals,
         direction=_with(state.direction, columns, direction),
         conjugate=_with(state.conjugate, columns, product / curvature),
-        broken=_with(state.broken, columns, ~sound),
+        broken=_with(state.broken, columns, ~positive),
         steps=state.steps + 1,
         history=np.append(state.history, worst),
         moved=state.moved + _with(np.zeros(len(state.goal)), columns, (length * _norms(direction)) ** 2),
     )
 
 
-def _check(system: LinearSystem, state: CGState, paused: Array, drifting: bool, last: bool) -> CGState:
+def _replace_residual(system: LinearSystem, state: CGState, paused: Array, drifting: bool, last: bool) -> CGState:
+    """Replace the running residual by the true one, and close the columns that have converged or are stuck.
+
+    ``paused`` marks the columns that were waiting for this, and ``drifting`` says that rounding errors called for it.
+    Products switch to float64 if float32 has stopped making progress.
+    """
     columns = np.flatnonzero(state.open)
-    true = system.residual(state.solution[:, columns], columns)
-    norms, before = _norms(true), state.best_norm[columns]
+    true_residual = system.residual(state.solution[:, columns], columns)
+    norms = _norms(true_residual)
+    before = state.best_norm[columns]
     unmet = ~(norms <= state.goal[columns])
-    drift, moved = _norms(true - state.residual[:, columns]), np.sqrt(state.moved + np.zeros(len(state.goal)))[columns]
+    drift = _norms(true_residual - state.residual[:, columns])
+    moved = np.sqrt(state.moved + np.zeros(len(state.goal)))[columns]
     drifted = ~(drift < 0.5 * norms) | state.broken[columns]
     if state.fast:
         gained = norms < 0.1 * before
         hurried = drifting and state.steps - state.checked_at < _FEWEST_STEPS
         failed = unmet & ~gained & (drifted | (hurried & (drift > 0.5 * _DRIFT * norms)))
-        fast, stuck = not failed.any(), np.zeros(len(columns), bool)
+        fast = not failed.any()
+        stuck = np.zeros(len(columns), bool)
     else:
-        fast, stuck = False, (paused[columns] | drifted) & ~(norms < 0.5 * before)
+        fast = False
+        stuck = (paused[columns] | drifted) & ~(norms < 0.5 * before)
     better = columns[norms < before]
     return state.replace(
-        residual=_with(state.residual, columns, true),
+        residual=_with(state.residual, columns, true_residual),
         conjugate=_with(state.conjugate, columns[drifted], 0.0),
         best=_with(state.best, better, state.solution[:, better]),
         best_norm=_with(state.best_norm, columns, np.fmin(norms, before)),

@@ -55,7 +55,7 @@ def cholesky_in_place(matrix: Array, threads: int) -> bool:
 
 
 def cholesky_solve(factor: Array, right: Array) -> Array:
-    """Solve with the lower triangle that ``cholesky_in_place`` left."""
+    """Solve a system, given the lower-triangular factor that ``cholesky_in_place`` left."""
     if right.size == 0:
         return right.copy()
     if right.shape[1] == 1:  # two vector solves are several times faster than LAPACK's general routine
@@ -65,7 +65,10 @@ def cholesky_solve(factor: Array, right: Array) -> Array:
 
 
 def shifted_cholesky(matrix: Array, shift: float, threads: int) -> Array:
-    """The factor of ``matrix + shift I``, the shift rising until there is one. For preconditioners only."""
+    """Return the Cholesky factor of ``matrix + shift I``, raising the shift until there is one.
+
+    The shift may thus be larger than was asked, which suits preconditioners and upper bounds, but not exact solves.
+    """
     factor = np.empty(matrix.shape)
     while True:
         factor[:] = matrix
@@ -76,7 +79,7 @@ def shifted_cholesky(matrix: Array, shift: float, threads: int) -> Array:
 
 
 def inverse_from(factor: Array) -> Array:
-    """The inverse of the matrix whose Cholesky factor this is, made in its place."""
+    """Return the inverse of the matrix whose Cholesky factor this is. It overwrites the factor."""
     inverse = lapack.dpotri(factor.T, lower=0, overwrite_c=1)[0]
     mirror_upper(inverse)
     return inverse.T
@@ -91,13 +94,13 @@ def mirror_upper(matrix: Array) -> None:
 
 
 def eigen(matrix: Array, threads: int) -> tuple[Array, Array]:
-    """Eigenvalues and vectors. Needs room for three more matrices of this size."""
+    """Return the eigenvalues and eigenvectors. It needs room for three more matrices of this size."""
     with _lapack_threads(len(matrix), threads):
         return scipy.linalg.eigh(matrix, driver="evd", check_finite=False)
 
 
 def inverse_eigenvalues(values: Array, shift: float) -> Array:
-    """``1 / (values + shift)``, with zero for those lost in rounding: the pseudo-inverse."""
+    """Return ``1 / (values + shift)``, with zero for those lost in rounding, as in a pseudo-inverse."""
     shifted = values + shift
     resolved = np.abs(shifted) > 8 * EPSILON * np.abs(shifted).max(initial=0)
     return np.divide(1, shifted, out=np.zeros_like(shifted), where=resolved)
@@ -124,16 +127,16 @@ def solve_shifted(matrix: Array, right: Array, shifts: Array, threads: int) -> A
 
 
 def solve_by_eigen(matrix: Array, right: Array, shifts: Array, threads: int) -> Array:
-    """As ``solve_shifted``, from one decomposition, and in the least-squares sense where singular."""
+    """Solve what ``solve_shifted`` does from one eigendecomposition, by least squares where it is singular."""
     values, vectors = eigen(matrix, threads)
     inverses = np.column_stack([inverse_eigenvalues(values, shift) for shift in shifts])
     return vectors @ (inverses * (vectors.T @ right))
 
 
 def pivoted_whitener(matrix: Array, tolerance: float, threads: int, limit: int | None = None) -> tuple[Array, Array]:
-    """Pivots p and the lower-triangular W with ``W matrix[p][:, p] W' = I``. Destroys the matrix.
+    """Return pivots p and the lower-triangular W with ``W matrix[p][:, p] W' = I``, by pivoted Cholesky.
 
-    Stops at pivots below ``tolerance``, which drops duplicate and dependent rows with no jitter.
+    It destroys the matrix. It stops at pivots below ``tolerance``, which drops dependent rows with no jitter.
     """
     if matrix.diagonal().max(initial=0) <= tolerance:
         return np.zeros(0, np.intp), np.zeros((0, 0))
@@ -144,7 +147,7 @@ def pivoted_whitener(matrix: Array, tolerance: float, threads: int, limit: int |
 
 
 def ordered_whitener(matrix: Array, threads: int) -> Array | None:
-    """As ``pivoted_whitener`` with the rows in their own order; None if they are dependent."""
+    """Return the lower-triangular W with ``W matrix W' = I``, without pivoting, or None if rows are dependent."""
     return _inverse_of_lower(matrix, threads) if cholesky_in_place(matrix, threads) else None
 
 
@@ -157,7 +160,10 @@ def _inverse_of_lower(factor: Array, threads: int) -> Array:
 
 
 def times_lower_transposed(rows: Array, lower: Array) -> Array:
-    """``rows @ lower.T`` in place, skipping the zero half. NumPy's product releases the GIL; SciPy's does not."""
+    """Overwrite ``rows`` with ``rows @ lower.T``, skipping the zero half, and return them.
+
+    It uses NumPy's product, which releases the GIL. SciPy's triangular product does not.
+    """
     for start, stop in reversed(list(_panels(len(lower), 256))):
         rows[:, start:stop] = rows[:, :stop] @ lower[start:stop, :stop].astype(rows.dtype, copy=False).T
     return rows
@@ -175,7 +181,8 @@ class ShiftedInverse:
     """Applies ``(matrix + shifts[column] I)^-1`` for a preconditioner, in room for three more matrices."""
 
     def __init__(self, matrix: Array, shifts: Array, threads: int) -> None:
-        self._shifts, distinct = shifts, np.unique(shifts)
+        self._shifts = shifts
+        distinct = np.unique(shifts)
         self._factors: dict[float, Array] = {}
         if len(distinct) <= CHOLESKY_SHIFTS or len(matrix) == 0:
             self._factors = {shift: shifted_cholesky(matrix, shift, threads) for shift in distinct}

@@ -13,26 +13,35 @@ _DEPENDENT = 1e-9
 
 @dataclass(frozen=True)
 class Span:
-    #: Orthonormal, and equal to ``columns @ mixer``.
+    """An orthonormal basis of some columns' span, and the matrix that makes it from them."""
+
+    #: The basis equals ``columns @ mixer``.
     basis: Array
     mixer: Array
 
     @classmethod
     def of(cls, columns: Array) -> "Span":
-        """Of dependent columns, the earlier ones are used."""
-        kept, mixer = list[int](), np.zeros((columns.shape[1], 0))
+        """Orthonormalise the columns by Gram-Schmidt, run twice. A column that depends on earlier ones is dropped."""
+        kept = list[int]()
+        mixer = np.zeros((columns.shape[1], 0))
         basis = np.empty(columns.shape, order="F")
         triangle = np.zeros((columns.shape[1],) * 2)
         for number, column in enumerate(columns.T):
-            known, rest, at = basis[:, : len(kept)], column, len(kept)
+            at = len(kept)
+            known = basis[:, :at]
+            rest = column
             triangle[:, at] = 0
             for _ in range(2):  # once leaves rounding errors of the size of what it removes
-                triangle[:at, at] += (part := rest @ known)
-                rest = rest - known @ part
-            if (norm := np.linalg.norm(rest)) > _DEPENDENT * np.linalg.norm(column):
-                basis[:, at], triangle[at, at] = rest / norm, norm
+                projection = rest @ known
+                triangle[:at, at] += projection
+                rest = rest - known @ projection
+            norm = np.linalg.norm(rest)
+            if norm > _DEPENDENT * np.linalg.norm(column):
+                basis[:, at] = rest / norm
+                triangle[at, at] = norm
                 kept.append(number)
-        if count := len(kept):
+        count = len(kept)
+        if count:
             mixer = np.zeros((columns.shape[1], count))
             mixer[kept] = scipy.linalg.solve_triangular(triangle[:count, :count], np.eye(count))
         return cls(basis[:, :count], mixer)
@@ -42,8 +51,9 @@ class Span:
         return self.basis.shape[1]
 
     def without(self, vectors: Array) -> Array:
+        """Return the vectors less their projection on the span."""
         return vectors - self.basis @ (self.basis.T @ vectors) if self.rank else vectors
 
     def coefficients(self, vectors: Array) -> Array:
-        """Of the columns, by least squares."""
+        """Return the least-squares coefficients of the vectors in the original columns."""
         return self.mixer @ (self.basis.T @ vectors)

@@ -18,13 +18,13 @@ _OPENBLAS_THREADS = 64
 
 
 def _nanny_has_run() -> bool:
-    """Dask's Nanny puts its workers' variables, these among them, in the environment of the process it runs in."""
+    """Tell whether Dask's Nanny has put its workers' variables, thread limits too, in this process's environment."""
     marks = {"MALLOC_TRIM_THRESHOLD_", "PYTHONHASHSEED"}
     return marks <= os.environ.keys() and not marks <= psutil.Process().environ().keys()
 
 
 def _unlimited(library: Any) -> int:
-    """A library's threads when nobody has limited them. Only OpenBLAS is known to take every core."""
+    """Return a library's threads when nobody has limited them. Only OpenBLAS is known to take every core."""
     if library.internal_api == "openblas" and library.threading_layer != "disabled" and not _nanny_has_run():
         return int(min(CPU_COUNT, _OPENBLAS_THREADS))
     return int(library.num_threads)
@@ -39,7 +39,7 @@ _outside: list[int] = []
 
 
 def thread_limit() -> int:
-    """The least limit that threadpoolctl or the environment puts on this process, or else its cores."""
+    """Return the least limit that threadpoolctl or the environment puts on this process, or else its cores."""
     with _lock:
         counts = _outside if _requests else [library.num_threads for library in _LIBRARIES]
         limits = [count for count, usual in zip(counts, _UNLIMITED, strict=True) if count < usual]
@@ -60,15 +60,20 @@ def _set_threads(library: Any, count: int) -> None:
 
 
 def _apply() -> None:
+    """Give each library the least count that is requested, or the count it had once no request is left."""
     least = min((count for count in _requests if count), default=1)
     for library, before in zip(_LIBRARIES, _outside, strict=True):
-        if library.num_threads != (wanted := least if _requests else before):
+        wanted = least if _requests else before
+        if library.num_threads != wanted:
             _set_threads(library, wanted)
 
 
 @contextmanager
 def _requesting(count: int | None) -> Iterator[None]:
-    """The setting is process-wide, so the least request holds: a large factorisation is safe only on one thread."""
+    """Hold a request for a number of BLAS threads.
+
+    The setting is process-wide, so the least request holds: a large factorisation is safe only on one thread.
+    """
     with _lock:
         if not _requests:
             _outside[:] = [library.num_threads for library in _LIBRARIES]
@@ -83,10 +88,10 @@ def _requesting(count: int | None) -> Iterator[None]:
 
 
 def serial_blas() -> AbstractContextManager[None]:
-    """One BLAS thread outside ``blas_threads``, until the last thread that asked has left."""
+    """Keep BLAS to one thread outside ``blas_threads``, until the last thread that asked has left."""
     return _requesting(None)
 
 
 def blas_threads(count: int) -> AbstractContextManager[None]:
-    """At most ``count`` BLAS threads for one large operation."""
+    """Allow BLAS at most ``count`` threads for one large operation."""
     return _requesting(count)

@@ -1,4 +1,4 @@
-"""Cholesky factorisation into a ``TiledTriangle``, a column of tiles at a time, with one task for each tile.
+"""Left-looking Cholesky factorisation into a ``TiledTriangle``, with one task for each tile of a column.
 
 A tile is made from the finished ones to its left. So the matrix itself is never stored, no tile is written twice, and
 the files are their own checkpoint.
@@ -21,7 +21,7 @@ _SUBSTITUTED = 64
 
 
 def flushed(values: Array, scale: float) -> Array:
-    """In place, with zero for what is negligible beside ``scale``: products of such entries are subnormal, and slow."""
+    """Flush to zero, in place, what is negligible beside ``scale``. Its products would be subnormal, and slow."""
     small = values.dtype.type(scale * np.finfo(values.dtype).eps)
     values += small
     values -= small
@@ -29,7 +29,7 @@ def flushed(values: Array, scale: float) -> Array:
 
 
 def _divide(rows: Array, lower: Array) -> None:
-    """``rows @ lower^-T`` in place, mostly by NumPy's products, since SciPy's solves hold the GIL."""
+    """Overwrite ``rows`` with ``rows @ lower^-T``, mostly by NumPy's products, since SciPy's solves hold the GIL."""
     if len(lower) <= _SUBSTITUTED:
         rows[:] = solve_triangular(lower, rows.T, lower=True, check_finite=False).T
         return
@@ -40,29 +40,37 @@ def _divide(rows: Array, lower: Array) -> None:
 
 
 def _remainder(factor: TiledTriangle, source: Source, i: int, j: int) -> Array:
+    """Return tile (i, j) of the Schur complement that the first j columns of tiles leave."""
     values = source(i, j)
     product = np.empty_like(values)
     for k in range(j):
         left = factor.tile(i, k)
-        values -= np.matmul(left, (left if i == j else factor.tile(j, k)).T, out=product)
+        right = left if i == j else factor.tile(j, k)
+        values -= np.matmul(left, right.T, out=product)
+        del right  # a task has room for only so many tiles
     return values
 
 
 def _corner(factor: TiledTriangle, source: Source, j: int) -> bool:
-    """Returns whether the matrix is positive definite this far."""
+    """Factorise diagonal tile j, and tell whether the matrix is positive definite this far."""
     try:
         lower = np.linalg.cholesky(_remainder(factor, source, j, j))
     except np.linalg.LinAlgError:
         return False
-    if definite := bool(np.isfinite(lower.diagonal()).all()):
+    definite = bool(np.isfinite(lower.diagonal()).all())
+    if definite:
         factor.put(j, j, flushed(lower, lower.diagonal().min()))
     return definite
 
 
 def _below(factor: TiledTriangle, source: Source, i: int, j: int) -> bool:
-    """The first task of a column also makes the next corner, so that no other task waits for one."""
+    """Make tile (i, j) below the diagonal, and tell whether the matrix is positive definite this far.
+
+    The first task of a column also makes the next diagonal tile, so that no other task waits for one.
+    """
     if factor.find(i, j) is None:
-        values, lower = _remainder(factor, source, i, j), factor.tile(j, j)
+        values = _remainder(factor, source, i, j)
+        lower = factor.tile(j, j)
         _divide(values, lower)
         factor.put(i, j, flushed(values, lower.diagonal().min()))
         del values, lower
@@ -74,18 +82,19 @@ def _whole_column(factor: TiledTriangle, j: int) -> bool:
 
 
 def finished_columns(factor: TiledTriangle) -> int:
-    """Those that an earlier run left whole.
+    """Return the number of columns of tiles that an earlier run left whole.
 
     Tiles that were made from a lost one are removed: another processor would not round it the same way again.
     """
     first = next((j for j in range(factor.count) if not _whole_column(factor, j)), factor.count)
-    kept = first + (first < factor.count and factor.find(first, first) is not None)
+    has_corner = first < factor.count and factor.find(first, first) is not None
+    kept = first + 1 if has_corner else first
     factor.drop(lambda _, j: j >= kept)
     return first
 
 
 def factorise(stream: Stream, factor: TiledTriangle, source: Any, first: int = 0) -> Iterator[float]:
-    """Go on from column ``first``, giving the share of the work that is done after each.
+    """Factorise from column ``first`` on, and yield after each column the share of the work that is done.
 
     ``source`` is what ``stream`` hands a task as a ``Source``. Raises ``LinAlgError`` unless it is positive definite.
     """

@@ -15,7 +15,7 @@ from krr_dask.errors import StorageError
 
 @dataclass(frozen=True)
 class TiledTriangle:
-    """Tile (i, j) has ``i >= j``. It is written once, whole, so a task that is run twice does no harm."""
+    """The tiles (i, j) with ``i >= j``. Each is written once, whole, so a task that is run twice does no harm."""
 
     order: int
     side: int
@@ -28,17 +28,18 @@ class TiledTriangle:
 
     @property
     def count(self) -> int:
-        """Tiles along a side."""
+        """The number of tiles along a side."""
         return -(-self.order // self.side)
 
     def span(self, i: int) -> slice:
+        """Return the rows that the i-th row of tiles covers."""
         return slice(i * self.side, min((i + 1) * self.side, self.order))
 
     def _shape(self, i: int, j: int) -> tuple[int, int]:
         return min(self.side, self.order - i * self.side), min(self.side, self.order - j * self.side)
 
     def _bytes_through(self, i: int, j: int) -> int:
-        """Of the tiles up to this one, row by row."""
+        """Return the bytes of all tiles up to and including (i, j), counted row by row."""
         entries = self.side**2 * i * (i + 1) // 2 + self._shape(i, j)[0] * self.span(j).stop
         return entries * np.dtype(self.precision).itemsize
 
@@ -47,14 +48,16 @@ class TiledTriangle:
         return min(self.room, self._bytes_through(self.count - 1, self.count - 1))
 
     def for_workers(self) -> "TiledTriangle":
-        """The same matrix, known by its files alone."""
+        """Return the same matrix, known by its files alone."""
         return dataclasses.replace(self, room=0, _held={})
 
     def _file(self, i: int, j: int) -> Location:
         return self.folder / f"{i}.{j}"
 
     def put(self, i: int, j: int, values: Array) -> None:
-        if holds := self._bytes_through(i, j) <= self.room:
+        """Keep a tile: in memory if there is room, and in a file with its CRC32C if not, or if all are ``filed``."""
+        holds = self._bytes_through(i, j) <= self.room
+        if holds:
             self._held[i, j] = values
         if self.filed or not holds:
             stored = np.empty(values.nbytes + 4, np.uint8)
@@ -63,7 +66,7 @@ class TiledTriangle:
             self._file(i, j).write(stored.data)
 
     def find(self, i: int, j: int) -> Array | None:
-        """The tile, which must not be changed, unless it is missing or damaged."""
+        """Return a tile, which must not be changed, or None if it is missing or damaged."""
         if (values := self._held.get((i, j))) is not None:
             return values
         shape = self._shape(i, j)
@@ -80,6 +83,7 @@ class TiledTriangle:
         return values
 
     def tile(self, i: int, j: int) -> Array:
+        """Return a tile, or raise ``StorageError`` if it is missing or damaged."""
         if (values := self.find(i, j)) is None:
             raise StorageError(
                 f"The scratch file {self._file(i, j)} is missing or damaged. Check that every worker sees this "
@@ -88,6 +92,7 @@ class TiledTriangle:
         return values
 
     def drop(self, chosen: Callable[[int, int], bool]) -> None:
+        """Remove the tiles (i, j) for which ``chosen`` is true, from memory and from storage."""
         for place in [place for place in self._held if chosen(*place)]:
             del self._held[place]
         for name in self.folder.names():
@@ -103,7 +108,7 @@ class TiledTriangle:
         return (vectors.T @ tile).T if transposed else tile @ vectors
 
     def transposed_product(self, stream: Stream, vectors: Array) -> Array:
-        """``L' vectors``."""
+        """Return ``L' vectors``."""
         out = np.zeros(vectors.shape)
         for j in range(self.count):
             for part in stream(self._times, ((i, j, vectors[self.span(i)], True) for i in range(j, self.count))):
@@ -111,17 +116,17 @@ class TiledTriangle:
         return out
 
     def solve(self, stream: Stream, right: Array, transposed: bool = False) -> Array:
-        """``L^-1 right`` or ``L^-T right``, reading each tile once."""
+        """Return ``L^-1 right``, or ``L^-T right`` if ``transposed``, reading each tile once."""
         # Columns of unit size stay within the range of float32.
         scale = np.maximum(np.abs(right).max(axis=0), 1e-300)
         out: Array = np.ascontiguousarray(right / scale, self.precision)
         for i in reversed(range(self.count)) if transposed else range(self.count):
-            own = out[self.span(i)]
+            block = out[self.span(i)]
             if transposed:
                 tasks = [(k, i, out[self.span(k)], True) for k in range(i + 1, self.count)]
             else:
                 tasks = [(i, k, out[self.span(k)], False) for k in range(i)]
             for part in stream(self._times, tasks):
-                own -= part
-            own[:] = solve_triangular(self.tile(i, i), own, lower=True, trans=int(transposed), check_finite=False)
+                block -= part
+            block[:] = solve_triangular(self.tile(i, i), block, lower=True, trans=int(transposed), check_finite=False)
         return out * scale

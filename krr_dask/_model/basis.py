@@ -32,16 +32,19 @@ _GRADIENT_VALUES = 1 << 19
 
 
 class Basis(ABC):
+    """A set of functions of a row, which a model combines with its coefficients."""
+
     @abstractmethod
     def tile(self, X: Matrix, precision: Precision = np.float64) -> Tile:
-        """The basis functions at the rows of X."""
+        """Return the values of the basis functions at the rows of X."""
 
     def product(self, X: Matrix, coefficients: Array) -> Array:
+        """Return the combination of the basis functions at the rows of X."""
         return self.tile(X).product(coefficients)
 
     @abstractmethod
     def gradient(self, X: Array, coefficients: Array) -> Array:
-        """Of ``product``, by row, output and feature."""
+        """Return the gradient of ``product``, by row, output and feature."""
 
     @property
     def entry_seconds(self) -> float:
@@ -53,13 +56,13 @@ class Basis(ABC):
         return 1.0
 
     def working_bytes(self, columns: int) -> float:
-        """What a process needs for its products, beyond the model and each task's rows."""
+        """Return the memory that a process needs for its products, beyond the model and each task's rows."""
         return 0
 
 
 @dataclass(frozen=True)
 class KernelBasis(Basis):
-    """k(., z) for each centre z. The centres are rows, so they may be too many to hold."""
+    """The functions k(., z) for each centre z. The centres are ``Rows``, since they may be too many to hold."""
 
     kernel: BoundKernel
     centers: Rows
@@ -76,12 +79,13 @@ class KernelBasis(Basis):
         return self.operator.cross(X, coefficients)
 
     def gradient(self, X: Array, coefficients: Array) -> Array:
-        rows, out = self.operator.rows, np.zeros((len(X), coefficients.shape[1], X.shape[1]))
+        rows = self.operator.rows
+        out = np.zeros((len(X), coefficients.shape[1], X.shape[1]))
         step = int(np.clip(_GRADIENT_VALUES // (coefficients.shape[1] * (X.shape[1] + 1)), 64, 4096))
-        for number, own in enumerate(rows.slices):
+        for number, block_rows in enumerate(rows.slices):
             block = rows.block(number)
             for part in spans(block.shape[0], step):
-                out += self.kernel.gradient(X, dense(block[part]), coefficients[own][part])
+                out += self.kernel.gradient(X, dense(block[part]), coefficients[block_rows][part])
         return out
 
     @property
@@ -90,13 +94,13 @@ class KernelBasis(Basis):
 
     @staticmethod
     def checked_as(kernel: BoundKernel, centers: Rows, check: TreeCheck | None) -> "KernelBasis":
-        """A model predicts by a tree if it was fitted by one."""
+        """Return the basis of a fit. It predicts by a tree if the fit used one, and so has a ``check``."""
         return KernelBasis(kernel, centers) if check is None else TreeBasis(kernel, centers, check.digits + 1)
 
 
 @dataclass(frozen=True)
 class TreeBasis(KernelBasis):
-    """Sums over the centres by a tree, which each process makes once."""
+    """A kernel basis that is summed by the fast multipole method. Each process builds the tree once."""
 
     digits: int
     _sums: MadeOnce[tuple[FastMultipole, Array]] = field(default_factory=MadeOnce, compare=False, repr=False)
@@ -107,6 +111,7 @@ class TreeBasis(KernelBasis):
         return self.kernel.traits.geometry
 
     def _charged(self, coefficients: Array) -> tuple[FastMultipole, Array]:
+        """Build the tree of the centres, and run its upward pass with the coefficients as charges."""
         geometry = self._geometry
         sums = FastMultipole(geometry, tree_of(geometry, self.operator.rows.mapped(geometry.chart)), self.digits)
         return sums, sums.charges(coefficients)
@@ -129,10 +134,10 @@ class TreeBasis(KernelBasis):
 
 @dataclass(frozen=True)
 class BandedBasis(KernelBasis):
-    """Of a sum whose terms each target weighs in its own way."""
+    """The basis of banded ridge regression: a sum of kernels, whose terms each target weighs in its own way."""
 
     terms: list[BoundKernel]
-    #: By target and term.
+    #: The weights, by target and term.
     weights: Array
 
     @staticmethod
@@ -141,16 +146,18 @@ class BandedBasis(KernelBasis):
 
     def product(self, X: Matrix, coefficients: Array) -> Array:
         parts = zip(self.terms, self.weights.T, strict=True)
-        return np.sum([Direct(term, self.operator.rows).cross(X, coefficients) * own for term, own in parts], axis=0)
+        products = [Direct(term, self.operator.rows).cross(X, coefficients) * weights for term, weights in parts]
+        return np.sum(products, axis=0)
 
     def gradient(self, X: Array, coefficients: Array) -> Array:
         parts = zip(self.terms, self.weights.T, strict=True)
-        return np.sum([KernelBasis(term, self.centers).gradient(X, coefficients * own) for term, own in parts], axis=0)
+        gradients = [KernelBasis(term, self.centers).gradient(X, coefficients * weights) for term, weights in parts]
+        return np.sum(gradients, axis=0)
 
 
 @dataclass(frozen=True)
 class FourierBasis(Basis):
-    """``cos(2 pi (frequencies (x - origin) + phases))``."""
+    """Random Fourier features (Rahimi and Recht, 2007): ``cos(2 pi (frequencies (x - origin) + phases))``."""
 
     origin: Array
     frequencies: Array
@@ -160,8 +167,10 @@ class FourierBasis(Basis):
         return cosine_tile(X, self.origin, self.frequencies, self.phases, precision)
 
     def gradient(self, X: Array, coefficients: Array) -> Array:
+        # A quarter of a turn makes the cosine its derivative.
         tile = cosine_tile(X, self.origin, self.frequencies, self.phases + 0.25, np.float64)
-        return 2 * np.pi * np.hstack([weighted_rows(tile, own[:, None], self.frequencies) for own in coefficients.T])
+        by_output = [weighted_rows(tile, column[:, None], self.frequencies) for column in coefficients.T]
+        return 2 * np.pi * np.hstack(by_output)
 
 
 @dataclass(frozen=True)
@@ -191,5 +200,5 @@ class MapBasis(Basis):
 
 
 def held(X: Matrix) -> Rows:
-    """Centres in memory, as one block."""
+    """Return centres that are in memory as ``Rows`` of one block."""
     return Rows([(X, None, None)], np.array([0, X.shape[0]]), X.shape[1], 0, in_memory=True)

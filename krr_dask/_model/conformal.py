@@ -1,4 +1,8 @@
-"""How large a row's error is likely to be: a small ridge regression on held-out rows, and its conformal scores."""
+"""Normalised conformal prediction (Papadopoulos and others, 2002; Lei and others, 2018).
+
+A small ridge regression on held-out rows predicts how large a row's error is likely to be: its *spread*. The scores are
+those rows' errors over their spreads, and an interval is a quantile of the scores times the spread.
+"""
 
 import math
 from dataclasses import dataclass, fields, replace
@@ -24,12 +28,14 @@ _ROWS_AT_ONCE = 512
 
 
 def conformal_rank(count: int, level: float) -> int:
-    """Of the sorted score that a new one stays under with this probability. Past ``count``, there are too few."""
+    """Return the rank of the score that a new one stays under with this probability. Past ``count``, none does."""
     return math.ceil((count + 1) * level - 1e-9)
 
 
 @dataclass(frozen=True)
-class _Inputs:
+class _ErrorKernel:
+    """The kernel of the regression on errors, between any rows and the held-out ones."""
+
     kernel: BoundKernel
     centers: Array
     #: The centres' values of f. With several targets, a row's rank is the mean of theirs.
@@ -41,12 +47,11 @@ class _Inputs:
         return np.mean(ranks, axis=0)[:, None]
 
     def matrix(self, X: Matrix, f: Array) -> Array:
-        Z, features = self.centers, self.centers.shape[1]
-        spreads = np.where(np.ptp(Z, axis=0) > 0, np.maximum(Z.std(axis=0), np.ptp(Z, axis=0) / 4), 1)
-        plain, level = (
-            Matern((spreads * math.sqrt(features)).tolist())._bound(Space(features)),
-            Matern(0.4)._bound(Space(1)),
-        )
+        Z = self.centers
+        features = self.centers.shape[1]
+        scales = np.where(np.ptp(Z, axis=0) > 0, np.maximum(Z.std(axis=0), np.ptp(Z, axis=0) / 4), 1)
+        plain = Matern((scales * math.sqrt(features)).tolist())._bound(Space(features))
+        level = Matern(0.4)._bound(Space(1))
         # As a correlation, since a linear term makes the kernel grow with the features.
         matrix = self.kernel.tile(X, Z).matrix()
         matrix *= _LEARNED / np.sqrt(np.maximum(self.kernel.diagonal(X), 1e-300))[:, None]
@@ -56,7 +61,7 @@ class _Inputs:
         return matrix
 
 
-class _LeaveOut:
+class _LeaveOneOut:
     """The residuals of ridge regression at each penalty, when a row is left out with the other rows of its unit.
 
     It destroys the matrix.
@@ -75,7 +80,7 @@ class _LeaveOut:
             self._shared = [np.flatnonzero(units == key) for key in keys[counts > 1]]
 
     def coefficients(self, y: Array) -> Array:
-        """Return them by penalty, row and target."""
+        """Return the dual coefficients by penalty, row and target."""
         return self._vectors @ (self._inverses[:, :, None] * (self._vectors.T @ y))
 
     def residuals(self, coefficients: Array) -> Array:
@@ -91,25 +96,27 @@ class _LeaveOut:
 
 @dataclass(frozen=True)
 class ConformalScale:
-    """Its fields but the kernel are stored among a model's arrays."""
+    """A fitted spread, with its conformal scores. All fields but the kernel are stored among a model's arrays."""
 
     kernel: BoundKernel
     centers: Array
     values: Array
-    #: Of the logarithm of the error, for each target; the last row is the intercept.
+    #: The coefficients of the error's logarithm, for each target; the last row is the intercept.
     coefficients: Array
     #: Each held-out error over the spread that the other rows predict for it, sorted.
     scores: Array
 
     @classmethod
     def names(cls) -> list[str]:
+        """Return the keys of the stored arrays."""
         return [f"spread_{field.name}" for field in fields(cls)[1:]]
 
     @classmethod
     def of(cls, model: Model) -> "ConformalScale | None":
-        return (
-            cls(model.kernel, *map(model.arrays.__getitem__, cls.names())) if "spread_scores" in model.arrays else None
-        )
+        """Return the scale that is stored with a model, or None if it has none."""
+        if "spread_scores" not in model.arrays:
+            return None
+        return cls(model.kernel, *(model.arrays[name] for name in cls.names()))
 
     @property
     def arrays(self) -> dict[str, Array]:
@@ -128,10 +135,11 @@ class ConformalScale:
 
         Rows with equal ``units`` have errors that go together, so none of them helps to predict another's.
         """
-        inputs = _Inputs(kernel, X, f)
-        matrix = np.vstack([inputs.matrix(X[rows], f[rows]) for rows in spans(len(f), _ROWS_AT_ONCE)])
-        leave_out = _LeaveOut(matrix, units, budget)
-        errors, targets = errors + 1e-300, np.arange(f.shape[1])
+        error_kernel = _ErrorKernel(kernel, X, f)
+        matrix = np.vstack([error_kernel.matrix(X[rows], f[rows]) for rows in spans(len(f), _ROWS_AT_ONCE)])
+        leave_out = _LeaveOneOut(matrix, units, budget)
+        errors = errors + 1e-300
+        targets = np.arange(f.shape[1])
         working = np.log(errors + 0.01 * errors.mean(axis=0))
         for _ in range(_ROUNDS):
             mean = working.mean(axis=0)
@@ -143,24 +151,27 @@ class ConformalScale:
             # Fisher scoring for the mean error, which unlike the mean logarithm makes little of lucky hits.
             working = left_out + np.minimum(ratios, _WILD) - 1
         coefficients = np.vstack([solved[best, :, targets].T, mean])
-        return cls(kernel, inputs.centers, f, coefficients, np.sort(ratios, axis=0))
+        return cls(kernel, error_kernel.centers, f, coefficients, np.sort(ratios, axis=0))
 
     def worth(self, count: int) -> "ConformalScale":
-        """Return it with only ``count`` evenly spaced scores, for held-out rows that are worth no more than so many."""
+        """Return a copy with only ``count`` evenly spaced scores, for held-out rows that are worth only so many."""
         positions = ((np.arange(count) + 0.5) * len(self.scores) / count).astype(int)
         return replace(self, scores=self.scores[positions])
 
     def __call__(self, X: Matrix, f: Array) -> Array:
-        inputs, out = _Inputs(self.kernel, self.centers, self.values), np.empty(f.shape)
+        """Return the spread of each row and target, given the model's values ``f`` there."""
+        error_kernel = _ErrorKernel(self.kernel, self.centers, self.values)
+        out = np.empty(f.shape)
         for rows in spans(len(f), _ROWS_AT_ONCE):
-            out[rows] = inputs.matrix(X[rows], f[rows]) @ self.coefficients[:-1]
+            out[rows] = error_kernel.matrix(X[rows], f[rows]) @ self.coefficients[:-1]
         return np.exp(out + self.coefficients[-1])
 
     def serves(self, level: float) -> bool:
+        """Tell whether there are enough scores for an interval at this level."""
         return conformal_rank(len(self.scores), level) <= len(self.scores)
 
     def margin(self, level: float) -> Array:
-        """What the spread is multiplied by, for each target."""
+        """Return the quantile of the scores by which the spread is multiplied, for each target."""
         if not self.serves(level):
             count = len(self.scores)
             raise InputError(

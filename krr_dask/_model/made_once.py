@@ -8,11 +8,14 @@ Value = TypeVar("Value")
 
 
 class MadeOnce(Generic[Value]):
+    """A cache of one value that threads share. It is pickled empty."""
+
     def __init__(self) -> None:
-        self._lock, self._made = threading.Lock(), dict[bytes, Value]()
+        self._lock = threading.Lock()
+        self._made = dict[bytes, Value]()
 
     def get(self, make: Callable[[], Value], key: bytes = b"") -> Value:
-        """Another key replaces the value."""
+        """Return the value, making it first if there is none, or if it was made under another key."""
         with self._lock:
             if key not in self._made:
                 self._made.clear()

@@ -33,9 +33,9 @@ class ModelKind(Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    """``f(x) = basis(x) @ coefficients + intercept + trend(x)``, with one column for each target or class."""
+    """The function ``f(x) = basis(x) @ coefficients + intercept + trend(x)``, for each target or class."""
 
-    #: As fitted: a tuned width is filled in, and a kernel's columns go by position.
+    #: The settings as fitted: a tuned width is filled in, and a kernel's columns go by position.
     settings: Settings
     kind: ModelKind
     features: int
@@ -48,12 +48,12 @@ class Model:
     #: What some solvers add: weights, the posterior's matrices, linear coefficients.
     arrays: dict[str, Array] = field(default_factory=dict)
     classes: Array | None = None
-    #: Its coefficients are among the arrays.
+    #: The trend's coefficients are among the arrays.
     trend: Trend | None = None
 
     @property
     def kernel(self) -> BoundKernel:
-        """On rows in the user's units."""
+        """The bound kernel, which takes rows in the user's units."""
         return self.settings.bound_kernel(Space(self.features, self.scaler))
 
     @property
@@ -61,62 +61,70 @@ class Model:
         return self.classes is not None and self.settings.loss_traits.probabilities
 
     def decision(self, X: Matrix) -> Array:
+        """Return f at the rows of X, with a column for each target or class."""
         if X.shape[0] == 0:
             return np.empty((0, len(self.intercept)))
         f = self.basis.product(X, self.coefficients) + self.intercept
         return f if self.trend is None else f + self.trend.terms(X) @ self.arrays["trend"]
 
     def require_gradient(self) -> None:
-        """So that a kernel without one is refused before a lazy result is made."""
+        """Raise if the kernel has no gradient, so that it is refused before a lazy result is made."""
         if isinstance(self.basis, KernelBasis):
-            self.kernel.gradient(point := dense(self.basis.centers.block(0).X[:1]), point, np.ones((1, 1)))
+            point = dense(self.basis.centers.block(0).X[:1])
+            self.kernel.gradient(point, point, np.ones((1, 1)))
         else:
             self.basis.gradient(np.zeros((1, self.features)), self.coefficients)
 
     def gradient(self, X: Array) -> Array:
-        """Of the prediction, by row, output and feature."""
-        found, loss = self.basis.gradient(X, self.coefficients), self.settings.make_loss()
+        """Return the gradient of the prediction, by row, output and feature."""
+        gradient = self.basis.gradient(X, self.coefficients)
+        loss = self.settings.make_loss()
         if self.trend is not None:
-            found = found + self.trend.gradient(X, self.arrays["trend"])
+            gradient = gradient + self.trend.gradient(X, self.arrays["trend"])
         if self.settings.transform is None and type(loss).prediction is Loss.prediction:
-            return found
-        f, step = self.decision(X), 1e-5  # a user's loss says nothing of its prediction's slope
-        return found * ((self.response(f + step) - self.response(f - step)) / (2 * step))[:, :, None]
+            return gradient
+        f = self.decision(X)
+        step = 1e-5  # a user's loss says nothing of its prediction's slope, so take central differences
+        return gradient * ((self.response(f + step) - self.response(f - step)) / (2 * step))[:, :, None]
 
     def in_target_units(self, f: Array, latent: Array, noise: bool) -> Array:
-        """Deviations of the prediction, or with ``noise`` of a new observation; to first order under a transform."""
+        """Return what ``in_fitted_units`` does, in the target's units: to first order, if there is a transform."""
         return (np.exp(f) if self.settings.transform else 1.0) * self.in_fitted_units(latent, noise)
 
     def in_fitted_units(self, latent: Array, noise: bool) -> Array:
-        """Deviations of f, or with ``noise`` of a new observation of weight one."""
-        return np.hypot(latent, np.sqrt(noise * self.alpha)) * np.sqrt(np.maximum(self.arrays["signal_variance"], 0))
+        """Return the deviations of f, or with ``noise`` those of a new observation of weight one."""
+        noise_variance = self.alpha if noise else np.zeros_like(self.alpha)
+        signal_deviation = np.sqrt(np.maximum(self.arrays["signal_variance"], 0))
+        return np.hypot(latent, np.sqrt(noise_variance)) * signal_deviation
 
     def _untransformed(self, values: Array) -> Array:
         return self.settings.transform.inverse(values) if self.settings.transform else values
 
     def response(self, f: Array) -> Array:
-        """Predictions from values of f: targets in their own units, or each row's class."""
+        """Turn values of f into predictions: targets in their own units, or each row's class."""
         if self.classes is not None:
             return self.classes[class_codes(f)]
         return self._untransformed(self.settings.make_loss().prediction(f))
 
     def errors(self, f: Array, y: Array) -> Array:
-        """The least margins whose ``bounds`` hold the targets."""
+        """Return the least margins whose ``bounds`` hold the targets."""
         if transform := self.settings.transform:
             y = np.where(y > transform.floor, transform.forward(np.where(y > transform.floor, y, 1)), -np.inf)
         return np.abs(y - self.settings.make_loss().prediction(f))
 
     def bounds(self, f: Array, margin: Array) -> tuple[Array, Array]:
-        """Around the predictions, with the margin on the scale that was fitted."""
-        middle, floor = self.settings.make_loss().prediction(f), self.settings.loss_traits.floor
+        """Return lower and upper bounds around the predictions. The margin is on the scale that was fitted."""
+        middle = self.settings.make_loss().prediction(f)
+        floor = self.settings.loss_traits.floor
         return self._untransformed(np.maximum(middle - margin, floor)), self._untransformed(middle + margin)
 
     def probabilities(self, f: Array) -> Array:
-        """The softmax, or else each class's logistic probability against the rest, normalised to sum to one."""
+        """Return the softmax, or else each class's logistic probability against the rest, normalised to sum to one."""
         if self.settings.is_joint(f.shape[1]):
             return softmax(f, axis=1)
         return softmax(log_expit(np.hstack([-f, f]) if f.shape[1] == 1 else f), axis=1)
 
 
 def class_codes(f: Array) -> Array:
+    """Return the position of each row's predicted class. A single column of f decides between two by its sign."""
     return (f[..., 0] > 0).astype(np.intp) if f.shape[-1] == 1 else f.argmax(axis=-1)

@@ -27,11 +27,14 @@ class Predictor:
 
     @classmethod
     def of(cls, model: Model, with_std: bool, budget: Budget, kriging: bool = False) -> "Predictor":
-        """With ``kriging``, deviations count the uncertainty of the intercept and the trend."""
-        kind = posterior_kind(model, kriging, budget.worker if budget.workers else budget.driver) if with_std else None
-        summing, spread = model.basis.working_bytes(len(model.intercept)), kind.held_bytes(model) if kind else 0
-        if (needed := summing + spread) > budget.driver:
-            fix = ", or fit with solver='cg'" * (model.kind is not ModelKind.LARGE_DUAL)
+        """Prepare to predict within a budget. With ``kriging``, deviations count the intercept and the trend."""
+        memory = budget.worker if budget.workers else budget.driver
+        kind = posterior_kind(model, kriging, memory) if with_std else None
+        needed = model.basis.working_bytes(len(model.intercept))
+        if kind:
+            needed += kind.held_bytes(model)
+        if needed > budget.driver:
+            fix = "" if model.kind is ModelKind.LARGE_DUAL else ", or fit with solver='cg'"
             raise BudgetError(
                 f"The {'standard deviations' if kind else 'predictions'} of this model need "
                 f"{size_text(needed + budget.reserved)} of memory, but the limit is {size_text(budget.limit)}. "
@@ -53,24 +56,29 @@ class Predictor:
 
     @property
     def width(self) -> int:
-        """Values for each row."""
-        return len(self.model.intercept) * (1 + (self.posterior is not None) + (self.spread is not None))
+        """The number of values that a call gives for each row."""
+        extras = [part for part in (self.posterior, self.spread) if part is not None]
+        return len(self.model.intercept) * (1 + len(extras))
 
     def task_rows(self) -> int:
-        """Rows for about a second of work, and for at most a block's size in values."""
+        """Return the rows for about a second of work, and for at most a block's size in values."""
         return int(max(1, min(np.clip(1 / self.row_seconds, 64, 65536), BLOCK_BYTES // (8 * self.width))))
 
     def __call__(self, X: Matrix) -> Array:
-        """Values of f, followed by the latent deviations if there is a posterior, and then by any spread."""
-        parts = [f := self.model.decision(X)]
-        parts += [self.posterior.deviation(X)] if self.posterior else []
-        parts += [self.spread(X, f)] if self.spread else []
+        """Return values of f, followed by the latent deviations if there is a posterior, and then by any spread."""
+        f = self.model.decision(X)
+        parts = [f]
+        if self.posterior:
+            parts.append(self.posterior.deviation(X))
+        if self.spread:
+            parts.append(self.spread(X, f))
         return f if len(parts) == 1 else np.hstack(parts)
 
     def split(self, values: Array) -> tuple[Array, Array, Array | float]:
-        """f, the latent deviations, and the spread."""
+        """Split what a call gave into f, the latent deviations, and the spread."""
         outputs = len(self.model.intercept)
-        f, latent, spread = np.split(values, [outputs, outputs * (1 + (self.posterior is not None))], axis=1)
+        latent_end = outputs if self.posterior is None else 2 * outputs
+        f, latent, spread = np.split(values, [outputs, latent_end], axis=1)
         return f, latent, spread if self.spread else 1.0
 
 

@@ -46,7 +46,9 @@ class Trend:
 
     def _variables(self) -> tuple[Array, Array, Array]:
         """Return their positions, origins and scales. On the sphere, positions count x, y, z and the other features."""
-        positions, origin, scale = self.columns, self.origin, self.scale
+        positions = self.columns
+        origin = self.origin
+        scale = self.scale
         if self.on_sphere:
             positions = np.insert(positions + 1, np.flatnonzero(positions == 0), 0)
             origin = np.concatenate([[0, 0, np.sin(np.radians(origin[1]))], origin[2:]])
@@ -76,6 +78,7 @@ class Trend:
         return centred / scale
 
     def terms(self, X: Matrix) -> Array:
+        """Return the scaled variables at the rows of X, followed by their products if the trend is quadratic."""
         variables = self._scaled(X)
         first, second = self._pairs()
         return np.hstack([variables, variables[:, first] * variables[:, second]])
@@ -83,7 +86,8 @@ class Trend:
     def gradient(self, X: Array, coefficients: Array) -> Array:
         """Return the trend's slopes by row, output and feature."""
         positions, _, scale = self._variables()
-        count, outputs = len(positions), coefficients.shape[1]
+        count = len(positions)
+        outputs = coefficients.shape[1]
         products = np.zeros((count, count, outputs))
         products[self._pairs()] = coefficients[count:]
         slopes = coefficients[:count] + np.tensordot(self._scaled(X), products + products.swapaxes(0, 1), 1)
@@ -122,6 +126,6 @@ def most_terms(settings: Settings, features: int) -> int:
 
 
 def unpenalised(trend: Trend | None, intercept: bool, X: Matrix) -> Array:
-    """The constant, and then the trend's terms."""
+    """Return the unpenalised columns: the constant if there is an intercept, and then the trend's terms."""
     constant = np.ones((X.shape[0], int(intercept)))
     return constant if trend is None else np.hstack([constant, trend.terms(X)])

@@ -22,12 +22,14 @@ EXACT, ROUGH = 0.0, 1e-6
 
 @dataclass(frozen=True)
 class OperatorPlan:
+    """The size of the blocks that an operator would use, and what it would cost."""
+
     kind: "type[Operator]"
     block_rows: int
     #: Memory of one task, beyond its blocks of rows; and the disk.
     task_bytes: float = 0
     disk: float = 0
-    #: On one core, before the first product.
+    #: The time that one core takes before the first product.
     setup_seconds: float = 0
     #: What it holds on the driver, and on all the workers together.
     driver_bytes: float = 0
@@ -45,7 +47,7 @@ class Allowance:
 
 @dataclass(frozen=True)
 class Operator(ABC):
-    """K for some or all of the rows of a store."""
+    """The kernel matrix K of some or all of the rows of a store."""
 
     #: Its values of the ``tiles`` and ``summation`` settings.
     name: ClassVar[str]
@@ -56,12 +58,15 @@ class Operator(ABC):
     @classmethod
     @abstractmethod
     def plan(cls, request: Request, block_rows: int) -> OperatorPlan | None:
-        """None if it cannot serve, or the settings ask for another. ``block_rows`` is what the solver would like."""
+        """Return a plan, or None if it cannot serve or the settings ask for another.
+
+        ``block_rows`` is the size of block that the solver would like.
+        """
 
     @classmethod
     @abstractmethod
     def seconds(cls, kernel: Traits, rows: float, accuracy: float, columns: float) -> float:
-        """The time of a product on one core."""
+        """Return the time of a product on one core."""
 
     @classmethod
     def open(cls, context: Context, settings: Settings, kernel: BoundKernel, rows: RowStore) -> Self:
@@ -69,14 +74,14 @@ class Operator(ABC):
 
     @abstractmethod
     def product(self, vectors: Array, accuracy: float = EXACT) -> Array:
-        """``K @ vectors``, summed in float64 in a fixed order."""
+        """Return ``K @ vectors``, summed in float64 in a fixed order."""
 
     def product_within(self, vectors: Array, accuracy: float, allowance: Allowance) -> tuple[Array, Array]:
-        """The product, and the norms of its difference from direct sums: within the allowance if it can be."""
+        """Return the product, within the allowance if it can be, and the norms of its difference from direct sums."""
         return self.product(vectors, accuracy), np.zeros(vectors.shape[1])
 
     def rounding(self, typical: float) -> float:
-        """A guess at the error of a rough product with a unit vector, given the entries' root mean square."""
+        """Estimate the error of a rough product with a unit vector, given the entries' root mean square."""
         return 2e-7 * np.sqrt(self.rows.count) * typical  # the entries' errors add up like a random walk
 
     @property
@@ -86,13 +91,14 @@ class Operator(ABC):
 
     @abstractmethod
     def cross(self, X: Matrix, vectors: Array) -> Array:
-        """``k(X, rows) @ vectors``, in this thread."""
+        """Return ``k(X, rows) @ vectors``, computed in this thread."""
 
     @abstractmethod
     def matrix(self) -> Array:
-        """The whole matrix, on the driver."""
+        """Return the whole matrix, on the driver."""
 
     def restricted(self, mask: Array) -> "Operator":
+        """Return the operator of the rows where ``mask`` is true."""
         return dataclasses.replace(self, rows=self.rows.restricted(mask))
 
     def pass_seconds(self, accuracy: float = EXACT, columns: int = 1) -> float:

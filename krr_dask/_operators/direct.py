@@ -29,6 +29,8 @@ def _in_float32(kernel: Traits, accuracy: float) -> bool:
 
 
 class Direct(TiledOperator):
+    """Direct summation, which computes each tile anew for every product."""
+
     name = "recompute"
     _DIAGONAL_SHARE = 0.55
 

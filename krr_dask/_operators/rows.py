@@ -40,12 +40,15 @@ class _Features(Deferred):
 
 
 def select(block: Any, keep: Array | None) -> Matrix:
+    """Load a block, and return its rows at the positions ``keep``, or all of them if that is None."""
     X = loaded(block)
     return X if keep is None else X[keep]
 
 
 @dataclass(frozen=True)
 class RowStore:
+    """The features of some rows, in blocks, and the runner whose tasks work on them."""
+
     #: Each block as this process reaches it, and as the tasks of ``runner`` do.
     blocks: list[Any]
     shared: list[Any]
@@ -83,16 +86,18 @@ class RowStore:
 
     @property
     def occupied(self) -> list[int]:
+        """The numbers of the blocks that have any rows taking part."""
         return np.flatnonzero(np.diff(self.offsets)).tolist()
 
     def shards(self) -> list[list[int]]:
-        """The occupied blocks in runs, one for each task. A cluster's tasks cost the driver time, so it gets few."""
-        numbers, threads = self.occupied, self.tasks.threads
+        """Return the occupied blocks in runs, one for each task. A cluster's tasks are dear, so it gets few."""
+        numbers = self.occupied
+        threads = self.tasks.threads
         count = threads * -(-len(numbers) // (threads * _SHARD_BLOCKS)) if self.tasks.remote else len(numbers)
         return [run.tolist() for run in np.array_split(np.array(numbers), min(count, len(numbers)))]
 
     def restricted(self, mask: Array) -> "RowStore":
-        """The rows where ``mask`` is true. Call it on the whole store."""
+        """Return a store of the rows where ``mask`` is true. Call it on the whole store only."""
         if mask.all():
             return self
         keep = [np.flatnonzero(mask[rows]) for rows in self.slices]
@@ -105,16 +110,16 @@ class RowStore:
         return select(self.blocks[number], self.keep[number])
 
     def mapped(self, function: Callable[[Matrix], Array]) -> Array:
-        """A few values for each of all the rows, on the driver."""
+        """Apply a function to each block on the driver, and join the results. It should give few values a row."""
         return np.concatenate([function(self.block(number)) for number in self.occupied])
 
     def take(self, index: Array) -> Matrix:
-        """The features of the rows at these sorted positions."""
+        """Return the features of the rows at these sorted positions."""
         owners = np.searchsorted(self.offsets, index, side="right") - 1
         return stack([self.block(i)[index[owners == i] - self.offsets[i]] for i in np.unique(owners)])
 
     def handles(self, numbers: list[int]) -> list[list[Any]]:
-        """Blocks for a task, in lists so that a cluster looks inside them."""
+        """Return some blocks as a task's arguments, in lists so that a cluster looks inside them."""
         return [[number, self.shared[number], self.keep[number]] for number in numbers]
 
 
@@ -124,7 +129,9 @@ def collect(context: Context, rows: Rows, block_rows: int, spill: Location | Non
     With ``spill``, the blocks go to files.
     """
     blocks: list[Any] = []
-    labels, waiting, hasher = list[Block](), list[Matrix](), hashlib.sha256()
+    labels: list[Block] = []
+    waiting: list[Matrix] = []
+    hasher = hashlib.sha256()
 
     def emit(X: Matrix) -> None:
         hash_rows(hasher, X)
@@ -138,9 +145,12 @@ def collect(context: Context, rows: Rows, block_rows: int, spill: Location | Non
     for _, (block,) in over_blocks(local, rows, list):
         labels.append(block.without_features())
         X = block.X
-        while (missing := block_rows - sum(part.shape[0] for part in waiting)) <= X.shape[0]:
+        missing = block_rows - sum(part.shape[0] for part in waiting)
+        while missing <= X.shape[0]:
             emit(stack([*waiting, X[:missing]]))
-            waiting, X = [], X[missing:]
+            waiting = []
+            X = X[missing:]
+            missing = block_rows
         if X.shape[0]:
             waiting.append(X)
     if waiting:

@@ -25,7 +25,7 @@ TILE_ROWS = 1024
 
 
 class _Read(Tile):
-    """The values last until this thread reads its next tile."""
+    """A tile that was read from a store. Its values last until this thread reads its next tile."""
 
     def __init__(self, values: Array) -> None:
         super().__init__(len(values), values.shape[1], np.float64)
@@ -40,7 +40,7 @@ class _Read(Tile):
 
 @dataclass(frozen=True)
 class _FromStore:
-    """Blocks are read only if a tile has to be computed."""
+    """Gives tiles from a store. The blocks of rows are read only if a tile has to be computed."""
 
     kernel: BoundKernel
     store: TileStore
@@ -52,6 +52,8 @@ class _FromStore:
 
 @dataclass(frozen=True)
 class Stored(TiledOperator):
+    """Direct summation with tiles that are computed once, and then read from a ``TileStore``."""
+
     name = "zarr"
     _DIAGONAL_SHARE = 1.0
     store: TileStore
@@ -60,7 +62,8 @@ class Stored(TiledOperator):
     def plan(cls, request: Request, block_rows: int) -> OperatorPlan | None:
         shape, settings = request.shape, request.settings
         side = min(shape.rows, settings.block_size or TILE_ROWS)
-        disk, asked = stored_bytes(shape.rows, side), settings.tiles == cls.name or settings.tile_dir is not None
+        disk = stored_bytes(shape.rows, side)
+        asked = settings.tiles == cls.name or settings.tile_dir is not None
         if not asked and (settings.tiles != "auto" or disk >= 0.7 * request.free_disk):
             return None
         setup = shape.rows**2 / 2 * (shape.kernel.entry_seconds + costs.WRITTEN_ENTRY)
@@ -76,9 +79,8 @@ class Stored(TiledOperator):
         context.runner.require(lasting or context.scratch)
         first = rows.block(0)
         content = digest(rows.content, first.shape[1], kernel_identity(kernel, first))
-        return cls(
-            kernel, rows, TileStore.open(lasting or context.scratch / "tiles", content, rows.count, first.shape[0])
-        )
+        store = TileStore.open(lasting or context.scratch / "tiles", content, rows.count, first.shape[0])
+        return cls(kernel, rows, store)
 
     def _tiles(self, accuracy: float) -> Tiles:
         return _FromStore(self.kernel, self.store)

@@ -64,7 +64,7 @@ class TileStore:
         return cls(location, rows, side)
 
     def _read(self, file: Location) -> Array | None:
-        """The chunk, unless it is missing or damaged. It is valid until this thread reads the next."""
+        """Return the chunk, or None if it is missing or damaged. It is valid until this thread reads the next."""
         size = 8 * self.side**2
         if len(getattr(_buffers, "chunk", ())) != size + 4:
             _buffers.chunk = np.empty(size + 4, np.uint8)
@@ -78,15 +78,17 @@ class TileStore:
         return chunk[:size].view("<f8").reshape(self.side, self.side)
 
     def tile(self, i: int, j: int, compute: Callable[[], Array]) -> Array:
-        """Tile (i, j) with ``i >= j``; copy it to keep it past the next call."""
-        file, own = self.location / f"c/{i}/{j}", tuple(slice(self.rows - k * self.side) for k in (i, j))
+        """Return tile (i, j) with ``i >= j``, computing and storing it if need be. Copy it to keep it past a call."""
+        file = self.location / f"c/{i}/{j}"
+        unpadded = tuple(slice(self.rows - k * self.side) for k in (i, j))
         if (stored := self._read(file)) is not None:
-            return stored[own]
-        values, chunk = compute(), _buffers.chunk
+            return stored[unpadded]
+        values = compute()
+        chunk = _buffers.chunk
         padded = chunk[:-4].view("<f8").reshape(self.side, self.side)
         if values.shape != padded.shape:
             padded[:] = np.nan
-        padded[own] = values
+        padded[unpadded] = values
         chunk[-4:].view("<u4")[0] = google_crc32c.value(chunk[:-4])
         file.write(chunk.data)
         return values

@@ -1,4 +1,7 @@
-"""Tree summation as an operator. Every product is compared with direct sums on some rows, and made finer if need be."""
+"""The fast multipole method as an operator.
+
+Every product is compared with direct sums on some rows, and is repeated at a higher order if it misses.
+"""
 
 import logging
 import math
@@ -34,7 +37,7 @@ _FALLBACK_SECONDS = 600
 
 
 def tree_bytes(rows: float, dimensions: int, columns: float) -> float:
-    """The tree, its proxies at one accuracy, and their values."""
+    """Return the memory of a tree, its proxies at one accuracy, and their values."""
     return rows * (14 + 10 * dimensions + 8 * 3.5 * columns)
 
 
@@ -44,109 +47,129 @@ def _potentials(share: Share, charges: Array) -> Array:
 
 def _direct_sums(kernel: BoundKernel, X: Matrix, handles: list[list[Any]], vectors: list[Array]) -> Array:
     pairs = zip(handles, vectors, strict=True)
-    return np.sum([kernel.tile(X, select(block, keep)).product(own) for (_, block, keep), own in pairs], axis=0)
+    sums = [kernel.tile(X, select(block, keep)).product(part) for (_, block, keep), part in pairs]
+    return np.sum(sums, axis=0)
 
 
 @dataclass
-class _Level:
+class _Expansion:
+    """The method at one accuracy, with its work shared out among tasks."""
+
     digits: int
-    summation: FastMultipole
+    method: FastMultipole
     #: Each task's groups as the driver and as its worker has them.
     groups: list[Groups]
     shares: list[Any]
 
 
-class _Sums:
+class _CheckedMultipole:
     """The tree of all the rows, and the accuracy that rough and exact products have so far needed."""
 
     def __init__(self, kernel: BoundKernel, rows: RowStore) -> None:
         assert kernel.traits.geometry is not None
-        self._kernel, self._rows, self._geometry = kernel, rows, kernel.traits.geometry
+        self._kernel = kernel
+        self._rows = rows
+        self._geometry = kernel.traits.geometry
         self._tree = tree = multipole.tree_of(self._geometry, rows.mapped(self._geometry.chart))
-        self._levels: dict[float, _Level] = {}
+        self._expansions: dict[float, _Expansion] = {}
         self.check: TreeCheck | None = None
         self.failed = False
         leaves = np.flatnonzero(tree.children == 0)
         widest = leaves[np.argsort(-half_sides(tree)[leaves].max(axis=1), kind="stable")]
-        self._lonely, self._products = tree.order[tree.starts[widest[: _CHECKED_ROWS[EXACT]]]], 0
+        self._isolated = tree.order[tree.starts[widest[: _CHECKED_ROWS[EXACT]]]]
+        self._products = 0
 
-    def _level(self, accuracy: float, digits: int) -> _Level:
-        self._levels.pop(accuracy, None)
-        level = next((own for own in self._levels.values() if own.digits == digits), None)
-        if level is None:
-            runner, level = self._rows.tasks, _Level(digits, FastMultipole(self._geometry, self._tree, digits), [], [])
-            for share in level.summation.shares(runner.threads, TASK_SECONDS / 2 / costs.TREE_ENTRY):
-                level.groups.append(share.groups.slots_only())
-                level.shares.append(runner.share(share))
-        self._levels[accuracy] = level
-        return level
+    def _expansion(self, accuracy: float, digits: int) -> _Expansion:
+        """Use so many digits for products of this accuracy from now on, and return their expansion."""
+        self._expansions.pop(accuracy, None)
+        expansion = next((known for known in self._expansions.values() if known.digits == digits), None)
+        if expansion is None:
+            runner = self._rows.tasks
+            expansion = _Expansion(digits, FastMultipole(self._geometry, self._tree, digits), [], [])
+            for share in expansion.method.shares(runner.threads, TASK_SECONDS / 2 / costs.TREE_ENTRY):
+                expansion.groups.append(share.groups.slots_only())
+                expansion.shares.append(runner.share(share))
+        self._expansions[accuracy] = expansion
+        return expansion
 
-    def _current(self, accuracy: float) -> _Level:
-        rough = self._levels[ROUGH].digits if ROUGH in self._levels else _FIRST_DIGITS
+    def _current(self, accuracy: float) -> _Expansion:
+        """Return the expansion to try first. Exact products take at least two digits more than rough ones."""
+        rough = self._expansions[ROUGH].digits if ROUGH in self._expansions else _FIRST_DIGITS
         least = rough if accuracy == ROUGH else min(rough + 2, _MOST_DIGITS)
-        own = self._levels.get(accuracy)
-        return own if own and own.digits >= least else self._level(accuracy, least)
+        known = self._expansions.get(accuracy)
+        return known if known and known.digits >= least else self._expansion(accuracy, least)
 
-    def _product(self, level: _Level, vectors: Array) -> Array:
-        charges = level.summation.charges(vectors)
-        tasks = ((share, groups.taken(charges)) for share, groups in zip(level.shares, level.groups, strict=True))
-        parts = zip(level.groups, self._rows.tasks.stream(_potentials, tasks), strict=True)
-        return level.summation.values(vectors.shape[1], parts)
+    def _product(self, expansion: _Expansion, vectors: Array) -> Array:
+        charges = expansion.method.charges(vectors)
+        pairs = zip(expansion.shares, expansion.groups, strict=True)
+        tasks = ((share, groups.taken(charges)) for share, groups in pairs)
+        parts = zip(expansion.groups, self._rows.tasks.stream(_potentials, tasks), strict=True)
+        return expansion.method.values(vectors.shape[1], parts)
 
     def _sample(self, scale: Array, count: int) -> tuple[Array, Array]:
-        """Sorted rows, and factors that turn their errors' norm into an estimate for all the rows."""
+        """Return sorted rows to check, and factors that turn their errors' norm into an estimate for all the rows."""
         self._products += 1
-        live, lonely = np.flatnonzero(scale), self._lonely[: count // 4]
+        live = np.flatnonzero(scale)
+        isolated = self._isolated[: count // 4]
         drawn = np.random.default_rng(self._products).choice(live, min(count, len(live)), replace=False)
-        index = np.union1d(drawn, lonely)
-        return index, scale[index] * np.where(np.isin(index, lonely), 1, math.sqrt(len(live) / len(drawn)))
+        index = np.union1d(drawn, isolated)
+        return index, scale[index] * np.where(np.isin(index, isolated), 1, math.sqrt(len(live) / len(drawn)))
 
     def _direct(self, index: Array, vectors: Array) -> Array:
+        """Return the product's rows at ``index``, by direct sums."""
         rows = self._rows
-        X, slices = rows.take(index), rows.slices
+        X = rows.take(index)
+        slices = rows.slices
         runs = filter(len, np.array_split(rows.occupied, rows.tasks.threads * (1 + vectors.nbytes // (1 << 24))))
         tasks = ((self._kernel, X, rows.handles(run.tolist()), [vectors[slices[i]] for i in run]) for run in runs)
         return rows.tasks.reduce(_direct_sums, tasks, np.add)
 
     def product(self, vectors: Array, accuracy: float, allowance: Allowance) -> tuple[Array, Array]:
+        """Return the product and its estimated errors, raising the order until they are within the allowance."""
         index, factors = self._sample(allowance.scale, _CHECKED_ROWS[accuracy])
-        direct, level = self._direct(index, vectors), self._current(accuracy)
+        direct = self._direct(index, vectors)
+        expansion = self._current(accuracy)
         # Direct sums are no better than this themselves.
         rounding = 2e-15 * self._geometry.variance * np.linalg.norm(factors) * np.linalg.norm(vectors, axis=0)
         rounding += 1e-14 * np.linalg.norm(factors[:, None] * direct, axis=0)
         while True:
-            product = self._product(level, vectors)
+            product = self._product(expansion, vectors)
             errors = np.linalg.norm(factors[:, None] * (product[index] - direct), axis=0)
             excess = float(np.max(errors / np.maximum(np.maximum(allowance.norms(product), rounding), 1e-300)))
-            if not excess > 1 or level.digits == _MOST_DIGITS:
+            if not excess > 1 or expansion.digits == _MOST_DIGITS:
                 break
-            digits = min(level.digits + math.ceil(math.log10(2 * excess) / _GAIN), _MOST_DIGITS)
-            del level, product
-            level = self._level(accuracy, digits)
+            digits = min(expansion.digits + math.ceil(math.log10(2 * excess) / _GAIN), _MOST_DIGITS)
+            del expansion, product
+            expansion = self._expansion(accuracy, digits)
         self.failed = not excess <= 1
         if accuracy == EXACT:
-            self.check = TreeCheck(digits=level.digits, order=level.summation.order, rows=len(index), error=excess)
+            self.check = TreeCheck(digits=expansion.digits, order=expansion.method.order, rows=len(index), error=excess)
         return product, errors
 
 
 @dataclass(frozen=True)
 class Tree(Direct):
-    """Rows that are left out keep their place in the tree, with no charge."""
+    """Tree summation. Rows that are left out keep their place in the tree, with no charge."""
 
     summation = "tree"
     tol: float
-    sums: _Sums = field(repr=False)
+    sums: _CheckedMultipole = field(repr=False)
     #: The rows of the tree that take part; None for all.
     mask: Array | None = None
 
     @classmethod
     def plan(cls, request: Request, block_rows: int) -> OperatorPlan | None:
-        shape, geometry, direct = request.shape, request.shape.kernel.geometry, Direct.plan(request, block_rows)
+        shape = request.shape
+        geometry = request.shape.kernel.geometry
+        direct = Direct.plan(request, block_rows)
         if direct is None or geometry is None or not multipole.serves(geometry):
             return None
-        dimensions, n = len(geometry.columns), shape.rows
+        dimensions = len(geometry.columns)
+        n = shape.rows
         shares = 2 * n * (10 + 10 * dimensions)
-        held = tree_bytes(n, dimensions, 2 * shape.columns) + shares * (not request.budget.workers)
+        held = tree_bytes(n, dimensions, 2 * shape.columns)
+        if not request.budget.workers:
+            held += shares
         return replace(
             direct,
             kind=cls,
@@ -166,7 +189,7 @@ class Tree(Direct):
     @classmethod
     def open(cls, context: Context, settings: Settings, kernel: BoundKernel, rows: RowStore) -> Self:
         with context.progress.stage("tree"):
-            return cls(kernel, rows, settings.tol, _Sums(kernel, rows))
+            return cls(kernel, rows, settings.tol, _CheckedMultipole(kernel, rows))
 
     def restricted(self, mask: Array) -> Operator:
         direct = Direct(self.kernel, self.rows.restricted(mask))
@@ -175,6 +198,7 @@ class Tree(Direct):
         return direct if direct.pass_seconds() < self.pass_seconds() else replace(self, rows=direct.rows, mask=mask)
 
     def _whole(self, values: Array) -> Array:
+        """Return values for all the rows of the tree, with zero for those that are left out."""
         if self.mask is None:
             return values
         whole = np.zeros((len(self.mask), *values.shape[1:]))
@@ -182,21 +206,23 @@ class Tree(Direct):
         return whole
 
     def product_within(self, vectors: Array, accuracy: float, allowance: Allowance) -> tuple[Array, Array]:
-        direct, own = Direct(self.kernel, self.rows), slice(None) if self.mask is None else self.mask
+        direct = Direct(self.kernel, self.rows)
+        kept = slice(None) if self.mask is None else self.mask
         falls_back = direct.pass_seconds() < _FALLBACK_SECONDS * self.rows.tasks.threads
         if vectors.any() and not (self.sums.failed and falls_back):
-            whole = Allowance(lambda product: allowance.norms(product[own]), self._whole(allowance.scale))
+            whole = Allowance(lambda product: allowance.norms(product[kept]), self._whole(allowance.scale))
             product, errors = self.sums.product(self._whole(vectors), accuracy, whole)
             if not (self.sums.failed and falls_back):
-                return product[own], errors
+                return product[kept], errors
             self.sums.check = None
             _log.warning(
                 "Tree summation cannot reach the tolerance on these rows, so the sums are direct from here on."
             )
-        return direct.product(vectors) if vectors.any() else np.zeros(vectors.shape), np.zeros(vectors.shape[1])
+        product = direct.product(vectors) if vectors.any() else np.zeros(vectors.shape)
+        return product, np.zeros(vectors.shape[1])
 
     def product(self, vectors: Array, accuracy: float = EXACT) -> Array:
-        allowance = Allowance(lambda own: 0.01 * self.tol * np.linalg.norm(own, axis=0), np.ones(len(vectors)))
+        allowance = Allowance(lambda sums: 0.01 * self.tol * np.linalg.norm(sums, axis=0), np.ones(len(vectors)))
         return self.product_within(vectors, accuracy, allowance)[0]
 
     def rounding(self, typical: float) -> float:

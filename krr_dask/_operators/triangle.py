@@ -25,12 +25,13 @@ _RUN_BYTES = 1 << 20
 
 
 class Tiles(Protocol):
-    """Goes to each task, and gives tile (i, j) with ``i >= j``."""
+    """A source of tiles (i, j) with ``i >= j``, which is sent to each task."""
 
     def __call__(self, i: int, j: int, rows: Handle, columns: Handle) -> Tile: ...
 
 
 def _morton(pair: tuple[int, int]) -> int:
+    """Return a tile's position along the Z-order (Morton) curve, which interleaves the bits of i and j."""
     return int(f"{pair[0]:b}", 4) * 2 + int(f"{pair[1]:b}", 4)
 
 
@@ -40,7 +41,8 @@ def _by_number(tiles: Tiles, handles: list[list[Any]]) -> Callable[[int, int], T
 
 
 def _product_task(tiles: Tiles, handles: list[list[Any]], pairs: Array, parts: list[Parts]) -> Parts:
-    tile, vectors = _by_number(tiles, handles), ChainMap(*parts)
+    tile = _by_number(tiles, handles)
+    vectors = ChainMap(*parts)
     out = {number: np.zeros(vectors[number].shape) for number, *_ in handles}
     for i, j in pairs.tolist():
         if i == j:
@@ -61,6 +63,8 @@ def _tile_task(tiles: Tiles, handles: list[list[Any]], i: int, j: int) -> Array:
 
 
 class TiledOperator(Operator):
+    """An operator that uses each tile of the lower triangle for both halves of the symmetric matrix."""
+
     #: The work in a tile on the diagonal, over that in any other.
     _DIAGONAL_SHARE: ClassVar[float]
 
@@ -73,7 +77,10 @@ class TiledOperator(Operator):
         return sorted(((i, j) for i in occupied for j in occupied if j <= i), key=_morton)
 
     def _groups(self, seconds: float) -> Iterator[Array]:
-        pairs, sizes, runner = np.array(self._pairs()), np.diff(self.rows.offsets), self.rows.tasks
+        """Cut the tiles into runs of equal work, one for each task of a product that takes so long on one core."""
+        pairs = np.array(self._pairs())
+        sizes = np.diff(self.rows.offsets)
+        runner = self.rows.tasks
         work = sizes[pairs].prod(axis=1) * np.where(pairs[:, 0] == pairs[:, 1], self._DIAGONAL_SHARE, 1)
         each = max(_CLUSTER_TASKS_PER_THREAD, math.ceil(seconds / runner.threads / _CLUSTER_TASK_SECONDS))
         most = min(len(pairs), each * runner.threads) if runner.remote else len(pairs)
@@ -81,17 +88,21 @@ class TiledOperator(Operator):
         return iter(np.split(pairs, np.flatnonzero(np.diff(owner)) + 1))
 
     def _shared(self, parts: Parts) -> dict[int, Any]:
-        """For each block, a run of the parts that holds its own."""
-        numbers, shared = list(parts), dict[int, Any]()
+        """Share the vectors' parts with the workers in runs, and return for each block the run that holds its part."""
+        numbers = list(parts)
+        shared = dict[int, Any]()
         for run in spans(len(numbers), max(1, _RUN_BYTES // max(part.nbytes for part in parts.values()))):
             shared |= dict.fromkeys(numbers[run], self.rows.tasks.share({i: parts[i] for i in numbers[run]}))
         return shared
 
     def product(self, vectors: Array, accuracy: float = EXACT) -> Array:
-        out, slices, tiles = np.zeros(vectors.shape), self.rows.slices, self._tiles(accuracy)
+        out = np.zeros(vectors.shape)
+        slices = self.rows.slices
+        tiles = self._tiles(accuracy)
         if out.size == 0:
             return out
-        runner, parts = self.rows.tasks, {i: vectors[slices[i]] for i in self.rows.occupied}
+        runner = self.rows.tasks
+        parts = {i: vectors[slices[i]] for i in self.rows.occupied}
         # Where the workers have room, the driver sends the vectors once and receives a few sums, however many they are.
         pooled = runner.pools(4 * vectors.nbytes)
         runs = self._shared(parts) if pooled else {i: {i: part} for i, part in parts.items()}
@@ -101,22 +112,26 @@ class TiledOperator(Operator):
             return tiles, self.rows.handles(numbers), pairs, list({id(runs[i]): runs[i] for i in numbers}.values())
 
         tasks = map(task, self._groups(self.pass_seconds(accuracy, vectors.shape[1])))
-        for total in runner.subtotals(_product_task, tasks, _added) if pooled else runner.stream(_product_task, tasks):
+        totals = runner.subtotals(_product_task, tasks, _added) if pooled else runner.stream(_product_task, tasks)
+        for total in totals:
             for number, values in total.items():
                 out[slices[number]] += values
         return out
 
     def cross(self, X: Matrix, vectors: Array) -> Array:
         out = np.zeros((X.shape[0], vectors.shape[1]))
-        for number, own in enumerate(self.rows.slices):
+        for number, block_rows in enumerate(self.rows.slices):
             Z = self.rows.block(number)
             for rows in spans(Z.shape[0], 8192):
-                out += self.kernel.tile(X, Z[rows]).product(vectors[own][rows])
+                out += self.kernel.tile(X, Z[rows]).product(vectors[block_rows][rows])
         return out
 
     def matrix(self) -> Array:
-        rows, pairs, tiles = self.rows, self._pairs(), self._tiles(EXACT)
-        out, slices = np.empty((rows.count, rows.count)), rows.slices
+        rows = self.rows
+        pairs = self._pairs()
+        tiles = self._tiles(EXACT)
+        out = np.empty((rows.count, rows.count))
+        slices = rows.slices
         tasks = ((tiles, rows.handles(sorted({i, j})), i, j) for i, j in pairs)
         for (i, j), tile in zip(pairs, rows.tasks.stream(_tile_task, tasks), strict=True):
             out[slices[j], slices[i]] = tile.T

@@ -18,6 +18,7 @@ _SHARE_OF_FREE = 0.7
 
 
 def parse_memory(limit: Any) -> int:
+    """Return a ``memory_limit`` in bytes, or raise ``InputError`` if it is not a size."""
     try:
         size = int(parse_bytes(limit) if isinstance(limit, str) else limit)
     except (ValueError, TypeError, OverflowError):
@@ -28,12 +29,14 @@ def parse_memory(limit: Any) -> int:
 
 
 def default_memory() -> float:
-    """70% of what the machine or its container has free."""
+    """Return 70% of what the machine or its container has free."""
     return _SHARE_OF_FREE * free_memory()
 
 
 @dataclass(frozen=True)
 class Budget:
+    """The bytes and threads that one call may use, on the driver and on a cluster's workers."""
+
     #: The driver's limit, and the part of it that is gone before any work starts.
     limit: float
     reserved: float = 0
@@ -47,17 +50,20 @@ class Budget:
 
     @property
     def driver(self) -> float:
+        """The bytes that a plan may use on the driver."""
         return self.limit - self.reserved
 
     @property
     def worker(self) -> float:
+        """The bytes that a plan may use on each worker."""
         return _WORKER_SHARE * self.worker_limit - _WORKER_BASE_BYTES
 
     def worker_limit_for(self, size: float) -> float:
+        """Return the memory limit that a worker needs for a plan to use ``size`` bytes of it."""
         return (size + _WORKER_BASE_BYTES) / _WORKER_SHARE
 
     def disk(self, location: Location) -> float:
-        """Room for files. In a folder that is really memory, only what the machine has beyond this budget."""
+        """Return the room for files. A folder that is really memory has only what is free beyond this budget."""
         if not memory_backed(location):
             return location.free_bytes()
         return min(location.free_bytes(), _SHARE_OF_FREE * max(free_memory() / self.calls - self.driver, 0))

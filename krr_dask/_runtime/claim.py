@@ -27,15 +27,15 @@ EXPIRY_SECONDS = 30.0
 _ATTEMPTS = 20
 _log = logging.getLogger("krr_dask")
 #: The claims of this process. A file of its own that is not among them could not be removed at the time.
-_own: set[str] = set()
+_held_here: set[str] = set()
 
 
 class BusyError(InputError):
-    pass
+    """Another run holds the lease on a folder."""
 
 
 def this_host() -> str:
-    """Containers may share a host name without sharing process numbers."""
+    """Return a name for this host and its process namespace, which containers of one host name may not share."""
     with suppress(OSError):
         return f"{socket.gethostname()} {os.readlink('/proc/self/ns/pid')}"
     return socket.gethostname()
@@ -50,12 +50,14 @@ def _alive(pid: int, started: float) -> bool:
 
 
 def _pause() -> None:
-    """Rivals must not keep in step, though their programs may seed ``random`` alike."""
+    """Sleep for a random moment. Rivals must not keep in step, though their programs may seed ``random`` alike."""
     time.sleep(0.02 + secrets.randbelow(200) / 1000)
 
 
 @dataclass
 class Claim:
+    """A lease on a folder, held inside a ``with`` block and renewed by a thread."""
+
     folder: Location
     #: Whether to wait for a live rival, where otherwise it is an error.
     wait: bool = False
@@ -66,7 +68,7 @@ class Claim:
     def _existing(self) -> list[str]:
         return [name for name in self.folder.names() if re.fullmatch(r"\.lease-\d{6,}", name)]
 
-    def _beat(self) -> None:
+    def _write_heartbeat(self) -> None:
         holder = {"host": self.host, "pid": os.getpid(), "started": psutil.Process().create_time()}
         self._file.write(json.dumps(holder | {"beat": secrets.token_hex()}).encode())
 
@@ -74,14 +76,19 @@ class Claim:
         who = f" (process {holder['pid']} on {holder['host'].split()[0]})" if holder else ""
         return BusyError(f"Another run{who} is working in {self.folder}. Wait for it, or stop it first.")
 
-    def _outlive(self, file: Location) -> None:
-        """Return once the holder of this claim is known to be gone."""
+    def _require_dead(self, file: Location) -> None:
+        """Return once the holder of this lease is known to be gone, or raise ``BusyError`` if it lives."""
         try:
-            holder = json.loads(first := file.read())
+            first = file.read()
+            holder = json.loads(first)
         except (FileNotFoundError, ValueError):  # given up, or emptied by a full disk or a power cut
             return
         if holder["host"] == self.host:
-            if file.name in _own if holder["pid"] == os.getpid() else _alive(holder["pid"], holder["started"]):
+            if holder["pid"] == os.getpid():
+                lives = file.name in _held_here
+            else:
+                lives = _alive(holder["pid"], holder["started"])
+            if lives:
                 raise self._busy(holder)
             return
         _log.info(
@@ -97,20 +104,21 @@ class Claim:
                     raise self._busy(holder)
 
     def _take(self) -> None:
+        """Write this lease, and keep it if no other has appeared meanwhile. Otherwise withdraw it, and try again."""
         for attempt in range(1, _ATTEMPTS + 1):
-            for name in (dead := self._existing()):
-                self._outlive(self.folder / name)
+            dead = self._existing()
+            for name in dead:
+                self._require_dead(self.folder / name)
             try:
-                self._beat()
+                self._write_heartbeat()
             except (FileNotFoundError, FileExistsError):  # a rival removes the empty folder as it leaves
                 if attempt == _ATTEMPTS:
                     raise
                 continue
             if set(self._existing()) - set(dead) == {self._file.name}:
                 for name in self.folder.names():
-                    if any(
-                        name == old or name.startswith(f".{old}.") for old in dead
-                    ):  # with any renewal that a kill cut short
+                    # A dead lease goes with any renewal of it that a kill cut short.
+                    if any(name == old or name.startswith(f".{old}.") for old in dead):
                         (self.folder / name).remove()
                 return
             self._file.remove()
@@ -131,8 +139,9 @@ class Claim:
             _pause()
 
     def __enter__(self) -> Self:
-        self._file, self._stop = self.folder / f".lease-{secrets.randbelow(10**18):018d}", threading.Event()
-        _own.add(self._file.name)
+        self._file = self.folder / f".lease-{secrets.randbelow(10**18):018d}"
+        self._stop = threading.Event()
+        _held_here.add(self._file.name)
         try:
             self._take_in_turn()
         except BaseException:
@@ -146,11 +155,13 @@ class Claim:
         while not self._stop.wait(self.renew_seconds):
             with suppress(Exception):  # the storage may come back; ``confirm`` is what guards the results
                 if self._file.exists():
-                    self._beat()
+                    self._write_heartbeat()
 
     def confirm(self) -> None:
+        """Raise ``StorageError`` unless this is still the folder's only lease."""
         for _ in range(_ATTEMPTS):  # a rival's file may show for a moment before it gives way
-            if (existing := self._existing()) == [self._file.name]:
+            existing = self._existing()
+            if existing == [self._file.name]:
                 return
             if self._file.name not in existing:
                 break
@@ -167,7 +178,7 @@ class Claim:
                     (self.folder / name).remove()
 
     def _give_up(self) -> None:
-        _own.discard(self._file.name)
+        _held_here.discard(self._file.name)
         with suppress(OSError):
             self._file.remove()
 

@@ -58,7 +58,10 @@ def _versions() -> tuple[tuple[str, str], ...]:
 
 @functools.lru_cache(maxsize=64)
 def _check_worker(versions: tuple[tuple[str, str], ...], probes: tuple[Location, ...]) -> None:
-    """Runs with every task, so that a worker that joins late is checked too."""
+    """Raise if this worker has other versions than the driver, or cannot see its storage.
+
+    It runs with every task, so that a worker that joins late is checked too.
+    """
     for (name, wanted), (_, found) in zip(versions, _versions(), strict=False):
         if found != wanted:
             raise ClusterError(f"A worker has {name} {found} but the driver has {wanted}. Install the same on both.")
@@ -82,6 +85,7 @@ class _Slot:
 
 
 def _rebuilt(value: Any, leaf: Callable[[Any], Any]) -> Any:
+    """Return nested lists and tuples with ``leaf`` applied to everything else in them."""
     return type(value)(_rebuilt(item, leaf) for item in value) if type(value) in (list, tuple) else leaf(value)
 
 
@@ -95,7 +99,7 @@ class _Task:
     probes: tuple[Location, ...]
 
     def __call__(self, inputs: list[Any]) -> Any:
-        """A task from another release may hold other fields, and must get as far as the check."""
+        """Check the worker and run. A task from another release may hold other fields, and must reach the check."""
         _check_worker(self.versions, self.probes)
         with serial_blas():
             return self.function(*_rebuilt(self.arguments, lambda v: inputs[v.number] if type(v) is _Slot else v))
@@ -103,6 +107,8 @@ class _Task:
 
 @dataclass
 class _Submitted:
+    """A task's future, and the way to submit the task again if it is lost."""
+
     future: Any
     again: Callable[[], Any]
 
@@ -119,7 +125,7 @@ def _merged(merge: Callable[[Any, Any], Any], parts: list[Any]) -> Any:
 
 
 def _batches(tasks: list[tuple]) -> Iterable[list[tuple]]:
-    """A message is copied whole on its way, so tasks that carry much data go a few at a time."""
+    """Cut tasks into batches. A message is copied whole on its way, so tasks with much data go a few at a time."""
     step = max(1, int(_MESSAGE_BYTES // max(map(sizeof, tasks), default=1)))
     return (tasks[part] for part in spans(len(tasks), step))
 
@@ -129,7 +135,10 @@ def _nothing(*_: Any) -> None:
 
 
 class ClusterRunner(Runner):
-    """Nothing is scattered: all data comes from tasks, which the scheduler reruns when a worker dies."""
+    """Runs tasks on a Dask client.
+
+    Nothing is scattered: all data comes from tasks, which the scheduler reruns when a worker dies.
+    """
 
     remote = True
 
@@ -139,9 +148,12 @@ class ClusterRunner(Runner):
                 "The active Dask client is asynchronous, and this call would block its event loop. Use a Client "
                 "without asynchronous=True, or call from a thread: await asyncio.to_thread(model.fit, X, y)."
             )
-        self._client, self._wait, self._local = client, wait, Runner(local_threads)
+        self._client = client
+        self._wait = wait
+        self._local = Runner(local_threads)
         self._probes: dict[Location, Location] = {}
-        self._watch, self._result_bytes = Watch(client, wait), math.inf
+        self._watch = Watch(client, wait)
+        self._result_bytes = math.inf
         self._watch.survey()
         # An adaptive cluster starts a worker only for a task, and keeps its last one while that holds a result.
         self._anchor = _Submitted(self._ask_for_package(), self._ask_for_package)
@@ -183,7 +195,7 @@ class ClusterRunner(Runner):
         self.map(_nothing, [()] * self.threads)
 
     def _window(self, planned: int | None) -> int:
-        """The planned tasks for each thread now present, and a backlog if their results have proved small."""
+        """Return how many tasks may be under way: those planned for each thread, and more if results are small."""
         if planned and planned < self._planned_threads:  # the workers' memory allows fewer tasks than threads
             return planned
         scaled = planned * self.threads // self._planned_threads if planned else 2 * self.threads
@@ -195,7 +207,7 @@ class ClusterRunner(Runner):
         return super().stream(function, tasks, window)
 
     def _call(self, function: Callable[..., Any], arguments: tuple) -> tuple[_Task, list[Any]]:
-        """The task and its dependencies. Blocks of a Dask array are computed by the cluster, near their inputs."""
+        """Return a task and its dependencies. The cluster computes blocks of a Dask array, near their inputs."""
         inputs: list[Any] = []
 
         def slotted(value: Any) -> Any:
@@ -209,8 +221,8 @@ class ClusterRunner(Runner):
         return _Task(function, _rebuilt(arguments, slotted), _versions(), tuple(self._probes.values())), inputs
 
     def _send(self, function: Callable[..., Any], tasks: list[tuple], seats: Iterable[str] = ()) -> list[Any]:
-        """Tasks that go together cost the scheduler a fraction of what they would one by one."""
-        calls, inputs = zip(*(self._call(function, own) for own in tasks), strict=True)
+        """Submit tasks in one message, which is far cheaper than one by one. ``seats`` are preferred workers."""
+        calls, inputs = zip(*(self._call(function, arguments) for arguments in tasks), strict=True)
         keys = [f"krr{function.__name__}-{uuid.uuid4().hex}" for _ in tasks]
         wishes = {key: [seat] for key, seat in zip(keys, seats, strict=False)}
         placed = dask.annotate(workers=wishes.get, allow_other_workers=True) if wishes else nullcontext()
@@ -219,23 +231,29 @@ class ClusterRunner(Runner):
             return self._client.map(operator.call, calls, inputs, key=keys, pure=False)
 
     def _submit(self, function: Callable[..., Any], tasks: list[tuple], spread: bool = False) -> list[_Submitted]:
-        """Dask gives a task to a worker that holds some of its data, though others idle. ``spread`` deals them out."""
+        """Submit tasks. With ``spread`` they are dealt out to the workers in turn.
+
+        Otherwise Dask gives a task to a worker that holds some of its data, though others idle.
+        """
 
         def again(arguments: tuple) -> Any:
             return self._send(function, [arguments])[0]
 
         seats = itertools.cycle(self._watch.seats if spread and not caller_places_tasks() else ())
         futures = [future for batch in _batches(tasks) for future in self._send(function, batch, seats)]
-        return [_Submitted(future, functools.partial(again, own)) for future, own in zip(futures, tasks, strict=True)]
+        pairs = zip(futures, tasks, strict=True)
+        return [_Submitted(future, functools.partial(again, arguments)) for future, arguments in pairs]
 
     async def _fetch(self, future: Any) -> Any:
-        """A coroutine, so that the transfer too can be given a time limit."""
+        """Gather a result. This is a coroutine, so that the transfer too can be given a time limit."""
         return await self._client.gather(future, asynchronous=True)
 
     def _finish(self, submitted: _Submitted, fetch: bool) -> Any:
+        """Wait for a task, and return its result if ``fetch``, or else its future. A lost task is submitted again."""
         if time.monotonic() - self._watch.surveyed_at > 5 * _POLL_SECONDS:
             self._watch.survey()  # later passes are cut for the workers that have joined or left
-        healthy_at, attempt = time.monotonic(), 1
+        healthy_at = time.monotonic()
+        attempt = 1
         while True:
             try:
                 done = submitted.future.status == "finished" or submitted.future.exception(_POLL_SECONDS) is None
@@ -244,7 +262,8 @@ class ClusterRunner(Runner):
                 return self._client.sync(self._fetch, submitted.future, callback_timeout=max(self._wait, 60))
             except _LOST as error:
                 self._watch.survey()
-                if (attempt := attempt + 1) > _ATTEMPTS:
+                attempt += 1
+                if attempt > _ATTEMPTS:
                     raise ClusterError(
                         f"A task was lost with its worker {_ATTEMPTS} times ({type(error).__name__}). The workers "
                         "probably run out of memory: give them more, or fewer threads each."
@@ -264,12 +283,13 @@ class ClusterRunner(Runner):
 
     def map(self, function: Callable[..., Any], tasks: Iterable[tuple]) -> list[Any]:
         submitted = self._submit(function, list(tasks))
-        futures = [self._finish(own, fetch=False) for own in submitted]
+        futures = [self._finish(task, fetch=False) for task in submitted]
         with suppress(TimeoutError, *_LOST):  # one by one, each is tried again or explained
             return self._client.sync(self._fetch, futures, callback_timeout=max(self._wait, 60))
-        return [self._result(own) for own in submitted]
+        return [self._result(task) for task in submitted]
 
     def _tree(self, level: list[_Submitted], merge: Callable[[Any, Any], Any]) -> _Submitted:
+        """Merge results on the workers, by a tree reduction in a fixed order."""
         while len(level) > 1:
             futures = [submitted.future for submitted in level]
             level = self._submit(_merged, [(merge, futures[part]) for part in spans(len(futures), _FAN_IN)])
@@ -284,11 +304,16 @@ class ClusterRunner(Runner):
     def subtotals(
         self, function: Callable[..., Any], tasks: Iterable[tuple], merge: Callable[[Any, Any], Any]
     ) -> Iterator[Any]:
-        """A sum that is lost with its worker is one task's work for each thread."""
-        tasks, pending, wave = iter(tasks), deque[_Submitted](), self.threads
+        """Merge the results in waves of one task a thread, so that a sum lost with its worker costs only one wave."""
+        tasks = iter(tasks)
+        pending = deque[_Submitted]()
+        wave = self.threads
         while True:
-            while len(pending) < _BACKLOG_PER_THREAD and (own := list(itertools.islice(tasks, wave))):
-                pending.append(self._tree(self._submit(function, own, spread=True), merge))
+            while len(pending) < _BACKLOG_PER_THREAD:
+                batch = list(itertools.islice(tasks, wave))
+                if not batch:
+                    break
+                pending.append(self._tree(self._submit(function, batch, spread=True), merge))
             if not pending:
                 return
             yield self._result(pending.popleft())

@@ -30,19 +30,21 @@ _LIMITS: dict[int | None, tuple[str, str]] = {
 
 
 class _LimitError(StorageError, OSError):
-    """Callers may catch it as the system's error that it stands for."""
+    """A limit of the storage or the system. Callers may catch it as the ``OSError`` that it stands for."""
 
     def __str__(self) -> str:
         return str(self.args[-1])
 
 
 def digest(*values: Any) -> str:
-    """A short name for JSON data."""
+    """Return a short hash of JSON data, for use in names."""
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:20]
 
 
 @dataclass(frozen=True)
 class Context:
+    """The runner, the budget, the checkpoints and the progress of one call."""
+
     runner: Runner
     budget: Budget
     #: A folder for this call alone; it may not exist yet.
@@ -54,7 +56,7 @@ class Context:
     shared_tiles: Location | None = None
 
     def within(self, name: str) -> "Context":
-        """The same context, with its checkpoints and scratch files named apart."""
+        """Return the same context, with its checkpoints and scratch files named apart."""
         return dataclasses.replace(self, scope=f"{self.scope}{name}.")
 
     def load(self, name: str) -> State | None:
@@ -64,7 +66,7 @@ class Context:
         self.journal.record(self.scope + name, state)
 
     def once(self, name: str, work: Callable[["Context"], State]) -> State:
-        """The result of a stage, from its checkpoint if it finished before."""
+        """Return the result of a stage, from its checkpoint if it finished before."""
         if (state := self.load(name)) is None:
             state = work(self.within(name))
             self.record(name, state)
@@ -104,7 +106,7 @@ class Context:
 
 
 def explained(error: OSError) -> str | None:
-    """The cause and the fix, if the error is a limit of the storage or the system."""
+    """Return the cause and the fix if the error is a limit of the storage or the system, and otherwise None."""
     if error.errno not in _LIMITS:
         return None
     cause, fix = _LIMITS[error.errno]
@@ -119,6 +121,7 @@ def full_disk_explained() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if (message := explained(error)) is None or isinstance(error, StorageError):
+        message = explained(error)
+        if message is None or isinstance(error, StorageError):
             raise
         raise _LimitError(error.errno, message) from error

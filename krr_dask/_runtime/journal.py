@@ -13,7 +13,7 @@ _log = logging.getLogger("krr_dask")
 
 
 class Journal:
-    """Each stage keeps two generations, so a damaged checkpoint falls back to the one before.
+    """A folder of checkpoints. Each stage keeps two generations, so a damaged one falls back to the one before.
 
     Recorded states must not be changed afterwards: they are written later, perhaps by an interrupt.
     """
@@ -38,6 +38,7 @@ class Journal:
         return self._folder / f"{name}@{generation:08d}.v{FORMAT}.npz"
 
     def load(self, name: str) -> State | None:
+        """Return a stage's newest readable state in storage, or None."""
         for generation in reversed(self._generations.get(name, [])):
             try:
                 return self._file(name, generation).read_arrays()
@@ -48,6 +49,7 @@ class Journal:
         return None
 
     def record(self, name: str, state: State) -> None:
+        """Note a stage's state. It is written with the others when a flush is due."""
         if self._folder is not None:
             self._pending[name] = state
             if time.monotonic() >= self._due:
@@ -58,7 +60,7 @@ class Journal:
         self.forget(lambda name: name.startswith(prefix))
 
     def forget(self, chosen: Callable[[str], object]) -> bool:
-        """Returns whether any of them was in storage."""
+        """Remove the stages whose names are ``chosen``, and tell whether any of them was in storage."""
         self._pending = {name: state for name, state in self._pending.items() if not chosen(name)}
         if stored := [name for name in self._generations if chosen(name)]:
             self.flush()

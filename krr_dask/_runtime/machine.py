@@ -23,32 +23,35 @@ def _lines(file: Path) -> list[str]:
         return []
 
 
-def _own_groups() -> Iterator[Path]:
-    """This process's memory cgroups and their ancestors. A container sees its own group as the root."""
-    own = {"": "/", "memory": "/"}
+def _memory_cgroups() -> Iterator[Path]:
+    """Yield this process's memory cgroups and their ancestors. A container sees its own group as the root."""
+    paths = {"": "/", "memory": "/"}
     for line in _lines(_MEMBERSHIP):
         controllers, _, path = line.partition(":")[2].partition(":")
-        own |= {name: path for name in controllers.split(",") if name in own}
-    for controller, path in own.items():
+        paths |= {name: path for name in controllers.split(",") if name in paths}
+    for controller, path in paths.items():
         inner = PurePosixPath(path.lstrip("/"))
         yield from (_CGROUPS / controller / folder for folder in (inner, *inner.parents))
 
 
 def _held(group: Path) -> int:
+    """Return the bytes of a cgroup that the operating system cannot reclaim."""
     counts = dict(line.partition(" ")[::2] for line in _lines(group / "memory.stat"))
     return max(sum(int(counts.get(name, 0)) for name in names) for names in _HELD)
 
 
 def free_memory() -> float:
-    free, own = psutil.virtual_memory().available, psutil.Process().memory_info().rss
-    for group in _own_groups():
+    """Return the bytes that are free on the machine and within every cgroup around this process."""
+    free = psutil.virtual_memory().available
+    resident = psutil.Process().memory_info().rss
+    for group in _memory_cgroups():
         if limits := [int(line) for name in _LIMITS for line in _lines(group / name) if line.isdigit()]:
-            free = min(free, min(limits) - max(own, _held(group)))
+            free = min(free, min(limits) - max(resident, _held(group)))
     return max(free, 0)
 
 
 def memory_backed(location: Location) -> bool:
-    """Whether files in this folder, which need not exist yet, take memory and not disk."""
+    """Tell whether files in this folder, which need not exist yet, take memory and not disk."""
     if not location.local:
         return location.url.startswith("memory://")
     path = Path(os.path.realpath(location.url))

@@ -11,7 +11,7 @@ from krr_dask._runtime.progress import Progress
 
 @contextmanager
 def notebook_bar(progress: Progress, wanted: bool) -> Iterator[None]:
-    """It appears with the first update, so a quick fit shows nothing, and it goes when the work ends."""
+    """Show progress in a notebook, from the first update until the work ends. A quick fit thus shows nothing."""
     ipython = sys.modules.get("IPython")
     if not (wanted and ipython and hasattr(ipython.get_ipython(), "kernel")):
         yield

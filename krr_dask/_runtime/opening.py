@@ -23,12 +23,13 @@ _THREAD_BYTES = 120e6
 
 
 def active_client() -> Any:
-    """The client that Dask would compute on, unless this code is itself a task. Does not import ``distributed``."""
+    """Return the client that Dask would compute on, or None inside a task. It does not import ``distributed``."""
     distributed = sys.modules.get("distributed")
     if distributed is None or hasattr(distributed.worker.thread_state, "execution_state"):
         return None
     scheduler = config.get("scheduler", None) or "distributed"
-    if isinstance(owner := getattr(scheduler, "__self__", scheduler), distributed.Client):  # or its ``get``
+    owner = getattr(scheduler, "__self__", scheduler)  # the setting may be a client, or its ``get``
+    if isinstance(owner, distributed.Client):
         return owner
     if isinstance(scheduler, str) and scheduler.lower() in ("dask.distributed", "distributed"):
         with suppress(ValueError):
@@ -54,7 +55,8 @@ def _on_cluster(client: Any, budget: Budget) -> tuple[Runner, Budget]:
 @contextmanager
 def open_context(memory_limit: Any = None, reserved: float = 0) -> Iterator[Context]:
     """Use the active Dask client if there is one, and threads otherwise."""
-    budget, client = _driver_budget(memory_limit, reserved), active_client()
+    budget = _driver_budget(memory_limit, reserved)
+    client = active_client()
     runner, budget = (Runner(budget.threads), budget) if client is None else _on_cluster(client, budget)
     temporary = config.get("temporary-directory", None) or tempfile.gettempdir()
     scratch = Location.of(temporary) / f"krr-dask-{uuid.uuid4().hex}"

@@ -16,7 +16,7 @@ TASK_SECONDS = 2.0
 
 
 def task_count(seconds: float, threads: int, most: int) -> int:
-    """A whole number of tasks for each thread, so that all finish together."""
+    """Return the tasks to cut some work into: a whole number for each thread, so that all finish together."""
     if seconds < costs.STEP:
         return 1
     return int(min(most, threads * np.ceil(seconds / (threads * TASK_SECONDS))))
@@ -35,11 +35,12 @@ def over_blocks(
     first: int = 0,
     window: int | None = None,
 ) -> Iterator[tuple[int, Any]]:
-    """``function(blocks, *arguments)`` for each group of blocks from ``first``, with the group's end.
+    """Yield the end of each group of blocks from ``first`` on, with its ``function(blocks, *arguments)``.
 
     ``row_seconds``, the rough work for one row, sizes the groups; without it each block is a task.
     """
-    total, runner = len(rows.parts), context.runner
+    total = len(rows.parts)
+    runner = context.runner
     if first == total:
         return iter(())
     ends = np.arange(first + 1, total + 1)
@@ -63,7 +64,7 @@ def _paired(ends: list[int], results: Iterator[Any]) -> Iterator[tuple[int, Any]
 
 
 def add_states(total: State, part: State) -> State:
-    """The sum, made in the new part's arrays so that the old total stays valid for a checkpoint."""
+    """Return the sum, made in the new part's arrays so that the old total stays valid for a checkpoint."""
     for name, value in total.items():
         part[name] += value
     return part
@@ -104,7 +105,7 @@ def _sum_over(blocks: Iterable[Block], function: Callable[..., State], *argument
 
 
 def sum_blocks(context: Context, rows: Rows, function: Callable[..., State], *arguments: Any, **options: Any) -> State:
-    """The sum over the blocks of ``function(block, *arguments)``; options are those of ``reduce_blocks``."""
+    """Sum ``function(block, *arguments)`` over the blocks. The options are those of ``reduce_blocks``."""
     return reduce_blocks(context, rows, _sum_over, function, *arguments, **options)
 
 
@@ -124,6 +125,8 @@ def _taken(blocks: Iterable[Block], wanted: Array) -> list[Block]:
 
 
 def join(blocks: Sequence[Block]) -> Block:
+    """Stack blocks into one."""
+
     def column(name: str) -> Matrix:
         return None if getattr(blocks[0], name) is None else stack([getattr(block, name) for block in blocks])
 
@@ -131,6 +134,6 @@ def join(blocks: Sequence[Block]) -> Block:
 
 
 def sample(context: Context, rows: Rows, count: int, seed: int) -> Block:
-    """A uniform sample without replacement from all the rows, in their order."""
+    """Draw a uniform sample without replacement from all the rows, and return it in their order."""
     wanted = np.sort(permuted(np.arange(min(count, rows.count)), rows.count, seed))
     return join([block for _, part in over_blocks(context, rows, _taken, wanted, row_seconds=0.0) for block in part])

@@ -17,18 +17,21 @@ def duration_text(seconds: float) -> str:
 
 
 def paced(count: int, things: str) -> Iterator[int]:
-    """``range(count)`` for like pieces of work, which tells the time left. One from a checkpoint takes none."""
+    """Yield ``range(count)`` for like pieces of work, and log the time left. Very quick pieces are not counted."""
     spent = list[float]()
     for number in range(count):
         started = time.monotonic()
         yield number
-        if (seconds := time.monotonic() - started) > _UPDATE_SECONDS / 4 and number + 1 < count:
+        seconds = time.monotonic() - started
+        if seconds > _UPDATE_SECONDS / 4 and number + 1 < count:
             spent.append(seconds)
             left = duration_text(sum(spent) / len(spent) * (count - number - 1))
             _log.info("Tried %d of %d %s; about %s left.", number + 1, count, things, left)
 
 
 class Progress:
+    """Times the stages of a call, and reports how far the current one is."""
+
     def __init__(self) -> None:
         #: Seconds by stage; a stage inside another is not counted twice.
         self.seconds: dict[str, float] = defaultdict(float)
@@ -45,7 +48,8 @@ class Progress:
         now = time.monotonic()
         if self._stack:
             self.seconds[self._stack[-1]] += now - self._switched
-        self._switched, self._first = now, None
+        self._switched = now
+        self._first = None
 
     def seconds_so_far(self) -> dict[str, float]:
         """Return the seconds by stage, with those of the stage that is under way."""
@@ -94,7 +98,8 @@ def shown(verbose: bool) -> Iterator[None]:
     if not verbose or _log.handlers:
         yield
         return
-    handler, level = logging.StreamHandler(), _log.level
+    handler = logging.StreamHandler()
+    level = _log.level
     _log.addHandler(handler)
     _log.setLevel(logging.INFO)
     try:

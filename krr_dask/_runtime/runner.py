@@ -14,14 +14,17 @@ from krr_dask._data.location import Location
 
 
 def local_threads() -> int:
-    """The threads that Dask's own configuration allows in this process."""
+    """Return the threads that Dask's own configuration allows in this process."""
     if config.get("scheduler", None) in ("sync", "synchronous", "single-threaded"):
         return 1
     return int(config.get("num_workers", None) or system.CPU_COUNT)
 
 
 class Runner:
-    """Tasks are pure functions, and results come back in the order asked, so sums do not depend on timing."""
+    """Runs tasks on a pool of threads.
+
+    Tasks are pure functions, and results come back in the order asked, so sums do not depend on timing.
+    """
 
     remote = False
 
@@ -49,7 +52,7 @@ class Runner:
         return planned or 2 * self.threads
 
     def stream(self, function: Callable[..., Any], tasks: Iterable[tuple], window: int | None = None) -> Iterator[Any]:
-        """Each task's result in turn, with at most ``window`` tasks started but not yet handed over."""
+        """Yield each task's result in turn, with at most ``window`` tasks started but not yet handed over."""
         tasks = iter(tasks)
         pending: deque[Any] = deque()
         try:
@@ -67,21 +70,21 @@ class Runner:
         return list(self.stream(function, tasks, window=1 << 30))
 
     def reduce(self, function: Callable[..., Any], tasks: Iterable[tuple], merge: Callable[[Any, Any], Any]) -> Any:
-        """The results merged in order, so that only their total reaches the driver. ``merge`` changes neither part."""
+        """Merge the results in order, so that only their total reaches the driver. ``merge`` changes neither part."""
         return functools.reduce(merge, self.stream(function, tasks))
 
     def pools(self, size: float) -> bool:
-        """Whether each worker has room, beyond any plan, for this many bytes that tasks share or add up."""
+        """Tell whether each worker has room, beyond any plan, for this many bytes that tasks share or add up."""
         return False
 
     def subtotals(
         self, function: Callable[..., Any], tasks: Iterable[tuple], merge: Callable[[Any, Any], Any]
     ) -> Iterator[Any]:
-        """Like ``stream``, but a cluster first merges the results of tasks that run at the same time."""
+        """Yield results as ``stream`` does, but on a cluster first merge those of tasks that run at the same time."""
         return self.stream(function, tasks)
 
     def hold(self, function: Callable[..., Any], tasks: Iterable[tuple], spread: bool = False) -> list[Any]:
-        """Like ``map``, but the results stay where they were made. Pass what it returns to later tasks.
+        """Run tasks and leave their results where they were made. Pass what this returns to later tasks.
 
         With ``spread`` the threads take the tasks in turn, wherever their arguments lie.
         """
@@ -92,11 +95,11 @@ class Runner:
         return value
 
     def sees(self, location: Location) -> bool:
-        """Whether tasks read and write the same storage as the driver at this location."""
+        """Tell whether tasks read and write the same storage as the driver at this location."""
         return True
 
     def require(self, location: Location) -> None:
-        """Fail unless ``sees``."""
+        """Raise ``ClusterError`` unless tasks see this location."""
 
     def close(self) -> None:
         self._pool.shutdown(wait=True, cancel_futures=True)

@@ -14,6 +14,7 @@ from krr_dask._runtime.runner import local_threads
 
 
 def _pool_threads() -> int:
+    """Count the threads of the pool that this one is in, if it is in one."""
     kind = multiprocessing.dummy.DummyProcess
     if not isinstance(threading.current_thread(), kind):
         return 1
@@ -21,14 +22,17 @@ def _pool_threads() -> int:
 
 
 def _pool_processes() -> int:
-    """A pool's processes are the children of one parent that were started alike."""
+    """Count the processes of this one's pool: the children of its parent that were started alike."""
     if multiprocessing.parent_process() is None:
         return 1
-    own, count = psutil.Process(), 0
-    command, parent = own.cmdline()[:3], own.parent()
+    process = psutil.Process()
+    count = 0
+    command = process.cmdline()[:3]
+    parent = process.parent()
     for sibling in parent.children() if parent else ():
         with suppress(psutil.Error):  # it has ended, or is not ours to see
-            count += _program(sibling.cmdline()) == _program(command)
+            if _program(sibling.cmdline()) == _program(command):
+                count += 1
     return max(count, 1)
 
 
@@ -38,7 +42,7 @@ def _program(command: list[str]) -> list[str]:
 
 
 def parallel_calls() -> int:
-    """How many calls joblib may run at once, this one included. It does not tell them, so its pools are counted."""
+    """Return how many calls joblib may run at once, this one included. It does not say, so its pools are counted."""
     joblib = sys.modules.get("joblib.parallel")
     if joblib is None or not joblib.get_active_backend()[0].nesting_level:
         return 1
@@ -46,7 +50,7 @@ def parallel_calls() -> int:
 
 
 def allowed_threads(calls: int) -> int:
-    """Dask's ``num_workers`` if it is set; else an equal part of the cores, within any limit given to the process."""
+    """Return Dask's ``num_workers`` if it is set, or else an equal part of the cores, within the process's limit."""
     if config.get("num_workers", None):
         return local_threads()
     return max(1, min(local_threads() // calls, thread_limit()))

@@ -10,10 +10,11 @@ Kept = TypeVar("Kept", bound=Record)
 
 
 def resumed(context: Context, name: str, kind: type[Kept]) -> Kept | None:
+    """Return the last recorded state of a stage, or None if it has none."""
     state = context.load(name)
     return None if state is None else kind.from_state(state)
 
 
 def once(context: Context, name: str, kind: type[Kept], work: Callable[[Context], Kept]) -> Kept:
-    """The result of a stage, from its checkpoint if it finished before."""
+    """Return the result of a stage, from its checkpoint if it finished before."""
     return kind.from_state(context.once(name, lambda inner: work(inner).to_state()))

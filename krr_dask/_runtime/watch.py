@@ -15,11 +15,17 @@ _AMPLE_BYTES = 1e12
 
 
 class Watch:
-    """The sizes are those of the last survey that found a working worker, among those that tasks may run on."""
+    """Surveys the workers that tasks may run on.
+
+    Its sizes are those of the last survey that found a working worker.
+    """
 
     def __init__(self, client: Any, wait: float) -> None:
         self._client, self._wait = client, wait
-        self.workers, self.threads, self.worker_memory, self.surveyed_at = 0, 0, _AMPLE_BYTES, 0.0
+        self.workers = 0
+        self.threads = 0
+        self.worker_memory = _AMPLE_BYTES
+        self.surveyed_at = 0.0
         #: The address of each working thread's worker, in an order that lasts.
         self.seats: list[str] = []
         self._beat = (-1.0, 0.0)
@@ -41,16 +47,18 @@ class Watch:
             ) from error
 
     def survey(self) -> bool:
-        """Whether any worker can take tasks."""
+        """Ask the scheduler about its workers, and tell whether any can take tasks."""
         workers = self._ask("identity", n_workers=-1)["workers"]
         self._excluded = [address for address in workers if not self._restrictions.admits(address, workers[address])]
         for address in self._excluded:
             del workers[address]
         # Heartbeats carry the scheduler's clock, so compare them with each other unless they stand still.
-        beat, now = max((worker["last_seen"] for worker in workers.values()), default=0.0), time.monotonic()
+        beat = max((worker["last_seen"] for worker in workers.values()), default=0.0)
+        now = time.monotonic()
         if beat != self._beat[0]:
             self._beat = (beat, now)
-        clock, self.surveyed_at = beat + now - self._beat[1], now
+        clock = beat + now - self._beat[1]
+        self.surveyed_at = now
         self._states = {
             address: _SILENT if clock - worker["last_seen"] > _SILENT_SECONDS else worker["status"]
             for address, worker in workers.items()
@@ -60,7 +68,8 @@ class Watch:
             for address, worker in workers.items()
             if self._states[address] != _SILENT and worker["metrics"].get("task_counts", {}).get("executing")
         }
-        if working := {address: workers[address] for address, state in self._states.items() if state == "running"}:
+        working = {address: workers[address] for address, state in self._states.items() if state == "running"}
+        if working:
             self.seats = [address for address in sorted(working) for _ in range(working[address]["nthreads"])]
             self.workers, self.threads = len(working), len(self.seats)
             self.worker_memory = min(worker["memory_limit"] or _AMPLE_BYTES for worker in working.values())
@@ -73,7 +82,7 @@ class Watch:
             time.sleep(0.2)
 
     def holds_up(self, key: str) -> bool:
-        """Whether this task is kept from running by the lack of a worker, or by a paused or silent one."""
+        """Tell whether this task is kept from running by the lack of a worker, or by a paused or silent one."""
         any_working = self.survey()
         # A paused worker still finishes the tasks that it has begun.
         stuck = [address for address, state in self._states.items() if state != "running" and address not in self._busy]
@@ -83,6 +92,7 @@ class Watch:
         return any(key in assigned.get(address, ()) for address in stuck)
 
     def give_up_after(self, since: float, problem: str) -> None:
+        """Raise ``ClusterError``, naming the workers that are stuck, if the wait that began at ``since`` is over."""
         if time.monotonic() - since > self._wait:
             states = self._states | dict.fromkeys(self._excluded, _EXCLUDED)
             stuck = "; ".join(f"{address} is {state}" for address, state in states.items() if state != "running")

@@ -1,1 +1,1 @@
-"""Rows as points in space: boxes around them, sums over far boxes, and conditioning on near rows."""
+"""Rows as points in space: k-d trees, the fast multipole method, neighbours, and conditioning on them."""

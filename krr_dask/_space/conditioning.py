@@ -1,4 +1,4 @@
-"""A Gaussian process at many points, each given a few others. Each lane of a vector solves one point's system."""
+"""A Gaussian process at many points, each conditioned on a few others. Each SIMD lane solves one point's system."""
 
 import numpy as np
 
@@ -17,11 +17,14 @@ VACANT = 1e100
 @compiled
 def _entries(program: Program, places: Array, features: int, i: int, stack: Array) -> None:
     """Put the kernel between point i and each point up to it on the bottom of the stack."""
-    size, top = (i + 1) * _LANES, 0
+    size = (i + 1) * _LANES
+    top = 0
     for step in range(len(program.steps)):
         operation = program.steps[step, OPERATION]
         if operation == TERM:
-            line, scales, top = stack[top], program.scales[step], top + 1
+            line = stack[top]
+            scales = program.scales[step]
+            top += 1
             for j in range(i + 1):
                 total = zeros(places)
                 for f in range(features):
@@ -31,7 +34,9 @@ def _entries(program: Program, places: Array, features: int, i: int, stack: Arra
                 store(line, j * _LANES, total)
             apply_profile(program.steps[step, PROFILE], line, 0, size)
             continue
-        other, top = stack[top - 1], top - (operation != SCALE)
+        other = stack[top - 1]
+        if operation != SCALE:
+            top -= 1
         line = stack[top - 1]
         for j in range(size):
             if operation == ADD:
@@ -42,7 +47,7 @@ def _entries(program: Program, places: Array, features: int, i: int, stack: Arra
 
 @compiled
 def _eliminate(matrix: Array, size: int, given: int, floor: float) -> None:
-    """Cholesky on the first ``given`` columns of a packed triangle, keeping the pivots' inverses.
+    """Run Cholesky on the first ``given`` columns of a packed triangle, keeping the pivots' inverses.
 
     The rest becomes the Schur complement.
     """
@@ -60,7 +65,7 @@ def _eliminate(matrix: Array, size: int, given: int, floor: float) -> None:
 
 @compiled
 def _substitute(matrix: Array, given: int) -> None:
-    """Turn the target's row of the factor into its weights."""
+    """Turn the target's row of the factor into its kriging weights, by back substitution."""
     target = given * (given + 1) // 2 * _LANES
     for i in range(given - 1, -1, -1):
         row = i * (i + 1) // 2 * _LANES
@@ -72,8 +77,12 @@ def _substitute(matrix: Array, given: int) -> None:
 
 @compiled
 def _condition(program: Program, inputs: tuple, work: tuple, floor: float, weights: Array, schur: Array) -> None:
-    (points, values, index, noise, less), (places, stack, matrix) = inputs, work
-    features, given, size = points.shape[1], index.shape[1] - 1, index.shape[1] + values.shape[1]
+    """Build, factorise and read off the systems of ``conditioned``, as many at a time as there are lanes."""
+    points, values, index, noise, less = inputs
+    places, stack, matrix = work
+    features = points.shape[1]
+    given = index.shape[1] - 1
+    size = index.shape[1] + values.shape[1]
     for first in range(0, len(index), _LANES):
         lanes = min(_LANES, len(index) - first)
         matrix[(given + 1) * (given + 2) // 2 * _LANES :] = 0
@@ -86,7 +95,8 @@ def _condition(program: Program, inputs: tuple, work: tuple, floor: float, weigh
                     matrix[(k * (k + 1) // 2 + i) * _LANES + lane] = values[point, k - given - 1]
         for i in range(given + 1):
             _entries(program, places, features, i, stack)
-            row, line = i * (i + 1) // 2 * _LANES, stack[0]
+            row = i * (i + 1) // 2 * _LANES
+            line = stack[0]
             for j in range(0, (i + 1) * _LANES, _LANES):
                 store(matrix, row + j, load(line, j))
             for lane in range(lanes):
@@ -107,11 +117,11 @@ def _condition(program: Program, inputs: tuple, work: tuple, floor: float, weigh
 
 
 def with_targets(neighbors: Array, rows: slice, noise: Array) -> tuple[Array, Array]:
-    """The index and the noise with which to condition some rows on their earlier neighbours."""
-    own = np.arange(rows.start, rows.stop, dtype=np.int32)[:, None]
-    index = np.hstack([neighbors[rows], own])
+    """Return the ``index`` and ``noise`` with which ``conditioned`` conditions rows on their earlier neighbours."""
+    targets = np.arange(rows.start, rows.stop, dtype=np.int32)[:, None]
+    index = np.hstack([neighbors[rows], targets])
     noises = noise[index]
-    noises[:, :-1][index[:, :-1] == own] = VACANT
+    noises[:, :-1][index[:, :-1] == targets] = VACANT
     return index, noises
 
 
@@ -123,15 +133,20 @@ def conditioned(
     values: Array | None = None,
     less: Array | None = None,
 ) -> tuple[Array, Array]:
-    """Each row of ``index`` names some embedded points, and last a target; ``noise`` is added to their variances.
+    """Condition each of many targets on a few points, and return kriging weights and Schur complements.
 
-    Returns the weights that predict each target from the others, unless there are ``values``, and a matrix. It starts
-    with the variance left, which is followed by what the prediction misses of each column of the values. The rest is
-    minus the values' products under the inverse covariance of the others. ``less`` is taken off each covariance.
+    Each row of ``index`` names some embedded points, and last a target. ``noise`` is added to their variances, and
+    ``less`` is taken off their covariance. The weights predict each target from its points; they are left empty if
+    there are ``values``.
+
+    Each target has a symmetric matrix. Its first row is the conditional variance, followed by what the prediction
+    misses of each column of ``values``. The rest is minus the values' products under the points' inverse covariance.
     """
-    program, (rows, size) = Program(*map(np.array, geometry.program)), index.shape
+    program = Program(*map(np.array, geometry.program))
+    rows, size = index.shape
     extra = 0 if values is None else values.shape[1]
-    weights, schur = np.empty((rows, (size - 1) * (values is None))), np.empty((rows, extra + 1, extra + 1))
+    weights = np.empty((rows, size - 1 if values is None else 0))
+    schur = np.empty((rows, extra + 1, extra + 1))
     given = (
         (points, np.float64),
         (np.empty((0, 0)) if values is None else values, np.float64),

@@ -1,4 +1,7 @@
-"""A few points that stand for all the data, as seen from a place: near ones themselves, and far boxes by one each."""
+"""A weighted coreset of the data as seen from a place: the near points themselves, and one for each far box.
+
+Boxes of a k-d tree are opened by their size over their distance, as in a Barnes-Hut tree code.
+"""
 
 from typing import NamedTuple
 
@@ -13,83 +16,106 @@ _NEARNESS = 1.3
 
 
 class WeightedTree(NamedTuple):
+    """A k-d tree of weighted points, with one point that represents each box."""
+
     tree: kdtree.KDTree
-    #: Of each point, in the tree's order.
+    #: The weight of each point, in the tree's order.
     weights: Array
-    #: Of each box: its weight, and the point nearest its centre of weight.
+    #: Each box's total weight, and the point nearest its centre of weight.
     totals: Array
-    middles: Array
+    representatives: Array
 
 
 @compiled
-def _summarise(summary: WeightedTree) -> None:
-    tree, centre = summary.tree, np.empty(summary.tree.points.shape[1])
+def _choose_representatives(weighted: WeightedTree) -> None:
+    tree = weighted.tree
+    centre = np.empty(weighted.tree.points.shape[1])
     for box in range(len(tree.starts)):
-        centre[:], total, best = 0, 0.0, np.inf
+        centre[:] = 0
+        total = 0.0
+        best = np.inf
         for i in range(tree.starts[box], tree.stops[box]):
-            total += summary.weights[i]
+            total += weighted.weights[i]
             for axis in range(len(centre)):
-                centre[axis] += summary.weights[i] * tree.points[i, axis]
-        summary.totals[box], summary.middles[box] = total, tree.starts[box]
+                centre[axis] += weighted.weights[i] * tree.points[i, axis]
+        weighted.totals[box] = total
+        weighted.representatives[box] = tree.starts[box]
         for i in range(tree.starts[box], tree.stops[box]):
             distance = 0.0
             for axis in range(len(centre)):
                 distance += (tree.points[i, axis] - centre[axis] / total) ** 2
             if distance < best:
-                best, summary.middles[box] = distance, i
+                best, weighted.representatives[box] = distance, i
 
 
 def summarised(points: Array, weights: Array) -> WeightedTree:
-    """The weights are above zero. Reorders ``points``."""
+    """Build the tree of some points, which it reorders in place. Their weights must be above zero."""
     tree = kdtree.build(points, np.ones(points.shape[1]), 2)
-    summary = WeightedTree(tree, weights[tree.order], np.empty(len(tree.starts)), np.empty(len(tree.starts), np.int32))
-    _summarise(summary)
-    return summary
+    weighted = WeightedTree(tree, weights[tree.order], np.empty(len(tree.starts)), np.empty(len(tree.starts), np.int32))
+    _choose_representatives(weighted)
+    return weighted
 
 
 @compiled
-def _surround(summary: WeightedTree, places: Array, index: Array, weights: Array, opened: Array) -> None:
-    tree, held, urgency = summary.tree, np.empty(index.shape[1], np.int64), np.empty(index.shape[1])
+def _open_boxes(weighted: WeightedTree, places: Array, index: Array, weights: Array, opened: Array) -> None:
+    """For each place, start from the root and split the box of highest priority until all slots are full."""
+    tree = weighted.tree
+    held = np.empty(index.shape[1], np.int64)
+    priority = np.empty(index.shape[1])
     for row in range(len(places)):
-        x, count = places[row], 1
-        held[0], urgency[0] = 0, tree.stops[0] - 1.0
-        index[row], weights[row], weights[row, 0] = summary.middles[0], 0.0, summary.totals[0]
+        x = places[row]
+        count = 1
+        held[0] = 0
+        priority[0] = tree.stops[0] - 1.0
+        index[row] = weighted.representatives[0]
+        weights[row] = 0.0
+        weights[row, 0] = weighted.totals[0]
         while count < len(held):
             at, most = 0, 0.0
             for slot in range(count):
-                if urgency[slot] > most:
-                    at, most = slot, urgency[slot]
+                if priority[slot] > most:
+                    at = slot
+                    most = priority[slot]
             if most == 0:
                 break
             box = held[at]
             for side in range(2):
-                slot, child, point = count if side else at, tree.children[box] + side, tree.starts[box] + side
+                slot = count if side else at
+                child = tree.children[box] + side
+                point = tree.starts[box] + side
                 if tree.children[box] == 0:
-                    index[row, slot], weights[row, slot], urgency[slot] = point, summary.weights[point], 0.0
+                    index[row, slot], weights[row, slot], priority[slot] = point, weighted.weights[point], 0.0
                     continue
                 size, gap = 0.0, 0.0
                 for axis in range(len(x)):
                     size += (tree.highs[child, axis] - tree.lows[child, axis]) ** 2
                     gap += max(0.0, tree.lows[child, axis] - x[axis], x[axis] - tree.highs[child, axis]) ** 2
-                held[slot], urgency[slot] = child, size / (gap + 0.05 * size) ** _NEARNESS if size else 0.0
-                index[row, slot], weights[row, slot] = summary.middles[child], summary.totals[child]
+                held[slot] = child
+                priority[slot] = size / (gap + 0.05 * size) ** _NEARNESS if size else 0.0
+                index[row, slot], weights[row, slot] = weighted.representatives[child], weighted.totals[child]
             count += 1
             if len(opened):
                 opened[box] = True
 
 
-def around_each(summary: WeightedTree, places: Array, count: int, opened: Array | None = None) -> tuple[Array, Array]:
-    """For each place, points by their position in the tree, and the weight that each stands for: zero for a vacancy."""
-    index, weights = np.empty((len(places), count), np.int32), np.empty((len(places), count))
-    _surround(summary, np.array(places, order="C"), index, weights, np.zeros(0, bool) if opened is None else opened)
+def around_each(weighted: WeightedTree, places: Array, count: int, opened: Array | None = None) -> tuple[Array, Array]:
+    """Return each place's coreset: positions in the tree, and the weight that each stands for, or zero if vacant."""
+    index = np.empty((len(places), count), np.int32)
+    weights = np.empty((len(places), count))
+    _open_boxes(weighted, np.array(places, order="C"), index, weights, np.zeros(0, bool) if opened is None else opened)
     return index, weights
 
 
-def around_all(summary: WeightedTree, places: Array, count: int) -> tuple[Array, Array]:
-    """One set that is as fine near every place as its own would be."""
-    tree, opened = summary.tree, np.zeros(len(summary.totals), bool)
-    around_each(summary, places, count, opened)
-    inner, pairs = tree.children[opened & (tree.children > 0)], tree.starts[opened & (tree.children == 0)]
-    whole, single = np.concatenate([[0], inner, inner + 1]), np.concatenate([pairs, pairs + 1])
+def around_all(weighted: WeightedTree, places: Array, count: int) -> tuple[Array, Array]:
+    """Return one coreset that is as fine near every place as that place's own would be."""
+    tree = weighted.tree
+    opened = np.zeros(len(weighted.totals), bool)
+    around_each(weighted, places, count, opened)
+    inner = tree.children[opened & (tree.children > 0)]
+    leaf_starts = tree.starts[opened & (tree.children == 0)]
+    whole = np.concatenate([[0], inner, inner + 1])
+    single = np.concatenate([leaf_starts, leaf_starts + 1])
     whole = whole[~opened[whole]]
-    return np.append(summary.middles[whole], single), np.append(summary.totals[whole], summary.weights[single])
+    return np.append(weighted.representatives[whole], single), np.append(
+        weighted.totals[whole], weighted.weights[single]
+    )

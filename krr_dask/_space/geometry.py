@@ -13,7 +13,7 @@ from krr_dask.errors import InputError
 
 #: The Earth's mean radius.
 EARTH_KM = 6371.0088
-#: What such columns are called.
+#: The usual names of columns of longitude and of latitude.
 LONGITUDES, LATITUDES = ("lon", "long", "lng", "longitude"), ("lat", "latitude")
 #: For each profile: the power of the distance at which it stops being smooth, and where it falls below 2^-64.
 _PROFILES = {loops.MATERN_1: (1, 64.0), loops.MATERN_3: (3, 70.0), loops.MATERN_5: (5, 74.0)}
@@ -21,7 +21,7 @@ _GAUSSIAN = np.inf, 8.0
 
 
 def in_radians(degrees: Array) -> Array:
-    """Longitudes from -pi to pi, and latitudes."""
+    """Convert longitudes and latitudes from degrees to radians, with the longitudes between -pi and pi."""
     if (worst := np.abs(degrees[:, 1]).max(initial=0)) > 90:
         raise InputError(
             f"With coordinates='lonlat' the second feature is the latitude, but it reaches {worst:g} degrees. "
@@ -38,14 +38,16 @@ def unwrapped(longitudes: Array) -> Array:
 
 
 def in_space(angles: Array) -> Array:
-    """Longitude and latitude, in radians, become three coordinates in km. Further columns stay as they are."""
-    across, lon = EARTH_KM * np.cos(angles[:, 1]), angles[:, 0]
+    """Turn longitude and latitude, in radians, into three coordinates in km. Further columns stay as they are."""
+    across = EARTH_KM * np.cos(angles[:, 1])
+    lon = angles[:, 0]
     return np.column_stack([across * np.cos(lon), across * np.sin(lon), EARTH_KM * np.sin(angles[:, 1]), angles[:, 2:]])
 
 
 def in_degrees(angles: Array, gradients: Array) -> Array:
-    """From gradients in what ``in_space`` gives, by row and output, to those in degrees and the further columns."""
-    (lon, lat), (x, y, z) = angles.T[:2, :, None], gradients.transpose(2, 0, 1)[:3]
+    """Turn gradients in the coordinates of ``in_space``, by row and output, into gradients in degrees."""
+    lon, lat = angles.T[:2, :, None]
+    x, y, z = gradients.transpose(2, 0, 1)[:3]
     east = np.cos(lat) * (y * np.cos(lon) - x * np.sin(lon))
     north = z * np.cos(lat) - np.sin(lat) * (x * np.cos(lon) + y * np.sin(lon))
     return np.dstack([np.radians(EARTH_KM) * east, np.radians(EARTH_KM) * north, gradients[:, :, 3:]])
@@ -53,7 +55,7 @@ def in_degrees(angles: Array, gradients: Array) -> Array:
 
 @dataclass(frozen=True)
 class Distance:
-    """``profile(metric(scales * (x - z)))`` on some columns. If ``spherical``, the first two are degrees."""
+    """The term ``profile(metric(scales * (x - z)))`` on some columns. If ``spherical``, the first two are degrees."""
 
     metric: int
     profile: int
@@ -63,11 +65,12 @@ class Distance:
 
     @property
     def shape(self) -> tuple[float, float]:
+        """The power of the distance at which the profile stops being smooth, and the distance where it vanishes."""
         return _PROFILES[loops.MATERN_1] if self.metric == loops.MANHATTAN else _PROFILES.get(self.profile, _GAUSSIAN)
 
 
 class Program(NamedTuple):
-    """The steps as ``loops.Operands`` has them, but for where their points lie; and each term's scales."""
+    """A geometry as arrays: the steps of ``loops.Operands`` without their points' places, and each term's scales."""
 
     steps: Array
     factors: Array
@@ -76,7 +79,11 @@ class Program(NamedTuple):
 
 @dataclass(frozen=True)
 class Geometry:
-    """Boxes are cut in the *chart*, the columns that the kernel sees. Distances are taken in its *embedding*."""
+    """A kernel that is made of distances alone, as a postfix program.
+
+    Its *chart* is the columns that it sees, with angles in radians, and a tree's boxes are cut there. Distances are
+    taken in its *embedding*, where a longitude and a latitude become three coordinates.
+    """
 
     #: In postfix order: terms, and operations with their factors.
     steps: tuple[Distance | tuple[int, float], ...]
@@ -91,7 +98,7 @@ class Geometry:
         return Geometry((*self.steps, (loops.SCALE, factor)))
 
     def joined(self, operation: int, other: "Geometry | None") -> "Geometry | None":
-        """None if one term takes as a place on the globe what another takes as a number."""
+        """Return the sum or product of two geometries, or None if only one takes some column as an angle."""
         if other is None:
             return None
         both = Geometry((*self.steps, *other.steps, (operation, 1.0)))
@@ -117,6 +124,7 @@ class Geometry:
         return list(dict.fromkeys(column for term in terms for column in term.columns))
 
     def chart(self, X: Matrix) -> Array:
+        """Return the rows' coordinates in the chart, as a new array."""
         chart = np.array(dense(X[:, self.columns]), order="C")
         if self.spherical:
             chart[:, :2] = in_radians(chart)
@@ -126,17 +134,19 @@ class Geometry:
         return in_space(chart) if self.spherical else chart
 
     def places(self, X: Matrix) -> Array:
+        """Return the rows' coordinates in the embedding."""
         return self.embedded(self.chart(X))
 
     def _scales(self, step: Distance | tuple[int, float]) -> Array:
-        own = dict(zip(step.columns, step.scales, strict=True)) if isinstance(step, Distance) else {}
-        return np.array([own.get(column, 0.0) for column in self.columns])
+        by_column = dict(zip(step.columns, step.scales, strict=True)) if isinstance(step, Distance) else {}
+        return np.array([by_column.get(column, 0.0) for column in self.columns])
 
     @cached_property
     def program(self) -> Program:
         scales = np.array([self._scales(step) for step in self.steps])
         scales = np.hstack([scales[:, :1], scales]) if self.spherical else scales
-        steps, factors = np.zeros((len(scales), loops.Z_OFFSET_AT + 1), np.int64), np.ones(len(scales))
+        steps = np.zeros((len(scales), loops.Z_OFFSET_AT + 1), np.int64)
+        factors = np.ones(len(scales))
         for number, step in enumerate(self.steps):
             if isinstance(step, Distance):
                 steps[number, : loops.X_AT] = loops.TERM, step.metric, step.profile, scales.shape[1]
@@ -146,7 +156,7 @@ class Geometry:
 
     @cached_property
     def variance(self) -> float:
-        """k(x, x)."""
+        """The kernel's value k(x, x)."""
         stack: list[float] = []
         for step in self.steps:
             if isinstance(step, Distance):
@@ -165,7 +175,7 @@ class Geometry:
 
     @property
     def units(self) -> Array:
-        """The same for the chart."""
+        """What each coordinate of the chart is multiplied by to measure distances as the narrowest term does."""
         units = self.embedded_units
         return np.concatenate([EARTH_KM * units[:2], units[3:]]) if self.spherical else units
 

@@ -1,4 +1,7 @@
-"""The tiles between groups of points, on the fused loops. A group is a box's own points, or its proxies."""
+"""The interactions of the fast multipole method: tiles between groups of points, made by the fused loops.
+
+A group is either the points of a box or its Chebyshev proxies, so one loop serves both the near and the far field.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,13 +22,14 @@ from krr_dask._types import Array
 _SPAN, _LANES = 512, PANEL_BYTES // 8
 
 
-def group_sizes(tree: KDTree, proxies: ChebyshevGrids) -> Array:
-    """By the numbers that ``box_pairs`` gives."""
+def group_sizes(tree: KDTree, grids: ChebyshevGrids) -> Array:
+    """Return the size of each group, indexed by the numbers that ``box_pairs`` gives."""
     counts = tree.stops - tree.starts
-    return np.column_stack([counts, np.where(proxies.first < 0, counts, proxies.orders.prod(axis=1))]).ravel()
+    return np.column_stack([counts, np.where(grids.first < 0, counts, grids.orders.prod(axis=1))]).ravel()
 
 
 def _runs(starts: Array, sizes: Array) -> Array:
+    """Return the concatenation of ``range(start, start + size)`` for each start and size."""
     return np.repeat(starts - np.cumsum(sizes) + sizes, sizes) + np.arange(sizes.sum())
 
 
@@ -33,7 +37,7 @@ def _runs(starts: Array, sizes: Array) -> Array:
 class Groups:
     """Some of a tree's groups, apart from the tree: first those of points, then those of proxies."""
 
-    #: Each one's first slot in the tree, and its place among these groups' own slots.
+    #: Each group's first slot in the tree, and its first among the slots of these groups alone.
     starts: Array
     offsets: Array
     points: Array
@@ -42,15 +46,18 @@ class Groups:
     orders: Array
 
     @classmethod
-    def of(cls, tree: KDTree, proxies: ChebyshevGrids, numbers: Array) -> tuple["Groups", Array]:
-        """With the position of each of the ``numbers`` among them."""
-        boxes, count = numbers // 2, len(tree.starts)
-        keys, positions = np.unique(boxes + count * (numbers % 2 * (proxies.first[boxes] >= 0)), return_inverse=True)
-        plain, replaced = keys[keys < count], keys[keys >= count] - count
-        starts, orders = tree.starts[plain], proxies.orders[replaced]
+    def of(cls, tree: KDTree, grids: ChebyshevGrids, numbers: Array) -> tuple["Groups", Array]:
+        """Return the groups that ``box_pairs``'s numbers stand for, and the position of each number among them."""
+        boxes = numbers // 2
+        count = len(tree.starts)
+        uses_grid = (numbers % 2 == 1) & (grids.first[boxes] >= 0)
+        keys, positions = np.unique(np.where(uses_grid, boxes + count, boxes), return_inverse=True)
+        plain = keys[keys < count]
+        replaced = keys[keys >= count] - count
+        starts, orders = tree.starts[plain], grids.orders[replaced]
         sizes = tree.stops[plain] - starts
         groups = cls(
-            np.concatenate([starts, proxies.first[replaced]]),
+            np.concatenate([starts, grids.first[replaced]]),
             np.concatenate([[0], sizes, orders.prod(axis=1)]).cumsum(),
             tree.points[_runs(starts, sizes)],
             tree.lows[replaced],
@@ -60,19 +67,21 @@ class Groups:
         return groups, positions.astype(np.int32).reshape(numbers.shape)
 
     def slots_only(self) -> "Groups":
-        """Enough to move values to and from the tree."""
+        """Return the groups without their coordinates, which is enough to move values to and from the tree."""
         return Groups(self.starts, self.offsets, *[np.empty(0)] * 4)
 
     def taken(self, values: Array) -> Array:
-        """Their own slots of a tree's values."""
-        own = np.zeros((len(values), self.offsets[-1]))
-        _move(values, self.starts, self.offsets, own, False)
-        return own
+        """Gather these groups' slots from a tree's values."""
+        gathered = np.zeros((len(values), self.offsets[-1]))
+        _move(values, self.starts, self.offsets, gathered, False)
+        return gathered
 
-    def add_to(self, values: Array, own: Array) -> None:
-        _move(values, self.starts, self.offsets, own, True)
+    def add_to(self, values: Array, gathered: Array) -> None:
+        """Add values in these groups' slots to those of the tree."""
+        _move(values, self.starts, self.offsets, gathered, True)
 
     def side(self, geometry: Geometry, charges: Array) -> "_ChargedPoints":
+        """Return the groups' coordinates with these charges, and with potentials of zero."""
         chart = np.empty((self.offsets[-1], self.points.shape[1]))
         chart[: len(self.points)] = self.points
         proxy_points(*map(np.array, (self.lows, self.highs, self.orders)), chart[len(self.points) :])
@@ -82,10 +91,12 @@ class Groups:
 
 
 @compiled
-def _move(values: Array, starts: Array, offsets: Array, own: Array, back: bool) -> None:
+def _move(values: Array, starts: Array, offsets: Array, gathered: Array, back: bool) -> None:
+    """Gather the groups' slots from a tree's values, or with ``back`` add them to those values."""
     for k in range(len(values)):
         for group in range(len(starts)):
-            there, here = values[k, starts[group] :], own[k, offsets[group] : offsets[group + 1]]
+            there = values[k, starts[group] :]
+            here = gathered[k, offsets[group] : offsets[group + 1]]
             for i in range(len(here)):
                 if back:
                     there[i] += here[i]
@@ -94,6 +105,8 @@ def _move(values: Array, starts: Array, offsets: Array, own: Array, back: bool) 
 
 
 class _ChargedPoints(NamedTuple):
+    """One side of an interaction: the points of some groups, which begin at ``offsets``."""
+
     points: Array
     offsets: Array
     charges: Array
@@ -102,34 +115,42 @@ class _ChargedPoints(NamedTuple):
 
 @compiled
 def _pack(tile: Operands, scales: Array, where: int, width: int, points: Array, index: Array, origin: Array) -> None:
-    features, data = points.shape[1], tile.data
+    """Write the indexed points, centred and scaled for each term, as the panels that the fused loops read."""
+    features = points.shape[1]
+    data = tile.data
     for step in range(len(scales)):
         if tile.program[step, 0] == TERM:
             for f in range(features):
-                centre, scale = origin[f], scales[step, f]
+                centre = origin[f]
+                scale = scales[step, f]
                 for first in range(0, len(index), width):
-                    own, target = (
-                        index[first : first + width],
-                        data[tile.program[step, where] + first * features + f * width :],
-                    )
-                    for i in range(len(own)):
-                        target[i] = (points[own[i], f] - centre) * scale
+                    panel = index[first : first + width]
+                    target = data[tile.program[step, where] + first * features + f * width :]
+                    for i in range(len(panel)):
+                        target[i] = (points[panel[i], f] - centre) * scale
 
 
 @compiled
 def _interact(
     tile: Operands, scales: Array, strip: Array, lines: tuple, one: _ChargedPoints, other: _ChargedPoints, pairs: Array
 ) -> None:
-    """Each run of pairs has one first group. If ``u`` has lines, each tile serves both ways."""
-    (v, kv, u, ktu), index, pair, taken = lines, np.empty(_SPAN, np.uint32), 0, 0
-    own = np.empty(kv.shape[1], np.uint32)
+    """Add the potentials that each pair of groups gives. Pairs with the same first group must be adjacent.
+
+    If ``u`` has lines, each tile serves in both directions.
+    """
+    v, kv, u, ktu = lines
+    index = np.empty(_SPAN, np.uint32)
+    pair, taken = 0, 0
+    owner_index = np.empty(kv.shape[1], np.uint32)
     while pair < len(pairs):
         owner = pairs[pair, 0]
-        start, rows = one.offsets[owner], one.offsets[owner + 1] - one.offsets[owner]
-        origin, padded = one.points[start], -(-rows // STRIP_ROWS) * STRIP_ROWS
+        start = one.offsets[owner]
+        rows = one.offsets[owner + 1] - one.offsets[owner]
+        origin = one.points[start]
+        padded = -(-rows // STRIP_ROWS) * STRIP_ROWS
         for i in range(rows):
-            own[i] = start + i
-        _pack(tile, scales, X_AT, STRIP_ROWS, one.points, own[:rows], origin)
+            owner_index[i] = start + i
+        _pack(tile, scales, X_AT, STRIP_ROWS, one.points, owner_index[:rows], origin)
         kv[:, :padded] = 0
         for k in range(len(u)):
             for i in range(padded):
@@ -137,7 +158,8 @@ def _interact(
         while pair < len(pairs) and pairs[pair, 0] == owner:
             count = 0
             while count < _SPAN and pair < len(pairs) and pairs[pair, 0] == owner:
-                first, stop = other.offsets[pairs[pair, 1]] + taken, other.offsets[pairs[pair, 1] + 1]
+                first = other.offsets[pairs[pair, 1]] + taken
+                stop = other.offsets[pairs[pair, 1] + 1]
                 size = min(stop - first, _SPAN - count)
                 for i in range(size):
                     index[count + i] = first + i
@@ -162,9 +184,11 @@ def _interact(
 
 
 def interact(geometry: Geometry, one: _ChargedPoints, other: _ChargedPoints, pairs: Array) -> Array:
-    """The potentials of ``one`` side from the charges of the ``other``, which may be the same."""
+    """Return the potentials of ``one`` side from the charges of the ``other``, which may be the same."""
     steps, factors, scales = map(np.array, geometry.program)
-    rows, count, features = -(-np.diff(one.offsets).max() // 64) * 64, len(other.charges), scales.shape[1]
+    rows = -(-np.diff(one.offsets).max() // 64) * 64
+    count = len(other.charges)
+    features = scales.shape[1]
     steps[:, loops.X_AT] = np.arange(len(steps)) * (rows + _SPAN) * features
     steps[:, loops.Z_AT] = steps[:, loops.X_AT] + rows * features
     spare = int(len(steps) * (rows + _SPAN) * features)

@@ -1,4 +1,4 @@
-"""A binary tree of boxes around points, each split at the middle of its longest side."""
+"""A k-d tree: nested boxes around points, each split at the middle of its longest side."""
 
 import math
 from typing import NamedTuple
@@ -15,13 +15,17 @@ WIDEST = 1e4
 
 
 class KDTree(NamedTuple):
-    #: In the tree's order, where each box is a run of them, and the position that each was given at.
+    """A tree as flat arrays, which compiled loops can read. Box 0 is the root."""
+
+    #: The points in the tree's order, and the position that each was given at.
     points: Array
     order: Array
+    #: Each box holds the run of points from its start to its stop.
     starts: Array
     stops: Array
     #: The first of each box's two children, which come after it; zero for a leaf.
     children: Array
+    #: The corners of each box.
     lows: Array
     highs: Array
     #: What distances along each axis are multiplied by, and whether the first two are longitude and latitude.
@@ -41,6 +45,7 @@ def _half_side(tree: KDTree, box: int, axis: int) -> float:
 
 @compiled
 def half_sides(tree: KDTree) -> Array:
+    """Return half the length of each box's sides, in the tree's ``units``."""
     sides = np.empty(tree.lows.shape)
     for box in range(len(sides)):
         for axis in range(len(tree.units)):
@@ -49,7 +54,8 @@ def half_sides(tree: KDTree) -> Array:
 
 
 @compiled
-def _bound(tree: KDTree, box: int) -> None:
+def _fit_box(tree: KDTree, box: int) -> None:
+    """Set a box's corners to the bounding box of its points."""
     points = tree.points
     for axis in range(points.shape[1]):
         low = high = points[tree.starts[box], axis]
@@ -61,8 +67,12 @@ def _bound(tree: KDTree, box: int) -> None:
 @compiled
 def _partition(tree: KDTree, box: int, axis: int) -> int:
     """Put the points of the box's lower half first, and return where the others start."""
-    points, order, low, high = tree.points, tree.order, tree.lows[box, axis], tree.highs[box, axis]
-    middle, i, j = low / 2 + high / 2, tree.starts[box] + 0, tree.stops[box] - 1
+    points = tree.points
+    order = tree.order
+    low, high = tree.lows[box, axis], tree.highs[box, axis]
+    middle = low / 2 + high / 2
+    i = tree.starts[box] + 0
+    j = tree.stops[box] - 1
     middle = middle if low <= middle < high else low
     while True:
         while points[i, axis] <= middle:
@@ -78,13 +88,17 @@ def _partition(tree: KDTree, box: int, axis: int) -> int:
 
 @compiled
 def _grow(tree: KDTree, leaf: int, done: int, count: int) -> tuple[int, int]:
-    """Split the boxes from ``done`` on, while the arrays have room."""
+    """Split the boxes from ``done`` on while the arrays have room. Return how many are done, and how many exist."""
     while done < count <= len(tree.starts) - 2:
-        _bound(tree, done)
-        start, stop, longest, size = tree.starts[done], tree.stops[done], 0, 0.0
+        _fit_box(tree, done)
+        start = tree.starts[done]
+        stop = tree.stops[done]
+        longest = 0
+        size = 0.0
         for axis in range(tree.points.shape[1]):
             if _half_side(tree, done, axis) > size:
-                longest, size = axis, _half_side(tree, done, axis)
+                longest = axis
+                size = _half_side(tree, done, axis)
         if stop - start > leaf or size > WIDEST:
             middle = _partition(tree, done, longest) if size > 0 else start + (stop - start) // 2
             tree.children[done] = count
@@ -105,37 +119,37 @@ def _resized(tree: KDTree, size: int) -> KDTree:
 
 
 def build(points: Array, units: Array, leaf: int, spherical: bool = False) -> KDTree:
-    """Reorders ``points``, of which there must be some, in place."""
-    count, corner = len(points), np.zeros((1, points.shape[1]))
+    """Build a tree with at most ``leaf`` points in a leaf. ``points`` must not be empty, and is reordered in place."""
+    count = len(points)
+    corner = np.zeros((1, points.shape[1]))
     starts, stops, children = (np.array([value], np.int32) for value in (0, count, 0))
     order = np.arange(count, dtype=np.int32)
     tree = KDTree(points, order, starts, stops, children, corner, corner, np.array(units), spherical)
-    done, boxes, size = 0, 1, 3 * count // leaf + 8
+    done = 0
+    boxes = 1
+    size = 3 * count // leaf + 8
     while done < boxes:
-        tree, size = _resized(tree, size), size + size // 2
+        tree = _resized(tree, size)
+        size += size // 2
         done, boxes = _grow(tree, leaf, done, boxes)
     return _resized(tree, boxes)
 
 
 @compiled
-def _gap(one: KDTree, a: int, other: KDTree, b: int) -> float:
-    """At most the distance between any point of box a and any of box b."""
+def _box_distance(one: KDTree, a: int, other: KDTree, b: int) -> float:
+    """Return a lower bound on the distance between any point of box a and any point of box b."""
     total = 0.0
     for axis in range(one.lows.shape[1]):
-        low, high, their_low, their_high = (
-            one.lows[a, axis],
-            one.highs[a, axis],
-            other.lows[b, axis],
-            other.highs[b, axis],
-        )
+        low, high = one.lows[a, axis], one.highs[a, axis]
+        their_low, their_high = other.lows[b, axis], other.highs[b, axis]
         apart = max(0.0, low - their_high, their_low - high)
         if one.spherical and axis == 1:
             apart = 2 * math.sin(apart / 2)
         elif one.spherical and axis == 0:
             apart = max(0.0, min(apart, 2 * math.pi - max(high, their_high) + min(low, their_low)))
-            least = math.cos(max(-one.lows[a, 1], one.highs[a, 1])) * math.cos(
-                max(-other.lows[b, 1], other.highs[b, 1])
-            )
+            latitude = max(-one.lows[a, 1], one.highs[a, 1])
+            their_latitude = max(-other.lows[b, 1], other.highs[b, 1])
+            least = math.cos(latitude) * math.cos(their_latitude)
             apart = 2 * math.sin(apart / 2) * math.sqrt(max(least, 0.0))
         total += (apart * one.units[axis]) ** 2
     return math.sqrt(total)
@@ -143,15 +157,18 @@ def _gap(one: KDTree, a: int, other: KDTree, b: int) -> float:
 
 @compiled
 def box_pairs(one: KDTree, needs: Array, other: KDTree, their_needs: Array, same: bool, reach: float) -> Array:
-    """Pairs of boxes that hold every pair of points within ``reach`` once; if the trees are the ``same``, in one order.
+    """Return pairs of boxes that hold each pair of points within ``reach`` once, by a dual tree traversal.
 
-    A box serves whole if the gap is as large as it ``needs``. It is given as twice its number, plus one if so;
-    only a leaf serves otherwise.
+    If the two trees are the ``same``, a pair is given in one order only. A box is well separated from its partner if
+    the gap between them is as large as it ``needs``; any other box is split until it is a leaf. Each box is given as
+    twice its number, plus one if it is well separated.
     """
-    pairs, count, stack = np.empty((1024, 2), np.int32), 0, [(0, 0)]
+    pairs = np.empty((1024, 2), np.int32)
+    count = 0
+    stack = [(0, 0)]
     while stack:
         a, b = stack.pop()
-        gap = _gap(one, a, other, b)
+        gap = _box_distance(one, a, other, b)
         if gap > reach:
             continue
         left, right = one.children[a] + 0, other.children[b] + 0

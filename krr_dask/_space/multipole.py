@@ -1,4 +1,10 @@
-"""Tree summation: K v in near-linear time, with boxes that lie far apart replaced by their proxies."""
+"""Tree summation: K v in near-linear time, by a fast multipole method (FMM).
+
+It interpolates the kernel on Chebyshev grids, as the black-box FMM of Fong and Darve (2009) does, so it needs only the
+kernel's values. The entries of v are the *charges*, and those of K v the *potentials*. An upward pass moves the charges
+to each box's grid. Well-separated boxes then interact through their grids, and near ones through their points. A
+downward pass brings the grids' potentials back to the points.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -14,17 +20,18 @@ MOST_DIMENSIONS = 3
 
 
 def serves(geometry: Geometry | None) -> bool:
+    """Tell whether the fast multipole method can sum a kernel of this geometry."""
     return geometry is not None and len(geometry.columns) <= MOST_DIMENSIONS and geometry.has_one_metric
 
 
 def tree_of(geometry: Geometry, chart: Array) -> kdtree.KDTree:
-    """Reorders the chart."""
+    """Build the k-d tree of some rows' chart coordinates, which it reorders in place."""
     return kdtree.build(chart, geometry.units, chebyshev.FEWEST, geometry.spherical)
 
 
 @dataclass(frozen=True)
 class Share:
-    """One task's tiles, and all that it needs to make them."""
+    """One task's share of the pairs of groups, with all that it needs to make their tiles."""
 
     geometry: Geometry
     groups: Groups
@@ -36,40 +43,42 @@ class Share:
 
 
 class FastMultipole:
-    """A tree at one accuracy."""
+    """The fast multipole method on one tree, at one accuracy."""
 
     def __init__(self, geometry: Geometry, tree: kdtree.KDTree, digits: float) -> None:
         self._geometry, self._tree, self._digits = geometry, tree, digits
-        self._proxies = chebyshev.choose(tree, digits, geometry.roughness)
+        self._grids = chebyshev.choose(tree, digits, geometry.roughness)
 
     @property
     def order(self) -> int:
-        """The most proxies along one side of a box."""
-        return int(self._proxies.orders[self._proxies.first >= 0].max(initial=0))
+        """The most Chebyshev nodes along one side of a box."""
+        return int(self._grids.orders[self._grids.first >= 0].max(initial=0))
 
     def charges(self, vectors: Array) -> Array:
-        """A line of slots for each column."""
-        values = np.zeros((vectors.shape[1], self._proxies.slots))
+        """Return the charges of all points and proxies, as a line of slots for each column of the vectors."""
+        values = np.zeros((vectors.shape[1], self._grids.slots))
         values[:, : len(vectors)] = vectors[self._tree.order].T
-        chebyshev.carry(self._tree, self._proxies, values, True)
+        chebyshev.upward_pass(self._tree, self._grids, values)
         return values
 
     def values(self, columns: int, parts: Iterable[tuple[Groups, Array]]) -> Array:
-        """The sum at each point, from the potentials of groups."""
-        potentials, out = np.zeros((columns, self._proxies.slots)), np.empty((len(self._tree.order), columns))
-        for groups, own in parts:
-            groups.add_to(potentials, np.require(own, requirements=["C", "W"]))
-        chebyshev.carry(self._tree, self._proxies, potentials, False)
+        """Return the sum at each point, in the rows' original order, from the potentials of groups."""
+        potentials = np.zeros((columns, self._grids.slots))
+        out = np.empty((len(self._tree.order), columns))
+        for groups, part in parts:
+            groups.add_to(potentials, np.require(part, requirements=["C", "W"]))
+        chebyshev.downward_pass(self._tree, self._grids, potentials)
         out[self._tree.order] = potentials[:, : len(out)].T
         return out
 
     def _pairs(self, other: "FastMultipole") -> Array:
-        needs, theirs = self._proxies.needs, other._proxies.needs
-        return kdtree.box_pairs(self._tree, needs, other._tree, theirs, other is self, self._geometry.reach)
+        needs, their_needs = self._grids.needs, other._grids.needs
+        return kdtree.box_pairs(self._tree, needs, other._tree, their_needs, other is self, self._geometry.reach)
 
     def shares(self, least: int, most_entries: float) -> Iterator[Share]:
-        """The tiles of the symmetric product, in a multiple of ``least`` compact regions of equal work."""
-        pairs, sizes = self._pairs(self), group_sizes(self._tree, self._proxies)
+        """Divide the tiles of the symmetric product into a multiple of ``least`` compact regions of equal work."""
+        pairs = self._pairs(self)
+        sizes = group_sizes(self._tree, self._grids)
         turned = sizes[pairs[:, 0]] < sizes[pairs[:, 1]]  # gathering a partner costs less for each row of a tall tile
         pairs[turned] = pairs[turned, ::-1]
         ranks = np.argsort(np.argsort(np.repeat(self._tree.starts, 2), kind="stable")).astype(np.int32)
@@ -78,19 +87,21 @@ class FastMultipole:
         count = least * int(np.ceil(work[-1] / (least * most_entries)))
         cuts = np.searchsorted(work, np.linspace(0, work[-1], count + 1)[1:-1])
         del work
-        for own in filter(len, np.split(pairs, cuts)):
-            yield Share(self._geometry, *Groups.of(self._tree, self._proxies, own))
+        for region in filter(len, np.split(pairs, cuts)):
+            yield Share(self._geometry, *Groups.of(self._tree, self._grids, region))
 
     def at(self, chart: Array, charges: Array) -> Array:
-        """The sums at other points, in this thread."""
+        """Return the sums at other points, which get a tree of their own. It runs in this thread."""
         geometry = self._geometry
         targets = FastMultipole(geometry, tree_of(geometry, chart), self._digits)
         pairs = targets._pairs(self)
         if len(pairs) == 0:
             return np.zeros((len(chart), len(charges)))
         pairs = pairs[np.argsort(pairs[:, 0], kind="stable")]
-        own, pairs[:, 0] = Groups.of(targets._tree, targets._proxies, pairs[:, 0])
-        theirs, pairs[:, 1] = Groups.of(self._tree, self._proxies, pairs[:, 1])
-        one = own.side(geometry, np.zeros((len(charges), own.offsets[-1])))
-        potentials = interact(geometry, one, theirs.side(geometry, theirs.taken(charges)), pairs)
-        return targets.values(len(charges), [(own, potentials)])
+        target_groups, pairs[:, 0] = Groups.of(targets._tree, targets._grids, pairs[:, 0])
+        source_groups, pairs[:, 1] = Groups.of(self._tree, self._grids, pairs[:, 1])
+        target_side = target_groups.side(geometry, np.zeros((len(charges), target_groups.offsets[-1])))
+        source_side = source_groups.side(geometry, source_groups.taken(charges))
+        potentials = interact(geometry, target_side, source_side, pairs)
+        del source_side
+        return targets.values(len(charges), [(target_groups, potentials)])

@@ -1,4 +1,4 @@
-"""An order of the points from coarse to fine, and each one's nearest points among those before it."""
+"""An approximate maximin order of points, and each point's nearest neighbours among those before it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +22,7 @@ _ROUNDS = 3
 
 @compiled
 def _earliest(tree: kdtree.KDTree, ranks: Array) -> Array:
+    """Return the lowest rank among the points of each box."""
     earliest = np.empty(len(tree.starts), np.int32)
     for box in range(len(earliest) - 1, -1, -1):
         left = tree.children[box]
@@ -33,21 +34,34 @@ def _earliest(tree: kdtree.KDTree, ranks: Array) -> Array:
 
 @compiled
 def _search(tree: kdtree.KDTree, ranks: Array, earliest: Array, places: Array, out: Array) -> None:
-    points, wanted, distances = tree.points, out.shape[1], np.empty(out.shape[1])
-    stack, gaps = np.empty(4096, np.int64), np.empty(4096)
+    """Write the ranks of each place's nearest earlier points into ``out``, by a depth-first search of the tree."""
+    points = tree.points
+    wanted = out.shape[1]
+    distances = np.empty(out.shape[1])
+    stack = np.empty(4096, np.int64)
+    gaps = np.empty(4096)
     for row in range(len(places)):
-        x, rank, found, visits, top = points[places[row]], ranks[places[row]], out[row], 0, 1
-        found[:], distances[:], stack[0], gaps[0] = rank, np.inf, 0, 0.0
+        x, rank = points[places[row]], ranks[places[row]]
+        found = out[row]
+        visits = 0
+        top = 1
+        found[:] = rank
+        distances[:] = np.inf
+        stack[0] = 0
+        gaps[0] = 0.0
         while top and visits < _MOST_VISITS * wanted:
             top -= 1
             box = stack[top]
             if gaps[top] >= distances[-1]:
                 continue
-            left, below = tree.children[box], top
+            left = tree.children[box]
+            below = top
             for i in range(tree.starts[box], tree.stops[box] if left == 0 else 0):
                 if ranks[i] >= rank:
                     continue
-                distance, at, visits = 0.0, wanted - 1, visits + 1
+                distance = 0.0
+                at = wanted - 1
+                visits += 1
                 for axis in range(len(x)):
                     distance += (points[i, axis] - x[axis]) ** 2
                 if distance < distances[at]:
@@ -67,7 +81,7 @@ def _search(tree: kdtree.KDTree, ranks: Array, earliest: Array, places: Array, o
 
 
 def _in_steps(values: Array) -> Array:
-    """Positions from the largest value down, in small steps. Within a step they keep the tree's order.
+    """Return positions from the largest value down, in small steps. Within a step they keep the tree's order.
 
     So rows that follow each other have their neighbours near each other in memory.
     """
@@ -76,8 +90,10 @@ def _in_steps(values: Array) -> Array:
 
 
 def _nearest(tree: kdtree.KDTree, places: Array, count: int, run: Map) -> Array:
+    """Return the ranks of each point's ``count`` nearest earlier points. ``places`` lists the points by rank."""
     size = len(places)
-    ranks, found = np.empty(size, np.int32), np.empty((size, count), np.int32)
+    ranks = np.empty(size, np.int32)
+    found = np.empty((size, count), np.int32)
     ranks[places] = np.arange(size)
     earliest = _earliest(tree, ranks)
     run(_search, ((tree, ranks, earliest, places[rows], found[rows]) for rows in spans(size, TASK_ROWS)))
@@ -85,7 +101,7 @@ def _nearest(tree: kdtree.KDTree, places: Array, count: int, run: Map) -> Array:
 
 
 def earlier_neighbors(points: Array, count: int, run: Map) -> tuple[Array, Array]:
-    """The order, and in that order the ranks of each point's neighbours. A point's own rank fills any vacancy.
+    """Return the order, and in that order the ranks of each point's neighbours. Its own rank fills any vacancy.
 
     The order is random. In few dimensions it is then sorted by each point's distance from those before it, again and
     again. That nears the maximin order, and on clustered rows saves most of CG's steps. Reorders ``points``.
@@ -93,7 +109,8 @@ def earlier_neighbors(points: Array, count: int, run: Map) -> tuple[Array, Array
     tree = kdtree.build(points, np.ones(points.shape[1]), 16)
     places = _in_steps(np.random.default_rng(0).random(len(points)))
     for _ in range(_ROUNDS if points.shape[1] <= 4 else 0):
-        gaps, nearest = np.zeros(len(points)), places[_nearest(tree, places, 1, run)[:, 0]]
+        gaps = np.zeros(len(points))
+        nearest = places[_nearest(tree, places, 1, run)[:, 0]]
         for axis in points.T:
             gaps[places] += (axis[places] - axis[nearest]) ** 2
         gaps[places[0]] = np.inf

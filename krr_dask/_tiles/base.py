@@ -11,7 +11,7 @@ PIECE_ENTRIES = 1 << 20
 
 
 def spans(length: int, step: int) -> Iterator[slice]:
-    """Consecutive slices of at most ``step`` that cover ``range(length)``."""
+    """Yield consecutive slices of at most ``step`` that cover ``range(length)``."""
     return (slice(start, min(start + step, length)) for start in range(0, length, step))
 
 
@@ -19,11 +19,12 @@ class Tile(ABC):
     """A matrix K that is made on demand, a few rows at a time. Products come back in float64."""
 
     def __init__(self, rows: int, columns: int, precision: Precision) -> None:
-        self.shape, self.precision = (rows, columns), precision
+        self.shape = (rows, columns)
+        self.precision = precision
 
     @abstractmethod
     def piece(self, rows: slice) -> Array:
-        """A fresh array of the given rows, which start at a multiple of 16."""
+        """Return a fresh array of the given rows, which start at a multiple of 16."""
 
     def pieces(self) -> Iterator[tuple[slice, Array]]:
         step = max(128, PIECE_ENTRIES // max(self.shape[1], 1) // 16 * 16)
@@ -33,15 +34,15 @@ class Tile(ABC):
         return self.piece(slice(0, self.shape[0]))
 
     def product(self, v: Array) -> Array:
-        """``K v``."""
+        """Return ``K v``."""
         return self.products(v, np.empty((self.shape[0], 0)))[0]
 
     def symmetric_product(self, v: Array) -> Array:
-        """``K v`` where K is known to be symmetric."""
+        """Return ``K v`` where K is known to be symmetric."""
         return self.product(v)
 
     def products(self, v: Array, u: Array) -> tuple[Array, Array]:
-        """``K v`` and ``K' u`` from one evaluation."""
+        """Return ``K v`` and ``K' u``, from one evaluation of K."""
         kv, ktu = np.empty((self.shape[0], v.shape[1])), np.zeros((self.shape[1], u.shape[1]))
         v, u = v.astype(self.precision, copy=False), u.astype(self.precision, copy=False)
         for rows, piece in self.pieces():
@@ -50,8 +51,9 @@ class Tile(ABC):
         return kv, ktu
 
     def normal_product(self, v: Array, shift: Array, weights: Array) -> tuple[Array, Array]:
-        """``K' t`` and the sum of ``t = weights * (K v + shift)``, from one evaluation."""
-        out, total = np.zeros(v.shape), np.zeros(v.shape[1])
+        """Return ``K' t`` and the sum of t, where ``t = weights * (K v + shift)``, from one evaluation of K."""
+        out = np.zeros(v.shape)
+        total = np.zeros(v.shape[1])
         v = v.astype(self.precision, copy=False)
         for rows, piece in self.pieces():
             weighted = weights[rows, None] * (piece @ v + shift[rows])

@@ -37,6 +37,7 @@ def added(left: Tile, right: Tile) -> Tile:
 
 
 def multiplied(left: Tile, right: Tile | None) -> Tile:
+    """Return the entrywise product of two tiles. A ``right`` of None stands for ones."""
     if right is None:
         return left
     if isinstance(left, FusedTile) and isinstance(right, FusedTile) and left.joins(right):

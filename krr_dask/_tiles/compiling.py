@@ -28,7 +28,9 @@ class _CheckedFiles:
     """
 
     def __init__(self, files: Any, source: bytes) -> None:
-        self._files, self._source, self.flush = files, source, files.flush
+        self._files = files
+        self._source = source
+        self.flush = files.flush
 
     def _checksum(self, code: bytes) -> bytes:
         return hashlib.sha256(self._source + code).digest()
@@ -52,6 +54,7 @@ class _CheckedFiles:
 
 
 def compiled(function: Callable[..., Any]) -> Any:
+    """Compile a function with Numba, without the GIL, and cache it on disk if some folder is writable."""
     function.__qualname__ += f"_{_SUFFIX}"
     try:
         loop: Any = njit(function, nogil=True, cache=True, error_model="numpy")

@@ -21,15 +21,15 @@ _FLOAT32_TURNS = 1e3
 
 
 def middle(points: Matrix) -> Array:
-    """A point among the rows that no far value can move: each feature's median over a few of them."""
+    """Return a point among the rows that no far value can move: each feature's median over a few of them."""
     if points.shape[0] == 0:
         return np.zeros(points.shape[1])
     few = dense(points[:: max(1, points.shape[0] // 16)])
     return np.sort(few, axis=0)[len(few) // 2]
 
 
-def _tamed(points: Array, norms: Array) -> None:
-    """Far rows stay far from all else, but their products cannot overflow."""
+def _clip_far_rows(points: Array, norms: Array) -> None:
+    """Clip huge rows in place. They stay far from all others, but their products cannot overflow."""
     most = 1e12 if points.dtype == np.float32 else 1e100
     if norms.max(initial=0) > most**2:
         np.clip(points, -most, most, out=points)
@@ -37,19 +37,22 @@ def _tamed(points: Array, norms: Array) -> None:
 
 
 def _centred(points: Array, origin: Array, scale: Array, precision: Precision) -> tuple[Array, Array]:
-    rows, norms = np.empty(points.shape, precision), np.empty(len(points), precision)
+    """Return ``(points - origin) * scale`` and its squared norms."""
+    rows = np.empty(points.shape, precision)
+    norms = np.empty(len(points), precision)
     pack_into(rows.reshape(-1), norms, points, origin, scale, 1)
-    _tamed(rows, norms)
+    _clip_far_rows(rows, norms)
     return rows, norms
 
 
 def distance_tile(metric: int, profile: int, x: Matrix, z: Matrix, scale: Array, precision: Precision) -> Tile:
-    """The tile ``profile(metric(scale * (x - z)))``.
+    """Return the tile ``profile(metric(scale * (x - z)))``.
 
-    Only z's norms decide how: if they are small, a row of x with a large one is far from every z, where the
-    entry is zero to all digits.
+    Only z's norms decide how it is computed: if they are small, a row of x with a large one is far from every z,
+    where the entry is zero to all digits.
     """
-    features, origin = x.shape[1], middle(z)
+    features = x.shape[1]
+    origin = middle(z)
     if features >= WIDE_FEATURES and (sparse.issparse(x) or sparse.issparse(z)):
         x, z = sparse.csr_matrix(x), sparse.csr_matrix(z)
         if metric == loops.MANHATTAN:
@@ -64,20 +67,21 @@ def distance_tile(metric: int, profile: int, x: Matrix, z: Matrix, scale: Array,
             xs, x_norms = _centred(x, origin, scale, precision)
             xs *= -2
             return InnerProductTile(profile, xs, x_norms, zs, z_norms)
-    term = PackedPoints.packed(x, z, (origin, origin), scale, precision)
-    if (reach := term.z_offset.max(initial=0)) > _CENTRED_NORM:
-        term = PackedPoints.packed(x, z, (0 * origin, 0 * origin), np.ones(features), np.float64)
-        term.x_offset[:features] = scale
-        return term.tile(loops.RAW_SQUARED if metric == loops.SQUARED else loops.RAW_MANHATTAN, profile, precision)
-    _tamed(term.x, term.x_offset)
-    if expands and reach <= _EXPANDED_NORM:
+    points = PackedPoints.packed(x, z, (origin, origin), scale, precision)
+    largest_norm = points.z_offset.max(initial=0)
+    if largest_norm > _CENTRED_NORM:
+        points = PackedPoints.packed(x, z, (0 * origin, 0 * origin), np.ones(features), np.float64)
+        points.x_offset[:features] = scale
+        return points.tile(loops.RAW_SQUARED if metric == loops.SQUARED else loops.RAW_MANHATTAN, profile, precision)
+    _clip_far_rows(points.x, points.x_offset)
+    if expands and largest_norm <= _EXPANDED_NORM:
         metric = loops.INNER
-        term.x[:] *= -2
-    return term.tile(metric, profile, precision)
+        points.x[:] *= -2
+    return points.tile(metric, profile, precision)
 
 
 def cosine_tile(x: Matrix, origin: Array, frequencies: Array, phases: Array, precision: Precision) -> Tile:
-    """The tile ``cos(2 pi ((x - origin) frequencies' + phases))``."""
+    """Return the tile ``cos(2 pi ((x - origin) frequencies' + phases))``."""
     rows, features = x.shape
     if sparse.issparse(x):
         return InnerProductTile(loops.COSINE, x, np.zeros(rows), frequencies, phases - frequencies @ origin)
@@ -87,6 +91,7 @@ def cosine_tile(x: Matrix, origin: Array, frequencies: Array, phases: Array, pre
     if features >= WIDE_FEATURES:
         xs, zs = x.astype(working, copy=False), frequencies.astype(working, copy=False)
         return InnerProductTile(loops.COSINE, xs, np.zeros(rows, working), zs, phases.astype(working))
-    term = PackedPoints.packed(x, frequencies, (np.zeros(features), np.zeros(features)), np.ones(features), working)
-    term.x_offset[:], term.z_offset[: len(phases)] = 0, phases
-    return term.tile(loops.INNER, loops.COSINE, precision)
+    points = PackedPoints.packed(x, frequencies, (np.zeros(features), np.zeros(features)), np.ones(features), working)
+    points.x_offset[:] = 0
+    points.z_offset[: len(phases)] = phases
+    return points.tile(loops.INNER, loops.COSINE, precision)

@@ -14,7 +14,7 @@ _MANY_COLUMNS = 64
 
 
 def aligned(size: int, precision: Precision) -> Array:
-    """Zeros that start on a cache line, with room for the last wide vector to run over."""
+    """Return zeros that start on a cache line, with room for the last wide vector to run over."""
     itemsize = np.dtype(precision).itemsize
     raw = np.zeros(size + (WIDE_BYTES + 64) // itemsize, precision)
     start = -raw.ctypes.data % 64 // itemsize
@@ -26,6 +26,7 @@ def _padded(count: int) -> int:
 
 
 def pack_into(packed: Array, norms: Array, points: Array, origin: Array, scale: Array, width: int) -> None:
+    """Write ``(points - origin) * scale`` into ``packed`` as panels of ``width`` rows, and its squared ``norms``."""
     # One array type, so that the loop is compiled once for writable and read-only input.
     view = np.ascontiguousarray(points, dtype=np.float64).view()
     view.flags.writeable = False
@@ -49,13 +50,15 @@ class PackedPoints:
     def packed(
         cls, x: Array, z: Array, origins: tuple[Array, Array], scale: Array, precision: Precision
     ) -> "PackedPoints":
-        rows, columns, features = _padded(len(x)), _padded(len(z)), x.shape[1]
+        rows = _padded(len(x))
+        columns = _padded(len(z))
+        features = x.shape[1]
         ends = np.cumsum([rows * features, max(rows, _padded(features)), columns * features, columns]).tolist()
         data = aligned(ends[-1], precision)
-        term = cls((len(x), len(z)), features, data, [0, *ends[:-1]], *np.split(data, ends[:-1]))
-        pack_into(term.x, term.x_offset, x, origins[0], scale, loops.STRIP_ROWS)
-        pack_into(term.z, term.z_offset, z, origins[1], scale, PANEL_BYTES // data.itemsize)
-        return term
+        points = cls((len(x), len(z)), features, data, [0, *ends[:-1]], *np.split(data, ends[:-1]))
+        pack_into(points.x, points.x_offset, x, origins[0], scale, loops.STRIP_ROWS)
+        pack_into(points.z, points.z_offset, z, origins[1], scale, PANEL_BYTES // data.itemsize)
+        return points
 
     def tile(self, metric: int, profile: int, precision: Precision) -> "FusedTile":
         program = np.array([[loops.TERM, metric, profile, self.features, *self.starts]])
@@ -69,32 +72,40 @@ class FusedTile(Tile):
         self, program: Array, factors: Array, data: Array, shape: tuple[int, int], precision: Precision
     ) -> None:
         super().__init__(*shape, precision)
-        self._type, features = data.dtype.type, int(program[:, loops.FEATURES].sum())
+        self._type = data.dtype.type
+        features = int(program[:, loops.FEATURES].sum())
         # A strip, its points and the stack above it should stay in the first-level cache.
-        stacked, size = int(np.sum(program[:, loops.OPERATION] == loops.TERM)) - 1, len(data)
+        stacked = int(np.sum(program[:, loops.OPERATION] == loops.TERM)) - 1
+        size = len(data)
         span = 512 if features <= 32 and not stacked else 256 if features <= 64 else 128
         if stacked:
-            points, data = data, aligned(size + stacked * loops.STRIP_ROWS * span, self._type)
+            points = data
+            data = aligned(size + stacked * loops.STRIP_ROWS * span, self._type)
             data[:size] = points
         self._operands = loops.Operands(program, factors, data, size, _padded(shape[0]), _padded(shape[1]), span)
 
     def joins(self, other: "FusedTile") -> bool:
+        """Tell whether the two tiles work in one precision, so that one program can compute both."""
         return other._type is self._type
 
     def then(self, operation: int, other: "FusedTile | None" = None, factor: float = 1.0) -> "FusedTile":
-        """This tile scaled, or added to or multiplied by one that ``joins`` it."""
-        own, last = self._operands, np.array([[operation] + [0] * loops.Z_OFFSET_AT])
-        programs, factors, data = [own.program], [own.factors], own.data[: own.spare]
+        """Return this tile scaled, or added to or multiplied by one that ``joins`` it."""
+        first = self._operands
+        final_step = np.array([[operation] + [0] * loops.Z_OFFSET_AT])
+        programs = [first.program]
+        factors = [first.factors]
+        data = first.data[: first.spare]
         if other is not None:
-            theirs = other._operands
-            programs.append(theirs.program + own.spare * (np.arange(last.size) >= loops.X_AT))
-            factors.append(theirs.factors)
-            data = np.concatenate([data, theirs.data[: theirs.spare]])
-        program = np.vstack([*programs, last])
+            second = other._operands
+            is_position = np.arange(final_step.size) >= loops.X_AT
+            programs.append(second.program + np.where(is_position, first.spare, 0))
+            factors.append(second.factors)
+            data = np.concatenate([data, second.data[: second.spare]])
+        program = np.vstack([*programs, final_step])
         return FusedTile(program, np.concatenate([*factors, [factor]]), data, self.shape, self.precision)
 
     def _lines(self, count: int, length: int, values: Array | None = None) -> Array:
-        """The loops want each right-hand side as one padded row."""
+        """Return ``count`` padded rows, of zeros or of the columns of ``values``: right-hand sides for the loops."""
         lines = aligned(count * length, self._type).reshape(count, length)
         if values is not None:
             lines[:, : len(values)] = values.T
@@ -126,7 +137,8 @@ class FusedTile(Tile):
         return np.add(*self._products(v, v, lower=True))
 
     def normal_product(self, v: Array, shift: Array, weights: Array) -> tuple[Array, Array]:
-        tile, count = self._operands, v.shape[1]
+        tile = self._operands
+        count = v.shape[1]
         if count >= _MANY_COLUMNS:
             return super().normal_product(v, shift, weights)
         out = np.zeros((count, tile.columns + 1))

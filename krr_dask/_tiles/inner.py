@@ -18,7 +18,7 @@ def _times(x: Matrix, zt: Matrix) -> Array:
 
 
 class FactoredTile(Tile):
-    """``x z'``, whose products need no entry to be formed."""
+    """The matrix ``x z'``, whose products need no entry to be formed."""
 
     def __init__(self, x: Matrix, z: Matrix, precision: Precision) -> None:
         super().__init__(x.shape[0], z.shape[0], precision)
@@ -32,11 +32,15 @@ class FactoredTile(Tile):
 
 
 class InnerProductTile(Tile):
-    """``profile(x z' + x_offset + z_offset)`` with the product from BLAS, or from SciPy for sparse rows."""
+    """The matrix ``profile(x z' + x_offset + z_offset)``, with the product from BLAS, or SciPy for sparse rows."""
 
     def __init__(self, profile: int, x: Matrix, x_offset: Array, z: Matrix, z_offset: Array) -> None:
         super().__init__(x.shape[0], z.shape[0], x_offset.dtype.type)
-        self._profile, self._x, self._x_offset, self._z_offset, self._zt = profile, x, x_offset, z_offset, z.T
+        self._profile = profile
+        self._x = x
+        self._x_offset = x_offset
+        self._z_offset = z_offset
+        self._zt = z.T
         if sparse.issparse(z):
             self._zt = z.T.toarray("C") if z.shape[0] * z.shape[1] <= _DENSE_ENTRIES else z.T.tocsr()
 
@@ -54,7 +58,7 @@ class InnerProductTile(Tile):
         return out
 
     def _refine(self, rows: slice, values: Array) -> None:
-        """A chance to correct the values before the profile maps them."""
+        """Correct the values in place before the profile maps them. By default they need nothing."""
 
 
 def _squared_norms(x: Matrix) -> Array:
@@ -65,7 +69,8 @@ class SparseDistanceTile(InnerProductTile):
     """A profile of ``|scale (x - z)|^2``, for CSR blocks."""
 
     def __init__(self, profile: int, x: Matrix, z: Matrix, origin: Array, scale: Array) -> None:
-        self._given, self._scale = (x, z), sparse.diags(scale)
+        self._given = (x, z)
+        self._scale = sparse.diags(scale)
         # The origin is a median, which is zero in the columns that are mostly zero: centring keeps them sparse.
         x, z = (
             (points - sparse.csr_matrix(np.ones((points.shape[0], 1))) @ sparse.csr_matrix(origin)) @ self._scale
@@ -74,8 +79,9 @@ class SparseDistanceTile(InnerProductTile):
         super().__init__(profile, -2 * x, _squared_norms(x), z, _squared_norms(z))
 
     def _refine(self, rows: slice, values: Array) -> None:
-        """Pairs whose expansion cancelled, or overflowed, are done by differences."""
-        (x, z), (i, j) = self._given, np.nonzero(~(values >= 1e-4 * self._x_offset[rows, None]))
+        """Recompute from differences the pairs whose expansion cancelled or overflowed."""
+        x, z = self._given
+        i, j = np.nonzero(~(values >= 1e-4 * self._x_offset[rows, None]))
         for start in range(0, len(i), 8192):
             a, b = i[start : start + 8192], j[start : start + 8192]
             values[a, b] = _squared_norms((x[rows.start + a] - z[b]) @ self._scale)

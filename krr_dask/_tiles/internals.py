@@ -25,6 +25,7 @@ _USED_LATER = (
 
 @contextmanager
 def moves_explained() -> Iterator[None]:
+    """Turn the errors that a change inside Numba would cause into one that says which release to install."""
     try:
         yield
     except (ImportError, AttributeError, TypeError, IndexError) as error:

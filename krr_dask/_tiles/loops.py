@@ -95,7 +95,11 @@ def apply_profile(profile: int, values: Array, start: int, stop: int) -> None:
 
 @compiled
 def _term(program: Array, step: int, data: Array, row: int, column: int, columns: int, strip: Array, at: int) -> None:
-    """Put one term's entries for four rows and ``columns`` columns at ``strip[at:]``, row after row."""
+    """Put one term's entries for four rows and ``columns`` columns at ``strip[at:]``, row after row.
+
+    The accumulators ``a0`` to ``a3``, one for each row, stay in registers. ``p`` and ``q`` walk through the packed x
+    and z.
+    """
     metric, features, x_offset = program[step, METRIC], program[step, FEATURES], program[step, X_OFFSET_AT]
     x_at, z_at, z_offset = program[step, X_AT], program[step, Z_AT], program[step, Z_OFFSET_AT]
     lanes = PANEL_BYTES // itemsize(data)
@@ -145,9 +149,11 @@ def _term(program: Array, step: int, data: Array, row: int, column: int, columns
 @compiled
 def _fill(tile: Operands, row: int, column: int, columns: int, strip: Array, at: int) -> None:
     """Run the program for four rows and ``columns`` columns. The bottom of its stack is ``strip[at:]``."""
-    program, data, size = tile.program, tile.data, STRIP_ROWS * columns
+    program, data = tile.program, tile.data
+    size = STRIP_ROWS * columns
     _term(program, 0, data, row, column, columns, strip, at)
-    top, lanes = tile.spare - size, PANEL_BYTES // itemsize(data)
+    top = tile.spare - size
+    lanes = PANEL_BYTES // itemsize(data)
     for step in range(1, len(program)):
         operation = program[step, OPERATION]
         if operation == TERM:
@@ -170,7 +176,7 @@ def _fill(tile: Operands, row: int, column: int, columns: int, strip: Array, at:
 
 @compiled
 def _gather(strip: Array, at: int, column: int, columns: int, v: Array, out: Array, row: int) -> None:
-    """``out[:, row:row + 4] += v[:, column:column + columns] @ strip.T``."""
+    """Multiply by a strip: ``out[:, row:row + 4] += v[:, column:column + columns] @ strip.T``."""
     lanes = PANEL_BYTES // itemsize(strip)
     for k in range(v.shape[0]):
         a0 = a1 = a2 = a3 = zeros(strip)
@@ -186,7 +192,7 @@ def _gather(strip: Array, at: int, column: int, columns: int, v: Array, out: Arr
 
 @compiled
 def _scatter(strip: Array, at: int, column: int, columns: int, u: Array, out: Array, row: int) -> None:
-    """``out[:, column:column + columns] += u[:, row:row + 4] @ strip``."""
+    """Multiply by a strip's transpose: ``out[:, column:column + columns] += u[:, row:row + 4] @ strip``."""
     lanes = PANEL_BYTES // itemsize(strip)
     for k in range(u.shape[0]):
         p, q = k * u.shape[1] + row, k * out.shape[1] + column
@@ -215,7 +221,7 @@ def fill_matrix(tile: Operands, strip: Array, first_row: int, out: Array) -> Non
 
 @compiled
 def products(tile: Operands, strip: Array, lower: bool, v: Array, kv: Array, u: Array, ktu: Array) -> None:
-    """``kv += v K'`` and ``ktu += u K``. With ``lower``, K is symmetric and only one triangle is made."""
+    """Add ``v K'`` to ``kv`` and ``u K`` to ``ktu``. With ``lower``, K is symmetric and one triangle is made."""
     rows, padded, span = tile.rows, tile.columns, tile.span
     for column in range(0, padded, span):
         columns = min(span, padded - column)
@@ -230,7 +236,7 @@ def products(tile: Operands, strip: Array, lower: bool, v: Array, kv: Array, u: 
 def normal_product(
     tile: Operands, band: Array, v: Array, shift: Array, weights: Array, t: Array, part: Array, out: Array
 ) -> None:
-    """``out += (weights * (v K' + shift)) K``, making each entry once. ``t`` and ``part`` are scratch.
+    """Add ``(weights * (v K' + shift)) K`` to ``out``, making each entry once. ``t`` and ``part`` are scratch.
 
     One more column of ``out`` gets the sum of the bracket.
     """
@@ -269,7 +275,7 @@ def add_offsets(values: Array, row_offset: Array, column_offset: Array) -> None:
 
 @compiled
 def add_rows(source: Array, buckets: Array, factors: Array, out: Array) -> None:
-    """``out[buckets[i, k]] += factors[i, k] * source[i]``: a sparse sketch of the rows."""
+    """Add a sparse sketch of the rows to ``out``: ``out[buckets[i, k]] += factors[i, k] * source[i]``."""
     for i in range(source.shape[0]):
         line = source[i]
         for k in range(buckets.shape[1]):

@@ -9,12 +9,18 @@ from krr_dask._types import Array
 
 @compiled
 def _add(weights: Array, x: Array, z: Array, out: Array) -> None:
-    """The points are so magnified that clipping a difference gives its sign. ``z`` has a line for each feature."""
-    lanes, (rows, columns), features = PANEL_BYTES // itemsize(z), weights.shape, len(z)
+    """Add the weighted sums of signs to ``out``. ``z`` has a line for each feature.
+
+    The points are so magnified that clipping a difference to [-1, 1] gives its sign.
+    """
+    lanes = PANEL_BYTES // itemsize(z)
+    rows, columns = weights.shape
+    features = len(z)
     for first in range(0, columns, 512):
         for i in range(0, rows, 2):
             for f in range(features):
-                x0, x1 = repeat(x, i * features + f), repeat(x, (i + 1) * features + f)
+                x0 = repeat(x, i * features + f)
+                x1 = repeat(x, (i + 1) * features + f)
                 a0 = a1 = zeros(z)
                 for j in range(first, min(first + 512, columns), lanes):
                     b = load(z, f * columns + j)
@@ -25,18 +31,22 @@ def _add(weights: Array, x: Array, z: Array, out: Array) -> None:
 
 
 class Signs:
-    """Of the differences from some points, in the points' own precision."""
+    """The signs of the differences from some points Z, summed in the precision of those points."""
 
     def __init__(self, Z: Array) -> None:
-        self._count, self._gain = len(Z), 2.0 ** (np.finfo(Z.dtype).maxexp // 2)
+        self._count = len(Z)
+        self._gain = 2.0 ** (np.finfo(Z.dtype).maxexp // 2)
         self._lines = np.zeros((Z.shape[1], -(-len(Z) // 64) * 64), Z.dtype)
         self._lines[:, : len(Z)] = Z.T * self._gain
 
     def sums(self, X: Array, matrix: Array, factors: Array) -> Array:
-        """``sum_j matrix[i, j] factors[..., j] sign(X[i] - Z[j])``."""
-        (features, columns), kind, rows = self._lines.shape, self._lines.dtype, len(X) + len(X) % 2
+        """Return ``sum_j matrix[i, j] factors[..., j] sign(X[i] - Z[j])``."""
+        features, columns = self._lines.shape
+        kind = self._lines.dtype
+        rows = len(X) + len(X) % 2
         x, out = np.zeros((2, rows, features), kind)
-        weights, x[: len(X)] = np.zeros((rows, columns), kind), X * self._gain
+        weights = np.zeros((rows, columns), kind)
+        x[: len(X)] = X * self._gain
         np.multiply(matrix, factors, out=weights[: len(X), : self._count], casting="same_kind")
         _add(weights, x, self._lines, out)
         return out[: len(X)]

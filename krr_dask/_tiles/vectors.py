@@ -25,7 +25,7 @@ intrinsic: Callable[[Callable[..., Any]], Any] = extending.intrinsic
 
 
 def _panel_bytes() -> int:
-    """Width of one accumulator: four of them must leave registers for the operands."""
+    """Return the width of one accumulator: four of them must leave registers for the operands."""
     if "+avx512f" in FEATURES:
         return 256
     return 64 if "+avx" in FEATURES or "+neon" in FEATURES else 32
@@ -94,14 +94,14 @@ def store(_: Any, array: Any, index: Any, value: Any) -> Any:
 
 @intrinsic
 def zeros(_: Any, array: Any) -> Any:
-    """A panel of zeros in the array's precision."""
+    """Return a panel of zeros in the array's precision."""
     kind = Vector(array.dtype, 8 * PANEL_BYTES // array.dtype.bitwidth)
     return kind(array), lambda context, *_: ir.Constant(context.get_value_type(kind), None)
 
 
 @intrinsic
 def itemsize(_: Any, array: Any) -> Any:
-    """The array's ``itemsize`` as a constant that the compiler can see."""
+    """Return the array's ``itemsize`` as a constant that the compiler can see."""
     return types.intp(array), lambda context, *_: context.get_constant(types.intp, array.dtype.bitwidth // 8)
 
 
@@ -160,7 +160,7 @@ def _constant(like: Any, value: float) -> Any:
 
 
 def _polynomial(builder: Any, x: Any, coefficients: list[float]) -> Any:
-    """Horner's rule if short; else Estrin's scheme, with a product or two more and half the latency."""
+    """Emit a polynomial by Horner's rule if it is short, or else by Estrin's scheme, which has half the latency."""
 
     def multiply_add(a: Any, b: Any, c: Any) -> Any:
         return builder.fadd(builder.fmul(a, b, flags=["contract"]), c, flags=["contract"])
@@ -181,7 +181,7 @@ def _interpolant(function: Callable[[Any], Any], degree: int, domain: list[float
 
 
 def _rounder(kind: Vector) -> float:
-    """Adding this number rounds to an integer, which lands in the low bits of the mantissa."""
+    """Return the number whose addition rounds to an integer, which lands in the low bits of the mantissa."""
     return 1.5 * 2.0 ** np.finfo(kind.dtype.name).nmant
 
 
@@ -191,8 +191,8 @@ def _half_power(builder: Any, x: Any, kind: Vector) -> Any:
     limit = _constant(x, 60.0 if bits == 32 else 400.0)
     integers = ir.VectorType(ir.IntType(bits), kind.lanes)
     if bits == 32:  # these floats order as their bits do, and an integer minimum leaves the multipliers free
-        own, most = builder.bitcast(x, integers), builder.bitcast(limit, integers)
-        x = builder.bitcast(builder.select(builder.icmp_signed("<", own, most), own, most), x.type)
+        x_bits, limit_bits = builder.bitcast(x, integers), builder.bitcast(limit, integers)
+        x = builder.bitcast(builder.select(builder.icmp_signed("<", x_bits, limit_bits), x_bits, limit_bits), x.type)
     else:
         x = builder.select(builder.fcmp_ordered("<", x, limit), x, limit)
     rounder = _constant(x, _rounder(kind))
@@ -212,7 +212,8 @@ def _cosine_of_turns(builder: Any, x: Any, kind: Vector) -> Any:
     rounder = _constant(x, _rounder(kind))
     fraction = builder.fsub(x, builder.fsub(builder.fadd(x, rounder), rounder))
     # cos(2 pi f) = sin(2 pi t) with t = 1/4 - |f|, and sin(2 pi t) / t is a short polynomial in t^2.
-    size, half = _llvm("fabs")(builder, fraction, kind), _constant(x, 0.5)
+    size = _llvm("fabs")(builder, fraction, kind)
+    half = _constant(x, 0.5)
     # An angle with no digits after the point is not rounded to a whole turn, and the polynomial would blow up.
     t = builder.fsub(_constant(x, 0.25), builder.select(builder.fcmp_ordered("<", size, half), size, half))
     degree = 4 if kind.dtype.bitwidth == 32 else 8
@@ -230,10 +231,11 @@ cosine_of_turns = _unary(_cosine_of_turns)
 
 @intrinsic
 def total(_: Any, kind: Any) -> Any:
-    """The sum of the lanes."""
+    """Return the sum of the lanes."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        value, lanes = args[0], kind.lanes
+        value = args[0]
+        lanes = kind.lanes
         while lanes > 1:
             lanes //= 2
             masks = (ir.VectorType(ir.IntType(32), lanes)(list(range(at, at + lanes))) for at in (0, lanes))

@@ -16,20 +16,25 @@ _SIDES: tuple[Any, ...] = "left", "right"
 
 @compiled
 def _locate(X: Array, knots: Array, starts: Array, below: Array, shares: Array) -> None:
+    """Find each value's piece among its feature's knots, by a binary search without branches."""
     for i in range(len(X)):
         for j in range(X.shape[1]):
-            x, low, size = X[i, j], starts[j], starts[j + 1] - starts[j] - 1
+            x = X[i, j]
+            low = starts[j]
+            size = starts[j + 1] - starts[j] - 1
             if size == 0:
                 below[i, j], shares[i, j] = low, 0.0
                 continue
             while size > 1:
                 half = size >> 1
-                low, size = low + half * (knots[low + half] <= x), size - half
+                low = low + half * (knots[low + half] <= x)
+                size = size - half
             below[i, j], shares[i, j] = low, min(max((x - knots[low]) / (knots[low + 1] - knots[low]), 0.0), 1.0)
 
 
 @compiled
 def interpolated(values: Array, below: Array, shares: Array) -> Array:
+    """Interpolate linearly between the values at the knots, at the places that ``Knots.located`` found."""
     out = np.empty_like(shares)
     for i in range(len(out)):
         for j in range(out.shape[1]):
@@ -40,16 +45,20 @@ def interpolated(values: Array, below: Array, shares: Array) -> Array:
 
 @compiled
 def _bend(lines: Array, knots: Array, starts: Array, values: Array, out: Array) -> None:
-    """For a line of each feature. Adding up every piece's part runs on vectors, and so beats a search for one."""
+    """Write the warped values into ``out``. Both it and ``lines`` have a line for each feature.
+
+    Adding up every piece's part runs on vectors, and so is quicker than searching for one piece.
+    """
     for feature in range(len(lines)):
-        line, own = lines[feature], out[feature]
-        own[:] = values[starts[feature]]
+        line, warped = lines[feature], out[feature]
+        warped[:] = values[starts[feature]]
         for piece in range(starts[feature], starts[feature + 1] - 1):
-            low, length = knots[piece], knots[piece + 1] - knots[piece]
+            low = knots[piece]
+            length = knots[piece + 1] - knots[piece]
             slope = (values[piece + 1] - values[piece]) / length
             for i in range(len(line)):
                 along = line[i] - low if line[i] > low else 0.0
-                own[i] += slope * (along if along < length else length)
+                warped[i] += slope * (along if along < length else length)
 
 
 @dataclass(frozen=True)
@@ -57,7 +66,7 @@ class Knots:
     """Every feature's knots, end to end."""
 
     places: Array
-    #: Where each feature's begin, and then their number.
+    #: Where each feature's knots begin, and last the number of all knots.
     starts: Array
 
     @classmethod
@@ -65,8 +74,9 @@ class Knots:
         return cls(np.concatenate(knots, dtype=float), np.cumsum([0, *map(len, knots)]))
 
     def located(self, X: Matrix) -> tuple[Array, Array]:
-        """For each value, the knot that begins its piece, and how far along that piece it lies."""
-        below, shares = np.empty(X.shape, np.int32), np.empty(X.shape)
+        """Return, for each value, the knot that begins its piece, and how far along that piece it lies."""
+        below = np.empty(X.shape, np.int32)
+        shares = np.empty(X.shape)
         X = np.require(dense(X), np.float64, ["C", "W"])
         _locate(X, np.array(self.places), np.array(self.starts), below, shares)
         return below, shares
@@ -74,6 +84,8 @@ class Knots:
 
 @dataclass(frozen=True)
 class Warp:
+    """A piecewise linear function of each feature, followed by a ``matrix`` that mixes them if there is one."""
+
     knots: Knots
     values: Array
     matrix: Array | None
@@ -87,18 +99,18 @@ class Warp:
         return len(self.knots.starts) - 1 if self.matrix is None else self.matrix.shape[1]
 
     def __call__(self, X: Matrix) -> Array:
-        lines, knots = np.array(dense(X).T, np.float64, order="C"), self.knots
-        _bend(
-            lines, np.array(knots.places), np.array(knots.starts), np.array(self.values), bent := np.empty(lines.shape)
-        )
+        lines = np.array(dense(X).T, np.float64, order="C")
+        knots = self.knots
+        bent = np.empty(lines.shape)
+        _bend(lines, np.array(knots.places), np.array(knots.starts), np.array(self.values), bent)
         return bent.T if self.matrix is None else bent.T @ self.matrix
 
     def back(self, X: Array, gradients: Array) -> Array:
-        """Gradients in the rows, from those in their places. At a knot, the slopes on its two sides are averaged."""
-        slopes, cuts = np.empty(X.shape), self.knots.starts[1:-1]
-        for feature, (knots, values) in enumerate(
-            zip(np.split(self.knots.places, cuts), np.split(self.values, cuts), strict=True)
-        ):
+        """Pull gradients in the warped rows back to the rows. At a knot, the slopes on its two sides are averaged."""
+        slopes = np.empty(X.shape)
+        cuts = self.knots.starts[1:-1]
+        by_feature = zip(np.split(self.knots.places, cuts), np.split(self.values, cuts), strict=True)
+        for feature, (knots, values) in enumerate(by_feature):
             pieces = np.pad(np.diff(values) / np.diff(knots), 1)
             slopes[:, feature] = sum(pieces[np.searchsorted(knots, X[:, feature], side)] for side in _SIDES) / 2
         return slopes[:, None] * (gradients if self.matrix is None else gradients @ self.matrix.T)

@@ -13,6 +13,8 @@ from krr_dask.kernels._bound import BoundKernel, Traits, Transformed
 
 
 class OnColumns(Transformed):
+    """A kernel that sees only some of the columns."""
+
     def __init__(self, inner: BoundKernel, columns: Array, features: int) -> None:
         self._columns, self._width = columns, features
         super().__init__(inner, self._selected, self._placed, inner.traits.spectrum and self._spectrum)
@@ -35,15 +37,19 @@ class OnColumns(Transformed):
 
 
 class Multiple(BoundKernel):
+    """A kernel times a positive number."""
+
     def __init__(self, inner: BoundKernel, factor: float) -> None:
-        self._inner, self._factor, own = inner, factor, inner.traits
+        self._inner = inner
+        self._factor = factor
+        traits = inner.traits
         self.traits = replace(
-            own,
-            variance=factor * own.variance,
-            feature_map=own.feature_map and self._features,
+            traits,
+            variance=factor * traits.variance,
+            feature_map=traits.feature_map and self._features,
             given_as_map=False,
             linear=False,
-            geometry=own.geometry and own.geometry.scaled(factor),
+            geometry=traits.geometry and traits.geometry.scaled(factor),
         )
 
     def _features(self, X: Matrix) -> Matrix:
@@ -64,8 +70,11 @@ class Multiple(BoundKernel):
 
 
 class Added(BoundKernel):
+    """The sum of two kernels."""
+
     def __init__(self, left: BoundKernel, right: BoundKernel) -> None:
-        self._parts, a, b = (left, right), left.traits, right.traits
+        self._parts = (left, right)
+        a, b = left.traits, right.traits
         dearer = max(a, b, key=lambda traits: traits.entry_seconds)
         self.traits = Traits(
             a.entry_seconds + b.entry_seconds,
@@ -79,19 +88,17 @@ class Added(BoundKernel):
         )
 
     def _spectrum(self, count: int, random: np.random.Generator) -> Array:
-        """Each term draws its share of the variance."""
+        """Draw from the mixture of the two spectra, in proportion to the terms' variances."""
         a, b = (part.traits for part in self._parts)
         assert a.spectrum is not None and b.spectrum is not None
-        own = random.permutation(count) + random.random() < count * a.variance / self.traits.variance
-        return np.where(own[:, None], a.spectrum(count, random), b.spectrum(count, random))
+        from_left = random.permutation(count) + random.random() < count * a.variance / self.traits.variance
+        return np.where(from_left[:, None], a.spectrum(count, random), b.spectrum(count, random))
 
     def _features(self, X: Matrix) -> Matrix:
         maps = [part.traits.feature_map(X) for part in self._parts if part.traits.feature_map]
-        return (
-            sparse.hstack(list(map(sparse.csr_matrix, maps)), "csr")
-            if any(map(sparse.issparse, maps))
-            else np.hstack(maps)
-        )
+        if any(map(sparse.issparse, maps)):
+            return sparse.hstack(list(map(sparse.csr_matrix, maps)), "csr")
+        return np.hstack(maps)
 
     def tile(self, X: Matrix, Z: Matrix, precision: Precision = np.float64) -> Tile:
         return combined.added(*(part.tile(X, Z, precision) for part in self._parts))
@@ -110,9 +117,13 @@ class Added(BoundKernel):
 
 
 class Multiplied(BoundKernel):
+    """The product of two kernels."""
+
     def __init__(self, left: BoundKernel, right: BoundKernel) -> None:
-        self._parts, a, b = (left, right), left.traits, right.traits
-        fused, stationary = a.fast_in_float32 and b.fast_in_float32, bool(a.spectrum and b.spectrum)
+        self._parts = (left, right)
+        a, b = left.traits, right.traits
+        fused = a.fast_in_float32 and b.fast_in_float32
+        stationary = bool(a.spectrum and b.spectrum)
         self.traits = Traits(
             a.entry_seconds + b.entry_seconds + (0 if fused else costs.GIVEN_ENTRY),
             fast_in_float32=fused,

@@ -28,10 +28,10 @@ class Kernel(ABC):
 
     @abstractmethod
     def __call__(self, X: Matrix, Z: Matrix) -> Array:
-        """The ``(len(X), len(Z))`` matrix of k(x, z). Blocks are float64 arrays, or CSR for sparse input."""
+        """Return the ``(len(X), len(Z))`` matrix of k(x, z). Blocks are float64 arrays, or CSR for sparse input."""
 
     def diagonal(self, X: Matrix) -> Array:
-        """k(x, x) for each row."""
+        """Return k(x, x) for each row."""
         return Blockwise(Traits(0), self, self).diagonal(X)
 
     @property
@@ -50,7 +50,7 @@ class Kernel(ABC):
     __rmul__ = __mul__
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """The constructor's arguments; with ``deep``, also those of kernels among them, as ``left__length_scale``."""
+        """Return the constructor's arguments, and with ``deep`` those of inner kernels, as ``left__length_scale``."""
         found = {name: getattr(self, name) for name in inspect.signature(type(self)).parameters if hasattr(self, name)}
         for name, value in list(found.items()):
             if deep and isinstance(value, Kernel):
@@ -88,7 +88,7 @@ class Builtin(Kernel):
 
     @property
     def _selection(self) -> Sequence[str | int] | None:
-        """``columns``, unless a user's subclass declares a field of that name for its own use."""
+        """The ``columns``, or None if a user's subclass declares a field of that name for another use."""
         declares = (kind for kind in type(self).__mro__ if "columns" in inspect.get_annotations(kind))
         return self.columns if next(declares) is Builtin else None
 
@@ -97,12 +97,14 @@ class Builtin(Kernel):
             object.__setattr__(self, "columns", checked_columns(self.columns))
 
     def __repr__(self) -> str:
-        shown = [own.name for own in fields(self) if own.repr] + ["columns"] * (self._selection is not None)
+        shown = [parameter.name for parameter in fields(self) if parameter.repr]
+        if self._selection is not None:
+            shown.append("columns")
         return f"{type(self).__name__}({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
     @abstractmethod
     def _form(self, space: Space) -> BoundKernel:
-        """The kernel on all the features of this space."""
+        """Return the kernel bound to all the features of this space."""
 
     def _on_columns(self, space: Space) -> BoundKernel:
         if self._selection is None:
@@ -130,14 +132,16 @@ class Builtin(Kernel):
 
 
 def checked_columns(given: Any) -> tuple[str | int, ...]:
+    """Return ``columns`` as a tuple, or raise ``InputError`` unless they are distinct names or positions."""
     columns = list(given) if np.iterable(given) and not isinstance(given, str) else [given]
-    usable = all(isinstance(own, str | Integral) and not isinstance(own, bool) for own in columns)
+    usable = all(isinstance(column, str | Integral) and not isinstance(column, bool) for column in columns)
     if isinstance(given, set | frozenset) or not (columns and usable and len(set(columns)) == len(columns)):
         raise InputError(f"columns must list distinct names or positions of features; got {given!r}.")
-    return tuple(str(own) if isinstance(own, str) else int(own) for own in columns)
+    return tuple(str(column) if isinstance(column, str) else int(column) for column in columns)
 
 
 def positions(columns: Sequence[str | int], features: int, subject: str = "kernel") -> Array:
+    """Return the columns as positions from zero. ``subject`` is what an error says they belong to."""
     for column in columns:
         if isinstance(column, str):
             raise InputError(
@@ -170,7 +174,7 @@ class Sum(_Pair):
 
 
 def summands(kernel: Kernel) -> list[Kernel]:
-    """The terms of a sum, however it is bracketed."""
+    """Return the terms of a sum, however it is bracketed."""
     if type(kernel) is Sum and kernel.columns is None:
         return summands(kernel.left) + summands(kernel.right)
     return [kernel]

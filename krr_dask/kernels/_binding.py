@@ -14,17 +14,19 @@ from krr_dask.kernels._distance import DistanceKernel, per_feature
 
 
 def bind(kernel: Kernel, space: Space) -> BoundKernel:
+    """Return the kernel bound to a space, with the name that stored work knows it by."""
     bound = kernel._bound(space)
     bound.stored_name = partial(_stored_name, kernel, space)
     return bound
 
 
 def _stored_name(kernel: Kernel, space: Space) -> Any:
-    """As format 1 spells it."""
+    """Return JSON data that describes the kernel and its scaling, spelt as in format 1."""
     scaler = space.scaler
     if scaler and isinstance(kernel, DistanceKernel) and kernel.columns is None and not kernel._is_overridden():
         scales = per_feature(kernel, "length_scale", space.features) * scaler.scale
-        kernel, scaler = dataclasses.replace(kernel, length_scale=tuple(scales)), None
+        kernel = dataclasses.replace(kernel, length_scale=tuple(scales))
+        scaler = None
     try:
         name = describe(kernel)
     except InputError:
@@ -36,7 +38,7 @@ def _stored_name(kernel: Kernel, space: Space) -> Any:
 
 
 def without_override(kernel: Any, by_feature_map: bool) -> Any:
-    """The kernel that version 0.1 fitted with: on its fast paths, it passed over a subclass's own ``__call__``."""
+    """Return the kernel that version 0.1 fitted with, whose fast paths passed over a subclass's ``__call__``."""
     if not (isinstance(kernel, Builtin) and kernel._is_overridden()):
         return kernel
     if not (by_feature_map or isinstance(kernel, DistanceKernel)):

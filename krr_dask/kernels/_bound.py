@@ -55,7 +55,7 @@ class Traits:
     rank: float = np.inf
     #: Whether entries in float32 take about half the time.
     fast_in_float32: bool = False
-    #: Of a stationary kernel: its spectrum, and k(x, x).
+    #: A stationary kernel's spectrum, and its k(x, x).
     spectrum: Spectrum | None = None
     variance: float = 1.0
     #: The map phi with k(x, z) = phi(x) . phi(z), and whether the kernel was given as that map, or only has one.
@@ -67,38 +67,40 @@ class Traits:
     origin_free: bool = False
     #: Whether rows are rows of the kernel matrix, each followed by its own number.
     precomputed: bool = False
-    #: Of a kernel that is made of distances alone.
+    #: The kernel as a program of distances, if it is made of those alone.
     geometry: Geometry | None = None
     #: Whether some distance in it goes through the Earth.
     on_globe: bool = False
 
 
 class BoundKernel(ABC):
+    """A kernel for rows of a known width and scaling."""
+
     traits: Traits
     #: Set by ``bind``: gives JSON data that changes with the kernel's parameters and scaling.
     stored_name: Callable[[], object]
 
     @abstractmethod
     def tile(self, X: Matrix, Z: Matrix, precision: Precision = np.float64) -> Tile:
-        """The kernel matrix between two blocks."""
+        """Return the kernel matrix between two blocks."""
 
     def diagonal(self, X: Matrix) -> Array:
-        """k(x, x) for each row."""
+        """Return k(x, x) for each row."""
         if self.traits.spectrum or self.traits.geometry:
             return np.full(X.shape[0], self.traits.variance)
         return np.concatenate([np.diag(self.tile(X[rows], X[rows]).matrix()) for rows in spans(X.shape[0], 32)])
 
     def gradient(self, X: Array, Z: Array, V: Array, factor: Tile | None = None) -> Array:
-        """``sum_j factor[i, j] dk(x_i, z_j)/dx_i V[j]``, by row, column of V and feature."""
+        """Return ``sum_j factor[i, j] dk(x_i, z_j)/dx_i V[j]``, by row, column of V and feature."""
         raise InputError(_NO_GRADIENT)
 
     def map_gradient(self, X: Array, V: Array) -> Array:
-        """The same of ``feature_map(x_i) @ V``."""
+        """Return the gradient of ``feature_map(x_i) @ V``, by row, column of V and feature."""
         raise InputError(_NO_GRADIENT)
 
 
 def weighted_rows(tile: Tile, V: Array, Z: Array) -> Array:
-    """``sum_j tile[i, j] V[j, c] Z[j, f]``, in one product."""
+    """Return ``sum_j tile[i, j] V[j, c] Z[j, f]``, by i, c and f, from one product."""
     return tile.product((V[:, :, None] * Z[:, None]).reshape(len(Z), -1)).reshape(tile.shape[0], V.shape[1], -1)
 
 
@@ -142,8 +144,13 @@ class Transformed(BoundKernel):
         back: Pullback,
         spectrum: Spectrum | None = None,
     ) -> None:
-        self._inner, self._transform, self._back, own = inner, transform, back, inner.traits
-        self.traits = replace(own, spectrum=spectrum, geometry=None, feature_map=own.feature_map and self._features)
+        self._inner = inner
+        self._transform = transform
+        self._back = back
+        traits = inner.traits
+        self.traits = replace(
+            traits, spectrum=spectrum, geometry=None, feature_map=traits.feature_map and self._features
+        )
 
     def _features(self, X: Matrix) -> Matrix:
         assert self._inner.traits.feature_map is not None
@@ -164,5 +171,5 @@ class Transformed(BoundKernel):
 
 
 def standardized(kernel: BoundKernel, space: Space) -> BoundKernel:
-    """For a kernel that cannot fold the scaling into its own parameters."""
+    """Return a kernel that scales its rows first, for one that cannot fold the scaling into its parameters."""
     return kernel if space.scaler is None else Transformed(kernel, space.scaler.apply, space.scaler.back)

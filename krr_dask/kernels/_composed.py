@@ -19,15 +19,16 @@ from krr_dask.kernels._periodic import Periodic
 #: The features that a named column became.
 Finder = Callable[[str], Sequence[int]]
 _JOINS = {"sum": Sum, "product": Product}
-_NAMES = (*(name for name, own in FAMILIES.items() if not (own.precomputed or own.learned)), "periodic")
+_NAMES = (*(name for name, known in FAMILIES.items() if not (known.precomputed or known.learned)), "periodic")
 
 
 def finder(names: Sequence[str] | None) -> Finder | None:
-    """For features that are one column each."""
+    """Return a ``Finder`` for features that are one named column each, or None if they have no names."""
 
     def find(column: str) -> list[int]:
         assert names is not None
-        if column not in (known := list(map(str, names))):
+        known = list(map(str, names))
+        if column not in known:
             raise InputError(f"The model names the column {column!r}, which X lacks. {nearest(column, known)}")
         return [known.index(column)]
 
@@ -35,7 +36,7 @@ def finder(names: Sequence[str] | None) -> Finder | None:
 
 
 def located(columns: Any, seen: Sequence[int], find: Finder | None, subject: str = "kernel") -> list[int]:
-    """Positions among the ``seen`` features, which are all that an enclosing kernel lets through."""
+    """Return the columns' positions among the ``seen`` features, which are those an outer kernel lets through."""
     found: list[str | int] = []
     for column in checked_columns(columns):
         features = find(column) if find and isinstance(column, str) else None
@@ -46,9 +47,9 @@ def located(columns: Any, seen: Sequence[int], find: Finder | None, subject: str
 
 
 def require_longitude_first(find: Finder) -> None:
-    """Near the equator and the prime meridian, only the names show that the two are swapped."""
+    """Raise if the columns' names show that longitude and latitude are swapped. Small values would not show it."""
     for place, names in enumerate((LONGITUDES, LATITUDES)):
-        for name in (spelt for own in names for spelt in (own, own.title(), own.upper())):
+        for name in (spelt for usual in names for spelt in (usual, usual.title(), usual.upper())):
             try:
                 found = list(find(name))
             except InputError:
@@ -62,7 +63,7 @@ def require_longitude_first(find: Finder) -> None:
 
 
 def _check_keys(spec: dict[str, Any]) -> str:
-    """The kernel's name, or how it joins others."""
+    """Check one level of a nested kernel, and return its name, or ``sum`` or ``product``."""
     kinds = [key for key in ("name", *_JOINS) if key in spec]
     if len(kinds) != 1:
         raise InputError(f"A kernel needs exactly one of name, sum and product; got the keys {list(spec)}.")
@@ -70,8 +71,9 @@ def _check_keys(spec: dict[str, Any]) -> str:
         raise InputError(f"Unknown kernel {spec['name']!r}. {nearest(str(spec['name']), _NAMES)}")
     kind = spec.get("name", kinds[0])
     takes = ("period", "length_scale") if kind == "periodic" else family(kind).takes
+    allowed = (*kinds, "columns", "weight", *takes)
     for key, value in spec.items():
-        if key not in (allowed := (*kinds, "columns", "weight", *takes)):
+        if key not in allowed:
             raise InputError(f"The kernel {kind} takes no {key}. {nearest(str(key), allowed)}")
         numbers = value if isinstance(value, list) and key in ("period", "length_scale") else [value]
         if key in ("weight", *takes) and not all(isinstance(number, Real) for number in numbers):
@@ -88,7 +90,7 @@ def _parts(spec: dict[str, Any], kind: str) -> list[Any]:
 
 
 def terms(spec: Any) -> list[Any]:
-    """The names and objects that a kernel is composed of. Checks all that does not depend on the data."""
+    """Return the names and objects that a kernel is composed of, checking all that does not depend on the data."""
     if not isinstance(spec, dict):
         return [spec]
     kind = _check_keys(spec)
@@ -99,17 +101,18 @@ def terms(spec: Any) -> list[Any]:
 
 
 def _built(spec: dict[str, Any], seen: Sequence[int], find: Finder | None) -> Kernel:
-    kind, columns = _check_keys(spec), spec.get("columns")
-    own = None if columns is None else located(columns, seen, find)
-    seen = seen if own is None else [seen[position] for position in own]
+    kind = _check_keys(spec)
+    columns = spec.get("columns")
+    selected = None if columns is None else located(columns, seen, find)
+    seen = seen if selected is None else [seen[position] for position in selected]
     arguments = {key: value for key, value in spec.items() if key not in ("name", "columns", "weight")}
     if kind in _JOINS:
         kernel = functools.reduce(_JOINS[kind], (_resolved(part, seen, find) for part in _parts(spec, kind)))
     else:
         kernel = Periodic(**arguments) if kind == "periodic" else make_kernel(kind, len(seen), **arguments)
-    if "weight" in spec or (own is not None and kind in _JOINS):
-        return Scaled(kernel, spec.get("weight", 1.0), columns=own)
-    return kernel.set_params(columns=own) if own is not None else kernel
+    if "weight" in spec or (selected is not None and kind in _JOINS):
+        return Scaled(kernel, spec.get("weight", 1.0), columns=selected)
+    return kernel.set_params(columns=selected) if selected is not None else kernel
 
 
 def _resolved(kernel: Any, seen: Sequence[int], find: Finder | None) -> Kernel:
@@ -118,8 +121,9 @@ def _resolved(kernel: Any, seen: Sequence[int], find: Finder | None) -> Kernel:
     kernel = copy.copy(kernel)
     if isinstance(kernel, Builtin):
         if kernel._selection is not None:
-            own = located(kernel.columns, seen, find)
-            vars(kernel)["columns"], seen = tuple(own), [seen[position] for position in own]
+            selected = located(kernel.columns, seen, find)
+            vars(kernel)["columns"] = tuple(selected)
+            seen = [seen[position] for position in selected]
         for name, values in list(vars(kernel).items()):
             if isinstance(values, Labelled) and find and len(values) == len(seen):
                 vars(kernel)[name] = tuple(np.array(values)[np.argsort(located(values.names, seen, find))].tolist())
@@ -129,5 +133,5 @@ def _resolved(kernel: Any, seen: Sequence[int], find: Finder | None) -> Kernel:
 
 
 def by_position(kernel: Any, features: int, find: Finder | None) -> Any:
-    """The ``kernel`` argument with no names left in it, as a copy that a later ``set_params`` cannot change."""
+    """Return the ``kernel`` argument with no names left in it, as a copy that ``set_params`` cannot change later."""
     return _resolved(kernel, range(features), find) if isinstance(kernel, dict | Kernel) else kernel

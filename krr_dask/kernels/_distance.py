@@ -41,18 +41,20 @@ class Labelled(tuple[float, ...]):
 
 def keep_positive(kernel: Builtin, name: str) -> None:
     """Check a parameter that is one positive number or one for each feature, and store it as a float or a tuple."""
-    values = np.asarray(given := getattr(kernel, name), dtype=float)
+    given = getattr(kernel, name)
+    values = np.asarray(given, dtype=float)
     if values.ndim > 1 or not np.all((values > 0) & np.isfinite(values)):
         raise InputError(f"{name} must be a positive number, or one per feature; got {given}.")
     kept: Any = tuple(values.tolist()) if values.ndim else float(values)
     names = given.names if isinstance(given, Labelled) else labels(given, 0)
-    if values.ndim and names is not None and all(isinstance(own, str) for own in names):
+    if values.ndim and names is not None and all(isinstance(label, str) for label in names):
         kept = Labelled(kept)
         kept.names = tuple(names)
     object.__setattr__(kernel, name, kept)
 
 
 def per_feature(kernel: Builtin, name: str, features: int) -> Array:
+    """Return a kernel's parameter with one value for each feature."""
     values = np.asarray(getattr(kernel, name))
     if values.ndim and len(values) != features:
         raise InputError(f"{name} has {len(values)} values for {features} features. Give one, or one each.")
@@ -60,16 +62,18 @@ def per_feature(kernel: Builtin, name: str, features: int) -> Array:
 
 
 def _gradient(metric: int, profile: int, X: Array, Z: Array, units: Array, V: Array, factor: Tile | None) -> Array:
-    """Of ``distance_tile``. At a kink it is the mean of the slopes on the two sides."""
+    """Return ``BoundKernel.gradient`` for a ``distance_tile``. At a kink it is the mean of the two slopes."""
     if metric == loops.MANHATTAN:
-        signs, out = Signs(Z), np.empty((len(X), V.shape[1], X.shape[1]))
+        signs = Signs(Z)
+        out = np.empty((len(X), V.shape[1], X.shape[1]))
         tile = multiplied(distance_tile(metric, profile, X, Z, units, np.float64), factor)
         for rows in spans(len(X), 32):
             piece = tile.piece(rows)
             for column, values in enumerate(np.ascontiguousarray(V.T)):
                 out[rows, column] = signs.sums(X[rows], piece, values)
         return -_LN2 * units * out
-    (slope, size), origin = _SLOPES[profile], middle(Z)
+    slope, size = _SLOPES[profile]
+    origin = middle(Z)
     tile = multiplied(distance_tile(metric, slope, X, Z, units, np.float64), factor)
     sums = weighted_rows(tile, V, np.column_stack([Z - origin, np.ones(len(Z))]))
     return size * units**2 * (sums[:, :, :-1] - (X - origin)[:, None] * sums[:, :, -1:])
@@ -79,18 +83,21 @@ class Radial(BoundKernel):
     """A profile of the distance between rows, each feature divided by its scale."""
 
     def __init__(self, kernel: "DistanceKernel", space: Space) -> None:
-        self._kernel, self._scales = kernel, per_feature(kernel, "length_scale", space.features)
+        self._kernel = kernel
+        self._scales = per_feature(kernel, "length_scale", space.features)
         if space.scaler is not None:
             self._scales = self._scales * space.scaler.scale
         self._metric, self._profile, self._factor = kernel._loop()
-        #: Of the norm.
+        #: The order of the norm.
         self.order = 1 if self._metric == loops.MANHATTAN else 2
-        seconds, stays_sparse = costs.FUSED_ENTRY + costs.FEATURE * space.features, False
-        if space.sparse_width is not None and (stays_sparse := space.features >= WIDE_FEATURES):
-            seconds = float(np.dot(costs.SPARSE_ENTRY[self.order], [1, space.sparse_width]))
+        seconds = costs.FUSED_ENTRY + costs.FEATURE * space.features
+        stays_sparse = space.sparse_width is not None and space.features >= WIDE_FEATURES
+        if stays_sparse:
+            seconds = float(np.dot(costs.SPARSE_ENTRY[self.order], [1, space.stored_width]))
         geometry = None
         if not stays_sparse and space.features <= _MOST_COORDINATES:
-            columns, scales = tuple(range(space.features)), tuple(self._factor / self._scales)
+            columns = tuple(range(space.features))
+            scales = tuple(self._factor / self._scales)
             geometry = Geometry((Distance(self._metric, self._profile, columns, scales),))
         self.traits = Traits(
             seconds,
@@ -104,7 +111,7 @@ class Radial(BoundKernel):
         return self._kernel._spectrum(count, len(self._scales), random) / self._scales
 
     def slope(self, values: Array, distances: Array) -> Array:
-        """-dk/d(r^2) in the L2 norm, and -dk/dr in the L1 norm."""
+        """Return -dk/d(r^2) in the L2 norm, or -dk/dr in the L1 norm, from the kernel's values and the distances."""
         return self._kernel._slope(values, distances)
 
     def tile(self, X: Matrix, Z: Matrix, precision: Precision = np.float64) -> Tile:
@@ -134,7 +141,8 @@ class Chordal(BoundKernel):
         if space.scaler is not None:
             scales[2:] *= space.scaler.scale[columns[2:]]
         self._term = Distance(metric, profile, tuple(columns), tuple(factor / scales), spherical=True)
-        self._geometry, seconds = Geometry((self._term,)), costs.FUSED_ENTRY + costs.FEATURE * (space.features + 1)
+        self._geometry = Geometry((self._term,))
+        seconds = costs.FUSED_ENTRY + costs.FEATURE * (space.features + 1)
         self.traits = Traits(seconds, fast_in_float32=True, geometry=self._geometry, on_globe=True)
 
     def tile(self, X: Matrix, Z: Matrix, precision: Precision = np.float64) -> Tile:
@@ -143,7 +151,9 @@ class Chordal(BoundKernel):
         return distance_tile(term.metric, term.profile, x, z, geometry.embedded_units, precision)
 
     def gradient(self, X: Array, Z: Array, V: Array, factor: Tile | None = None) -> Array:
-        geometry, term, out = self._geometry, self._term, np.empty((len(X), V.shape[1], X.shape[1]))
+        geometry = self._geometry
+        term = self._term
+        out = np.empty((len(X), V.shape[1], X.shape[1]))
         x, z = geometry.places(X), geometry.places(Z)
         spatial = _gradient(term.metric, term.profile, x, z, geometry.embedded_units, V, factor)
         out[:, :, geometry.columns] = in_degrees(geometry.chart(X), spatial)
@@ -162,22 +172,25 @@ class DistanceKernel(Builtin):
 
     @abstractmethod
     def _loop(self) -> tuple[int, int, float]:
-        """The compiled metric and profile, and the factor on the features that makes the decay base 2."""
+        """Return the compiled metric and profile, and the factor on the features that makes the decay base 2."""
 
     @abstractmethod
     def _spectrum(self, count: int, features: int, random: np.random.Generator) -> Array:
-        """Angular frequencies drawn from the kernel's Fourier transform, at unit length scale."""
+        """Draw angular frequencies from the kernel's Fourier transform, at unit length scale."""
 
     @abstractmethod
     def _slope(self, values: Array, distances: Array) -> Array:
-        """As ``Radial.slope``."""
+        """Return the profile's slope, as ``Radial.slope`` defines it."""
 
     def _form(self, space: Space) -> BoundKernel:
         return Chordal(self, space) if space.globe else Radial(self, space)
 
 
 def _orthogonal_gaussian(count: int, features: int, random: np.random.Generator) -> Array:
-    """Standard normal rows that are orthogonal in groups, which lowers the variance of random features."""
+    """Draw standard normal rows that are orthogonal in groups: orthogonal random features (Yu and others, 2016).
+
+    They approximate the kernel with less variance than independent rows.
+    """
     group = min(features, count, 512)
     bases, triangles = np.linalg.qr(random.standard_normal((-(-count // group), features, group)))
     bases *= np.sign(np.diagonal(triangles, axis1=1, axis2=2))[:, None, :]

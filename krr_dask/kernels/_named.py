@@ -92,7 +92,7 @@ class Family:
 
 
 def _scale(arguments: Mapping[str, Any], default: Callable[[float], float]) -> Any:
-    """``default`` is a function of one over gamma."""
+    """Return the given length scale, or else ``default`` applied to one over gamma."""
     scale = arguments["length_scale"]
     return default(1 / max(arguments["gamma"] or 0, 1e-150)) if scale is None else scale
 
@@ -130,7 +130,7 @@ def family(kernel: Any) -> Family:
 
 
 def names_taking(argument: str) -> tuple[str, ...]:
-    return tuple(name for name, own in FAMILIES.items() if argument in own.takes)
+    return tuple(name for name, known in FAMILIES.items() if argument in known.takes)
 
 
 def check_arguments(kernel: Any, gamma: Any, length_scale: Any, kernel_params: Any) -> None:
@@ -156,7 +156,7 @@ def check_arguments(kernel: Any, gamma: Any, length_scale: Any, kernel_params: A
 
 
 def warn_of_idle_arguments(kernel: Any, arguments: Mapping[str, Any]) -> None:
-    """Scikit-learn ignores these too, so they are no error."""
+    """Warn of arguments that have no effect on this kernel. Scikit-learn ignores them too, so they are no error."""
     for name, value in arguments.items():
         if name not in family(kernel).takes and value not in (ARGUMENTS[name], {}, "auto", "per_feature"):
             message = f"{name}={value!r} has no effect with the kernel {kernel!r}. Leave it out."
@@ -173,17 +173,18 @@ def warn_of_idle_arguments(kernel: Any, arguments: Mapping[str, Any]) -> None:
 
 
 def make_kernel(kernel: Any, features: int, planning: bool = False, **given: Any) -> Kernel:
-    """``given`` are among ``ARGUMENTS``."""
+    """Return the kernel object for a ``kernel`` argument. The ``given`` keywords are among ``ARGUMENTS``."""
     if unknown := given.keys() - ARGUMENTS.keys():
         raise TypeError(f"Unknown kernel argument {unknown.pop()!r}; there are {', '.join(ARGUMENTS)}.")
-    arguments, own = ARGUMENTS | given, family(kernel)
+    arguments = ARGUMENTS | given
+    kind = family(kernel)
     check_arguments(kernel, arguments["gamma"], arguments["length_scale"], arguments["kernel_params"])
-    if own.learned and not planning:
+    if kind.learned and not planning:
         raise InputError("The learned kernel is made in a fit. Use the kernel_ of a fitted AutoKernelRegressor.")
-    if own.make is None:
+    if kind.make is None:
         if _from_scikit_learn(kernel):
             return BlockFunction(kernel)
         return kernel if isinstance(kernel, Kernel) else RowFunction(kernel, arguments["kernel_params"] or {})
     if not (arguments["gamma"] or 0) >= 0:
         raise InputError(f"gamma must be zero or more; got {arguments['gamma']}.")
-    return own.make(arguments | {"gamma": own.gamma(arguments["gamma"], features)}, features)
+    return kind.make(arguments | {"gamma": kind.gamma(arguments["gamma"], features)}, features)

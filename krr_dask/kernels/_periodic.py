@@ -14,17 +14,20 @@ from krr_dask.kernels._distance import RBF, keep_positive, per_feature
 
 
 def _on_circles(periods: Array, X: Matrix) -> Array:
+    """Map each feature to the cosine and the sine of its angle."""
     angles = 2 * np.pi * np.mod(dense(X), periods) / periods
     return np.hstack([np.cos(angles), np.sin(angles)])
 
 
 def _along_circles(periods: Array, X: Array, gradients: Array) -> Array:
-    (cosines, sines), (across, up) = np.split(_on_circles(periods, X)[:, None], 2, 2), np.split(gradients, 2, 2)
+    """Pull gradients in the cosines and sines back to the features."""
+    cosines, sines = np.split(_on_circles(periods, X)[:, None], 2, 2)
+    across, up = np.split(gradients, 2, 2)
     return 2 * np.pi / periods * (up * cosines - across * sines)
 
 
 def _harmonics(periods: Array, scales: Array, count: int, random: np.random.Generator) -> Array:
-    """The kernel is the characteristic function of a difference of two Poisson counts."""
+    """Draw frequencies from the kernel's spectrum, which is a difference of two Poisson counts (Skellam's law)."""
     up, down = random.poisson(0.5 / scales**2, (2, count, len(scales)))
     return 2 * np.pi * (up - down) / periods
 

@@ -31,7 +31,7 @@ def _unchanged(X: Matrix) -> Matrix:
 
 
 class _Factored(BoundKernel):
-    """A product with it costs in proportion to the rows, and not to the entries."""
+    """The linear kernel, whose products cost in proportion to the rows, and not to the entries."""
 
     def __init__(self, space: Space) -> None:
         seconds = costs.FEATURE * space.stored_width
@@ -93,12 +93,12 @@ class _Differentiable(Blockwise):
 
 
 def _by_inner(slopes: Array, Z: Array, V: Array) -> Array:
-    """The gradient through ``x . z``, given the kernel's slopes in that."""
-    return np.stack([slopes @ (own[:, None] * Z) for own in V.T], axis=1)
+    """Return the gradient through ``x . z``, given the kernel's slopes in that inner product."""
+    return np.stack([slopes @ (column[:, None] * Z) for column in V.T], axis=1)
 
 
 def _by_norm(slopes: Array, X: Array, V: Array) -> Array:
-    """The same through ``x . x``."""
+    """Return the gradient through ``x . x``, given the kernel's slopes in that squared norm."""
     return 2 * (slopes @ V)[:, :, None] * X[:, None]
 
 
@@ -112,7 +112,7 @@ class _Formula(Builtin):
 
     @abstractmethod
     def _gradient(self, X: Array, Z: Array, V: Array, factor: Array | float) -> Array:
-        """As ``BoundKernel.gradient``."""
+        """Return the gradient, as ``BoundKernel.gradient`` defines it."""
 
     def _rank(self, features: int) -> float:
         return np.inf
@@ -129,7 +129,8 @@ class Cosine(_Formula):
         return _inner(normalize(X), normalize(Z))
 
     def _gradient(self, X: Array, Z: Array, V: Array, factor: Array | float) -> Array:
-        units, norms = normalize(X)[:, None], row_norms(X)[:, None, None]
+        units = normalize(X)[:, None]
+        norms = row_norms(X)[:, None, None]
         pull = _by_inner(factor * np.ones((len(X), len(Z))), normalize(Z), V)
         return (pull - units * np.sum(pull * units, axis=2, keepdims=True)) / np.where(norms > 0, norms, np.inf)
 
@@ -189,7 +190,8 @@ class Tanimoto(_Formula):
         return np.divide(inner, union, out=np.ones(inner.shape), where=union > 0)
 
     def _gradient(self, X: Array, Z: Array, V: Array, factor: Array | float) -> Array:
-        values, squares = self._values(X, Z), row_norms(X, squared=True)[:, None] + row_norms(Z, squared=True)
+        values = self._values(X, Z)
+        squares = row_norms(X, squared=True)[:, None] + row_norms(Z, squared=True)
         shares = factor * (1 + values) / np.where(squares > 0, squares, np.inf)  # over the union
         return _by_inner(shares * (1 + values), Z, V) - _by_norm(shares * values, X, V)
 
@@ -210,7 +212,7 @@ class AdditiveChi2(_Formula):
 
     def _gradient(self, X: Array, Z: Array, V: Array, factor: Array | float) -> Array:
         sums = ((x[:, None] + z, z) for x, z in zip(X.T, Z.T, strict=True))
-        return np.dstack([(factor * (4 * (z / np.where(own > 0, own, 1)) ** 2 - 1)) @ V for own, z in sums])
+        return np.dstack([(factor * (4 * (z / np.where(total > 0, total, 1)) ** 2 - 1)) @ V for total, z in sums])
 
     @property
     def positive_definite(self) -> bool:

@@ -33,9 +33,10 @@ class Warped(Builtin):
         super().__post_init__()
         if not isinstance(self.kernel, Kernel):
             raise InputError(f"Warped takes a krr_dask.kernels.Kernel; got {self.kernel!r}.")
-        for name in ("knots", "values", *["matrix"] * (self.matrix is not None)):
+        tables = ("knots", "values") if self.matrix is None else ("knots", "values", "matrix")
+        for name in tables:
             lines = [np.asarray(line, float) for line in getattr(self, name)]
-            if len(lines) != len(self.knots) or not all(own.ndim == 1 and np.isfinite(own).all() for own in lines):
+            if len(lines) != len(self.knots) or not all(line.ndim == 1 and np.isfinite(line).all() for line in lines):
                 raise InputError(f"The {name} of a Warped kernel must be a list of finite numbers for each feature.")
             object.__setattr__(self, name, tuple(tuple(line.tolist()) for line in lines))
         for knots, values in zip(self.knots, self.values, strict=True):
@@ -45,7 +46,8 @@ class Warped(Builtin):
             raise InputError("The rows of a Warped kernel's matrix must be equally long.")
 
     def __repr__(self) -> str:
-        return f"Warped({self.kernel!r}, {len(self.knots)} features{', mixed' * (self.matrix is not None)})"
+        mixed = "" if self.matrix is None else ", mixed"
+        return f"Warped({self.kernel!r}, {len(self.knots)} features{mixed})"
 
     @property
     def positive_definite(self) -> bool:

@@ -16,7 +16,10 @@ _UNASKED_ROWS, _FACTORISED_ROWS = 10_000, 30_000
 
 
 def _warn_of_additive_terms(model: Model) -> None:
-    """A term that sees few of the columns is pinned down by rows all along the others, and not by the near ones."""
+    """Warn if conditioning on the nearest rows will overstate the deviations.
+
+    A term that sees few of the columns is pinned down by rows all along the others, and not by the near ones.
+    """
     geometry = model.kernel.traits.geometry
     if geometry is not None and geometry.is_sum and not geometry.has_one_metric:
         warnings.warn(
@@ -27,8 +30,10 @@ def _warn_of_additive_terms(model: Model) -> None:
         )
 
 
-def _of_cg(model: Model, kriging: bool, memory: float) -> type[Posterior]:
-    rows, has_room = len(model.coefficients), 1.5 * DensePosterior.held_bytes(model) <= memory
+def _cg_posterior_kind(model: Model, kriging: bool, memory: float) -> type[Posterior]:
+    """Choose the posterior of an exact model that was not factorised when it was fitted."""
+    rows = len(model.coefficients)
+    has_room = 1.5 * DensePosterior.held_bytes(model) <= memory
     if model.settings.deviations == "exact":
         return DensePosterior if rows <= _FACTORISED_ROWS and has_room else CGPosterior
     factorises = kriging and rows <= _UNASKED_ROWS and has_room
@@ -41,7 +46,7 @@ def _of_cg(model: Model, kriging: bool, memory: float) -> type[Posterior]:
 
 
 def posterior_kind(model: Model, kriging: bool, memory: float) -> type[Posterior]:
-    """Raises if the model has none."""
+    """Return the class of posterior that suits the model and the memory, or raise ``InputError`` if it has none."""
     if model.classes is not None or not model.settings.is_ridge:
         raise InputError("A standard deviation is defined only for regression with the squared loss.")
     if "kernel_weights" in model.arrays:
@@ -49,7 +54,8 @@ def posterior_kind(model: Model, kriging: bool, memory: float) -> type[Posterior
             "With weights_per_target each target has a kernel of its own, and there are no standard deviations. Fit "
             "one target with its weighted sum to get them."
         )
-    if (traits := model.kernel.traits).precomputed or not traits.positive_definite:
+    traits = model.kernel.traits
+    if traits.precomputed or not traits.positive_definite:
         raise InputError(
             "A standard deviation needs k(x, x) from a positive definite kernel, and not a precomputed one."
         )
@@ -59,5 +65,5 @@ def posterior_kind(model: Model, kriging: bool, memory: float) -> type[Posterior
             "route. Fit with fewer, and with route='gram' or 'cg'."
         )
     if model.kind is ModelKind.LARGE_DUAL:
-        return _of_cg(model, kriging, memory)
+        return _cg_posterior_kind(model, kriging, memory)
     return DensePosterior if model.kind.is_dual else FeaturePosterior

@@ -19,23 +19,29 @@ Parts = tuple[Array, Array]
 
 
 def whitened(factor: Array, columns: Array) -> Array:
+    """Return ``L^-1 columns`` for a lower-triangular Cholesky factor L."""
     return solve_triangular(factor, columns, lower=True, check_finite=False)
 
 
 def squares(columns: Array) -> Array:
+    """Return the squared norm of each column."""
     return np.einsum("ij,ij->j", columns, columns)
 
 
 class Posterior(ABC):
-    """Prepared once for a model, then asked for blocks of rows. Variances are in units of the signal's.
+    """A posterior is prepared once for a model, then asked for blocks of rows. Its signal variance is one.
 
     With ``kriging`` it counts the uncertainty of the intercept and the trend.
     """
 
+    #: The rows whose variances are computed at a time.
     STEP: ClassVar[int] = 256
 
     def __init__(self, model: Model, kriging: bool, threads: int) -> None:
-        self._model, self._kernel, self._kriging, self._threads = model, model.kernel, kriging, threads
+        self._model = model
+        self._kernel = model.kernel
+        self._kriging = kriging
+        self._threads = threads
         self._alphas, self._columns = np.unique(model.alpha, return_inverse=True)
 
     @classmethod
@@ -48,9 +54,10 @@ class Posterior(ABC):
 
     @abstractmethod
     def _parts(self, X: Matrix, memory: float) -> Iterator[Parts]:
-        """Of the rows jointly, for each distinct penalty."""
+        """Yield the factors of the rows' joint covariance, for each distinct penalty."""
 
     def _terms(self, X: Matrix) -> Array:
+        """Return the unpenalised terms whose uncertainty is counted, which without kriging are none."""
         model = self._model
         return unpenalised(model.trend if self._kriging else None, self._kriging and model.settings.fit_intercept, X)
 
@@ -61,30 +68,36 @@ class Posterior(ABC):
         return self._kernel.tile(X, X).matrix()
 
     def _variance(self, X: Matrix) -> Array:
-        """One column for each distinct penalty."""
+        """Return each row's variance, with one column for each distinct penalty."""
         prior = self._prior(X)
-        return np.column_stack([prior - squares(less) + squares(more) for less, more in self._parts(X, np.inf)])
+        parts = self._parts(X, np.inf)
+        return np.column_stack([prior - squares(explained) + squares(added) for explained, added in parts])
 
     def deviation(self, X: Matrix) -> Array:
+        """Return the latent standard deviations, by row and target."""
         parts = [self._variance(X[rows]) for rows in spans(X.shape[0], self.STEP)]
         return np.sqrt(np.maximum(np.concatenate([np.empty((0, len(self._alphas))), *parts]), 0))[:, self._columns]
 
     def covariance(self, X: Matrix, memory: float) -> Array:
-        """Rows by rows by targets. A cg model conditions on as many rows as fit in ``memory``."""
+        """Return the covariance, rows by rows by targets. A cg model conditions on as many rows as fit ``memory``."""
         prior = self._joint_prior(X)
-        matrices = [prior - less.T @ less + more.T @ more for less, more in self._parts(X, memory)]
+        matrices = [prior - explained.T @ explained + added.T @ added for explained, added in self._parts(X, memory)]
         return np.stack([matrices[number] for number in self._columns], axis=-1)
 
 
 class ConditionedProcess:
-    """The process given some rows, with their weights and their unpenalised terms."""
+    """The process conditioned on some rows, with their weights and unpenalised terms, as in universal kriging."""
 
     def __init__(self, posterior: Posterior, Z: Matrix, weights: Array, terms: Array, floor: float = 0.0) -> None:
-        """``floor`` adds noise of this share of the matrix's trace."""
-        self._posterior, self._rows, self._scale = posterior, Z, np.sqrt(weights)
-        matrix, threads = self._scaled(Z), posterior._threads
+        """Factorise the rows' matrix for each penalty. ``floor`` adds noise of this share of its trace."""
+        self._posterior = posterior
+        self._rows = Z
+        self._scale = np.sqrt(weights)
+        matrix = self._scaled(Z)
+        threads = posterior._threads
         matrix *= self._scale[:, None]
-        self._factors = [shifted_cholesky(matrix, own + floor * np.trace(matrix), threads) for own in posterior._alphas]
+        jitter = floor * np.trace(matrix)
+        self._factors = [shifted_cholesky(matrix, alpha + jitter, threads) for alpha in posterior._alphas]
         self._spans = [Span.of(whitened(factor, self._scale[:, None] * terms)) for factor in self._factors]
 
     def _scaled(self, X: Matrix) -> Array:
@@ -93,7 +106,8 @@ class ConditionedProcess:
         return values
 
     def parts(self, X: Matrix) -> Iterator[Parts]:
-        cross, terms = self._scaled(X).T, self._posterior._terms(X).T
+        cross = self._scaled(X).T
+        terms = self._posterior._terms(X).T
         for factor, span in zip(self._factors, self._spans, strict=True):
             explained = whitened(factor, cross)
             yield explained, span.mixer.T @ terms - span.basis.T @ explained

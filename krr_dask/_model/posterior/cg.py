@@ -30,7 +30,7 @@ Allowed = Callable[[Array], Array]
 
 
 def _inverse_root(matrix: Array) -> Array:
-    """R with ``R matrix R' = I``, on the directions that rounding leaves."""
+    """Return R with ``R matrix R' = I``, on the directions that rounding leaves."""
     units = 1 / np.sqrt(np.maximum(matrix.diagonal(), 1e-300))
     values, vectors = np.linalg.eigh((matrix + matrix.T) / 2 * np.outer(units, units))
     kept = values > 1e-11 * values.max(initial=0)
@@ -38,12 +38,15 @@ def _inverse_root(matrix: Array) -> Array:
 
 
 class CGPosterior(Posterior):
+    """Solves for each row's variance by CG, with a Nyström preconditioner P of at most ``_RANK`` centres."""
+
     STEP = 64
 
     def __init__(self, model: Model, kriging: bool, threads: int) -> None:
         super().__init__(model, kriging, threads)
         assert isinstance(model.basis, KernelBasis)
-        self._rows, self._scale = RowStore.of(model.basis.centers), np.sqrt(model.arrays["weights"])[:, None]
+        self._rows = RowStore.of(model.basis.centers)
+        self._scale = np.sqrt(model.arrays["weights"])[:, None]
         self._made = MadeOnce[tuple[Array, list[Array], list[tuple[Array, Array]]]]()
 
     @classmethod
@@ -57,36 +60,38 @@ class CGPosterior(Posterior):
         return 20 * len(self._alphas) * self._rows.count**2 * entry
 
     def _cross(self, X: Matrix, right: Array | None = None) -> Array:
-        """``s k(rows, X)``, perhaps times a matrix."""
+        """Return ``s k(rows, X)``, times the matrix ``right`` if there is one."""
 
         def of_block(block: Matrix) -> Array:
             tiles = (self._kernel.tile(block[rows], X) for rows in spans(block.shape[0], 1024))
-            return np.vstack([own.matrix() if right is None else own.matrix() @ right for own in tiles])
+            return np.vstack([tile.matrix() if right is None else tile.matrix() @ right for tile in tiles])
 
         values = self._rows.mapped(of_block)
         values *= self._scale
         return values
 
     def _solved(self, right: Array, alpha: float, factor: Array, core: Array, allowed: Allowed) -> tuple[Array, Array]:
-        """u and A u."""
-        u, residual, direction, last = (
-            np.zeros(right.shape),
-            right.copy(),
-            np.zeros(right.shape),
-            np.ones(right.shape[1]),
-        )
+        """Solve ``A u = right`` by preconditioned CG until ``r' P^-1 r`` is as small as allowed. Return u, A u."""
+        u = np.zeros(right.shape)
+        residual = right.copy()
+        direction = np.zeros(right.shape)
+        last_excess = np.ones(right.shape[1])
         for _ in range(_MOST_STEPS):
-            step = (residual - factor @ cholesky_solve(core, factor.T @ residual)) / alpha
-            excess = column_dots(residual, step)
-            if not (own := excess > allowed(column_dots(u, right + residual))).any():
+            preconditioned = (residual - factor @ cholesky_solve(core, factor.T @ residual)) / alpha
+            excess = column_dots(residual, preconditioned)
+            active = excess > allowed(column_dots(u, right + residual))
+            if not active.any():
                 break
-            direction[:, own] = p = step[:, own] + direction[:, own] * (excess[own] / last[own])
-            direction[:, ~own], last[own], scaled = 0, excess[own], self._scale * p
+            p = preconditioned[:, active] + direction[:, active] * (excess[active] / last_excess[active])
+            direction[:, active] = p
+            direction[:, ~active] = 0
+            last_excess[active] = excess[active]
+            scaled = self._scale * p
             image = self._rows.mapped(lambda X, v=scaled: self._model.basis.product(X, v))  # type: ignore[misc]
             image = self._scale * image + alpha * p
-            length = excess[own] / column_dots(p, image)
-            u[:, own] += length * p
-            residual[:, own] -= length * image
+            length = excess[active] / column_dots(p, image)
+            u[:, active] += length * p
+            residual[:, active] -= length * image
         else:
             message = (
                 f"After {_MOST_STEPS:,} steps the deviations may still be too large. Raise alpha, or memory_limit."
@@ -95,17 +100,20 @@ class CGPosterior(Posterior):
         return u, right - residual
 
     def _shifts(self, factor: Array) -> Array:
-        """A penalty below the rounding error is raised to it, which keeps a variance on the safe side."""
+        """Return the penalties, raised to the rounding error if below it. A variance stays an upper bound."""
         return np.maximum(self._alphas, 8 * EPSILON * np.einsum("ij,ij", factor, factor))
 
     def _prepared(self) -> tuple[Array, list[Array], list[tuple[Array, Array]]]:
-        """The preconditioner's factor and cores; and for the terms H, A^-1 H and the inverse root of H' A^-1 H."""
+        """Return the preconditioner's factor and cores, and of the terms H, ``A^-1 H`` and ``(H' A^-1 H)^-1/2``."""
         active = np.flatnonzero(self._scale)
         Z = self._rows.take(np.sort(np.random.default_rng(0).choice(active, min(_RANK, len(active)), replace=False)))
         matrix = self._kernel.tile(Z, Z).matrix()
         kept, whitener = pivoted_whitener(matrix, 1e-10 * matrix.diagonal().max(), 1)
-        factor, terms = self._cross(Z[kept], whitener.T), self._scale * self._rows.mapped(self._terms)
-        gram, cores, free = factor.T @ factor, [], []
+        factor = self._cross(Z[kept], whitener.T)
+        terms = self._scale * self._rows.mapped(self._terms)
+        gram = factor.T @ factor
+        cores = []
+        free = []
         for alpha in self._shifts(factor):
             cores.append(shifted_cholesky(gram, alpha, 1))
             solved = self._solved(terms, alpha, factor, cores[-1], lambda explained: 1e-6 * explained)[0]
@@ -113,11 +121,16 @@ class CGPosterior(Posterior):
         return factor, cores, free
 
     def _parts(self, X: Matrix, memory: float) -> Iterator[Parts]:
-        if (most := memory / (8 * 10 * self._rows.count)) < X.shape[0]:
+        most = memory / (8 * 10 * self._rows.count)
+        if most < X.shape[0]:
             raise BudgetError(f"The memory limit leaves room for the exact covariance of {most:,.0f} rows. Raise it.")
-        (factor, cores, free), right, prior = self._made.get(self._prepared), self._cross(X), self._prior(X)
+        factor, cores, free = self._made.get(self._prepared)
+        right = self._cross(X)
+        prior = self._prior(X)
+
+        def allowed(explained: Array) -> Array:
+            return _SLACK * np.maximum(prior - explained, 1e-12 * prior)
+
         for alpha, core, (solved, root) in zip(self._shifts(factor), cores, free, strict=True):
-            u, image = self._solved(
-                right, alpha, factor, core, lambda own: _SLACK * np.maximum(prior - own, 1e-12 * prior)
-            )
+            u, image = self._solved(right, alpha, factor, core, allowed)
             yield _inverse_root(u.T @ image) @ (u.T @ right), root @ (self._terms(X).T - solved.T @ right)

@@ -24,28 +24,32 @@ from krr_dask._types import Array, Matrix
 from krr_dask.errors import ApproximationWarning
 
 #: Training rows that each prediction is conditioned on: the most informative, or those that stand for boxes.
-NEIGHBOURS, _SURROUNDING = 256, 128
-#: And a joint covariance, at most.
+NEIGHBOURS, _CORESET_ROWS = 256, 128
+#: The most training rows that a joint covariance is conditioned on.
 _JOINT_ROWS = 8000
 #: Extra noise of the size of the rounding error keeps a variance on the safe side.
 _FLOOR = 8 * EPSILON
 
 
-class _Local(Posterior):
+class _LocalPosterior(Posterior):
+    #: The training rows that each place is conditioned on.
     COUNT: int
 
     def __init__(self, model: Model, kriging: bool, threads: int) -> None:
         super().__init__(model, kriging, threads)
         assert isinstance(model.basis, KernelBasis)
-        self._rows, self._weights = RowStore.of(model.basis.centers), model.arrays["weights"]
+        self._rows = RowStore.of(model.basis.centers)
+        self._weights = model.arrays["weights"]
 
     @abstractmethod
     def _joint_sets(self, X: Matrix) -> Iterator[tuple[int, Array, Array]]:
-        """Ever smaller sets of rows for all of X: how many each place chose, the sorted rows, and their weights."""
+        """Yield ever smaller sets of rows for all of X: how many each place chose, the sorted rows, their weights."""
 
     def _parts(self, X: Matrix, memory: float) -> Iterator[Parts]:
         most = min(_JOINT_ROWS, math.sqrt(memory / 8 / (4 + len(self._alphas))))
-        each, index, weights = self.COUNT, np.arange(self._rows.count), self._weights
+        each = self.COUNT
+        index = np.arange(self._rows.count)
+        weights = self._weights
         if len(index) > most:
             for each, index, weights in self._joint_sets(X):  # noqa: B007
                 if len(index) <= most:
@@ -65,7 +69,7 @@ def _halving(count: int) -> list[int]:
     return [count >> shift for shift in range(count.bit_length())]
 
 
-class NeighborPosterior(_Local):
+class NeighborPosterior(_LocalPosterior):
     """Conditions on the most informative training rows only. Leaving rows out can only raise the variance."""
 
     COUNT = NEIGHBOURS
@@ -80,16 +84,19 @@ class NeighborPosterior(_Local):
         return self._rows.count * entry + 2 * NEIGHBOURS**3 / costs.FLOPS
 
     def _neighbours(self, X: Matrix) -> Array:
-        """The best first."""
-        weights, scores, index = self._weights, np.empty((X.shape[0], 0)), np.empty((X.shape[0], 0), np.intp)
+        """Return the positions of each row's most informative training rows, the best first."""
+        weights = self._weights
+        scores = np.empty((X.shape[0], 0))
+        index = np.empty((X.shape[0], 0), np.intp)
         for number, first in enumerate(self._rows.offsets[:-1]):
             block = self._rows.block(number)
             for rows in spans(block.shape[0], 4096):
-                own, Z = first + np.arange(rows.start, rows.stop), block[rows]
+                positions = first + np.arange(rows.start, rows.stop)
+                Z = block[rows]
                 # The variance that each row alone would explain.
-                gain = weights[own] / (weights[own] * self._kernel.diagonal(Z) + self._alphas[0] + 1e-300)
+                gain = weights[positions] / (weights[positions] * self._kernel.diagonal(Z) + self._alphas[0] + 1e-300)
                 scores = np.hstack([scores, self._kernel.tile(X, Z).matrix() ** 2 * gain])
-                index = np.hstack([index, np.broadcast_to(own, (X.shape[0], len(own)))])
+                index = np.hstack([index, np.broadcast_to(positions, (X.shape[0], len(positions)))])
                 if scores.shape[1] > NEIGHBOURS:
                     best = np.argpartition(scores, -NEIGHBOURS, axis=1)[:, -NEIGHBOURS:]
                     scores, index = np.take_along_axis(scores, best, 1), np.take_along_axis(index, best, 1)
@@ -104,22 +111,26 @@ class NeighborPosterior(_Local):
     def _variance(self, X: Matrix) -> Array:
         index = self._neighbours(X)
         wanted, positions = np.unique(index, return_inverse=True)
-        near, weights = self._rows.take(wanted), self._weights[wanted]
-        X, terms = sparse.csr_matrix(X) if sparse.issparse(near) else dense(X), self._terms(near)
+        near = self._rows.take(wanted)
+        weights = self._weights[wanted]
+        X = sparse.csr_matrix(X) if sparse.issparse(near) else dense(X)
+        terms = self._terms(near)
         out = np.repeat(self._prior(X)[:, None], len(self._alphas), axis=1)
-        for row, own in enumerate(positions.reshape(index.shape)):
-            parts = ConditionedProcess(self, near[own], weights[own], terms[own], _FLOOR).parts(X[row : row + 1])
-            out[row] += [squares(more)[0] - squares(less)[0] for less, more in parts]
+        for row, chosen in enumerate(positions.reshape(index.shape)):
+            process = ConditionedProcess(self, near[chosen], weights[chosen], terms[chosen], _FLOOR)
+            parts = process.parts(X[row : row + 1])
+            out[row] += [squares(added)[0] - squares(explained)[0] for explained, added in parts]
         return out
 
 
-class TreeCoresetPosterior(_Local):
+class TreeCoresetPosterior(_LocalPosterior):
     """Conditions on the near rows, and on one row for each farther box, which carries the weight of all in it.
 
     So a place in a gap sees every side, the noise of many rows averages out, and the trend sees the whole map.
     """
 
-    COUNT, STEP = _SURROUNDING, 1024
+    COUNT = _CORESET_ROWS
+    STEP = 1024
 
     def __init__(self, model: Model, kriging: bool, threads: int) -> None:
         super().__init__(model, kriging, threads)
@@ -129,13 +140,13 @@ class TreeCoresetPosterior(_Local):
 
     @staticmethod
     def serves(model: Model) -> bool:
-        """One row can stand for a far box only under a kernel that a tree can sum."""
+        """Tell whether one row can stand for a far box, which needs a kernel that a tree can sum, and a small trend."""
         terms = term_count(model.settings, model.features)
-        return multipole.serves(model.kernel.traits.geometry) and terms <= _SURROUNDING // 4
+        return multipole.serves(model.kernel.traits.geometry) and terms <= _CORESET_ROWS // 4
 
     @staticmethod
     def is_loose(model: Model) -> bool:
-        """In three columns, a Gaussian kernel draws on more near rows than it is given."""
+        """Tell whether the coreset is too small: in three columns, a Gaussian kernel draws on more near rows."""
         geometry = model.kernel.traits.geometry
         assert geometry is not None
         return len(geometry.columns) == 3 and geometry.roughness == np.inf
@@ -146,35 +157,40 @@ class TreeCoresetPosterior(_Local):
 
     @property
     def row_seconds(self) -> float:
-        return len(self._alphas) * _SURROUNDING**2 * (costs.FUSED_ENTRY + _SURROUNDING / costs.FLOPS)
+        return len(self._alphas) * _CORESET_ROWS**2 * (costs.FUSED_ENTRY + _CORESET_ROWS / costs.FLOPS)
 
     def _summarised(self) -> tuple[coreset.WeightedTree, Array, Array]:
-        """With each point's row, and its place and terms."""
-        active, units = np.flatnonzero(self._weights), self._geometry.embedded_units
+        """Return the weighted tree, the training row of each of its points, and each row's place and terms."""
+        active = np.flatnonzero(self._weights)
+        units = self._geometry.embedded_units
         values = self._rows.mapped(lambda X: np.hstack([self._geometry.places(X), self._terms(X)]))
-        summary = coreset.summarised(values[active, : len(units)] * units, self._weights[active])
-        return summary, active[summary.tree.order], values
+        weighted = coreset.summarised(values[active, : len(units)] * units, self._weights[active])
+        return weighted, active[weighted.tree.order], values
 
     def _joint_sets(self, X: Matrix) -> Iterator[tuple[int, Array, Array]]:
-        summary, rows, _ = self._made.get(self._summarised)
+        weighted, rows, _ = self._made.get(self._summarised)
         places = self._geometry.places(X) * self._geometry.embedded_units
-        for each in _halving(2 * _SURROUNDING):
-            index, weights = coreset.around_all(summary, places, each)
+        for each in _halving(2 * _CORESET_ROWS):
+            index, weights = coreset.around_all(weighted, places, each)
             order = np.argsort(rows[index])
             yield each, rows[index[order]], weights[order]
 
     def _variance(self, X: Matrix) -> Array:
-        summary, rows, values = self._made.get(self._summarised)
-        places, geometry = self._geometry.places(X), self._geometry
-        index, weights = coreset.around_each(summary, places * geometry.embedded_units, _SURROUNDING)
-        own = np.hstack([places, self._terms(X)])[:, None]
-        given = np.concatenate([values[rows[index]], own], axis=1).reshape(-1, values.shape[1])
-        (points, terms), index = np.split(given, [places.shape[1]], axis=1), np.arange(len(given)).reshape(len(own), -1)
-        out, noise = np.empty((len(own), len(self._alphas))), np.zeros(index.shape)
+        weighted, rows, values = self._made.get(self._summarised)
+        places = self._geometry.places(X)
+        geometry = self._geometry
+        index, weights = coreset.around_each(weighted, places * geometry.embedded_units, _CORESET_ROWS)
+        targets = np.hstack([places, self._terms(X)])[:, None]
+        given = np.concatenate([values[rows[index]], targets], axis=1).reshape(-1, values.shape[1])
+        points, terms = np.split(given, [places.shape[1]], axis=1)
+        index = np.arange(len(given)).reshape(len(targets), -1)
+        out = np.empty((len(targets), len(self._alphas)))
+        noise = np.zeros(index.shape)
         for column, alpha in enumerate(self._alphas):
             noise[:, :-1] = np.divide(alpha, weights, out=np.full(weights.shape, VACANT), where=weights > 0)
-            noise[:, :-1] += _FLOOR * _SURROUNDING * geometry.variance
-            left = conditioned(geometry, points, index, noise, terms)[1]
-            missed, inverse = left[:, 0, 1:], np.linalg.pinv(-left[:, 1:, 1:], 1e-12, hermitian=True)
-            out[:, column] = left[:, 0, 0] + np.einsum("ij,ijk,ik->i", missed, inverse, missed)
+            noise[:, :-1] += _FLOOR * _CORESET_ROWS * geometry.variance
+            schur = conditioned(geometry, points, index, noise, terms)[1]
+            missed = schur[:, 0, 1:]
+            inverse = np.linalg.pinv(-schur[:, 1:, 1:], 1e-12, hermitian=True)
+            out[:, column] = schur[:, 0, 0] + np.einsum("ij,ijk,ik->i", missed, inverse, missed)
         return out

@@ -15,14 +15,16 @@ from krr_dask._types import Array, Matrix
 from krr_dask.errors import ApproximationWarning
 
 
-class _Whole(Posterior):
+class _WholePosterior(Posterior):
     @property
     def row_seconds(self) -> float:
         size = len(self._model.coefficients)
         return size * (self._model.basis.entry_seconds + 2 * size / costs.FLOPS)
 
 
-class DensePosterior(_Whole):
+class DensePosterior(_WholePosterior):
+    """The exact posterior, from a Cholesky factorisation over all the training rows."""
+
     def __init__(self, model: Model, kriging: bool, threads: int) -> None:
         super().__init__(model, kriging, threads)
         assert isinstance(model.basis, KernelBasis)
@@ -34,17 +36,22 @@ class DensePosterior(_Whole):
         return self._given.parts(X)
 
 
-class FeaturePosterior(_Whole):
-    """``alpha phi' (Phi' W Phi + alpha)^-1 phi``, plus for Nyström the prior variance that its centres miss.
+class FeaturePosterior(_WholePosterior):
+    """Bayesian linear regression on the features, whose variance is ``alpha phi' (Phi' W Phi + alpha)^-1 phi``.
 
+    For Nyström, the prior variance that the centres miss is added, as in the projected process approximation.
     An intercept centres the features, and adds ``alpha / sum(w)``.
     """
 
     def __init__(self, model: Model, kriging: bool, threads: int) -> None:
         super().__init__(model, kriging, threads)
-        gram, self._mean, self._weight = model.arrays["gram"], np.zeros(1), np.inf
+        gram = model.arrays["gram"]
+        # Without an intercept there is nothing to centre, and an infinite weight adds no variance.
+        self._mean = np.zeros(1)
+        self._weight = np.inf
         if kriging and "feature_sums" in model.arrays:
-            self._weight, sums = model.arrays["feature_sums"][0], model.arrays["feature_sums"][1:]
+            self._weight = model.arrays["feature_sums"][0]
+            sums = model.arrays["feature_sums"][1:]
             self._mean = sums / self._weight
             gram = gram - np.outer(sums, self._mean)
         elif kriging and model.settings.fit_intercept:
@@ -62,7 +69,8 @@ class FeaturePosterior(_Whole):
         return super()._joint_prior(X) if self._has_centers else np.zeros((X.shape[0],) * 2)
 
     def _parts(self, X: Matrix, memory: float) -> Iterator[Parts]:
-        arrays, features = self._model.arrays, self._model.basis.tile(X).matrix()
+        arrays = self._model.arrays
+        features = self._model.basis.tile(X).matrix()
         if self._has_centers:
             features = times_lower_transposed(features[:, arrays["kept"]], arrays["whitener"])
         else:
@@ -75,4 +83,5 @@ class FeaturePosterior(_Whole):
     def _variance(self, X: Matrix) -> Array:
         prior = self._prior(X)
         parts = self._parts(X, np.inf)
-        return np.column_stack([np.maximum(prior - squares(less), 0) + squares(more) for less, more in parts])
+        variances = [np.maximum(prior - squares(explained), 0) + squares(added) for explained, added in parts]
+        return np.column_stack(variances)
