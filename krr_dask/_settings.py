@@ -58,12 +58,12 @@ ClassificationLossName = Literal["logistic", "squared_hinge", "hinge", "squared"
 
 
 def learned_defaults(effort: Any, loss: Any) -> dict[str, Any]:
-    """Where a fit with the learned kernel differs from others."""
+    """Return the defaults in which a fit with the learned kernel differs from others."""
     return {"tol": 1e-3 if effort == "fast" else 1e-4, "multi_class": "softmax" if loss == "logistic" else "ovr"}
 
 
 def _numbers(positive: bool, many: bool | None) -> BeforeValidator:
-    """``many``: True for a list, False for one number, None for either."""
+    """Return a validator of finite numbers. ``many`` is True for a list, False for one number, and None for either."""
 
     def check(value: Any) -> Any:
         if value is None:
@@ -73,7 +73,8 @@ def _numbers(positive: bool, many: bool | None) -> BeforeValidator:
             array = array.astype(float) if array.dtype.kind == "U" else array  # quoted in a job file
         except ValueError:
             array = np.asarray(None)
-        shaped = array.ndim <= (many is not False) and array.size > 0 and array.dtype.kind in "iuf"
+        most_dimensions = 0 if many is False else 1
+        shaped = array.ndim <= most_dimensions and array.size > 0 and array.dtype.kind in "iuf"
         if not (shaped and np.all(np.isfinite(array) & (array > 0 if positive else array >= 0))):
             what = {True: "a list of numbers", False: "a number", None: "a number, or a list of numbers,"}[many]
             raise ValueError(f"must be {what} {'above zero' if positive else 'of zero or more'}; got {value!r}")
@@ -107,12 +108,8 @@ def _trend(value: Any) -> Any:
 
 
 def _seed(value: Any) -> Any:
-    if not (
-        value is None
-        or isinstance(value, np.random.RandomState)
-        or isinstance(value, int | np.integer)
-        and 0 <= value < 2**32
-    ):
+    is_seed = isinstance(value, int | np.integer) and 0 <= value < 2**32
+    if not (value is None or is_seed or isinstance(value, np.random.RandomState)):
         raise ValueError(f"must be a whole number of zero or more, or a numpy.random.RandomState; got {value!r}")
     return value
 
@@ -121,7 +118,8 @@ def _cv(value: Any) -> Any:
     if isinstance(value, str) and value == "likelihood":
         return value
     if isinstance(value, Real):
-        if not (isinstance(value, Integral) and int(value) >= 2 or 0 < float(value) < 1):
+        is_fold_count = isinstance(value, Integral) and int(value) >= 2
+        if not (is_fold_count or 0 < float(value) < 1):
             raise ValueError(f"must be a number of folds (2 or more) or a hold-out fraction below 1; got {value}")
     elif isinstance(value, str) or not (value is None or hasattr(value, "split") or isinstance(value, Iterable)):
         raise ValueError(f"must be a number of folds, a hold-out fraction, 'likelihood' or a splitter; got {value!r}")
@@ -135,6 +133,8 @@ Count = Annotated[int, Field(ge=1)]
 
 
 class Checked(BaseModel):
+    """A frozen set of values that a user gave, whose faults are reported as an ``InputError``."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, arbitrary_types_allowed=True, allow_inf_nan=False, defer_build=True
     )
@@ -148,16 +148,18 @@ class Checked(BaseModel):
 
 
 def problems(error: ValidationError) -> list[tuple[tuple[int | str, ...], str]]:
-    """Each fault's path, and a sentence about it."""
+    """Return each fault's path, and a sentence about it."""
     found = []
     for fault in error.errors():
-        name, message = ".".join(map(str, fault["loc"])), fault["msg"].removeprefix("Value error, ").rstrip(".")
+        name = ".".join(map(str, fault["loc"]))
+        message = fault["msg"].removeprefix("Value error, ").rstrip(".")
         if fault["type"] == "missing":
             message = "is required"
         elif fault["type"] != "value_error":
             message = f"{message.replace('Input should', 'must')}; got {fault['input']!r:.80}"
         if name and message[0].isupper():  # a sentence about a whole section
-            name, message = f"{name}:", message[0].lower() + message[1:]
+            name = f"{name}:"
+            message = message[0].lower() + message[1:]
         found.append((fault["loc"], f"{name} {message}.".strip()))
     return found
 
@@ -228,7 +230,9 @@ class Settings(Checked):
             )
         if not isinstance(self.centers, str) and self.n_components not in (None, self.centers.shape[0]):
             raise ValueError(f"There are {self.centers.shape[0]} centers, but n_components is {self.n_components}")
-        names = [name for name, own in LOSSES.items() if (own.classifies if self.classifies else own.regresses)]
+        names = [
+            name for name, traits in LOSSES.items() if (traits.classifies if self.classifies else traits.regresses)
+        ]
         if not isinstance(self.loss, Loss) and self.loss not in names:
             raise ValueError(f"Unknown loss {self.loss!r} for {self.task}. {nearest(str(self.loss), names)}")
         check_subclass(self.make_loss(), self.classifies)
@@ -276,24 +280,26 @@ class Settings(Checked):
         return TRANSFORMS.get(self.target_transform or "")
 
     def is_joint(self, outputs: int) -> bool:
-        """Whether the classes share one loss. For two, the softmax is the logistic loss."""
+        """Tell whether the classes share one loss. For two, the softmax is the logistic loss."""
         return self.multi_class == "softmax" and outputs > 1
 
     def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 
     def make_kernel(self, features: int) -> Kernel:
-        """Its columns must go by position. A width that is still to be learned stands in as the default one."""
+        """Return the kernel, whose columns must go by position. The default width stands in for one to be learned."""
         arguments = {name: getattr(self, name) for name in ARGUMENTS}
         if isinstance(self.length_scale, str):
             arguments["length_scale"] = None
         return make_kernel(self.kernel, features, planning=True, **arguments)
 
     def bound_kernel(self, space: Space) -> BoundKernel:
+        """Return the kernel bound to the rows' width and scaling, and to the globe if they are coordinates."""
         kernel = self.make_kernel(space.features)
         if self.coordinates is None:
             return bind(kernel, space)
-        if space.features < 2 or not (bound := bind(kernel, replace(space, globe=(0, 1)))).traits.on_globe:
+        bound = bind(kernel, replace(space, globe=(0, 1))) if space.features >= 2 else None
+        if bound is None or not bound.traits.on_globe:
             raise InputError(
                 "coordinates='lonlat' needs the longitude and the latitude as the first two features, and a matern "
                 "or rbf kernel that sees both."
@@ -304,7 +310,8 @@ class Settings(Checked):
         if isinstance(self.loss, Loss):
             return self.loss
         traits = self.loss_traits
-        return traits.kind(*[getattr(self, traits.parameter)] if traits.parameter else [])
+        arguments = [getattr(self, traits.parameter)] if traits.parameter else []
+        return traits.kind(*arguments)
 
 
 class Search(Checked):
@@ -332,7 +339,7 @@ class Search(Checked):
         return isinstance(self.cv, str)
 
     def held_out(self, settings: Settings, rows: int) -> Any:
-        """``cv`` as far as it holds rows out. A learned kernel keeps back no more than its intervals need."""
+        """Return ``cv`` as far as it holds rows out. A learned kernel keeps back no more than its intervals need."""
         if self.cv is None and settings.family.learned:
             return min(max(_LEARNED_HOLD_OUT, min(20 / rows, 0.3)), CALIBRATION_ROWS / rows)
         return None if self.by_likelihood else self.cv
@@ -341,9 +348,8 @@ class Search(Checked):
         """Fill in what is left open, and move a single width into the settings."""
         changes: dict[str, Any] = {}
         grids = self.alphas, self.lams, self.gammas, self.length_scales, settings.penalty, self.alpha_per_target or None
-        if self.by_likelihood and (
-            any(own is not None for own in grids) or not settings.is_ridge or settings.classifies
-        ):
+        has_grid = any(grid is not None for grid in grids)
+        if self.by_likelihood and (has_grid or not settings.is_ridge or settings.classifies):
             raise InputError(
                 "cv='likelihood' learns one penalty for a regression with the squared loss. Leave out the penalties, "
                 "the grids and alpha_per_target, or use another cv."

@@ -9,10 +9,11 @@ import numpy as np
 
 from krr_dask.errors import InputError
 
-_OWN_MODULES = ("krr_dask.kernels", "krr_dask.losses")
+_PUBLIC_MODULES = ("krr_dask.kernels", "krr_dask.losses")
 
 
 def import_object(name: str) -> Any:
+    """Return the object called ``module:Name``."""
     module, _, attribute = name.partition(":")
     try:
         return functools.reduce(getattr, attribute.split("."), importlib.import_module(module))
@@ -24,17 +25,20 @@ def import_object(name: str) -> Any:
 
 
 def _name(thing: Any) -> str:
-    module, name = thing.__module__, thing.__qualname__
+    """Return the name by which ``import_object`` finds a class or a function, the public one if it is built in."""
+    module = thing.__module__
+    name = thing.__qualname__
     if "<" in name:
         raise InputError(
             f"{name} is a lambda or is defined inside a function, so a stored model could not name it. "
             "Define it at the top level of a module."
         )
-    return f"{next((own for own in _OWN_MODULES if module.startswith(own)), module)}:{name}"
+    home = next((public for public in _PUBLIC_MODULES if module.startswith(public)), module)
+    return f"{home}:{name}"
 
 
 def describe(value: Any) -> Any:
-    """The value as JSON data. An object's parameters are its constructor's, read from its attributes."""
+    """Return the value as JSON data. An object's parameters are its constructor's, read from its attributes."""
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if value is None or isinstance(value, bool | int | float | str):
@@ -61,15 +65,15 @@ def describe(value: Any) -> Any:
 
 
 def build(spec: Any, trust: bool) -> Any:
-    """The inverse of ``describe``. Without ``trust``, only the package's own kernels and losses are made."""
+    """Return the value that ``describe`` described. Without ``trust``, only built-in kernels and losses are made."""
     if isinstance(spec, list):
         return [build(item, trust) for item in spec]
     if not isinstance(spec, dict):
         return spec
     name = str(spec.get("class"))
     module, _, attribute = name.partition(":")
-    own = module in _OWN_MODULES and attribute in importlib.import_module(module).__all__
-    if "class" in spec and not (trust or own):
+    is_builtin = module in _PUBLIC_MODULES and attribute in importlib.import_module(module).__all__
+    if "class" in spec and not (trust or is_builtin):
         raise InputError(
             f"This model needs {name!r}, and importing that runs its code. If you trust where the model came "
             "from, pass trust=True (--trust on the command line)."

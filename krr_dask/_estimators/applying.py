@@ -1,5 +1,6 @@
 """Applying a function of rows to any input: at once for arrays in memory, and lazily for Dask and Zarr."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -30,14 +31,16 @@ class Prediction:
 
     @property
     def outline(self) -> Array:
-        """The result for no rows."""
+        """The result for no rows, which has the type and the other axes of any result."""
         return self.response(np.zeros((1, self.predictor.width)))[:0]
 
     def step(self, features: int) -> int:
+        """Return the number of rows to predict at a time."""
         return min(self.predictor.task_rows(), max(16, BLOCK_BYTES // (8 * features)))
 
     def empty(self, count: int) -> Array:
-        return np.empty((count, *(outline := self.outline).shape[1:]), outline.dtype)
+        outline = self.outline
+        return np.empty((count, *outline.shape[1:]), outline.dtype)
 
     def __call__(self, X: Matrix, first_row: int = 0) -> Array:
         out = self.empty(X.shape[0])
@@ -73,11 +76,15 @@ def _on_partition(partition: Any, prediction: Prediction, convert: Callable[[Any
 
 
 def in_memory(context: Context, prediction: Prediction, X: Matrix | ConvertedRows) -> Array:
-    count, runner = X.shape[0], context.runner
+    """Return the result for rows in memory, from tasks on the threads or the cluster."""
+    count = X.shape[0]
+    runner = context.runner
     if count * prediction.predictor.row_seconds < 0.01:
         runner = runner.local
-    step = min(prediction.step(X.shape[1]), max(256, -(-count // (2 * runner.threads))))
-    shared, out = runner.share(prediction), prediction.empty(count)
+    half_a_share = math.ceil(count / (2 * runner.threads))
+    step = min(prediction.step(X.shape[1]), max(256, half_a_share))
+    shared = runner.share(prediction)
+    out = prediction.empty(count)
     tasks = ((shared, piece, first_row) for piece, first_row in _pieces(X, step))
     done = 0
     for values in runner.stream(_on_block, tasks):
@@ -87,18 +94,21 @@ def in_memory(context: Context, prediction: Prediction, X: Matrix | ConvertedRow
 
 
 def on_lazy_array(context: Context, prediction: Prediction, X: Any) -> Any:
+    """Return the result for a Dask or Zarr array, as a lazy Dask array."""
     import dask
 
     # A Zarr chunk may span all the rows, but a block need not.
-    most = max(1, int(context.budget.driver / (4 * context.budget.threads * 8 * X.shape[1])))
-    X, outline = dask_rows(X, None if is_dask(X) else min(zarr_block_rows(X), most)), prediction.outline
+    most_rows = max(1, int(context.budget.driver / (4 * context.budget.threads * 8 * X.shape[1])))
+    X = dask_rows(X, None if is_dask(X) else min(zarr_block_rows(X), most_rows))
+    outline = prediction.outline
     chunks = (X.chunks[0], *((size,) for size in outline.shape[1:]))
     shared = dask.delayed(prediction, traverse=False)
-    axes = {"drop_axis": [1] * (outline.ndim == 1), "new_axis": [2] if outline.ndim == 3 else None}
+    axes = {"drop_axis": [1] if outline.ndim == 1 else [], "new_axis": [2] if outline.ndim == 3 else None}
     return X.map_blocks(_on_lazy_block, shared, chunks=chunks, meta=outline, **axes)
 
 
 def on_dask_frame(context: Context, prediction: Prediction, frame: Any, convert: Callable[[Any], Matrix]) -> Any:
+    """Return the result for a Dask frame, as a lazy array that can be assigned to it."""
     from krr_dask._estimators.frame_array import FrameArray
 
     function = partial(_on_partition, prediction=replace(prediction, name="A partition of X"), convert=convert)

@@ -41,6 +41,8 @@ from krr_dask.errors import InputError
 
 
 class _Auto(Tuned):
+    """What the estimators that code a raw table and learn their kernel do alike."""
+
     kernel = "learned"
     categorical: Any
     tol: float | None
@@ -51,34 +53,36 @@ class _Auto(Tuned):
         return tags
 
     def _settings(self, parameters: dict[str, Any]) -> Settings:
-        own = {name: value for name, value in parameters.items() if name != "categorical"}
-        defaults = {
-            name: value for name, value in learned_defaults(own["effort"], own["loss"]).items() if own.get(name) is None
-        }
-        return super()._settings(own | defaults | {"kernel": self.kernel})
+        given = {name: value for name, value in parameters.items() if name != "categorical"}
+        for name, default in learned_defaults(given["effort"], given["loss"]).items():
+            if given.get(name) is None:
+                given[name] = default
+        return super()._settings(given | {"kernel": self.kernel})
 
     def _features(self, X: Any) -> inputs.CheckedFeatures:
         from krr_dask._tables import frames
 
-        texts = [] if self.categorical is None else list(map(str, np.atleast_1d(self.categorical)))
+        text_columns = [] if self.categorical is None else list(map(str, np.atleast_1d(self.categorical)))
         most_bytes = inputs.bytes_made_at_once(self)
         if not (named.is_frame(X) and X.ndim == 2):
-            if texts:
+            if text_columns:
                 raise InputError("categorical names columns of a data frame, but X is an array. Pass a data frame.")
             X = super()._features(X).X
             if not isinstance(X, np.ndarray):
                 return inputs.CheckedFeatures(X)
             coding = frames.matrix_coding(X)
             return inputs.CheckedFeatures(frames.coded_matrix(X, coding, most_bytes), coding=coding)
-        lazy, coding = named.is_dask_frame(X), frames.frame_coding(X, texts)
-        validate_data(self, (X._meta if lazy else X.iloc[:0]).rename(columns=str), reset=True, skip_check_array=True)
+        is_lazy = named.is_dask_frame(X)
+        coding = frames.frame_coding(X, text_columns)
+        no_rows = X._meta if is_lazy else X.iloc[:0]
+        validate_data(self, no_rows.rename(columns=str), reset=True, skip_check_array=True)
         convert = partial(frames.densely_encoded, coding=coding, quiet=True)
-        return inputs.CheckedFeatures(
-            X if lazy else frames.coded_frame(X, coding, most_bytes, quiet=True), convert, coding
-        )
+        if not is_lazy:
+            X = frames.coded_frame(X, coding, most_bytes, quiet=True)
+        return inputs.CheckedFeatures(X, convert, coding)
 
     def _coded(self, X: Any) -> tuple[Any, Convert]:
-        """After a fit on an array, columns go by position."""
+        """Code X as in the fit. After a fit on an array, its columns go by position."""
         check_is_fitted(self)
         if hasattr(self, "feature_names_in_") or "job" in self._interface or "coding" not in self._interface:
             return super()._coded(X)

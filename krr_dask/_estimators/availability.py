@@ -11,6 +11,8 @@ from typing import Any, TypeVar, cast
 
 from krr_dask._model.conformal import ConformalScale
 from krr_dask._settings import Settings
+from krr_dask._solvers.capabilities import Capability
+from krr_dask._solvers.choice import METHODS
 from krr_dask._training.added_rows import require_growable
 from krr_dask.errors import InputError
 from krr_dask.kernels._base import Builtin, Kernel
@@ -72,10 +74,14 @@ def _is_banded(estimator: Any) -> bool:
     return bool(getattr(estimator, "weights_per_target", False))
 
 
-def _approximation_route(estimator: Any) -> str | None:
-    """Return the route that was taken, or that an approximation is asked to take."""
+def _require_of_route(estimator: Any, capability: Capability) -> None:
+    """Refuse if the route that was taken, or the one that the parameters name, does not declare the capability."""
     source = estimator._model.facts if estimator.__sklearn_is_fitted__() else _settings_of(estimator)
-    return source.route if source.solver in ("nystrom", "random_features") else None
+    routes = METHODS[source.solver].routes if source.solver in METHODS else ()
+    if any(route.name == source.route and capability not in route.supports for route in routes):
+        cause = capability.refusal.format(subject=f"the {source.route or source.solver} route")
+        serving = [f"route={route.name!r}" for route in routes if capability in route.supports]
+        raise InputError(f"{cause} Fit with {' or '.join(serving) or 'another solver'}.")
 
 
 def _is_indefinite(settings: Settings) -> bool:
@@ -123,8 +129,7 @@ def require_posterior(estimator: Any) -> None:
             "A standard deviation needs k(x, x) from a positive definite kernel, and not a precomputed one. Fit the "
             "features with a kernel such as rbf."
         )
-    if _approximation_route(estimator) == "tiled":
-        raise InputError("A model from the tiled route keeps no posterior. Fit with route='gram' or 'cg'.")
+    _require_of_route(estimator, Capability.DEVIATIONS)
 
 
 def require_intervals(estimator: Any) -> None:
@@ -148,6 +153,4 @@ def require_added_rows(estimator: Any) -> None:
             "Adding rows needs the squared loss, and neither a precomputed kernel nor weights_per_target. Call fit "
             "with all the rows."
         )
-    route = _approximation_route(estimator)
-    if route in ("cg", "sampled", "tiled"):
-        raise InputError(f"The {route} route keeps no sums of its rows to add to. Set route='gram', or call fit.")
+    _require_of_route(estimator, Capability.ADDED_ROWS)

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,6 +19,7 @@ from krr_dask._data.location import Location
 from krr_dask._data.rows import stack
 from krr_dask._estimators import applying, inputs
 from krr_dask._estimators.applying import Prediction, Response
+from krr_dask._estimators.signatures import Folder
 from krr_dask._model.basis import KernelBasis
 from krr_dask._model.conformal import ConformalScale
 from krr_dask._model.model import Model, ModelKind
@@ -46,6 +46,7 @@ _NESTED_STATE = ("_interface", "_fitted_parameters")
 
 @contextmanager
 def working(settings: Settings) -> Iterator[Context]:
+    """Open the context of a fit, and show its progress as ``verbose`` asks."""
     with (
         shown(settings.verbose > 0),
         open_context(settings.memory_limit) as context,
@@ -55,6 +56,8 @@ def working(settings: Settings) -> Iterator[Context]:
 
 
 class KernelEstimator(BaseEstimator):
+    """The base of the estimators. A subclass says how its input is checked and its model is trained."""
+
     #: Whether rows can be added to its model.
     _grows = False
     _model: Model
@@ -64,6 +67,7 @@ class KernelEstimator(BaseEstimator):
     memory_limit: Any
 
     def _keep(self, arguments: dict[str, Any]) -> None:
+        """Set each of the constructor's arguments as an attribute, unchanged, as scikit-learn requires."""
         for name in self._get_param_names():
             setattr(self, name, arguments[name])
 
@@ -83,6 +87,7 @@ class KernelEstimator(BaseEstimator):
         return inputs.CheckedFeatures(inputs.features(self, X, reset=True))
 
     def _targets(self, y: Any) -> tuple[Array | None, Any]:
+        """Return the classes, which a regression does not have, and y as numbers."""
         return None, inputs.numbers(y, "y")
 
     def _train(
@@ -93,14 +98,15 @@ class KernelEstimator(BaseEstimator):
     def _aligned(
         self, context: Context, X: Any, given: dict[str, Any], convert: Convert = named.floats
     ) -> dict[str, Any]:
-        """The inputs, with Dask's as arrays whose rows belong together. ``X`` is the given one, checked."""
+        """Return the inputs, with Dask's as arrays whose rows belong together. ``X`` is ``given["X"]``, checked."""
         converts: dict[str, Convert] = {"X": convert, "sample_weight": named.floats, "groups": np.asarray}
         converts["y"] = np.asarray if is_classifier(self) else named.floats
         # A pandas X goes in as it came, because its index can show that a lazy y is in another order.
         values = {"X": X if is_lazy(X) else given["X"]}
         values |= {name: opened(named.bare(value), name) for name, value in given.items() if name != "X"}
         budget = context.budget
-        values = aligned(values, converts, budget.threads, budget.worker_limit if budget.workers else budget.limit)
+        limit = budget.worker_limit if budget.workers else budget.limit
+        values = aligned(values, converts, budget.threads, limit)
         return values if is_lazy(X) else values | {"X": X}
 
     def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any = None, rows_follow: bool = False) -> Self:
@@ -119,10 +125,10 @@ class KernelEstimator(BaseEstimator):
                 given = self._aligned(context, features.X, given, features.convert)
                 classes, y = self._targets(given["y"])
                 rows = rows_from_arrays(given["X"], y, inputs.weights(given["sample_weight"]))
-                data = Data(rows, classes, find=finder(getattr(self, "feature_names_in_", names.get("features"))))
-                groups = list(features.coding.groups().values()) if features.coding else None
-                data = replace(data, groups=groups, grows=self._grows)
-                settings = self._by_class(settings, data)
+                feature_names = getattr(self, "feature_names_in_", names.get("features"))
+                column_groups = list(features.coding.groups().values()) if features.coding else None
+                data = Data(rows, classes, find=finder(feature_names), groups=column_groups, grows=self._grows)
+                settings = self._with_penalties_by_class(settings, data)
                 if rows_follow:
                     settings = on_growable_route(context, data, settings)
                 with large_blocks_explained(data.rows):
@@ -131,18 +137,21 @@ class KernelEstimator(BaseEstimator):
             self.__dict__ = before
             raise
         interface: dict[str, Any] = {"flat": len(y.shape) == 1 or classes is not None}
-        interface |= {"names": names} if names else {}
-        interface |= {"coding": features.coding.to_json()} if features.coding else {}
+        if names:
+            interface["names"] = names
+        if features.coding:
+            interface["coding"] = features.coding.to_json()
         if isinstance(self.kernel, Builtin | dict) and self.kernel != model.settings.kernel:
-            interface["kernel"] = copy.deepcopy(self.kernel)  # the model's own goes by position
+            interface["kernel"] = copy.deepcopy(self.kernel)  # the model's kernel has its columns by position
         return self._adopt(model, interface, given["X"])
 
-    def _by_class(self, settings: Settings, data: Data) -> Settings:
-        """The settings, with a penalty that is named by class in the order of the classes."""
+    def _with_penalties_by_class(self, settings: Settings, data: Data) -> Settings:
+        """Return the settings, with a penalty that is named by class in the order of the classes."""
         if data.classes is None or data.outputs == 1:
             return settings
         name = "alpha" if settings.lam is None else "lam"
-        if named.labels(penalty := getattr(self, name, None), 0) is None:
+        penalty = getattr(self, name, None)
+        if named.labels(penalty, 0) is None:
             return settings
         return settings.replace(**{name: named.vector(penalty, data.classes, name, "the classes").tolist()})
 
@@ -150,65 +159,77 @@ class KernelEstimator(BaseEstimator):
         """Set the fitted attributes, shaped as scikit-learn's ``Ridge`` and ``KernelRidge`` shape theirs."""
         for name in ("dual_coef_", "coef_", "X_fit_", "centers_", "signal_variance_", "trend_coef_", "_predictors"):
             self.__dict__.pop(name, None)
-        self._model, self._interface, facts = model, interface, model.facts
-        self.solver_, self.n_iter_, self.converged_ = facts.solver, facts.iterations, facts.converged
-        self.n_features_in_, self.intercept_ = model.features, self._shaped(model.intercept)
-        self.residual_, self.duality_gap_ = (
-            self._shaped(np.array(values, float)) for values in (facts.residual, facts.duality_gap)
-        )
+        self._model = model
+        self._interface = interface
+        facts = model.facts
+        self.solver_ = facts.solver
+        self.n_iter_ = facts.iterations
+        self.converged_ = facts.converged
+        self.n_features_in_ = model.features
+        self.residual_ = self._shaped(np.array(facts.residual, float))
+        self.duality_gap_ = self._shaped(np.array(facts.duality_gap, float))
+        self.residual_check_ = None if facts.tree_check is None else facts.tree_check.model_dump(exclude={"digits"})
         if model.settings.is_ridge and model.classes is None:
             self.signal_variance_ = self._shaped(model.arrays["signal_variance"])
-        if model.kind is not ModelKind.FEATURES:
-            self.dual_coef_ = self._shaped(model.coefficients)
-        else:
-            self.coef_ = self._shaped(model.coefficients).T
-        if "linear" in model.arrays:
-            self.coef_ = self._shaped(model.arrays["linear"]).T
-            if model.scaler is not None and not model.settings.standardize:  # only centred, for its digits
-                self.intercept_ = self._shaped(model.intercept - model.scaler.mean @ model.arrays["linear"])
-        self.residual_check_ = facts.tree_check and facts.tree_check.model_dump(exclude={"digits"})
-        if model.trend is not None:
-            constant, coefficients = model.trend.in_users_units(model.arrays["trend"])
-            self.intercept_, self.trend_coef_ = self.intercept_ + self._shaped(constant), self._shaped(coefficients).T
-        if model.kind.is_dual and (X is not None or isinstance(model.basis, KernelBasis)):
-            if (rows := _stored_rows(model) if X is None else X) is not None:
-                self.X_fit_ = rows
-        elif model.kind is ModelKind.CENTERS:
-            self.centers_ = _stored_rows(model)
+        self._set_coefficients(model)
+        if model.kind is ModelKind.CENTERS:
+            self.centers_ = _centers_of(model)
+        elif model.kind.is_dual:
+            training_rows = _centers_of(model) if X is None else X
+            if training_rows is not None:
+                self.X_fit_ = training_rows
         return self
 
+    def _set_coefficients(self, model: Model) -> None:
+        self.intercept_ = self._shaped(model.intercept)
+        if model.kind is ModelKind.FEATURES:
+            self.coef_ = self._shaped(model.coefficients).T
+        else:
+            self.dual_coef_ = self._shaped(model.coefficients)
+        if "linear" in model.arrays:
+            self.coef_ = self._shaped(model.arrays["linear"]).T
+            if model.scaler is not None and not model.settings.standardize:  # it was only centred, to keep its digits
+                self.intercept_ = self._shaped(model.intercept - model.scaler.mean @ model.arrays["linear"])
+        if model.trend is not None:
+            constant, coefficients = model.trend.in_users_units(model.arrays["trend"])
+            self.intercept_ = self.intercept_ + self._shaped(constant)
+            self.trend_coef_ = self._shaped(coefficients).T
+
     def _shaped(self, columns: Any) -> Any:
-        """Without the targets' axis if y had none."""
+        """Return the values without their last axis, over the targets, if y had no such axis."""
         if not self._interface["flat"] or columns.shape[-1] != 1:
             return columns
         return columns[0] if columns.ndim == 1 else columns[:, 0]
 
     def _coded(self, X: Any) -> tuple[Any, Convert]:
-        """X checked against the fit, and how to read its partitions if it is a Dask frame.
+        """Return X checked against the fit, and how to read its partitions if it is a Dask frame.
 
         A job's model takes a raw table, and codes it as the job did.
         """
         check_is_fitted(self)
-        X, names = named.received(X, "X"), self._interface.get("names", {})
+        X = named.received(X, "X")
+        names = self._interface.get("names", {})
         if "coding" in self._interface:
             from krr_dask._tables.frames import coded_input
 
             return coded_input(self._interface["coding"], X)
-        if not (named.is_frame(X) and hasattr(self, "feature_names_in_")):  # which scikit-learn checks
+        if not (named.is_frame(X) and hasattr(self, "feature_names_in_")):  # scikit-learn checks a frame's names
             features = names.get("features", getattr(self, "feature_names_in_", None))
             X = named.columns_like(X, features, names.get("dims"), "X", "the fitted columns")
         return inputs.features(self, X, reset=False), named.floats
 
     def _predictor(self, context: Context, with_std: bool, kriging: bool) -> Predictor:
-        """The last one with a posterior is kept, since that is costly to prepare."""
+        """Return a predictor. The latest one with a posterior is kept, since that is costly to prepare."""
         if not with_std:
             return Predictor.of(self._model, False, context.budget)
-        asked = Settings.checked(
-            {"deviations": getattr(self, "deviations", self._model.settings.deviations)}
-        ).deviations
-        if (key := (kriging, asked)) not in (kept := getattr(self, "_predictors", {})):
-            model = replace(self._model, settings=self._model.settings.replace(deviations=asked))
-            kept = self._predictors = {key: Predictor.of(model, True, context.budget, kriging)}
+        asked = getattr(self, "deviations", self._model.settings.deviations)
+        deviations = Settings.checked({"deviations": asked}).deviations
+        key = kriging, deviations
+        kept = getattr(self, "_predictors", {})
+        if key not in kept:
+            model = replace(self._model, settings=self._model.settings.replace(deviations=deviations))
+            kept = {key: Predictor.of(model, True, context.budget, kriging)}
+            self._predictors = kept
         return kept[key]
 
     def _values(
@@ -219,10 +240,15 @@ class KernelEstimator(BaseEstimator):
         kriging: bool = False,
         spread: ConformalScale | None = None,
     ) -> Any:
-        """The ``response`` to f, which the latent deviations or the spread follow if asked. Lazy for lazy input."""
-        return self._applied(X, lambda own: replace(self._predictor(own, with_std, kriging), spread=spread), response)
+        """Return ``response`` of the values of f, and of the latent deviations or the spread beside them if asked."""
+
+        def predictor(context: Context) -> Predictor:
+            return replace(self._predictor(context, with_std, kriging), spread=spread)
+
+        return self._applied(X, predictor, response)
 
     def _applied(self, X: Any, predictor: Callable[[Context], Predictor], response: Response) -> Any:
+        """Return ``response`` of the predictor's values at the rows of X. The result is lazy if X is."""
         X, convert = self._coded(X)
         with open_context(self.memory_limit) as context:
             prediction = Prediction(predictor(context), response)
@@ -237,8 +263,9 @@ class KernelEstimator(BaseEstimator):
         return self._model.response
 
     def _like_fitted(self, X: Any, y: Any, sample_weight: Any) -> dict[str, Any]:
-        """With the targets in the fitted order."""
-        names, given = self._interface.get("names", {}), inputs.received(X=X, y=y, sample_weight=sample_weight)
+        """Return the inputs by name, with the targets in the fitted order."""
+        names = self._interface.get("names", {})
+        given = inputs.received(X=X, y=y, sample_weight=sample_weight)
         targets = names.get("targets", self._interface.get("targets"))
         if len(targets or ()) > 1:
             given["y"] = named.columns_like(given["y"], targets, names.get("target_dims"), "y", "the fitted targets")
@@ -247,7 +274,8 @@ class KernelEstimator(BaseEstimator):
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return R², or a classifier's accuracy. Rows pair as in ``fit``; y and the predictions are held in memory."""
         check_is_fitted(self)
-        given, metric = self._like_fitted(X, y, sample_weight), accuracy_score if is_classifier(self) else r2_score
+        given = self._like_fitted(X, y, sample_weight)
+        metric = accuracy_score if is_classifier(self) else r2_score
         if not any(is_lazy(named.bare(value)) for value in given.values()):
             predicted = self.predict(given["X"])
             return metric(named.bare(given["y"]), predicted, sample_weight=named.bare(given["sample_weight"]))
@@ -292,10 +320,10 @@ class KernelEstimator(BaseEstimator):
         super().__setstate__(defaults | state)
 
     def _stored_parameters(self) -> dict[str, Any]:
-        """Constructor arguments that the model's own settings do not hold."""
+        """Return the constructor's arguments that the model's settings do not hold, as JSON data."""
         return {}
 
-    def save(self, path: "str | os.PathLike[str]", storage_options: dict[str, Any] | None = None) -> None:
+    def save(self, path: Folder, storage_options: dict[str, Any] | None = None) -> None:
         """Store the fitted model as a Zarr group, with no pickle. ``load_model`` opens it.
 
         A model already at ``path`` is replaced only once the new one is complete. ``path`` may be a URL,
@@ -306,8 +334,9 @@ class KernelEstimator(BaseEstimator):
         check_is_fitted(self)
         names = self.feature_names_in_.tolist() if hasattr(self, "feature_names_in_") else None
         interface = dict(self._interface)
-        if "dims" in (given := interface.pop("names", {})):  # so that a DataArray's columns still go by name
-            names = given.get("features")
+        given_names = interface.pop("names", {})
+        if "dims" in given_names:  # so that a DataArray's columns still go by name
+            names = given_names.get("features")
         kind = next(cls.__name__ for cls in type(self).__mro__ if cls.__module__.startswith("krr_dask."))
         by_name = {"kernel": describe(interface.pop("kernel"))} if "kernel" in interface else {}
         interface |= {
@@ -318,9 +347,13 @@ class KernelEstimator(BaseEstimator):
         save_model(Location.of(path, storage_options), self._model, interface)
 
 
-def _stored_rows(model: Model) -> Any:
-    """None for rows in storage that were added to."""
-    assert isinstance(model.basis, KernelBasis)
+def _centers_of(model: Model) -> Any:
+    """Return the centres as one array, which is lazy if they are in storage.
+
+    There is none for a precomputed kernel, nor once rows have been added to those in storage.
+    """
+    if not isinstance(model.basis, KernelBasis):
+        return None
     centers = model.basis.centers
     if centers.in_memory:
         return stack([centers.block(number).X for number in range(len(centers.parts))])

@@ -39,6 +39,8 @@ from krr_dask._types import Array
 
 
 class Regressor(MultiOutputMixin, RegressorMixin, Differentiable):
+    """The predictions of a regression with any loss."""
+
     loss: Any
 
     def __sklearn_tags__(self) -> Any:
@@ -54,6 +56,8 @@ class Regressor(MultiOutputMixin, RegressorMixin, Differentiable):
 
 
 class Classifier(ClassifierMixin, KernelEstimator):
+    """The labels and the predictions of a classifier."""
+
     def _settings(self, parameters: dict[str, Any]) -> Settings:
         return super()._settings(parameters | {"task": "classification"})
 

@@ -34,14 +34,15 @@ def _column(partition: Any, function: Function, selections: tuple[Any, ...]) -> 
 
 
 def _placed(column: pd.Series, target: pd.DataFrame) -> pd.Series:
-    """By position, as Dask assigns an array, unless the column has the target's own labels."""
+    """Return the column to assign: by position, as Dask assigns an array, unless it has the target's labels."""
     if len(column) != len(target):
         raise InputError(
             f"Cannot assign {len(column):,} predictions to a partition of {len(target):,} rows. Predict on columns "
             "of the frame that is assigned to, and filter before that."
         )
-    own = column.index.is_unique and not column.index.equals(target.index) and column.index.isin(target.index).all()
-    return column if own else column.set_axis(target.index)
+    labels = column.index
+    is_reordered = labels.is_unique and not labels.equals(target.index) and labels.isin(target.index).all()
+    return column if is_reordered else column.set_axis(target.index)
 
 
 class FrameArray(da.Array):
@@ -56,18 +57,22 @@ class FrameArray(da.Array):
 
     @classmethod
     def of(cls, frame: Any, function: Function, outline: Array, threads: int) -> "FrameArray":
-        """``function`` of each partition. The frame is read once now, for the partitions' lengths."""
+        """Return ``function`` of each partition. The frame is read once now, for the partitions' lengths."""
         with graphs.repeatable_shuffles():
             narrow = frame.simplify()
-            graph, keys = dict(narrow.dask), narrow.__dask_keys__()
-        name, shared = graphs.unique_name("predict"), dask.delayed(graphs.Opaque(function), traverse=False)
+            graph = dict(narrow.dask)
+            keys = narrow.__dask_keys__()
+        name = graphs.unique_name("predict")
+        shared = dask.delayed(graphs.Opaque(function), traverse=False)
         counts = {(f"length-{name}", number): (len, key) for number, key in enumerate(keys)}
         lengths = tuple(graphs.run(graph | counts, list(counts), threads))
         rest = outline.shape[1:]
         for number, (key, length) in enumerate(zip(keys, lengths, strict=True)):
             graph[(name, number, *(0 for _ in rest))] = (partial(_block, length=length), key, shared.key)
         array = cls(graph | dict(shared.dask), name, (lengths, *((size,) for size in rest)), meta=outline)
-        array._frame, array._function, array._selections = frame.copy(), shared, ()
+        array._frame = frame.copy()
+        array._function = shared
+        array._selections = ()
         return array
 
     def __getitem__(self, selection: Any) -> Any:
@@ -77,7 +82,9 @@ class FrameArray(da.Array):
         if len(parts) != 2 or not (parts[0] is ... or (isinstance(parts[0], slice) and parts[0] == slice(None))):
             return array
         array = FrameArray(array.dask, array.name, array.chunks, meta=array._meta)
-        array._frame, array._function, array._selections = self._frame, self._function, (*self._selections, selection)
+        array._frame = self._frame
+        array._function = self._function
+        array._selections = (*self._selections, selection)
         return array
 
     def __call__(self, target: Any) -> Any:
@@ -85,12 +92,14 @@ class FrameArray(da.Array):
             return self
         if self.ndim != 1:
             raise InputError(f"A column takes one value for each row, not {self.shape[1]}. Choose one, as in [:, 0].")
-        if (own := graphs.partition_count(self._frame)) != (theirs := graphs.partition_count(target)):
+        partitions = graphs.partition_count(self._frame)
+        target_partitions = graphs.partition_count(target)
+        if partitions != target_partitions:
             raise InputError(
-                f"The predictions have {own} partitions, but the frame has {theirs}. Predict on columns of the "
-                "frame that is assigned to."
+                f"The predictions have {partitions} partitions, but the frame has {target_partitions}. Predict on "
+                "columns of the frame that is assigned to."
             )
-        frame, meta = self._frame, pd.Series(self._meta, self._frame._meta.index)
+        meta = pd.Series(self._meta, self._frame._meta.index)
         options = {"meta": meta, "enforce_metadata": False, "align_dataframes": False}
-        column = frame.map_partitions(_column, self._function, selections=self._selections, **options)
+        column = self._frame.map_partitions(_column, self._function, selections=self._selections, **options)
         return dd.map_partitions(_placed, column, target[list(target.columns[:1])], **options)

@@ -14,12 +14,15 @@ from krr_dask._types import Array
 
 
 def _by_column(features: list[int | None], outputs: int, flat: bool, values: Array) -> Array:
-    slopes = values.reshape(len(values), -1, outputs)[:, [own or 0 for own in features]]
-    slopes[:, [own is None for own in features]] = np.nan
+    """Return the slopes by input column. ``features`` has each column's feature, or None if it has no slope."""
+    slopes = values.reshape(len(values), -1, outputs)[:, [feature or 0 for feature in features]]
+    slopes[:, [feature is None for feature in features]] = np.nan
     return slopes[:, :, 0] if flat else slopes
 
 
 class Differentiable(KernelEstimator):
+    """An estimator whose predictions have a gradient."""
+
     @available_with(require_gradient)
     def predict_gradient(self, X: Any) -> RowValues:
         """Return the prediction's slopes in your units, of shape (rows, features) or (rows, features, targets).
@@ -29,8 +32,9 @@ class Differentiable(KernelEstimator):
         ``FeatureMap`` and a kernel of your own.
         """
         check_is_fitted(self)
-        model, features = self._model, list[int | None](range(self._model.features))
+        model = self._model
         model.require_gradient()
+        features: list[int | None] = list(range(model.features))
         if "coding" in self._interface:
             from krr_dask._tables.coding import Coding
 

@@ -36,24 +36,28 @@ class CheckedFeatures:
 
 
 def received(**given: Any) -> dict[str, Any]:
-    """X and what goes with its rows, as pandas, xarray or plainer arrays with the rows first."""
+    """Return X and what goes with its rows, as pandas, xarray or plainer arrays with the rows first."""
     return named.rows_first({name: named.received(value, name) for name, value in given.items()})
 
 
 def names_of(X: Any, y: Any) -> dict[str, list[str]]:
-    """The names that later inputs are matched to, as JSON data."""
+    """Return the names that later inputs are matched to, as JSON data."""
     names = {"features": named.column_names(X), "targets": named.column_names(y)}
     names |= {"dims": list(map(str, named.dims(X))), "target_dims": list(map(str, named.dims(y)))}
     return {kind: found for kind, found in names.items() if found}
 
 
 def named_parameters(parameters: dict[str, Any], names: dict[str, list[str]]) -> dict[str, Any]:
-    """An estimator's parameters, with those that carry names in the order of X's or y's columns."""
-    features, changed = names.get("features"), dict(parameters)
-    for name in {"length_scale", "alpha", "lam"} & set(parameters):
-        own = features if name == "length_scale" else names.get("targets")
-        changed[name] = named.vector(parameters[name], own, name, "the columns of " + "Xy"[name != "length_scale"])
-    if isinstance(scales := parameters.get("length_scales"), list | tuple):
+    """Return an estimator's parameters, with those that carry names in the order of X's or y's columns."""
+    features = names.get("features")
+    changed = dict(parameters)
+    for name in ("alpha", "lam"):
+        if name in parameters:
+            changed[name] = named.vector(parameters[name], names.get("targets"), name, "the columns of y")
+    if "length_scale" in parameters:
+        changed["length_scale"] = named.vector(parameters["length_scale"], features, "length_scale", "the columns of X")
+    scales = parameters.get("length_scales")
+    if isinstance(scales, list | tuple):
         changed["length_scales"] = [
             named.vector(scale, features, "length_scales", "the columns of X") for scale in scales
         ]
@@ -65,8 +69,10 @@ def named_parameters(parameters: dict[str, Any], names: dict[str, list[str]]) ->
 
 
 def _like_x(value: Any, names: dict[str, list[str]], what: str) -> Any:
+    """Return the parameter called ``what``, which has a column for each feature, in the order of X's columns."""
     value = named.bare(named.columns_like(value, names.get("features"), names.get("dims"), what, "the columns of X"))
-    if is_lazy(value := opened(value, what)) and not named.is_frame(value):
+    value = opened(value, what)
+    if is_lazy(value) and not named.is_frame(value):
         return named.bare(dask_rows(value).compute())  # scikit-learn's conversion would drop a mask
     return value.to_numpy() if what == "length_scales" and named.is_frame(value) else value
 
@@ -87,7 +93,7 @@ def _needs_large_copy(estimator: Any, X: Any) -> bool:
 
 
 def features(estimator: Any, X: Any, reset: bool) -> Any:
-    """X as an array or a Dask frame, with its width and names recorded or checked. Values are checked by block."""
+    """Return X as an array or a Dask frame, and record or check its width and names. Its values are checked later."""
     X = opened(named.bare(X), "X")
     if is_lazy(X):
         if X.ndim != 2:
@@ -108,7 +114,7 @@ def features(estimator: Any, X: Any, reset: bool) -> Any:
 
 
 def _numeric(X: Any) -> Any:
-    """A data frame with plain floats for columns that are not of a numeric type."""
+    """Return X, as a frame of floats if it is a frame with columns that are not of a numeric type."""
     if not named.is_frame(X) or X.ndim != 2 or all(dtype.kind in "biufc" for dtype in X.dtypes):
         return X
     import pandas as pd
@@ -136,6 +142,7 @@ def weights(sample_weight: Any) -> Any:
 
 
 def _distinct(labels: Any) -> Array:
+    """Return the distinct labels, sorted, and refuse any that cannot be a class."""
     import pandas as pd
 
     labels = np.asarray(labels)
@@ -150,7 +157,7 @@ def _distinct(labels: Any) -> Array:
 
 
 def labels(y: Any) -> tuple[Array, Any]:
-    """The sorted classes, and each row's position among them."""
+    """Return the sorted classes, and each row's position among them."""
     if not is_lazy(y):
         y = column_or_1d(y, warn=True)
         classes = _distinct(y)
@@ -160,9 +167,6 @@ def labels(y: Any) -> tuple[Array, Any]:
     y = dask_rows(y)
     if y.ndim != 1 and y.shape[1:] != (1,):
         raise InputError(f"y must hold one label for each row; got shape {y.shape}.")
-    classes = np.unique(
-        np.concatenate(
-            [part for part in dask.compute(*map(dask.delayed(_distinct), y.to_delayed().ravel())) if len(part)]
-        )
-    )
+    by_block = dask.compute(*map(dask.delayed(_distinct), y.to_delayed().ravel()))
+    classes = np.unique(np.concatenate([found for found in by_block if len(found)]))
     return classes, y.map_blocks(partial(np.searchsorted, classes), meta=np.empty((0,) * y.ndim, np.intp))

@@ -85,17 +85,20 @@ def kernel_matrix(
     if family(kernel).precomputed:
         raise InputError("A precomputed kernel is already the matrix. Use dask.array.from_array on it.")
     X = named.received(X, "X")
-    names, owner = named.column_names(X), "the columns of X"
+    names = named.column_names(X)
+    owner = "the columns of X"
     Z = named.columns_like(Z, names, named.dims(X), "Z", owner)
     if (scale := parameters.get("length_scale")) is not None:
         parameters["length_scale"] = named.vector(scale, names, "length_scale", owner)
     X = _matrix(X, "X")
-    left, right = _blocked(X, sizes[0]), _blocked(X if Z is None else _matrix(Z, "Z"), sizes[1])
+    left = _blocked(X, sizes[0])
+    right = _blocked(X if Z is None else _matrix(Z, "Z"), sizes[1])
     if left.shape[1] != right.shape[1]:
         raise InputError(f"X has {left.shape[1]} features but Z has {right.shape[1]}; they must have the same.")
     features = left.shape[1]
-    made = bind(make_kernel(by_position(kernel, features, finder(names)), features, **parameters), Space(features))
+    located = by_position(kernel, features, finder(names))
+    bound = bind(make_kernel(located, features, **parameters), Space(features))
     warn_of_idle_arguments(kernel, parameters)
     return da.blockwise(
-        _tile, "ij", left, "ik", right, "jk", kernel=made, concatenate=True, align_arrays=False, meta=np.empty((0, 0))
+        _tile, "ij", left, "ik", right, "jk", kernel=bound, concatenate=True, align_arrays=False, meta=np.empty((0, 0))
     )

@@ -59,7 +59,8 @@ def load_model(path: Folder, *, trust: bool = False, storage_options: dict[str, 
         raise newer(location, manifest.written_by, f"the parameter {unknown[0]!r}")
     parameters = {name: value for name, value in model.settings if name in kind._get_param_names()}
     by_name = {"kernel": build(interface.parameters["kernel"], trust)} if "kernel" in interface.parameters else {}
-    estimator = kind(**parameters | interface.parameters | by_name)._adopt(model, interface.to_json() | by_name)
+    estimator = kind(**(parameters | interface.parameters | by_name))
+    estimator._adopt(model, interface.to_json() | by_name)
     if interface.feature_names is not None:
         estimator.feature_names_in_ = np.array(interface.feature_names, dtype=object)
         estimator.n_features_in_ = len(estimator.feature_names_in_)

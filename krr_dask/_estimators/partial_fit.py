@@ -22,6 +22,8 @@ _FREE_TO_CHANGE = OPERATIONAL | {"deviations", "cv"}
 
 
 class Incremental(KernelEstimator):
+    """An estimator to whose model rows can be added."""
+
     _grows = True
     #: The parameters when the model was fitted or loaded. A pickle of an earlier release has none.
     _fitted_parameters: dict[str, Any] | None = None
@@ -40,7 +42,8 @@ class Incremental(KernelEstimator):
             self._fitted_parameters = self._fixed_parameters()
 
     def _warn_of_changed_parameters(self) -> None:
-        fitted, now = self._fitted_parameters or {}, self._fixed_parameters()
+        fitted = self._fitted_parameters or {}
+        now = self._fixed_parameters()
         replaced = {name: value for name, value in now.items() if name in fitted and value is not fitted[name]}
         changed = counted(replaced, fitted, frozenset())
         if changed:
@@ -83,7 +86,8 @@ class Incremental(KernelEstimator):
         self._warn_of_changed_parameters()
         warn_of_few_centers(self._model)
         operational = {name: value for name, value in self.get_params(deep=False).items() if name in OPERATIONAL}
-        settings, given = Settings.checked(operational), self._like_fitted(X, y, sample_weight)
+        settings = Settings.checked(operational)
+        given = self._like_fitted(X, y, sample_weight)
         X, convert = self._coded(given["X"])
         with working(settings) as context:
             given = self._aligned(context, X, given, convert)
@@ -92,6 +96,9 @@ class Incremental(KernelEstimator):
                 model = grown(context, self._model, rows, {name: getattr(settings, name) for name in operational})
             warn_of_rows_beyond_warps(context, model, rows, self._feature_names())
         fitted_parameters = self._fitted_parameters
-        self._adopt(model, self._interface | ({"job": {"rows": "added"}} if "job" in self._interface else {}))
+        interface = dict(self._interface)
+        if "job" in interface:  # it is no longer the model that the job would make
+            interface["job"] = {"rows": "added"}
+        self._adopt(model, interface)
         self._fitted_parameters = fitted_parameters
         return self

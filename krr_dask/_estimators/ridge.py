@@ -74,6 +74,8 @@ def _warn_of_latent_units(model: Model) -> None:
 
 
 class _Ridge(MultiOutputMixin, RegressorMixin, Uncertain, Differentiable, Incremental):
+    """The predictions of a ridge regression."""
+
     @overload
     def predict(self, X: Any, return_std: Literal[False] = False) -> RowValues: ...
 

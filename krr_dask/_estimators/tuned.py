@@ -36,7 +36,8 @@ def _group_codes(groups: Any, count: int) -> Array:
 
 def _scheme(settings: Settings, search: Search, count: int, y: Any, groups: Any) -> folds.Scheme:
     """Return how the ``count`` rows are to be held out."""
-    cv, learned = search.held_out(settings, count), settings.family.learned
+    cv = search.held_out(settings, count)
+    learned = settings.family.learned
     seed = int(settings.random_state) if isinstance(settings.random_state, int | np.integer) else 0
     if learned:  # it holds out the rows that a job would
         seed += 1
@@ -44,13 +45,16 @@ def _scheme(settings: Settings, search: Search, count: int, y: Any, groups: Any)
     codes = _group_codes(groups, count) if learned and groups is not None else None
     split: Literal["random", "group", "splitter"]
     if cv is not None and not isinstance(cv, Real):
-        split, made = "splitter", folds.from_splitter(search.cv, count, np.asarray(y) if is_lazy(y) else y, groups)
+        split = "splitter"
+        made = folds.from_splitter(search.cv, count, np.asarray(y) if is_lazy(y) else y, groups)
     elif codes is not None:
-        split, made = "group", folds.by_unit(cv, codes, seed)
+        split = "group"
+        made = folds.by_unit(cv, codes, seed)
     elif groups is not None:
         raise InputError("groups would be ignored with this cv. Pass a splitter such as GroupKFold as cv.")
     else:
-        split, made = "random", folds.by_position(cv, count, seed, shuffle=settings.classifies or learned)
+        split = "random"
+        made = folds.by_position(cv, count, seed, shuffle=settings.classifies or learned)
     identity = None if search.cv is None else made.description + made.identity
     if codes is not None and split == "group":
         identity = made.description + hashlib.sha256(codes.data).hexdigest()
@@ -67,6 +71,8 @@ def _scheme(settings: Settings, search: Search, count: int, y: Any, groups: Any)
 
 
 class Tuned(KernelEstimator):
+    """An estimator that chooses its penalty, and perhaps its kernel, before it fits all the rows."""
+
     def _settings(self, parameters: dict[str, Any]) -> Settings:
         return super()._settings({name: value for name, value in parameters.items() if name not in Search.model_fields})
 
@@ -94,13 +100,13 @@ class Tuned(KernelEstimator):
         self.length_scale_ = (
             np.array(settings.length_scale) if isinstance(settings.length_scale, list) else settings.length_scale
         )
-        self.kernel_ = kernel = settings.make_kernel(model.features)
+        self.kernel_ = settings.make_kernel(model.features)
         self.__dict__.pop("kernel_weights_", None)
         if "kernel_weights" in model.arrays:
             self.kernel_weights_ = model.arrays["kernel_weights"]
         if settings.gamma is None and settings.length_scale is None:  # the default width
-            self.gamma_ = settings.family.gamma(None, model.features) or getattr(kernel, "gamma", None)
-            self.length_scale_ = getattr(kernel, "length_scale", None)
+            self.gamma_ = settings.family.gamma(None, model.features) or getattr(self.kernel_, "gamma", None)
+            self.length_scale_ = getattr(self.kernel_, "length_scale", None)
         assert model.facts.tuning is not None
         self.cv_results_ = {name: _column(name, values) for name, values in model.facts.tuning.results.items()}
         return super()._adopt(model, interface, X)
@@ -113,7 +119,7 @@ class Tuned(KernelEstimator):
 
 
 def _column(name: str, values: list[Any]) -> Any:
-    """A stored model spells NaN as null. Lists stay lists, so that the table makes a data frame."""
+    """Return a column of ``cv_results_``, with NaN for null. Lists stay lists, so that it fits in a data frame."""
     if any(isinstance(value, list) for value in values):
         return [np.array(value, float) for value in values]
     return np.array(values, bool if name == "converged" else float)

@@ -31,7 +31,8 @@ def _deviations(model: Model, noise: bool, values: Array) -> Array:
 
 def _bounds(model: Model, level: float, values: Array) -> Array:
     f, latent = np.split(values, 2, axis=1)
-    return np.hstack(model.bounds(f, NormalDist().inv_cdf((1 + level) / 2) * model.in_fitted_units(latent, True)))
+    quantile = NormalDist().inv_cdf((1 + level) / 2)
+    return np.hstack(model.bounds(f, quantile * model.in_fitted_units(latent, noise=True)))
 
 
 def _calibrated(model: Model, margin: Array, values: Array) -> Array:
@@ -50,7 +51,10 @@ def _warn_of_unknown_signal(model: Model) -> None:
 
 
 class Uncertain(KernelEstimator):
+    """An estimator whose predictions have error bars."""
+
     def _halves(self, values: Any) -> tuple[Any, Any]:
+        """Split two results that lie side by side, and shape each as the predictions are."""
         targets = values.shape[1] // 2
         return self._shaped(values[:, :targets]), self._shaped(values[:, targets:])
 
@@ -64,7 +68,8 @@ class Uncertain(KernelEstimator):
         """
         check_is_fitted(self)
         _warn_of_unknown_signal(self._model)
-        return self._shaped(self._values(X, partial(_deviations, self._model, bool(noise)), True, True))
+        deviations = partial(_deviations, self._model, bool(noise))
+        return self._shaped(self._values(X, deviations, with_std=True, kriging=True))
 
     @available_with(require_intervals)
     def predict_interval(self, X: Any, level: float = 0.9) -> tuple[RowValues, RowValues]:
@@ -80,7 +85,8 @@ class Uncertain(KernelEstimator):
             bounds = partial(_calibrated, self._model, spread.margin(level))
             return self._halves(self._values(X, bounds, spread=spread))
         _warn_of_unknown_signal(self._model)
-        return self._halves(self._values(X, partial(_bounds, self._model, float(level)), True, True))
+        bounds = partial(_bounds, self._model, float(level))
+        return self._halves(self._values(X, bounds, with_std=True, kriging=True))
 
     @available_with(require_posterior)
     def predict_cov(self, X: Any) -> np.ndarray:
@@ -92,10 +98,12 @@ class Uncertain(KernelEstimator):
         if named.is_dask_frame(X):
             X = convert(X.compute())
         X = sized(X) if is_lazy(X) else X
-        count, model = X.shape[0], self._model
+        count = X.shape[0]
+        model = self._model
         _warn_of_unknown_signal(model)
         with open_context(self.memory_limit) as context:
-            posterior, budget = self._predictor(context, True, True).posterior, context.budget
+            posterior = self._predictor(context, with_std=True, kriging=True).posterior
+            budget = context.budget
             needed = 8 * count * (count * (3 + 2 * len(model.alpha)) + 3 * min(len(model.coefficients), 8192))
             if needed > budget.driver:
                 raise BudgetError(

@@ -40,15 +40,17 @@ def write_array(location: Location, shape: tuple[int, ...], dtype: Any, pieces: 
         compressors=[Crc32cCodec()],
         config={"write_empty_chunks": True},
     )
-    hasher, waiting, at = hashlib.sha256(), np.empty((0, *shape[1:]), dtype), 0
+    hasher = hashlib.sha256()
+    waiting = np.empty((0, *shape[1:]), dtype)
+    written = 0
     for piece in pieces:
         for start in range(0, len(piece), step):
             waiting = np.concatenate([waiting, piece[start : start + step]], dtype=dtype)
-            while len(waiting) and (len(waiting) >= step or at + len(waiting) == shape[0]):
+            while len(waiting) and (len(waiting) >= step or written + len(waiting) == shape[0]):
                 chunk, waiting = waiting[:step], waiting[step:]
-                array[at : at + len(chunk)] = chunk
+                array[written : written + len(chunk)] = chunk
                 hasher.update(np.ascontiguousarray(chunk).data)
-                at += len(chunk)
+                written += len(chunk)
     return hasher.hexdigest()
 
 
@@ -66,6 +68,7 @@ def array_digest(values: Array) -> str:
 
 
 def _checked_chunks(location: Location, array: Any, digest: str) -> Iterator[tuple[slice, Array]]:
+    """Yield each chunk's rows and values, and raise at the end if they do not have the digest."""
     hasher = hashlib.sha256()
     for start in range(0, array.shape[0], array.chunks[0]):
         rows = slice(start, start + array.chunks[0])

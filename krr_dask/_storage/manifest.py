@@ -11,7 +11,7 @@ from krr_dask._formats.facts import Facts, JsonRecord, Number
 from krr_dask._storage.arrays import damaged
 from krr_dask.errors import InputError
 
-#: Format 2 has later settings, estimators, codings or arrays. A model without any is written as format 1.
+#: The latest format. A model is saved in the oldest whose readers can use it.
 FORMAT = 3
 GENERATION = r"arrays-[0-9a-f]{12}"
 
@@ -103,7 +103,7 @@ def write_manifest(location: Location, manifest: Manifest) -> None:
 
 
 def stored_manifest(location: Location) -> Any:
-    """The manifest's JSON, unchecked; None if the location holds no group of ours."""
+    """Return the manifest's JSON, unchecked, or None if the location holds no group of ours."""
     try:
         return json.loads((location / "zarr.json").read())["attributes"]["krr_dask"]
     except (FileNotFoundError, NotADirectoryError, KeyError, TypeError):
@@ -113,11 +113,14 @@ def stored_manifest(location: Location) -> Any:
 
 
 def read_manifest(location: Location) -> Manifest:
-    if not isinstance(stored := stored_manifest(location), dict):
+    """Return the checked manifest. An error tells a missing model from a damaged one and from a later release's."""
+    stored = stored_manifest(location)
+    if not isinstance(stored, dict):
         inner = location / "model.zarr"
         hint = f"Did you mean {inner}?" if inner.exists() else "Give the model.zarr folder that a job or save() wrote."
         raise InputError(f"There is no krr_dask model at {location}. {hint}")
-    if isinstance(number := stored.get("format"), int) and number > FORMAT:
+    number = stored.get("format")
+    if isinstance(number, int) and number > FORMAT:
         raise newer(location, stored.get("written_by"), f"format {number}")
     if "checksum" in stored and stored["checksum"] != _checksum(stored):
         raise damaged(location, "its manifest has changed since it was saved")
@@ -126,7 +129,7 @@ def read_manifest(location: Location) -> Manifest:
     except ValidationError as error:
         fault = error.errors()[0]
         key = ".".join(map(str, fault["loc"]))
-        if "checksum" in stored or fault["type"] in ("literal_error", "extra_forbidden"):  # written this way
-            value = "" if fault["type"] == "missing" else f" = {fault['input']!r:.60}"
-            raise newer(location, stored.get("written_by"), f"{'no ' * (not value)}{key}{value}") from None
+        if "checksum" in stored or fault["type"] in ("literal_error", "extra_forbidden"):  # it was written so
+            what = f"no {key}" if fault["type"] == "missing" else f"{key} = {fault['input']!r:.60}"
+            raise newer(location, stored.get("written_by"), what) from None
         raise damaged(location, f"{key} in its manifest is missing or wrong") from None

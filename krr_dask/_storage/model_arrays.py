@@ -43,19 +43,20 @@ def unknown_part(solver: str, array_names: Iterable[str]) -> str | None:
 
 
 def named_arrays(model: Model) -> dict[str, Array]:
-    """All but the centres, which may be too many to hold."""
+    """Return all the model's arrays but the centres, which may be too many to hold."""
     arrays = {"coefficients": model.coefficients, "intercept": model.intercept, "alpha": model.alpha, **model.arrays}
     if model.scaler is not None:
         arrays |= {"mean": model.scaler.mean, "scale": model.scaler.scale}
     if model.trend is not None:
         arrays |= {"trend_origin": model.trend.origin, "trend_scale": model.trend.scale}
-    if isinstance(basis := model.basis, FourierBasis):
+    basis = model.basis
+    if isinstance(basis, FourierBasis):
         arrays |= {"origin": basis.origin, "frequencies": basis.frequencies, "phases": basis.phases}
     return arrays
 
 
 def generation_in_use(model: Model) -> str | None:
-    """The stored generation from which the model reads its centres, if it does not hold them."""
+    """Return the stored generation from which the model reads its centres, if it does not hold them."""
     first = model.basis.centers.parts[0] if isinstance(model.basis, KernelBasis) else None
     return first[0].generation if isinstance(first, tuple) and isinstance(first[0], StoredChunk) else None
 
@@ -65,6 +66,7 @@ def _blocks(centers: Rows) -> Iterator[Matrix]:
 
 
 def write_centers(folder: Location, centers: Rows) -> dict[str, str]:
+    """Write the centres a block at a time, and return the digest of each array that holds them."""
     if not sparse.issparse(centers.block(0).X):
         return {
             "centers": write_array(folder / "centers", (centers.count, centers.features), np.float64, _blocks(centers))

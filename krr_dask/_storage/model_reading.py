@@ -22,7 +22,7 @@ HELD_BYTES = 256e6
 
 
 def verify_model(location: Location, manifest: Manifest) -> None:
-    """Read every array, a chunk at a time. Raises if one is damaged."""
+    """Read every array, a chunk at a time, and raise if one is damaged."""
     for name, digest in manifest.digests.items():
         verify_array(location / manifest.generation / name, digest)
 
@@ -31,11 +31,15 @@ def coefficient_bytes(location: Location) -> int:
     return int(open_array(location / read_manifest(location).generation / "coefficients").nbytes)
 
 
+def _coding_keys(coding: dict[str, Any]) -> set[str]:
+    return set(coding).union(*coding["columns"])
+
+
 def _unread_keys(coding: dict[str, Any]) -> list[str]:
+    """Return the keys of a stored coding, or of its columns, that this release would pass over."""
     from krr_dask._tables.coding import Coding
 
-    stored, read = (set(own).union(*own["columns"]) for own in (coding, Coding.from_json(coding).to_json()))
-    return sorted(stored - read)
+    return sorted(_coding_keys(coding) - _coding_keys(Coding.from_json(coding).to_json()))
 
 
 def _require_known(location: Location, manifest: Manifest) -> None:
@@ -48,6 +52,7 @@ def _require_known(location: Location, manifest: Manifest) -> None:
 
 
 def _as_fitted(settings: Settings, manifest: Manifest, kind: ModelKind) -> Settings:
+    """Return the settings with the kernel that was really fitted, which version 0.1.0 may have replaced."""
     kernel = without_override(settings.kernel, kind is ModelKind.FEATURES)
     if manifest.written_by != "0.1.0" or kernel is settings.kernel:
         return settings
@@ -81,12 +86,17 @@ def _model(location: Location, manifest: Manifest, trust: bool, hold: float, pos
 def open_model(
     location: Location, trust: bool, hold: float | None = None, posterior: bool = True
 ) -> tuple[Model, Manifest]:
-    """``hold`` replaces ``HELD_BYTES``."""
+    """Return the stored model and its manifest.
+
+    ``hold`` replaces ``HELD_BYTES``. Without ``posterior``, the arrays that only deviations and added rows need are
+    not read.
+    """
     manifest = read_manifest(location)
     while True:
         try:
             return _model(location, manifest, trust, HELD_BYTES if hold is None else hold, posterior), manifest
         except StorageError:
-            tried, manifest = manifest, read_manifest(location)
+            tried = manifest
+            manifest = read_manifest(location)
             if manifest.generation == tried.generation:  # or else a save replaced it meanwhile
                 raise

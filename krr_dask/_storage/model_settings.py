@@ -14,11 +14,14 @@ from krr_dask._storage.manifest import Manifest, newer
 from krr_dask.errors import InputError
 from krr_dask.kernels._bound import Space
 
-_OWN = ("krr_dask.kernels:", "krr_dask.losses:")
+_BUILTIN_PREFIXES = ("krr_dask.kernels:", "krr_dask.losses:")
 
 
 def describe_settings(settings: Settings) -> dict[str, Any]:
-    """Raises for a kernel or loss that could not be loaded again. Paths and budgets belong to a run, not a model."""
+    """Return the settings as JSON data, or raise for a kernel or loss that could not be loaded again.
+
+    Paths and budgets are left out, since they belong to a run and not to a model.
+    """
     values = answer_settings(settings)
     if not isinstance(settings.centers, str):
         values["centers"] = "given"
@@ -30,7 +33,7 @@ def describe_settings(settings: Settings) -> dict[str, Any]:
 
 
 def _specs(value: Any) -> Iterator[dict[str, Any]]:
-    """Every ``{class: ...}`` in JSON data."""
+    """Yield every ``{class: ...}`` in JSON data."""
     if isinstance(value, dict) and "class" in value:
         yield value
     if isinstance(value, dict | list):
@@ -48,18 +51,20 @@ def _require_known(location: Location, manifest: Manifest, spec: dict[str, Any])
 
 
 def read_settings(location: Location, manifest: Manifest, trust: bool) -> Settings:
-    """Centres that were given are left for the caller to put in."""
+    """Return the manifest's settings. Centres that were given are left for the caller to put in."""
     specs = list(_specs(manifest.settings))
-    own = [spec for spec in specs if str(spec["class"]).startswith(_OWN)]
-    for spec in own:
+    builtin = [spec for spec in specs if str(spec["class"]).startswith(_BUILTIN_PREFIXES)]
+    for spec in builtin:
         _require_known(location, manifest, spec)
     # What goes wrong in a user's class is no matter of versions.
-    values = build(manifest.settings, trust) if len(own) < len(specs) else None
+    values = build(manifest.settings, trust) if len(builtin) < len(specs) else None
     try:
         values = values or build(manifest.settings, trust)
         if isinstance(values["class_weight"], list):
             values["class_weight"] = dict(values["class_weight"])
-        settings = Settings.checked(values | {"centers": "uniform"} if values["centers"] == "given" else values)
+        if values["centers"] == "given":
+            values["centers"] = "uniform"
+        settings = Settings.checked(values)
         settings.bound_kernel(Space(manifest.features))
     except InputError as error:
         raise newer(location, manifest.written_by, f"settings that are not known here ({error})") from None

@@ -34,7 +34,7 @@ from krr_dask.errors import InputError, StorageError
 
 
 def _generations(location: Location) -> list[str]:
-    """The folders that a save wrote. The name alone could be a user's, with a date and time for its digits."""
+    """Return the folders that a save wrote. The name alone could be a user's, with a date and time for its digits."""
     return [
         name
         for name in location.names()
@@ -78,7 +78,7 @@ def _oldest_format(model: Model, settings: dict[str, Any], interface: dict[str, 
 
 
 def _new_manifest(model: Model, interface: dict[str, Any]) -> Manifest:
-    """Made first, so that a model that cannot be stored is refused before anything is written."""
+    """Return the manifest without its digests. It comes first, so that a refusal precedes any write."""
     classes = None
     if (labels := model.classes) is not None:
         listed = (labels.astype(str) if labels.dtype.kind == "M" else labels).tolist()
@@ -98,6 +98,7 @@ def _new_manifest(model: Model, interface: dict[str, Any]) -> Manifest:
 
 
 def _write_arrays(location: Location, model: Model, manifest: Manifest) -> Manifest:
+    """Write the manifest's generation of arrays, and return the manifest with their digests."""
     folder = location / manifest.generation
     try:
         digests = {
@@ -116,9 +117,11 @@ def _write_arrays(location: Location, model: Model, manifest: Manifest) -> Manif
 
 
 def _already_there(location: Location, model: Model, manifest: Manifest) -> Manifest | None:
-    """The manifest for the arrays in place, if the model reads its centres from them and they are its own still."""
+    """Return a manifest for the arrays in place, if the model reads its centres from them and has not changed."""
     with suppress(InputError, StorageError):
-        if (generation := generation_in_use(model)) and (stored := read_manifest(location)).generation == generation:
+        generation = generation_in_use(model)
+        stored = read_manifest(location) if generation else None
+        if stored is not None and stored.generation == generation:
             digests = {name: array_digest(array) for name, array in named_arrays(model).items()}
             digests["centers"] = stored.digests["centers"]
             for name, digest in digests.items():
@@ -128,7 +131,7 @@ def _already_there(location: Location, model: Model, manifest: Manifest) -> Mani
 
 
 def _save_aside(location: Location, model: Model, manifest: Manifest) -> bool:
-    """Write a first model beside its place and rename it. False if a rival's got there first."""
+    """Write a first model beside its place and rename it. Return False if a rival's got there first."""
     folder = location.parent / f".{location.name}.draft"
     draft = folder / "unfinished-model"
     try:
@@ -158,12 +161,15 @@ def _save_in_place(location: Location, model: Model, manifest: Manifest) -> None
 
 
 def save_model(location: Location, model: Model, interface: dict[str, Any]) -> None:
-    """``interface`` is JSON data for the layer above: the estimator, column names, a job's coding.
+    """Store the model, in place of any that is there. Saves to one location take turns.
 
-    Saves to one location take turns.
+    ``interface`` is JSON data for the layer above: the estimator, the column names and a job's coding.
     """
-    manifest, location = _new_manifest(model, interface), location.resolved()
+    manifest = _new_manifest(model, interface)
+    location = location.resolved()
     require_replaceable(location)
     with full_disk_explained(), location.named_in_errors():
-        if not (location.local and not location.exists() and _save_aside(location, model, manifest)):
-            _save_in_place(location, model, manifest)
+        is_first = location.local and not location.exists()
+        if is_first and _save_aside(location, model, manifest):
+            return
+        _save_in_place(location, model, manifest)
