@@ -68,7 +68,7 @@ def _oldest_format(model: Model, settings: dict[str, Any], interface: dict[str, 
     columns = (interface.get("coding") or {}).get("columns", ())
     if "scaled_interval" in interface or (model.trend and model.trend.on_sphere):
         return 3
-    if any("empty" in column for column in columns):
+    if any("empty" in column for column in columns) or "krr_dask.kernels:Nugget" in repr(settings["kernel"]):
         return 3
     if interface["estimator"] in ("KernelRegressorCV", "KernelClassifierCV") or not settings.keys() <= MODEL_KEYS:
         return 2

@@ -62,7 +62,7 @@ def warn_of_rows_beyond_warps(context: Context, model: Model, rows: Rows, names:
     """Warn if many of the added rows lie where the kernel's warps are flat. ``names`` are those of the features."""
     low, high = np.full(model.features, np.inf), np.full(model.features, -np.inf)
     for feature, knots in _knots(model.settings.kernel, np.arange(model.features)):
-        # The narrowest warp counts, since a nugget term's reaches far past the rows that the others were learned on.
+        # The narrowest warp counts, since a linear term's reaches far past the rows that the others were learned on.
         is_first = low[feature] > high[feature]
         if is_first or knots[-1] - knots[0] < high[feature] - low[feature]:
             low[feature] = knots[0]

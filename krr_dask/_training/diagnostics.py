@@ -32,12 +32,12 @@ def _is_set(settings: Settings, name: str) -> bool:
     return not (np.isscalar(value) or value is None) or value != Settings.model_fields[name].default
 
 
-def _warn_of_idle_settings(settings: Settings, plan: Plan, adds_rows: bool) -> None:
+def _warn_of_idle_settings(settings: Settings, plan: Plan, refits: bool) -> None:
     """Warn of each setting that was given and has no effect on this fit.
 
-    When rows are added, only the operational settings count. The rest did their work in the first fit.
+    With a fitted model's settings, only the operational settings count. The rest did their work in the first fit.
     """
-    if not adds_rows:
+    if not refits:
         warn_of_idle_arguments(settings.kernel, {name: getattr(settings, name) for name in ARGUMENTS})
     solver = f"the {plan.method.name} solver, which was chosen because {plan.reason}"
     idle = dict[str, str]()
@@ -53,7 +53,7 @@ def _warn_of_idle_settings(settings: Settings, plan: Plan, adds_rows: bool) -> N
     if not settings.family.learned:
         idle["effort"] = "a kernel that is given. Set kernel to 'learned', or leave it out"
     for name, why in idle.items():
-        if _is_set(settings, name) and (name in OPERATIONAL or not adds_rows):
+        if _is_set(settings, name) and (name in OPERATIONAL or not refits):
             warnings.warn(f"{name} has no effect with {why}.", SettingWarning, stacklevel=2)
 
 
@@ -103,7 +103,7 @@ def _log_lost_deviations(plan: Plan, settings: Settings) -> None:
         _log.info("Only the %s route fits in memory. %s Raise memory_limit to have them.", plan.route, cause)
 
 
-def announce(plan: Plan, settings: Settings, adds_rows: bool = False) -> None:
+def announce(plan: Plan, settings: Settings, refits: bool = False) -> None:
     """Log the solver, and warn of an approximation that was not asked for and of settings without effect."""
     size = f" with {plan.components:,} components" if plan.method.approximate else ""
     _log.info("Solver: %s%s, because %s.", plan.method.name, size, plan.reason)
@@ -118,7 +118,7 @@ def announce(plan: Plan, settings: Settings, adds_rows: bool = False) -> None:
             ApproximationWarning,
             stacklevel=2,
         )
-    _warn_of_idle_settings(settings, plan, adds_rows)
+    _warn_of_idle_settings(settings, plan, refits)
 
 
 def report(solution: Solution, plan: Plan, settings: Settings) -> None:

@@ -51,6 +51,8 @@ class Data:
     #: Whether more rows may be added to the model; and if these are such rows, the space that it was fitted in.
     grows: bool = False
     space: Space | None = None
+    #: Whether the settings are those of a fitted model, so that some have done their work already.
+    refits: bool = False
 
     @property
     def outputs(self) -> int:
@@ -255,7 +257,7 @@ def prepared(
         trend = None
         if settings.trend is not None:
             context, trend = _placed_trend(context, rows, settings, facts)
-        announce(plan, settings, adds_rows=data.space is not None)
+        announce(plan, settings, refits=data.refits or data.space is not None)
         space = Space(data.rows.features, scaler, rows.sparse_width)
         seed = _seed(context, settings)
         yield (

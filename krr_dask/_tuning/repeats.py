@@ -5,6 +5,7 @@ is held out whole. But where the features take few values, rows coincide by chan
 independent, and stay apart.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,15 +29,32 @@ def _multiplicities(keys: Array) -> Array:
     return counts[inverse]
 
 
-def _expected_multiplicities(X: Array) -> Array:
-    """Return how often each row would occur if the columns were independent."""
-    logarithms = np.full(len(X), np.log(len(X)))
+def _variables(X: Array) -> Iterator[Array]:
+    """Yield the table's columns, with the indicators of one text joined into one column of codes.
+
+    Indicators are neighbouring columns of two values each, of which no row has more than one set.
+    """
+    codes = None
     for column in X.T:
-        values, inverse, counts = np.unique(column, return_inverse=True, return_counts=True)
-        shares = counts / len(X)
-        if len(values) == 2:  # a text's indicators depend on each other, so only the one that is set counts
-            shares[0] = 1
-        logarithms += np.log(shares)[inverse]
+        is_set = column > column.min()
+        is_indicator = np.all(column[is_set] == column.max())
+        if codes is not None and is_indicator and not codes[is_set].any():
+            codes[is_set] = codes.max() + 1
+            continue
+        if codes is not None:
+            yield codes
+        codes = is_set.astype(np.intp) if is_indicator else None
+        if not is_indicator:
+            yield column
+    if codes is not None:
+        yield codes
+
+
+def _expected_multiplicities(X: Array) -> Array:
+    """Return how often each row would occur if the table's variables were independent."""
+    logarithms = np.full(len(X), np.log(len(X)))
+    for variable in _variables(X):
+        logarithms += np.log(_multiplicities(variable) / len(X))
     return np.exp(logarithms)
 
 

@@ -6,6 +6,7 @@ Subclass :class:`Kernel` for your own, and combine kernels with ``+`` and ``*``.
 
 from krr_dask.kernels._base import Kernel, Product, Scaled, Sum
 from krr_dask.kernels._distance import RBF, Laplacian, Matern
+from krr_dask.kernels._nugget import Nugget
 from krr_dask.kernels._periodic import Periodic
 from krr_dask.kernels._similarity import (
     AdditiveChi2,
@@ -29,6 +30,7 @@ __all__ = [
     "Laplacian",
     "Linear",
     "Matern",
+    "Nugget",
     "Periodic",
     "Polynomial",
     "Product",

@@ -210,3 +210,8 @@ def test_format_1_is_read_and_a_later_one_refused(space):
     (space.out / "curve").mkdir(parents=True)
     (space.out / "curve/curve.json").write_text(json.dumps(stored | {"format": 2}))
     assert "Upgrade krr_dask" in curve(space, status=2)
+
+
+def test_the_effort_that_learned_a_curves_kernel_is_not_called_idle(space):
+    model = {"kernel": "learned", "effort": "fast", "alpha": None, "gamma": None}
+    assert "no effect" not in space.command("curve", job(space, model=model), "--sizes", "30,all")

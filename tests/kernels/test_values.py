@@ -165,3 +165,14 @@ def test_far_values_leave_every_other_entry_as_it_was(kernel, reference, far, fe
         ):
             np.testing.assert_allclose(bound.tile(form(X), form(X), precision).matrix(), expected, atol=error)
             np.testing.assert_allclose(bound.tile(form(X[:count]), form(near), precision).matrix(), 0, atol=error)
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_matrix])
+def test_the_nugget_links_equal_rows_only(form):
+    random = np.random.default_rng(0)
+    X, Z = random.integers(0, 3, (2, 40, 3)).astype(float)
+    v, u = random.normal(size=(2, 40, 2))
+    expected = cdist(X, Z) == 0
+    tile = bind(kernels.Nugget(), Space(3)).tile(form(X), form(Z))
+    np.testing.assert_array_equal(tile.matrix(), expected)
+    np.testing.assert_allclose(tile.products(v, u), [expected @ v, expected.T @ u], atol=1e-14)

@@ -10,6 +10,7 @@ from sklearn.model_selection import GroupKFold, KFold
 from krr_dask import AutoKernelClassifier, AutoKernelRegressor, KernelRidgeCV, load_model
 from krr_dask._data.rows import Block
 from krr_dask._tuning.learned import design
+from krr_dask._tuning.near_copies import near_copy_share
 from krr_dask._tuning.repeats import effective_rows, find_repeats
 from krr_dask.errors import InputError, TuningWarning
 
@@ -46,6 +47,12 @@ def test_repeats_are_told_from_rows_that_coincide_by_chance():
     assert unit_count(indicators, noise) == unit_count(indicators, noise > 0) == unit_count(levels % 5, noise) == 400
 
 
+def test_copies_are_found_among_answers_of_yes_or_no():
+    answers = np.random.default_rng(1).random((200, 14)) < 0.25
+    assert unit_count(np.tile(answers, (2, 1)), TWICE[1] > 0) < 230
+    assert unit_count(answers[:, :4], Y > 0) == 200
+
+
 def test_groups_are_worth_their_rows_only_as_far_as_those_differ():
     groups = np.arange(200) // 5
     assert effective_rows(X[groups], groups) == pytest.approx(40)
@@ -57,9 +64,41 @@ def test_copies_change_neither_predictions_nor_intervals_for_new_rows(tmp_path):
     assert np.std(twice.predict(X_NEW) - once.predict(X_NEW)) < 0.03
     assert 0.85 < coverage(twice) < 0.95
     assert twice.feature_importances_[3] < 0.01
+    assert np.abs(twice.predict_gradient(X + 1e-7)).max() < 5
     twice.save(tmp_path / "model")
     # A row that is known keeps most of its own target.
     assert np.std(load_model(tmp_path / "model").predict(X) - Y) < 0.3 * np.std(once.predict(X) - Y)
+
+
+def test_one_row_with_many_copies_does_not_set_the_intervals():
+    easiest = np.abs(Y - signal(X)).argmin()
+    index = np.append(np.arange(200), np.full(600, easiest))
+    assert coverage(AutoKernelRegressor("fast").fit(X[index], Y[index])) > 0.85
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [np.vstack([X, X.round(3)]), np.column_stack([TWICE[0], np.arange(400)])],
+    ids=["rounded", "numbered"],
+)
+def test_near_copies_get_a_warning(rows):
+    with pytest.warns(TuningWarning, match="About 50% of the rows have the target of another row"):
+        AutoKernelRegressor("fast").fit(rows, TWICE[1])
+
+
+def test_coarse_columns_and_targets_make_no_near_copies():
+    random = np.random.default_rng(4)
+    levels = random.integers(0, 3, (1000, 3)).astype(float)
+    scores = np.round(levels[:, :1] / 2 + random.normal(size=(1000, 1)))
+    assert near_copy_share(Block(0, levels, scores, np.ones(1000))) < 0.05
+
+
+@pytest.mark.filterwarnings("ignore:On held-out rows")
+@pytest.mark.parametrize("count", [2, 3, 7])
+def test_a_few_groups_are_fitted_with_a_warning(count):
+    with pytest.warns(TuningWarning, match=f"Only {count} group"):
+        model = AutoKernelRegressor("fast").fit(X[:84], Y[:84], groups=np.arange(84) % count)
+    assert model.score(X_NEW, Y_NEW) > 0.5
 
 
 def test_a_large_table_keeps_copies_together_too(monkeypatch):

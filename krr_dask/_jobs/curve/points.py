@@ -125,7 +125,7 @@ class Fitting:
             tuned = [point]
         if not sizes:
             return tuned
-        data = self._data(largest, ranked=True)
+        data = replace(self._data(largest, ranked=True), refits=bool(tuned))
         plans = shared_plans(replace(self.context, scratch=self.job.work), data, settings)
         with self._stage(data, settings, plans, sizes) as (context, plan):
             return self._points(context, nested_models(context, data, settings, plan, sizes), sizes) + tuned

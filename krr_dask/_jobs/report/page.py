@@ -63,11 +63,15 @@ def _tuning(tuning: Tuning, features: list[str]) -> Iterator[str]:
         yield bars("Relevance: each feature's spread over its learned length scale", dict(ranked[:_MOST_FEATURES]))
 
 
+def _term_name(kernel: Any) -> str:
+    profile = getattr(kernel, "kernel", kernel)  # all but a nugget are warped
+    return f"{type(profile).__name__} {getattr(profile, 'nu', '')}".strip()
+
+
 def _learned(kernel: Any) -> str:
-    """Describe a learned kernel, which is a sum of scaled and warped terms."""
+    """Describe a learned kernel, which is a sum of scaled terms."""
     terms: list[Any] = summands(kernel)
-    names = ((term.factor, type(term.kernel.kernel).__name__, getattr(term.kernel.kernel, "nu", "")) for term in terms)
-    return "learned: " + " + ".join(f"{share:.2f} {name} {nu}".strip() for share, name, nu in names)
+    return "learned: " + " + ".join(f"{term.factor:.2f} {_term_name(term.kernel)}" for term in terms)
 
 
 def _fit(job: Job, model: Model, metrics: JobSummary) -> Iterator[str]:

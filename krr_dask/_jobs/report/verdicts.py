@@ -4,7 +4,7 @@ from krr_dask._jobs.report.summary import Comparison
 
 _ADVICE = {
     "constant": "The features may say little about the target, or the kernel and the penalty may not suit them.",
-    "linear": "Tune the kernel and the penalty, or use kernel: linear.",
+    "linear": "Use kernel: linear, or if the kernel and the penalty are fixed, tune them.",
 }
 
 

@@ -20,6 +20,7 @@ from krr_dask._training.problem import Problem
 from krr_dask._tuning import folds
 from krr_dask._tuning.learned import descent
 from krr_dask._tuning.learned.pool import Pool, pool_rows
+from krr_dask._tuning.near_copies import near_copy_share
 from krr_dask._tuning.outcome import warn
 from krr_dask._tuning.repeats import LEAKING_SHARE, Repeats, find_repeats
 from krr_dask._types import Array
@@ -138,6 +139,16 @@ def _warn_of_leaks(context: Context, problem: Problem, design: Design, drawn: Bl
         )
 
 
+def _warn_of_near_copies(sample: Block) -> None:
+    share = near_copy_share(sample)
+    if share > LEAKING_SHARE:
+        warn(
+            f"About {share:.0%} of the rows have the target of another row, and nearly its features. If they are "
+            "copies, the scores and intervals are too good for new rows. Drop them, leave out any column that only "
+            "numbers the rows, or hold them out together as groups."
+        )
+
+
 def _by_unit(context: Context, problem: Problem, design: Design, cv: Any, seed: int) -> Design:
     """Return the design with random folds that keep its groups, or else its repeats, together."""
     rows = design.rows
@@ -181,6 +192,7 @@ def make_design(context: Context, problem: Problem, search: Search, scheme: fold
     if small and random and search.cv is None:
         size = _FOLDS_PER_KERNEL if problem.settings.is_ridge and active <= _FINELY_FOLDED_ROWS else 1
         design = _by_unit(context, problem, design, MOST_FOLDS * size, scheme.seed)
+        size = math.ceil(len(design.folds.train) / MOST_FOLDS)  # few units make fewer folds than were asked for
         design = replace(design, small_pool=pool, folds_per_kernel=size)
         design = _with_scorable_folds(context, problem, design, drawn, fold_count(worth) * size)
     else:
@@ -191,4 +203,6 @@ def make_design(context: Context, problem: Problem, search: Search, scheme: fold
             design = _with_scorable_folds(context, problem, design, drawn, MOST_FOLDS)
     if repeats and scheme.split != "random":
         _warn_of_leaks(context, problem, design, drawn, repeats)
+    if not repeats and scheme.split == "random" and not scheme.grouped and problem.classes is None:
+        _warn_of_near_copies(weighted)
     return design

@@ -7,41 +7,32 @@ links equal rows only, lets the model keep it. Predictions for new rows stay abo
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from krr_dask._tuning.learned.pool import Pool
 from krr_dask._tuning.repeats import Repeats
 from krr_dask.kernels._base import Kernel, Scaled
-from krr_dask.kernels._distance import Laplacian
-from krr_dask.kernels._warped import Warped
+from krr_dask.kernels._nugget import Nugget
 
-#: Rows are equal if they differ by less than about one part in this many of each feature's range.
-_SHARPNESS = 1e5
 #: The least shared part that earns a term. The most keeps a ridge problem well conditioned, and keeps another loss
 #: near the quadratic that this reasoning takes it for.
 _LEAST_SHARED, _MOST_FOR_RIDGE, _MOST_FOR_OTHERS = 0.1, 0.8, 0.3
 
 
 @dataclass(frozen=True)
-class Nugget:
+class SharedNoise:
+    """How much of the noise the repeats of a row have in common, and what that does to the kernel."""
+
     #: The share of the noise's variance that repeats have in common.
     shared: float
     #: The mean number of rows in a unit of repeats.
     multiplicity: float
-    #: A kernel that is one for equal rows, and zero for others.
-    equality: Kernel
 
     @classmethod
-    def of(cls, repeats: Repeats, pool: Pool, error: float, is_ridge: bool) -> "Nugget | None":
+    def of(cls, repeats: Repeats, pool: Pool, error: float, is_ridge: bool) -> "SharedNoise | None":
         """Return None if the repeats differ about as much as the learner's held-out ``error``."""
         shared = 1 - pool.repeat_variance / (error + 1e-300)
         if shared < _LEAST_SHARED:
             return None
-        lows, highs = pool.rows.X.min(axis=0), pool.rows.X.max(axis=0)
-        ranges = np.where(highs > lows, highs - lows, 1 + np.abs(lows))
-        knots = np.column_stack([lows - ranges, highs + ranges]).tolist()
-        equality = Warped(Laplacian(), knots, [[0, 3 * _SHARPNESS]] * len(knots))
-        return cls(min(shared, _MOST_FOR_RIDGE if is_ridge else _MOST_FOR_OTHERS), repeats.multiplicity, equality)
+        return cls(min(shared, _MOST_FOR_RIDGE if is_ridge else _MOST_FOR_OTHERS), repeats.multiplicity)
 
     @property
     def _noise_per_penalty(self) -> float:
@@ -55,4 +46,4 @@ class Nugget:
 
     def term(self, penalty: float, weight: float) -> Kernel:
         """Return the term that goes with such a penalty, for rows whose ridge weight is about ``weight``."""
-        return Scaled(self.equality, self.shared * self._noise_per_penalty * penalty / weight)
+        return Scaled(Nugget(), self.shared * self._noise_per_penalty * penalty / weight)

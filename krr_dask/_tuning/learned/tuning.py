@@ -25,7 +25,7 @@ from krr_dask._tuning.learned import penalty
 from krr_dask._tuning.learned.descent import Descent
 from krr_dask._tuning.learned.design import Design, make_design
 from krr_dask._tuning.learned.effort import EFFORTS
-from krr_dask._tuning.learned.nugget import Nugget
+from krr_dask._tuning.learned.nugget import SharedNoise
 from krr_dask._tuning.learned.terms import Learned
 from krr_dask._tuning.learned.variational import Variational, run_together
 from krr_dask._tuning.marginal_likelihood import GRID_ROWS, weighted_sample
@@ -35,8 +35,11 @@ from krr_dask._tuning.scores import metric_name
 from krr_dask._types import Array
 from krr_dask.kernels._base import Kernel, Scaled, Sum
 
+#: With fewer held-out groups, the largest of their errors bounds less than nine tenths of new groups'.
+_FEWEST_GROUPS = 9
 
-def _learn(context: Context, problem: Problem, design: Design) -> tuple[Learned, list[Kernel], Nugget | None]:
+
+def _learn(context: Context, problem: Problem, design: Design) -> tuple[Learned, list[Kernel], SharedNoise | None]:
     """Return the model's kernel, the kernels of a small table's folds, and any nugget that repeats call for.
 
     A large table's kernel is learned without its first fold, and serves all the folds. A small table cannot spare
@@ -55,7 +58,7 @@ def _learn(context: Context, problem: Problem, design: Design) -> tuple[Learned,
     kernels: list[Kernel] = [Scaled(fold.kernel, learned.noise / fold.noise) for fold in of_folds]
     if design.repeats is None or problem.plan.method.approximate:
         return learned, kernels, None
-    return learned, kernels, Nugget.of(design.repeats, pool, learned.error, settings.is_ridge)
+    return learned, kernels, SharedNoise.of(design.repeats, pool, learned.error, settings.is_ridge)
 
 
 def _with_kernel(problem: Problem, kernel: Kernel) -> Problem:
@@ -120,14 +123,33 @@ def _importances(context: Context, problem: Problem, model: Model, columns: list
     return importances(context, model, rows, columns)
 
 
-def _spread(context: Context, validation: penalty.Validation, model: Model, f: Array) -> ConformalScale:
+def _not_crowding(units: Array) -> Array:
+    """Tell which rows are among the first of their unit, up to twice the usual size, so that no unit rules."""
+    order = np.argsort(units, kind="stable")
+    _, starts, sizes = np.unique(units[order], return_index=True, return_counts=True)
+    places = np.empty(len(units), np.intp)
+    places[order] = np.arange(len(units)) - np.repeat(starts, sizes)
+    return places < 2 * np.median(sizes)
+
+
+def _conformal_scale(context: Context, validation: penalty.Validation, model: Model, f: Array) -> ConformalScale:
     """Return what the intervals need, from the held-out values ``f``."""
     with context.progress.stage("intervals"):
         held = validation.calibration_rows(context)
         errors = np.abs(held.y - model.settings.make_loss().prediction(f))
-        X, units = dense(held.X), validation.design.units(held)
-        spread = ConformalScale.fitted(model.kernel, X, f, errors, units, context.budget)
-        return spread if units is None else spread.worth(round(effective_rows(X, units)))
+        X = dense(held.X)
+        units = validation.design.units(held)
+        if units is None:
+            return ConformalScale.fitted(model.kernel, X, f, errors, None, context.budget)
+        group_count = len(np.unique(units))
+        if validation.design.grouped and group_count < _FEWEST_GROUPS:
+            outcome.warn(
+                f"Only {group_count} group(s) were held out to calibrate the intervals, so these may be too narrow "
+                "for a new group. Give more groups, or finer ones."
+            )
+        kept = _not_crowding(units)
+        scale = ConformalScale.fitted(model.kernel, X[kept], f[kept], errors[kept], units[kept], context.budget)
+        return scale.worth(round(effective_rows(X[kept], units[kept])))
 
 
 def tune_learned(
@@ -168,7 +190,7 @@ def tune_learned(
     solvers.release()
     arrays = model.arrays | {"importances": _importances(context, problem, model, columns)}
     if problem.calibrates:
-        arrays |= _spread(context, validation, model, values).arrays
+        arrays |= _conformal_scale(context, validation, model, values).arrays
     metric = metric_name(problem.settings)
     results = outcome.results_table([path], [{}], metric, problem.survey.weight)
     return replace(model, arrays=arrays), Tuning(metric=metric, cv=design.folds.description, results=results, width={})
