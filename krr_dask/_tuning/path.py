@@ -111,8 +111,11 @@ def _default_grid(context: Context, problem: Problem, noise: float) -> PenaltyGr
             centre * _RIDGE_GRID, 4 if problem.plan.iterates and not problem.plan.method.approximate else 0
         )
     block = sampled()
-    centre = max(centre, 1e-3 * block.w.mean())
-    if settings.fit_intercept and not _beats_constant(block, problem.kernel, centre, context.budget.threads):
+    preferred, centre = centre, max(centre, 1e-3 * block.w.mean())
+    # A very wide kernel shows its signal only at the small end of the grid.
+    trials = sorted({centre, max(preferred, centre * _NEWTON_GRID[0])})
+    has_signal = (_beats_constant(block, problem.kernel, alpha, context.budget.threads) for alpha in trials)
+    if settings.fit_intercept and not any(has_signal):
         # The likelihood took noise for a signal of very short range. So the grid lies around a model that is mostly
         # noise, lest a lucky hold-out choose one that is sure of itself.
         centre = max(centre, _MOSTLY_NOISE * float(np.mean(block.w * problem.kernel.diagonal(block.X))))

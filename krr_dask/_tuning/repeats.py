@@ -95,7 +95,9 @@ def find_repeats(sample: Block, rows: int) -> Repeats | None:
     # Equal targets show a copy only if they are finely measured, so that rows with other features lack that value.
     copies = _multiplicities(_with_targets(keys, sample.y))
     telling = (copies > 1) & (copies == _multiplicities(row_keys(sample.y)))
-    copied_targets = bool(2 * telling[by_chance].sum() > by_chance.sum())
+    # They show one too if most of the table consists of copies that chance cannot explain.
+    mostly_copied = np.mean((copies > 1) & ~by_chance) > 0.5
+    copied_targets = bool(mostly_copied or 2 * telling[by_chance].sum() > by_chance.sum())
     chance_keys = np.unique(keys[by_chance])
     sizes = _multiplicities(Repeats(chance_keys, copied_targets).units(sample))
     # A sample holds both rows of a pair less often than it holds one.

@@ -28,7 +28,9 @@ def beyond_the_result(work):
 @pytest.fixture(scope="module")
 def classifier():
     model = KernelClassifier(loss="squared", **SMALL).fit(X[:1200], np.arange(1200) % 400)
-    return model.set_params(loss="logistic")  # for predict_proba, without 400 runs of Newton's method
+    # This gives it predict_proba, without 400 runs of Newton's method.
+    object.__setattr__(model._model, "settings", model._model.settings.replace(loss="logistic"))
+    return model
 
 
 @pytest.mark.parametrize("method", ["predict", "predict_proba", "decision_function"])

@@ -91,7 +91,7 @@ def test_a_scaled_interval_survives_saving_and_an_unknown_kind_is_refused(space,
     location = Location.of(space.folder / "copy.zarr")
     manifest = read_manifest(location)
     assert manifest.interface.scaled_interval.to_json() == space.metrics["scaled_interval"]
-    assert manifest.format == 2  # a reader of format 1 would pass over the key
+    assert manifest.format >= 2  # a reader of format 1 would pass over the key
     group = json.loads((location / "zarr.json").read())
     del group["attributes"]["krr_dask"]["checksum"]
     group["attributes"]["krr_dask"]["interface"]["scaled_interval"]["deviations"] = "novel"

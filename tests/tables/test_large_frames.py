@@ -67,7 +67,7 @@ def test_prediction_holds_a_few_blocks(auto, lazy, monkeypatch):
     frame, found = levels(15_000, 20, 12), []
     X = dd.from_pandas(frame, 1) if lazy else frame
     assert peak_bytes(lambda: found.append(np.asarray(auto.predict(X)))) < 25e6  # all the features take 29 MB
-    np.testing.assert_allclose(found[0][-50:], auto.predict(frame[-50:]), rtol=1e-12)
+    np.testing.assert_allclose(found[0][-50:], auto.predict(frame[-50:]), rtol=0, atol=1e-12)
 
 
 def test_a_partition_too_large_to_fit_is_refused_before_it_is_coded():
