@@ -178,7 +178,8 @@ class Settings(Checked):
     nu: Literal[0.5, 1.5, 2.5] = 1.5  # type: ignore[valid-type]
     fit_intercept: bool = True
     standardize: bool = False
-    solver: SolverName = "auto"
+    #: The planner knows the choices, which ``SolverName`` repeats for type checkers.
+    solver: str = "auto"
     n_components: Count | None = None
     centers: Annotated[Any, AfterValidator(_centers)] = "uniform"
     route: RouteName = "auto"

@@ -147,8 +147,9 @@ def predict(
     """Stream predictions to a file, in the input's order. Columns are matched by name."""
     with session(debug):
         from krr_dask._data.location import Location
+        from krr_dask._ingest.keys import TextFormat
         from krr_dask._jobs.cluster import connected
-        from krr_dask._jobs.config.schema import ClusterKeys, TextFormat
+        from krr_dask._jobs.config.schema import ClusterKeys
         from krr_dask._jobs.predict.file import predict_file
 
         if trust:

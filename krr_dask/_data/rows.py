@@ -145,3 +145,7 @@ class Rows:
 
     def block(self, number: int) -> Block:
         return read_block(int(self.offsets[number]), self.parts[number], self.steps)
+
+    def features_in_memory(self) -> Matrix:
+        """Return all the rows' features as one matrix."""
+        return stack([self.block(number).X for number in range(len(self.parts))])

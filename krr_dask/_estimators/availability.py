@@ -13,13 +13,14 @@ from krr_dask._model.conformal import ConformalScale
 from krr_dask._settings import Settings
 from krr_dask._solvers.capabilities import Capability
 from krr_dask._solvers.choice import METHODS
-from krr_dask._training.added_rows import require_growable
+from krr_dask._training.added_rows import growth_of
 from krr_dask.errors import InputError
 from krr_dask.kernels._base import Builtin, Kernel
 from krr_dask.kernels._similarity import FeatureMap
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 Requirement = Callable[[Any], None]
+_EXACT = "solver='exact'"
 
 
 class UnavailableError(InputError, AttributeError):
@@ -78,10 +79,13 @@ def _require_of_route(estimator: Any, capability: Capability) -> None:
     """Refuse if the route that was taken, or the one that the parameters name, does not declare the capability."""
     source = estimator._model.facts if estimator.__sklearn_is_fitted__() else _settings_of(estimator)
     routes = METHODS[source.solver].routes if source.solver in METHODS else ()
-    if any(route.name == source.route and capability not in route.supports for route in routes):
-        cause = capability.refusal.format(subject=f"the {source.route or source.solver} route")
+    named = [route for route in routes if route.name == source.route]
+    if routes and not any(capability in route.supports for route in named or routes):
+        cause = capability.refusal.format(
+            subject=f"the {source.route} route" if named else f"the {source.solver} solver"
+        )
         serving = [f"route={route.name!r}" for route in routes if capability in route.supports]
-        raise InputError(f"{cause} Fit with {' or '.join(serving) or 'another solver'}.")
+        raise InputError(f"{cause} Fit with {' or '.join(serving) or _EXACT}.")
 
 
 def _is_indefinite(settings: Settings) -> bool:
@@ -135,7 +139,7 @@ def require_posterior(estimator: Any) -> None:
 def require_intervals(estimator: Any) -> None:
     """Intervals come from the calibration of a learned kernel, or else from the posterior."""
     if estimator.__sklearn_is_fitted__():
-        is_calibrated = ConformalScale.of(estimator._model) is not None
+        is_calibrated = estimator._model.part(ConformalScale) is not None
     else:
         settings = _settings_of(estimator)
         is_calibrated = settings.family.learned and settings.loss_traits.central
@@ -145,7 +149,7 @@ def require_intervals(estimator: Any) -> None:
 
 def require_added_rows(estimator: Any) -> None:
     if estimator.__sklearn_is_fitted__():
-        require_growable(estimator._model)
+        growth_of(estimator._model)
         return
     settings = _settings_of(estimator)
     if not settings.is_ridge or settings.family.precomputed or _is_banded(estimator):
@@ -153,4 +157,6 @@ def require_added_rows(estimator: Any) -> None:
             "Adding rows needs the squared loss, and neither a precomputed kernel nor weights_per_target. Call fit "
             "with all the rows."
         )
+    if getattr(estimator, "trend", None) is not None:
+        _require_of_route(estimator, Capability.TREND_AND_ADDED_ROWS)
     _require_of_route(estimator, Capability.ADDED_ROWS)

@@ -16,21 +16,22 @@ from krr_dask._data import named
 from krr_dask._data.aligned import Convert, aligned
 from krr_dask._data.arrays import dask_rows, is_lazy, large_blocks_explained, opened, rows_from_arrays, sized
 from krr_dask._data.location import Location
-from krr_dask._data.rows import stack
 from krr_dask._estimators import applying, inputs
 from krr_dask._estimators.applying import Prediction, Response
 from krr_dask._estimators.signatures import Folder
 from krr_dask._model.basis import KernelBasis
 from krr_dask._model.conformal import ConformalScale
 from krr_dask._model.model import Model, ModelKind
+from krr_dask._model.parts import LinearCoefficients
 from krr_dask._model.predict import Predictor
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.notebook import notebook_bar
 from krr_dask._runtime.opening import open_context
 from krr_dask._runtime.progress import shown
 from krr_dask._settings import Settings
+from krr_dask._solvers.choice import require_known_solver
 from krr_dask._specs import describe
-from krr_dask._storage.model_state import Packer, model_from_state, model_state, require_readable
+from krr_dask._storage.model_state import Packer, model_from_state, model_state, require_readable, upgraded
 from krr_dask._training import factor_cache
 from krr_dask._training.added_rows import on_growable_route
 from krr_dask._training.fit import fit
@@ -72,7 +73,9 @@ class KernelEstimator(BaseEstimator):
             setattr(self, name, arguments[name])
 
     def _settings(self, parameters: dict[str, Any]) -> Settings:
-        return Settings.checked(parameters)
+        settings = Settings.checked(parameters)
+        require_known_solver(settings.solver)
+        return settings
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -170,7 +173,7 @@ class KernelEstimator(BaseEstimator):
         self.duality_gap_ = self._shaped(np.array(facts.duality_gap, float))
         self.residual_check_ = None if facts.tree_check is None else facts.tree_check.model_dump(exclude={"digits"})
         if model.settings.is_ridge and model.classes is None:
-            self.signal_variance_ = self._shaped(model.arrays["signal_variance"])
+            self.signal_variance_ = self._shaped(model.signal_variance)
         self._set_coefficients(model)
         if model.kind is ModelKind.CENTERS:
             self.centers_ = _centers_of(model)
@@ -186,12 +189,13 @@ class KernelEstimator(BaseEstimator):
             self.coef_ = self._shaped(model.coefficients).T
         else:
             self.dual_coef_ = self._shaped(model.coefficients)
-        if "linear" in model.arrays:
-            self.coef_ = self._shaped(model.arrays["linear"]).T
+        linear = model.part(LinearCoefficients)
+        if linear is not None:
+            self.coef_ = self._shaped(linear.values).T
             if model.scaler is not None and not model.settings.standardize:  # it was only centred, to keep its digits
-                self.intercept_ = self._shaped(model.intercept - model.scaler.mean @ model.arrays["linear"])
-        if model.trend is not None:
-            constant, coefficients = model.trend.in_users_units(model.arrays["trend"])
+                self.intercept_ = self._shaped(model.intercept - model.scaler.mean @ linear.values)
+        if model.trend is not None and model.trend_coefficients is not None:
+            constant, coefficients = model.trend.in_users_units(model.trend_coefficients)
             self.intercept_ = self.intercept_ + self._shaped(constant)
             self.trend_coef_ = self._shaped(coefficients).T
 
@@ -313,6 +317,9 @@ class KernelEstimator(BaseEstimator):
                 state[name] = packer.unpack(state[name])
         if stored is not None:
             state["_model"] = model_from_state(state.pop("_stored_model"), packer)
+        elif "_model" in state:
+            state["_model"] = upgraded(state["_model"])
+        state.pop("_predictors", None)
         declared = inspect.signature(type(self)).parameters.values()
         defaults = {
             parameter.name: parameter.default for parameter in declared if parameter.default is not parameter.empty
@@ -356,5 +363,5 @@ def _centers_of(model: Model) -> Any:
         return None
     centers = model.basis.centers
     if centers.in_memory:
-        return stack([centers.block(number).X for number in range(len(centers.parts))])
+        return centers.features_in_memory()
     return dask_rows(centers.parts[0][0].array) if isinstance(centers.parts[0], tuple) else None

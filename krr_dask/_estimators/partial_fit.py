@@ -13,8 +13,8 @@ from krr_dask._estimators.base import KernelEstimator, working
 from krr_dask._formats.identity import counted
 from krr_dask._model.model import Model
 from krr_dask._settings import OPERATIONAL, Settings
-from krr_dask._training.added_rows import grown, require_growable
-from krr_dask._training.added_rows_warnings import warn_of_few_centers, warn_of_rows_beyond_warps
+from krr_dask._training.added_rows import grown
+from krr_dask._training.added_rows_warnings import warn_of_kept_basis, warn_of_rows_beyond_warps
 from krr_dask.errors import SettingWarning
 
 #: Parameters whose later changes draw no warning. Most take effect; ``cv`` may be a generator, which cannot be kept.
@@ -79,12 +79,11 @@ class Incremental(KernelEstimator):
                 value if is_lazy(named.bare(value)) else copy.deepcopy(value) for value in (X, y, sample_weight)
             )
             self._fit(X, y, sample_weight, rows_follow=True)
-            warn_of_few_centers(self._model)
+            warn_of_kept_basis(self._model)
             return self
-        require_growable(self._model)
         inputs.require_targets(self, y)
         self._warn_of_changed_parameters()
-        warn_of_few_centers(self._model)
+        warn_of_kept_basis(self._model)
         operational = {name: value for name, value in self.get_params(deep=False).items() if name in OPERATIONAL}
         settings = Settings.checked(operational)
         given = self._like_fitted(X, y, sample_weight)

@@ -55,7 +55,7 @@ def _with_latent(response: Response, values: Array) -> Array:
 
 def _warn_of_latent_units(model: Model) -> None:
     """Warn if the latent deviation is far from ``predict_std``. It goes by the model, since X may be lazy."""
-    factors = np.sqrt(np.maximum(model.arrays["signal_variance"], 0))
+    factors = np.sqrt(np.maximum(model.signal_variance, 0))
     unlike = factors[(factors > _UNLIKE) | (factors < 1 / _UNLIKE)]
     if model.settings.transform:
         difference = f"is on the scale of the {model.settings.target_transform} of the target"

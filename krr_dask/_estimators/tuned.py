@@ -12,6 +12,7 @@ from krr_dask._data.arrays import is_lazy
 from krr_dask._estimators import inputs
 from krr_dask._estimators.base import KernelEstimator
 from krr_dask._formats.identity import TUNE_KEYS, counted
+from krr_dask._model.basis import BandedBasis
 from krr_dask._model.model import Model
 from krr_dask._runtime.context import Context
 from krr_dask._settings import Search, Settings
@@ -102,8 +103,8 @@ class Tuned(KernelEstimator):
         )
         self.kernel_ = settings.make_kernel(model.features)
         self.__dict__.pop("kernel_weights_", None)
-        if "kernel_weights" in model.arrays:
-            self.kernel_weights_ = model.arrays["kernel_weights"]
+        if isinstance(model.basis, BandedBasis):
+            self.kernel_weights_ = model.basis.weights
         if settings.gamma is None and settings.length_scale is None:  # the default width
             self.gamma_ = settings.family.gamma(None, model.features) or getattr(self.kernel_, "gamma", None)
             self.length_scale_ = getattr(self.kernel_, "length_scale", None)

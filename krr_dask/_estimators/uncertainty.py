@@ -81,7 +81,8 @@ class Uncertain(KernelEstimator):
         check_is_fitted(self)
         if not (isinstance(level, Real) and 0 < level < 1):
             raise InputError(f"level must lie between 0 and 1, such as 0.95 for 95%; got {level!r}.")
-        if spread := ConformalScale.of(self._model):
+        spread = self._model.part(ConformalScale)
+        if spread is not None:
             bounds = partial(_calibrated, self._model, spread.margin(level))
             return self._halves(self._values(X, bounds, spread=spread))
         _warn_of_unknown_signal(self._model)
@@ -114,7 +115,7 @@ class Uncertain(KernelEstimator):
             require_finite("X", X, 0)
             assert posterior is not None
             matrices = posterior.covariance(X, budget.driver - needed)
-        matrices *= np.maximum(model.arrays["signal_variance"], 0)
+        matrices *= np.maximum(model.signal_variance, 0)
         if model.settings.transform:
             slopes = np.exp(model.decision(X))
             matrices *= slopes[:, None] * slopes

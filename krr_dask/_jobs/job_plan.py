@@ -11,13 +11,13 @@ from scipy import sparse
 
 from krr_dask import _costs as costs
 from krr_dask._data.rows import Block, Rows, even_offsets
+from krr_dask._ingest.blocks import block_rows
+from krr_dask._ingest.parsing import Counts, parse
+from krr_dask._ingest.read_in_place import held_bytes, stays_in_place
+from krr_dask._ingest.sections import is_large
+from krr_dask._ingest.source import Source
 from krr_dask._jobs.cluster import local_size
 from krr_dask._jobs.config.job import Job
-from krr_dask._jobs.ingest.blocks import block_rows
-from krr_dask._jobs.ingest.parsing import Counts, parse
-from krr_dask._jobs.ingest.read_in_place import held_bytes, stays_in_place
-from krr_dask._jobs.ingest.sections import is_large
-from krr_dask._jobs.ingest.source import Source
 from krr_dask._runtime.budget import PROCESS_BYTES, default_memory, parse_memory
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.opening import open_context
@@ -28,7 +28,7 @@ from krr_dask._tables.deriving import with_levels
 from krr_dask._training.fit_plan import plan_fit
 from krr_dask._training.problem import Data
 from krr_dask._tuning import folds
-from krr_dask._tuning.planning import plan_tuning
+from krr_dask._tuning.search import plan_tuning
 from krr_dask.errors import InputError
 
 #: The part of a process's size that is not yet taken while its input is read.

@@ -12,15 +12,15 @@ import numpy as np
 from krr_dask._data.location import Location
 from krr_dask._formats.facts import plain
 from krr_dask._formats.identity import DATA_KEYS, counted_keys, kernel_identity, search_identity, settings_identity
+from krr_dask._ingest.read_in_place import beside_readers
+from krr_dask._ingest.readers import Readers
+from krr_dask._ingest.reading import ingest
+from krr_dask._ingest.source import Source
 from krr_dask._jobs import job_plan
 from krr_dask._jobs.config.idle import warn_of_idle_keys
 from krr_dask._jobs.config.job import Job
+from krr_dask._jobs.dataset import Dataset, make_dataset
 from krr_dask._jobs.fitted import keep_fit, kept_fit
-from krr_dask._jobs.ingest.dataset import Dataset, make_dataset
-from krr_dask._jobs.ingest.read_in_place import beside_readers
-from krr_dask._jobs.ingest.readers import Readers
-from krr_dask._jobs.ingest.reading import ingest
-from krr_dask._jobs.ingest.source import Source
 from krr_dask._jobs.lease import Lease
 from krr_dask._jobs.outputs import finished, require_room
 from krr_dask._jobs.report.baselines import Baselines, fit_baselines

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from krr_dask._data.location import Location
+from krr_dask._ingest.column_diagnostics import counts_rows, has_id_name, numbers_rows
+from krr_dask._ingest.keys import DataKeys
+from krr_dask._ingest.layout import Layout
+from krr_dask._ingest.parsing import Counts, TooManyLevelsError, parse
+from krr_dask._ingest.source import Source
 from krr_dask._jobs.config.job import load_jobs
-from krr_dask._jobs.config.schema import DataKeys
-from krr_dask._jobs.ingest.column_diagnostics import counts_rows, has_id_name, numbers_rows
-from krr_dask._jobs.ingest.layout import Layout
-from krr_dask._jobs.ingest.parsing import Counts, TooManyLevelsError, parse
-from krr_dask._jobs.ingest.source import Source
 from krr_dask._jobs.job_plan import forecast
 from krr_dask._solvers.choice import exact_rows
 from krr_dask._space.geometry import LATITUDES, LONGITUDES

@@ -14,7 +14,7 @@ from typing import Protocol
 import numpy as np
 
 from krr_dask._records import Record, stored
-from krr_dask._types import Array
+from krr_dask._types import Array, Precision
 
 #: How far the running residual may fall on float32 products before it is recomputed, unless its goal is near.
 _FLOAT32_DROP = 1e-3
@@ -32,8 +32,8 @@ _CHECK_STEPS = {True: 80, False: 250}
 class LinearSystem(Protocol):
     """A symmetric positive definite system. ``columns`` says which of its columns the vectors belong to."""
 
-    def apply(self, vectors: Array, columns: Array, fast: bool) -> Array:
-        """Return the system's product with the vectors. ``fast`` allows float32."""
+    def apply(self, vectors: Array, columns: Array, precision: Precision) -> Array:
+        """Return the system's product with the vectors, in at least this precision."""
 
     def residual(self, solution: Array, columns: Array) -> Array:
         """Return the true residual, computed afresh in float64."""
@@ -60,7 +60,7 @@ class CGState(Record):
     #: Columns that lost positive curvature and wait for the next true residual.
     broken: Array = stored("broken")
     #: Whether products are still made in float32.
-    fast: bool = stored("fast")
+    in_float32: bool = stored("fast")
     steps: int = stored("steps")
     #: The step at which the residual was last replaced by the true one.
     checked_at: int = stored("checked_at")
@@ -69,6 +69,10 @@ class CGState(Record):
     #: The error of a float32 product with a unit vector, and each column's squared steps since its true residual.
     noise: float = stored("noise", 0.0)
     moved: Array | float = stored("moved", 0.0)
+
+    @property
+    def precision(self) -> Precision:
+        return np.float32 if self.in_float32 else np.float64
 
 
 def _norms(vectors: Array) -> Array:
@@ -86,7 +90,7 @@ def _with(array: Array, columns: Array, values: Array | bool | float) -> Array:
     return changed
 
 
-def start(solution: Array, residual: Array, goal: Array, fast: bool, noise: float = 0.0) -> CGState:
+def start(solution: Array, residual: Array, goal: Array, precision: Precision, noise: float = 0.0) -> CGState:
     """Return the first state. ``noise`` is a guess at the rounding error, which each true residual corrects."""
     norms = _norms(residual)
     zeros = np.zeros_like(solution)
@@ -100,7 +104,7 @@ def start(solution: Array, residual: Array, goal: Array, fast: bool, noise: floa
         goal=goal,
         open=norms > goal,
         broken=np.zeros(len(goal), bool),
-        fast=fast,
+        in_float32=precision is np.float32,
         steps=0,
         checked_at=0,
         history=np.zeros(0),
@@ -111,22 +115,22 @@ def start(solution: Array, residual: Array, goal: Array, fast: bool, noise: floa
 def advance(system: LinearSystem, state: CGState, max_steps: int) -> CGState:
     """Make one product: a CG step, or a true residual when one is due. Call it while any column is open."""
     norms = _norms(state.residual)
-    floor = (_FLOAT32_DROP if state.fast else 0.0) * state.best_norm
+    floor = (_FLOAT32_DROP if state.in_float32 else 0.0) * state.best_norm
     check_below = np.where(floor > _NEAR * state.goal, floor, 0.8 * state.goal)
     running = state.open & ~state.broken & (norms > check_below)
-    drift = (state.noise if state.fast else 0.0) * np.sqrt(state.moved)
+    drift = (state.noise if state.in_float32 else 0.0) * np.sqrt(state.moved)
     share = _SMALL_DRIFT if state.steps - state.checked_at >= _REPAID_STEPS else _DRIFT
     drifting = bool(np.any(running & (drift > np.maximum(share * norms, 0.4 * state.goal))))
     # An easy column that waits for its true residual must not lose its steps to a hard one.
     waiting = np.any(state.open & ~running & (norms > state.goal))
-    patience = min(_CHECK_STEPS[state.fast], (max_steps - state.checked_at) / 3 if waiting else np.inf)
+    patience = min(_CHECK_STEPS[state.in_float32], (max_steps - state.checked_at) / 3 if waiting else np.inf)
     overdue = state.steps - state.checked_at >= max(patience, 1)
     if running.any() and not (drifting or overdue) and state.steps < max_steps:
-        return _step(system, state, np.flatnonzero(running))
+        return step(system, state, np.flatnonzero(running))
     return _replace_residual(system, state, ~running, drifting, last=state.steps >= max_steps)
 
 
-def _step(system: LinearSystem, state: CGState, columns: Array) -> CGState:
+def step(system: LinearSystem, state: CGState, columns: Array) -> CGState:
     """Take one step of preconditioned CG in the given columns."""
     residual = state.residual[:, columns]
     direction = system.precondition(residual, columns)
@@ -134,7 +138,7 @@ def _step(system: LinearSystem, state: CGState, columns: Array) -> CGState:
     direction = direction - state.direction[:, columns] * column_dots(direction, state.conjugate[:, columns])
     # Unit directions keep float32 products clear of overflow and underflow, whatever the targets' scale.
     direction /= np.maximum(np.abs(direction).max(axis=0), 1e-300)
-    product = system.apply(direction, columns, state.fast)
+    product = system.apply(direction, columns, state.precision)
     curvature = column_dots(direction, product)
     positive = curvature > 0
     curvature = np.where(positive, curvature, np.inf)
@@ -167,14 +171,14 @@ def _replace_residual(system: LinearSystem, state: CGState, paused: Array, drift
     drift = _norms(true_residual - state.residual[:, columns])
     moved = np.sqrt(state.moved + np.zeros(len(state.goal)))[columns]
     drifted = ~(drift < 0.5 * norms) | state.broken[columns]
-    if state.fast:
+    if state.in_float32:
         gained = norms < 0.1 * before
         hurried = drifting and state.steps - state.checked_at < _FEWEST_STEPS
         failed = unmet & ~gained & (drifted | (hurried & (drift > 0.5 * _DRIFT * norms)))
-        fast = not failed.any()
+        in_float32 = not failed.any()
         stuck = np.zeros(len(columns), bool)
     else:
-        fast = False
+        in_float32 = False
         stuck = (paused[columns] | drifted) & ~(norms < 0.5 * before)
     better = columns[norms < before]
     return state.replace(
@@ -184,7 +188,7 @@ def _replace_residual(system: LinearSystem, state: CGState, paused: Array, drift
         best_norm=_with(state.best_norm, columns, np.fmin(norms, before)),
         open=_with(state.open, columns, unmet & ~stuck & (not last)),
         broken=np.zeros_like(state.broken),
-        fast=fast,
+        in_float32=in_float32,
         checked_at=state.steps,
         noise=float(np.divide(drift, moved, out=np.zeros(len(columns)), where=moved > 0).max()),
         moved=0.0,

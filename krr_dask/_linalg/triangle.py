@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import google_crc32c
 import numpy as np
 from scipy.linalg import solve_triangular
 
 from krr_dask._data.location import Location
+from krr_dask._linalg.tile_files import TileBuffer
 from krr_dask._types import Array, Precision, Stream
 from krr_dask.errors import StorageError
 
@@ -60,27 +60,20 @@ class TiledTriangle:
         if holds:
             self._held[i, j] = values
         if self.filed or not holds:
-            stored = np.empty(values.nbytes + 4, np.uint8)
-            stored[:-4].view(self.precision).reshape(values.shape)[:] = values
-            stored[-4:].view("<u4")[0] = google_crc32c.value(stored[:-4])
-            self._file(i, j).write(stored.data)
+            buffer = TileBuffer(self._shape(i, j), self.precision)
+            buffer.values[:] = values
+            buffer.write(self._file(i, j))
 
     def find(self, i: int, j: int) -> Array | None:
         """Return a tile, which must not be changed, or None if it is missing or damaged."""
         if (values := self._held.get((i, j))) is not None:
             return values
-        shape = self._shape(i, j)
-        stored = np.empty(shape[0] * shape[1] * np.dtype(self.precision).itemsize + 4, np.uint8)
-        try:
-            whole = self._file(i, j).read_into(stored.data) == len(stored)
-        except FileNotFoundError:
+        buffer = TileBuffer(self._shape(i, j), self.precision)
+        if not buffer.read(self._file(i, j)):
             return None
-        if not whole or google_crc32c.value(stored[:-4]) != stored[-4:].view("<u4")[0]:
-            return None
-        values = stored[:-4].view(self.precision).reshape(shape)
         if self._bytes_through(i, j) <= self.room:
-            self._held[i, j] = values
-        return values
+            self._held[i, j] = buffer.values
+        return buffer.values
 
     def tile(self, i: int, j: int) -> Array:
         """Return a tile, or raise ``StorageError`` if it is missing or damaged."""

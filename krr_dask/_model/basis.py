@@ -4,6 +4,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from krr_dask._operators.base import Operator
 from krr_dask._operators.direct import Direct
 from krr_dask._operators.rows import RowStore
 from krr_dask._operators.tree import tree_bytes
+from krr_dask._records import Record, stored
 from krr_dask._settings import Settings
 from krr_dask._space.geometry import Geometry
 from krr_dask._space.multipole import FastMultipole, tree_of
@@ -25,6 +27,8 @@ from krr_dask.errors import InputError
 from krr_dask.kernels._base import summands
 from krr_dask.kernels._bound import BoundKernel, Space, weighted_rows
 
+#: The stored name of a kernel basis's centres.
+CENTERS = "centers"
 #: Fewer rows than this are summed directly, which is quicker than cutting a tree.
 _FEWEST_FOR_TREE = 200
 #: About the most values that a gradient makes of the centres at a time.
@@ -34,9 +38,12 @@ _GRADIENT_VALUES = 1 << 19
 class Basis(ABC):
     """A set of functions of a row, which a model combines with its coefficients."""
 
-    @abstractmethod
+    #: The first model format whose readers know it.
+    first_format: ClassVar[int] = 1
+
     def tile(self, X: Matrix, precision: Precision = np.float64) -> Tile:
-        """Return the values of the basis functions at the rows of X."""
+        """Return the values of the basis functions at the rows of X. The solvers of features need them."""
+        raise NotImplementedError
 
     def product(self, X: Matrix, coefficients: Array) -> Array:
         """Return the combination of the basis functions at the rows of X."""
@@ -58,6 +65,14 @@ class Basis(ABC):
     def working_bytes(self, columns: int) -> float:
         """Return the memory that a process needs for its products, beyond the model and each task's rows."""
         return 0
+
+    def arrays(self) -> dict[str, Array]:
+        """Return the arrays that it stores, by key. Its solver's ``load_basis`` reads them."""
+        return {}
+
+    def tables(self) -> dict[str, Rows]:
+        """Return the matrices of rows that it stores, which may be too large to hold."""
+        return {}
 
 
 @dataclass(frozen=True)
@@ -91,6 +106,9 @@ class KernelBasis(Basis):
     @property
     def entry_seconds(self) -> float:
         return self.kernel.traits.entry_seconds
+
+    def tables(self) -> dict[str, Rows]:
+        return {CENTERS: self.centers}
 
     @staticmethod
     def checked_as(kernel: BoundKernel, centers: Rows, check: TreeCheck | None) -> "KernelBasis":
@@ -136,6 +154,9 @@ class TreeBasis(KernelBasis):
 class BandedBasis(KernelBasis):
     """The basis of banded ridge regression: a sum of kernels, whose terms each target weighs in its own way."""
 
+    first_format = 2
+    WEIGHTS_KEY = "kernel_weights"
+
     terms: list[BoundKernel]
     #: The weights, by target and term.
     weights: Array
@@ -143,6 +164,9 @@ class BandedBasis(KernelBasis):
     @staticmethod
     def terms_of(settings: Settings, space: Space) -> list[BoundKernel]:
         return [settings.replace(kernel=term).bound_kernel(space) for term in summands(settings.kernel)]
+
+    def arrays(self) -> dict[str, Array]:
+        return {self.WEIGHTS_KEY: self.weights}
 
     def product(self, X: Matrix, coefficients: Array) -> Array:
         parts = zip(self.terms, self.weights.T, strict=True)
@@ -156,12 +180,15 @@ class BandedBasis(KernelBasis):
 
 
 @dataclass(frozen=True)
-class FourierBasis(Basis):
+class FourierBasis(Basis, Record):
     """Random Fourier features (Rahimi and Recht, 2007): ``cos(2 pi (frequencies (x - origin) + phases))``."""
 
-    origin: Array
-    frequencies: Array
-    phases: Array
+    origin: Array = stored("origin")
+    frequencies: Array = stored("frequencies")
+    phases: Array = stored("phases")
+
+    def arrays(self) -> dict[str, Array]:
+        return self.to_state()
 
     def tile(self, X: Matrix, precision: Precision = np.float64) -> Tile:
         return cosine_tile(X, self.origin, self.frequencies, self.phases, precision)

@@ -5,13 +5,14 @@ those rows' errors over their spreads, and an interval is a quantile of the scor
 """
 
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg import eigh
 
 from krr_dask._linalg.factor import eigen
-from krr_dask._model.model import Model
+from krr_dask._model.parts import Part
+from krr_dask._records import stored
 from krr_dask._runtime.budget import Budget
 from krr_dask._tiles.base import spans
 from krr_dask._types import Array, Matrix
@@ -95,32 +96,19 @@ class _LeaveOneOut:
 
 
 @dataclass(frozen=True)
-class ConformalScale:
-    """A fitted spread, with its conformal scores. All fields but the kernel are stored among a model's arrays."""
+class ConformalScale(Part):
+    """A fitted spread, with its conformal scores."""
 
-    kernel: BoundKernel
-    centers: Array
-    values: Array
+    first_format = 2
+    outlives_added_rows = True
+
+    #: The held-out rows, and the values of f that were predicted for them.
+    centers: Array = stored("spread_centers")
+    values: Array = stored("spread_values")
     #: The coefficients of the error's logarithm, for each target; the last row is the intercept.
-    coefficients: Array
+    coefficients: Array = stored("spread_coefficients")
     #: Each held-out error over the spread that the other rows predict for it, sorted.
-    scores: Array
-
-    @classmethod
-    def names(cls) -> list[str]:
-        """Return the keys of the stored arrays."""
-        return [f"spread_{field.name}" for field in fields(cls)[1:]]
-
-    @classmethod
-    def of(cls, model: Model) -> "ConformalScale | None":
-        """Return the scale that is stored with a model, or None if it has none."""
-        if "spread_scores" not in model.arrays:
-            return None
-        return cls(model.kernel, *(model.arrays[name] for name in cls.names()))
-
-    @property
-    def arrays(self) -> dict[str, Array]:
-        return {name: getattr(self, name.removeprefix("spread_")) for name in self.names()}
+    scores: Array = stored("spread_scores")
 
     @staticmethod
     def fitting_bytes(rows: int, features: int) -> float:
@@ -151,16 +139,16 @@ class ConformalScale:
             # Fisher scoring for the mean error, which unlike the mean logarithm makes little of lucky hits.
             working = left_out + np.minimum(ratios, _WILD) - 1
         coefficients = np.vstack([solved[best, :, targets].T, mean])
-        return cls(kernel, error_kernel.centers, f, coefficients, np.sort(ratios, axis=0))
+        return cls(error_kernel.centers, f, coefficients, np.sort(ratios, axis=0))
 
     def worth(self, count: int) -> "ConformalScale":
         """Return a copy with only ``count`` evenly spaced scores, for held-out rows that are worth only so many."""
         positions = ((np.arange(count) + 0.5) * len(self.scores) / count).astype(int)
         return replace(self, scores=self.scores[positions])
 
-    def __call__(self, X: Matrix, f: Array) -> Array:
-        """Return the spread of each row and target, given the model's values ``f`` there."""
-        error_kernel = _ErrorKernel(self.kernel, self.centers, self.values)
+    def __call__(self, kernel: BoundKernel, X: Matrix, f: Array) -> Array:
+        """Return the spread of each row and target, given the model's kernel and its values ``f`` there."""
+        error_kernel = _ErrorKernel(kernel, self.centers, self.values)
         out = np.empty(f.shape)
         for rows in spans(len(f), _ROWS_AT_ONCE):
             out[rows] = error_kernel.matrix(X[rows], f[rows]) @ self.coefficients[:-1]

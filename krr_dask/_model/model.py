@@ -1,7 +1,8 @@
 """What a fit returns and what is stored."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from enum import Enum, auto
+from typing import TypeVar
 
 import numpy as np
 from scipy.special import log_expit, softmax
@@ -10,11 +11,14 @@ from krr_dask._data.rows import dense
 from krr_dask._data.scaler import Scaler
 from krr_dask._formats.facts import Facts
 from krr_dask._model.basis import Basis, KernelBasis
+from krr_dask._model.parts import Part
 from krr_dask._model.trend import Trend
 from krr_dask._settings import Settings
 from krr_dask._types import Array, Matrix
 from krr_dask.kernels._bound import BoundKernel, Space
 from krr_dask.losses import Loss
+
+SomePart = TypeVar("SomePart", bound=Part)
 
 
 class ModelKind(Enum):
@@ -44,12 +48,29 @@ class Model:
     coefficients: Array
     intercept: Array
     alpha: Array
+    #: For each target of a ridge model, the variance that multiplies the kernel.
+    signal_variance: Array
     facts: Facts
-    #: What some solvers add: weights, the posterior's matrices, linear coefficients.
-    arrays: dict[str, Array] = field(default_factory=dict)
+    #: What its solver and its tuning add, such as the posterior's matrices and the calibration of its intervals.
+    parts: tuple[Part, ...] = ()
     classes: Array | None = None
-    #: The trend's coefficients are among the arrays.
     trend: Trend | None = None
+    trend_coefficients: Array | None = None
+
+    def part(self, kind: type[SomePart]) -> SomePart | None:
+        """Return the model's part of this class, or None if it has none."""
+        return next((part for part in self.parts if isinstance(part, kind)), None)
+
+    def required(self, kind: type[SomePart]) -> SomePart:
+        """Return a part that the model is known to have."""
+        part = self.part(kind)
+        assert part is not None, f"the model has no {kind.__name__}"
+        return part
+
+    def with_parts(self, *parts: Part) -> "Model":
+        """Return the model with these parts, in place of any of their classes."""
+        replaced = tuple(type(part) for part in parts)
+        return replace(self, parts=(*(part for part in self.parts if not isinstance(part, replaced)), *parts))
 
     @property
     def kernel(self) -> BoundKernel:
@@ -65,7 +86,7 @@ class Model:
         if X.shape[0] == 0:
             return np.empty((0, len(self.intercept)))
         f = self.basis.product(X, self.coefficients) + self.intercept
-        return f if self.trend is None else f + self.trend.terms(X) @ self.arrays["trend"]
+        return f if self.trend is None else f + self.trend.terms(X) @ self.trend_coefficients
 
     def require_gradient(self) -> None:
         """Raise if the kernel has no gradient, so that it is refused before a lazy result is made."""
@@ -79,8 +100,8 @@ class Model:
         """Return the gradient of the prediction, by row, output and feature."""
         gradient = self.basis.gradient(X, self.coefficients)
         loss = self.settings.make_loss()
-        if self.trend is not None:
-            gradient = gradient + self.trend.gradient(X, self.arrays["trend"])
+        if self.trend is not None and self.trend_coefficients is not None:
+            gradient = gradient + self.trend.gradient(X, self.trend_coefficients)
         if self.settings.transform is None and type(loss).prediction is Loss.prediction:
             return gradient
         f = self.decision(X)
@@ -94,17 +115,18 @@ class Model:
     def in_fitted_units(self, latent: Array, noise: bool) -> Array:
         """Return the deviations of f, or with ``noise`` those of a new observation of weight one."""
         noise_variance = self.alpha if noise else np.zeros_like(self.alpha)
-        signal_deviation = np.sqrt(np.maximum(self.arrays["signal_variance"], 0))
+        signal_deviation = np.sqrt(np.maximum(self.signal_variance, 0))
         return np.hypot(latent, np.sqrt(noise_variance)) * signal_deviation
 
-    def _untransformed(self, values: Array) -> Array:
+    def untransformed(self, values: Array) -> Array:
+        """Return values on the scale that was fitted in the target's units."""
         return self.settings.transform.inverse(values) if self.settings.transform else values
 
     def response(self, f: Array) -> Array:
         """Turn values of f into predictions: targets in their own units, or each row's class."""
         if self.classes is not None:
             return self.classes[class_codes(f)]
-        return self._untransformed(self.settings.make_loss().prediction(f))
+        return self.untransformed(self.settings.make_loss().prediction(f))
 
     def errors(self, f: Array, y: Array) -> Array:
         """Return the least margins whose ``bounds`` hold the targets."""
@@ -116,7 +138,7 @@ class Model:
         """Return lower and upper bounds around the predictions. The margin is on the scale that was fitted."""
         middle = self.settings.make_loss().prediction(f)
         floor = self.settings.loss_traits.floor
-        return self._untransformed(np.maximum(middle - margin, floor)), self._untransformed(middle + margin)
+        return self.untransformed(np.maximum(middle - margin, floor)), self.untransformed(middle + margin)
 
     def probabilities(self, f: Array) -> Array:
         """Return the softmax, or else each class's logistic probability against the rest, normalised to sum to one."""

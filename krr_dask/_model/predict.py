@@ -1,6 +1,7 @@
 """Applying a model to blocks of rows, within a budget."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from krr_dask._model.posterior.base import Posterior
 from krr_dask._runtime.budget import Budget
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import BudgetError
+from krr_dask.kernels._bound import BoundKernel
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,10 @@ class Predictor:
                 f"Raise it{fix}."
             )
         return cls(model, kind(model, kriging, budget.threads) if kind else None)
+
+    @cached_property
+    def kernel(self) -> BoundKernel:
+        return self.model.kernel
 
     @property
     def row_seconds(self) -> float:
@@ -71,7 +77,7 @@ class Predictor:
         if self.posterior:
             parts.append(self.posterior.deviation(X))
         if self.spread:
-            parts.append(self.spread(X, f))
+            parts.append(self.spread(self.kernel, X, f))
         return f if len(parts) == 1 else np.hstack(parts)
 
     def split(self, values: Array) -> tuple[Array, Array, Array | float]:

@@ -1,5 +1,6 @@
 """Unpenalised terms beside the intercept: some features, and perhaps their products."""
 
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ from krr_dask._data.rows import dense
 from krr_dask._settings import Settings
 from krr_dask._space.geometry import EARTH_KM, in_degrees, in_radians, in_space
 from krr_dask._types import Array, Matrix
+from krr_dask.errors import SettingWarning
 
 #: In place of the longitude's scale, it says that the trend is one on the sphere.
 ON_SPHERE = 0.0
@@ -123,6 +125,16 @@ def most_terms(settings: Settings, features: int) -> int:
     if count == 0 or settings.coordinates is None:
         return count
     return count + (features + 1 if settings.trend == "quadratic" else 1)
+
+
+def warn_of_dependent_terms(count: int) -> None:
+    if count:
+        warnings.warn(
+            f"{count} of the trend's terms follow from the others on the training rows, so their coefficients are "
+            "zero. Leave constant and repeated columns out of the trend.",
+            SettingWarning,
+            stacklevel=2,
+        )
 
 
 def unpenalised(trend: Trend | None, intercept: bool, X: Matrix) -> Array:

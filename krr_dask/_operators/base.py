@@ -4,20 +4,19 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from krr_dask._data.rows import loaded
 from krr_dask._formats.facts import TreeCheck
 from krr_dask._operators.rows import RowStore
 from krr_dask._plan.shape import Request
 from krr_dask._runtime.context import Context
 from krr_dask._settings import Settings
-from krr_dask._types import Array, Matrix
+from krr_dask._tiles.base import spans
+from krr_dask._types import Array, Matrix, Precision
 from krr_dask.kernels._bound import BoundKernel, Traits
-
-#: The relative error allowed in a product: none but float64's own, and enough for a step that is checked later.
-EXACT, ROUGH = 0.0, 1e-6
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,10 @@ class Allowance:
     scale: Array
 
 
+def _columns_task(kernel: BoundKernel, block: Any, Z: Matrix, values: Array) -> Array:
+    return kernel.tile(loaded(block), Z).product(values)
+
+
 @dataclass(frozen=True)
 class Operator(ABC):
     """The kernel matrix K of some or all of the rows of a store."""
@@ -65,7 +68,7 @@ class Operator(ABC):
 
     @classmethod
     @abstractmethod
-    def seconds(cls, kernel: Traits, rows: float, accuracy: float, columns: float) -> float:
+    def seconds(cls, kernel: Traits, rows: float, precision: Precision, columns: float) -> float:
         """Return the time of a product on one core."""
 
     @classmethod
@@ -73,12 +76,12 @@ class Operator(ABC):
         return cls(kernel, rows)
 
     @abstractmethod
-    def product(self, vectors: Array, accuracy: float = EXACT) -> Array:
-        """Return ``K @ vectors``, summed in float64 in a fixed order."""
+    def product(self, vectors: Array, precision: Precision = np.float64) -> Array:
+        """Return ``K @ vectors``, summed in float64 in a fixed order. Its entries need only have this precision."""
 
-    def product_within(self, vectors: Array, accuracy: float, allowance: Allowance) -> tuple[Array, Array]:
+    def product_within(self, vectors: Array, precision: Precision, allowance: Allowance) -> tuple[Array, Array]:
         """Return the product, within the allowance if it can be, and the norms of its difference from direct sums."""
-        return self.product(vectors, accuracy), np.zeros(vectors.shape[1])
+        return self.product(vectors, precision), np.zeros(vectors.shape[1])
 
     def rounding(self, typical: float) -> float:
         """Estimate the error of a rough product with a unit vector, given the entries' root mean square."""
@@ -97,13 +100,23 @@ class Operator(ABC):
     def matrix(self) -> Array:
         """Return the whole matrix, on the driver."""
 
+    def columns_product(self, index: Array, values: Array) -> Array:
+        """Return ``K[:, index] @ values``, for sorted positions."""
+        rows = self.rows
+        out = np.zeros((rows.count, values.shape[1]))
+        for part in spans(len(index), int(rows.offsets[1])):
+            Z = rows.tasks.share(rows.take(index[part]))
+            tasks = ((self.kernel, block, Z, values[part]) for block in rows.shared)
+            out += np.vstack(rows.tasks.map(_columns_task, tasks))
+        return out
+
     def restricted(self, mask: Array) -> "Operator":
         """Return the operator of the rows where ``mask`` is true."""
         return dataclasses.replace(self, rows=self.rows.restricted(mask))
 
-    def pass_seconds(self, accuracy: float = EXACT, columns: int = 1) -> float:
-        return self.seconds(self.kernel.traits, self.rows.count, accuracy, columns)
+    def pass_seconds(self, precision: Precision = np.float64, columns: int = 1) -> float:
+        return self.seconds(self.kernel.traits, self.rows.count, precision, columns)
 
     @property
-    def gains_when_rough(self) -> bool:
-        return self.pass_seconds(ROUGH) < self.pass_seconds(EXACT)
+    def quickest_precision(self) -> Precision:
+        return np.float32 if self.pass_seconds(np.float32) < self.pass_seconds(np.float64) else np.float64

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from krr_dask import _costs as costs
-from krr_dask._operators.base import ROUGH, OperatorPlan
+from krr_dask._operators.base import OperatorPlan
 from krr_dask._operators.rows import select
 from krr_dask._operators.triangle import Handle, TiledOperator, Tiles
 from krr_dask._plan.shape import Request
@@ -24,8 +24,8 @@ class _Computed:
         return self.kernel.tile(X, X if i == j else select(*columns), self.precision)
 
 
-def _in_float32(kernel: Traits, accuracy: float) -> bool:
-    return kernel.fast_in_float32 and accuracy >= ROUGH
+def _in_float32(kernel: Traits, precision: Precision) -> bool:
+    return kernel.fast_in_float32 and precision is np.float32
 
 
 class Direct(TiledOperator):
@@ -42,8 +42,8 @@ class Direct(TiledOperator):
         return OperatorPlan(cls, min(request.shape.rows, settings.block_size or block_rows))
 
     @classmethod
-    def seconds(cls, kernel: Traits, rows: float, accuracy: float, columns: float) -> float:
-        return rows**2 / 2 * costs.entry(kernel.entry_seconds, columns, _in_float32(kernel, accuracy))
+    def seconds(cls, kernel: Traits, rows: float, precision: Precision, columns: float) -> float:
+        return rows**2 / 2 * costs.entry(kernel.entry_seconds, columns, _in_float32(kernel, precision))
 
-    def _tiles(self, accuracy: float) -> Tiles:
-        return _Computed(self.kernel, np.float32 if _in_float32(self.kernel.traits, accuracy) else np.float64)
+    def _tiles(self, precision: Precision) -> Tiles:
+        return _Computed(self.kernel, np.float32 if _in_float32(self.kernel.traits, precision) else np.float64)

@@ -17,7 +17,7 @@ from krr_dask._plan.shape import Request
 from krr_dask._runtime.context import Context, digest
 from krr_dask._settings import Settings
 from krr_dask._tiles.base import Tile
-from krr_dask._types import Array
+from krr_dask._types import Array, Precision
 from krr_dask.kernels._bound import BoundKernel, Traits
 
 #: Fixed, so that a lasting tile store serves fits with any budget.
@@ -70,7 +70,7 @@ class Stored(TiledOperator):
         return OperatorPlan(cls, side, task_bytes=4 * 8 * side**2, disk=disk, setup_seconds=setup)
 
     @classmethod
-    def seconds(cls, kernel: Traits, rows: float, accuracy: float, columns: float) -> float:
+    def seconds(cls, kernel: Traits, rows: float, precision: Precision, columns: float) -> float:
         return rows**2 / 2 * costs.entry(costs.STORED_ENTRY, columns)
 
     @classmethod
@@ -82,5 +82,5 @@ class Stored(TiledOperator):
         store = TileStore.open(lasting or context.scratch / "tiles", content, rows.count, first.shape[0])
         return cls(kernel, rows, store)
 
-    def _tiles(self, accuracy: float) -> Tiles:
+    def _tiles(self, precision: Precision) -> Tiles:
         return _FromStore(self.kernel, self.store)

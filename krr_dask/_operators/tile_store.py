@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import google_crc32c
 import numpy as np
 
 from krr_dask._data.location import Location
+from krr_dask._linalg.tile_files import TileBuffer
 from krr_dask._runtime.context import digest
 from krr_dask._types import Array
 
@@ -63,32 +63,23 @@ class TileStore:
         (location / "zarr.json").write(description["zarr.json"].to_bytes())
         return cls(location, rows, side)
 
-    def _read(self, file: Location) -> Array | None:
-        """Return the chunk, or None if it is missing or damaged. It is valid until this thread reads the next."""
-        size = 8 * self.side**2
-        if len(getattr(_buffers, "chunk", ())) != size + 4:
-            _buffers.chunk = np.empty(size + 4, np.uint8)
-        chunk = _buffers.chunk
-        try:
-            whole = file.read_into(chunk.data) == len(chunk)
-        except FileNotFoundError:
-            return None
-        if not whole or google_crc32c.value(chunk[:size]) != chunk[size:].view("<u4")[0]:
-            return None
-        return chunk[:size].view("<f8").reshape(self.side, self.side)
+    def _buffer(self) -> TileBuffer:
+        """Return this thread's buffer, which is kept from tile to tile."""
+        shape = self.side, self.side
+        if not hasattr(_buffers, "tile") or _buffers.tile.values.shape != shape:
+            _buffers.tile = TileBuffer(shape, np.float64)
+        return _buffers.tile
 
     def tile(self, i: int, j: int, compute: Callable[[], Array]) -> Array:
         """Return tile (i, j) with ``i >= j``, computing and storing it if need be. Copy it to keep it past a call."""
         file = self.location / f"c/{i}/{j}"
         unpadded = tuple(slice(self.rows - k * self.side) for k in (i, j))
-        if (stored := self._read(file)) is not None:
-            return stored[unpadded]
+        buffer = self._buffer()
+        if buffer.read(file):
+            return buffer.values[unpadded]
         values = compute()
-        chunk = _buffers.chunk
-        padded = chunk[:-4].view("<f8").reshape(self.side, self.side)
-        if values.shape != padded.shape:
-            padded[:] = np.nan
-        padded[unpadded] = values
-        chunk[-4:].view("<u4")[0] = google_crc32c.value(chunk[:-4])
-        file.write(chunk.data)
+        if values.shape != buffer.values.shape:
+            buffer.values[:] = np.nan
+        buffer.values[unpadded] = values
+        buffer.write(file)
         return values

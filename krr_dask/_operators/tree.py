@@ -12,7 +12,7 @@ import numpy as np
 
 from krr_dask import _costs as costs
 from krr_dask._formats.facts import TreeCheck
-from krr_dask._operators.base import EXACT, ROUGH, Allowance, Operator, OperatorPlan
+from krr_dask._operators.base import Allowance, Operator, OperatorPlan
 from krr_dask._operators.direct import Direct
 from krr_dask._operators.rows import RowStore, select
 from krr_dask._plan.shape import Request
@@ -23,7 +23,7 @@ from krr_dask._space import multipole
 from krr_dask._space.interactions import Groups
 from krr_dask._space.kdtree import half_sides
 from krr_dask._space.multipole import FastMultipole, Share
-from krr_dask._types import Array, Matrix
+from krr_dask._types import Array, Matrix, Precision
 from krr_dask.kernels._bound import BoundKernel, Traits
 
 _log = logging.getLogger("krr_dask")
@@ -31,7 +31,7 @@ _FIRST_DIGITS, _MOST_DIGITS = 3, 17
 #: The digits by which the measured error falls for each that is asked for.
 _GAIN = 1.25
 #: Rows that are summed directly: drawn at random, and beside those a quarter as many from where the rows are sparsest.
-_CHECKED_ROWS = {ROUGH: 32, EXACT: 256}
+_CHECKED_ROWS = {np.float32: 32, np.float64: 256}
 #: Direct sums replace a tree that fails only if a product then takes each thread less than this.
 _FALLBACK_SECONDS = 600
 
@@ -71,17 +71,17 @@ class _CheckedMultipole:
         self._rows = rows
         self._geometry = kernel.traits.geometry
         self._tree = tree = multipole.tree_of(self._geometry, rows.mapped(self._geometry.chart))
-        self._expansions: dict[float, _Expansion] = {}
+        self._expansions: dict[Precision, _Expansion] = {}
         self.check: TreeCheck | None = None
         self.failed = False
         leaves = np.flatnonzero(tree.children == 0)
         widest = leaves[np.argsort(-half_sides(tree)[leaves].max(axis=1), kind="stable")]
-        self._isolated = tree.order[tree.starts[widest[: _CHECKED_ROWS[EXACT]]]]
+        self._isolated = tree.order[tree.starts[widest[: _CHECKED_ROWS[np.float64]]]]
         self._products = 0
 
-    def _expansion(self, accuracy: float, digits: int) -> _Expansion:
-        """Use so many digits for products of this accuracy from now on, and return their expansion."""
-        self._expansions.pop(accuracy, None)
+    def _expansion(self, precision: Precision, digits: int) -> _Expansion:
+        """Use so many digits for products of this precision from now on, and return their expansion."""
+        self._expansions.pop(precision, None)
         expansion = next((known for known in self._expansions.values() if known.digits == digits), None)
         if expansion is None:
             runner = self._rows.tasks
@@ -89,15 +89,15 @@ class _CheckedMultipole:
             for share in expansion.method.shares(runner.threads, TASK_SECONDS / 2 / costs.TREE_ENTRY):
                 expansion.groups.append(share.groups.slots_only())
                 expansion.shares.append(runner.share(share))
-        self._expansions[accuracy] = expansion
+        self._expansions[precision] = expansion
         return expansion
 
-    def _current(self, accuracy: float) -> _Expansion:
+    def _current(self, precision: Precision) -> _Expansion:
         """Return the expansion to try first. Exact products take at least two digits more than rough ones."""
-        rough = self._expansions[ROUGH].digits if ROUGH in self._expansions else _FIRST_DIGITS
-        least = rough if accuracy == ROUGH else min(rough + 2, _MOST_DIGITS)
-        known = self._expansions.get(accuracy)
-        return known if known and known.digits >= least else self._expansion(accuracy, least)
+        rough = self._expansions[np.float32].digits if np.float32 in self._expansions else _FIRST_DIGITS
+        least = rough if precision is np.float32 else min(rough + 2, _MOST_DIGITS)
+        known = self._expansions.get(precision)
+        return known if known and known.digits >= least else self._expansion(precision, least)
 
     def _product(self, expansion: _Expansion, vectors: Array) -> Array:
         charges = expansion.method.charges(vectors)
@@ -124,11 +124,11 @@ class _CheckedMultipole:
         tasks = ((self._kernel, X, rows.handles(run.tolist()), [vectors[slices[i]] for i in run]) for run in runs)
         return rows.tasks.reduce(_direct_sums, tasks, np.add)
 
-    def product(self, vectors: Array, accuracy: float, allowance: Allowance) -> tuple[Array, Array]:
+    def product(self, vectors: Array, precision: Precision, allowance: Allowance) -> tuple[Array, Array]:
         """Return the product and its estimated errors, raising the order until they are within the allowance."""
-        index, factors = self._sample(allowance.scale, _CHECKED_ROWS[accuracy])
+        index, factors = self._sample(allowance.scale, _CHECKED_ROWS[precision])
         direct = self._direct(index, vectors)
-        expansion = self._current(accuracy)
+        expansion = self._current(precision)
         # Direct sums are no better than this themselves.
         rounding = 2e-15 * self._geometry.variance * np.linalg.norm(factors) * np.linalg.norm(vectors, axis=0)
         rounding += 1e-14 * np.linalg.norm(factors[:, None] * direct, axis=0)
@@ -140,9 +140,9 @@ class _CheckedMultipole:
                 break
             digits = min(expansion.digits + math.ceil(math.log10(2 * excess) / _GAIN), _MOST_DIGITS)
             del expansion, product
-            expansion = self._expansion(accuracy, digits)
+            expansion = self._expansion(precision, digits)
         self.failed = not excess <= 1
-        if accuracy == EXACT:
+        if precision is np.float64:
             self.check = TreeCheck(digits=expansion.digits, order=expansion.method.order, rows=len(index), error=excess)
         return product, errors
 
@@ -180,10 +180,10 @@ class Tree(Direct):
         )
 
     @classmethod
-    def seconds(cls, kernel: Traits, rows: float, accuracy: float, columns: float) -> float:
+    def seconds(cls, kernel: Traits, rows: float, precision: Precision, columns: float) -> float:
         assert kernel.geometry is not None
         rough, exact = costs.TREE_ENTRIES[len(kernel.geometry.columns)]
-        entries = min(rows / 2, rough) if accuracy >= ROUGH else min(0.6 * rows, exact)
+        entries = min(rows / 2, rough) if precision is np.float32 else min(0.6 * rows, exact)
         return rows * entries * costs.entry(costs.TREE_ENTRY * len(kernel.geometry.terms), columns)
 
     @classmethod
@@ -205,13 +205,13 @@ class Tree(Direct):
         whole[self.mask] = values
         return whole
 
-    def product_within(self, vectors: Array, accuracy: float, allowance: Allowance) -> tuple[Array, Array]:
+    def product_within(self, vectors: Array, precision: Precision, allowance: Allowance) -> tuple[Array, Array]:
         direct = Direct(self.kernel, self.rows)
         kept = slice(None) if self.mask is None else self.mask
         falls_back = direct.pass_seconds() < _FALLBACK_SECONDS * self.rows.tasks.threads
         if vectors.any() and not (self.sums.failed and falls_back):
             whole = Allowance(lambda product: allowance.norms(product[kept]), self._whole(allowance.scale))
-            product, errors = self.sums.product(self._whole(vectors), accuracy, whole)
+            product, errors = self.sums.product(self._whole(vectors), precision, whole)
             if not (self.sums.failed and falls_back):
                 return product[kept], errors
             self.sums.check = None
@@ -221,9 +221,9 @@ class Tree(Direct):
         product = direct.product(vectors) if vectors.any() else np.zeros(vectors.shape)
         return product, np.zeros(vectors.shape[1])
 
-    def product(self, vectors: Array, accuracy: float = EXACT) -> Array:
+    def product(self, vectors: Array, precision: Precision = np.float64) -> Array:
         allowance = Allowance(lambda sums: 0.01 * self.tol * np.linalg.norm(sums, axis=0), np.ones(len(vectors)))
-        return self.product_within(vectors, accuracy, allowance)[0]
+        return self.product_within(vectors, precision, allowance)[0]
 
     def rounding(self, typical: float) -> float:
         return 0.0

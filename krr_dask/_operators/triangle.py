@@ -8,10 +8,10 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from krr_dask._operators.base import EXACT, Operator
+from krr_dask._operators.base import Operator
 from krr_dask._runtime.passes import task_count
 from krr_dask._tiles.base import Tile, spans
-from krr_dask._types import Array, Matrix
+from krr_dask._types import Array, Matrix, Precision
 
 #: A product in T tasks moves about n√T entries of its vectors, so on a cluster T grows with the work only once a lost
 #: task would cost more than these seconds.
@@ -69,7 +69,7 @@ class TiledOperator(Operator):
     _DIAGONAL_SHARE: ClassVar[float]
 
     @abstractmethod
-    def _tiles(self, accuracy: float) -> Tiles: ...
+    def _tiles(self, precision: Precision) -> Tiles: ...
 
     def _pairs(self) -> list[tuple[int, int]]:
         # Along a Z curve, a run of tiles touches few blocks, so little of each vector goes to each task.
@@ -95,10 +95,10 @@ class TiledOperator(Operator):
             shared |= dict.fromkeys(numbers[run], self.rows.tasks.share({i: parts[i] for i in numbers[run]}))
         return shared
 
-    def product(self, vectors: Array, accuracy: float = EXACT) -> Array:
+    def product(self, vectors: Array, precision: Precision = np.float64) -> Array:
         out = np.zeros(vectors.shape)
         slices = self.rows.slices
-        tiles = self._tiles(accuracy)
+        tiles = self._tiles(precision)
         if out.size == 0:
             return out
         runner = self.rows.tasks
@@ -111,7 +111,7 @@ class TiledOperator(Operator):
             numbers = np.unique(pairs).tolist()
             return tiles, self.rows.handles(numbers), pairs, list({id(runs[i]): runs[i] for i in numbers}.values())
 
-        tasks = map(task, self._groups(self.pass_seconds(accuracy, vectors.shape[1])))
+        tasks = map(task, self._groups(self.pass_seconds(precision, vectors.shape[1])))
         totals = runner.subtotals(_product_task, tasks, _added) if pooled else runner.stream(_product_task, tasks)
         for total in totals:
             for number, values in total.items():
@@ -129,7 +129,7 @@ class TiledOperator(Operator):
     def matrix(self) -> Array:
         rows = self.rows
         pairs = self._pairs()
-        tiles = self._tiles(EXACT)
+        tiles = self._tiles(np.float64)
         out = np.empty((rows.count, rows.count))
         slices = rows.slices
         tasks = ((tiles, rows.handles(sorted({i, j})), i, j) for i, j in pairs)

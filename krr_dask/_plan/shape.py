@@ -36,6 +36,8 @@ class Work:
     final_solves: float = 1
     #: Whether they are a softmax's, which keeps its last steps beside them.
     joint: bool = False
+    #: In banded ridge, the terms of the kernel that each target weighs for itself.
+    bands: int = 0
 
     @property
     def solves(self) -> float:
@@ -136,6 +138,11 @@ class Request:
     def threads(self) -> int:
         """The number of threads that run tasks: the workers', or without workers the driver's."""
         return self.budget.workers * self.budget.worker_threads or self.budget.threads
+
+    @property
+    def distinct_penalties(self) -> int:
+        """The number of different penalties that the targets are given."""
+        return len(np.unique(self.settings.penalty or 1.0))
 
     @property
     def least_penalty(self) -> float:

@@ -4,17 +4,20 @@ import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from krr_dask._data.rows import Rows, Step
+from krr_dask._data.rows import Block, Rows, Step
 from krr_dask._linalg import cg
 from krr_dask._model.basis import Basis
+from krr_dask._model.parts import Part
 from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context
-from krr_dask._runtime.stages import once
+from krr_dask._runtime.stages import CheckpointedLoop, once
+from krr_dask._settings import Settings
 from krr_dask._types import Array
 
 DEFAULT_STEPS = 500
@@ -37,6 +40,23 @@ class Solution(Record):
     history: Array = stored("history")
     rank: int = stored("rank", 0)
     least_squares: bool = stored("least_squares", False)
+    #: For a solver of features, the norm that each residual is relative to.
+    reference: Array | float = stored("reference", 0.0)
+
+    @classmethod
+    def exact(cls, coefficients: Array, intercept: Array, signal: Array | None = None) -> "Solution":
+        """Return the solution of a closed form, which has no residual."""
+        zeros = np.zeros(len(intercept))
+        return cls(
+            coefficients=coefficients,
+            intercept=intercept,
+            residual=zeros,
+            gap=zeros,
+            converged=np.ones(len(intercept), bool),
+            signal=np.full(len(intercept), np.nan) if signal is None else signal,
+            steps=1,
+            history=np.zeros(1),
+        )
 
 
 @dataclass(frozen=True)
@@ -65,8 +85,8 @@ class Exported:
 
     basis: Basis
     coefficients: Array
-    #: What the posterior needs, and a linear kernel's coefficients.
-    arrays: dict[str, Array] = field(default_factory=dict)
+    parts: tuple[Part, ...] = ()
+    trend_coefficients: Array | None = None
 
 
 class Solver(ABC):
@@ -108,13 +128,25 @@ class Solver(ABC):
         """Solve without one fold. ``parts``, if given, divide all the rows, and ``parts[number]`` is left out."""
         return self.solved(context, f"fold{number}", problem)
 
+    def solve_first(self, context: Context, size: int, problem: RidgeProblem, before: Solution | None) -> Solution:
+        """Solve a problem in which the rows of ranks below ``size`` have weight. ``before`` is a smaller set's."""
+        return self.solved(context, f"rows{size}", problem)
+
+    def minimise_directly(self, context: Context, rows: Rows, settings: Settings, alphas: Array) -> Solution | None:
+        """Minimise another loss than the squared, if the solver has a better way to than a series of ridge problems."""
+        return None
+
     def leave_one_out(self, context: Context, alphas: Array) -> Array:
         """Return the weighted mean squared error for each penalty and target, if the plan ``leaves_one_out``."""
         raise NotImplementedError
 
-    @abstractmethod
     def image(self, coefficients: Array) -> Array:
         """Return the vectors whose dot product with the coefficients is ``|f|^2``: for dual coefficients, ``K c``."""
+        return coefficients
+
+    def inner_products(self, first: Array, second: Array) -> Array:
+        """Return the matrix of the kernel's inner products between two sets of functions, given by coefficients."""
+        return first.T @ self.image(second)
 
     def next_image(self, coefficients: Array) -> Array:
         """Return the ``image`` of a column, more cheaply if it differs from the last one given here in few places."""
@@ -124,9 +156,9 @@ class Solver(ABC):
     def scored(self, context: Context, rows: Rows, image: Array, intercept: Array, keep: bool = False) -> Rows:
         """Return the rows with ``f`` filled in. With ``keep``, they are held for several passes if they fit."""
 
-    @abstractmethod
     def represent(self, context: Context, rows: Rows) -> Array:
-        """Return the coefficients of the function ``sum(linear_i k(x_i, .))``."""
+        """Return the coefficients of the function ``sum(linear_i k(x_i, .))``, which Newton's method needs."""
+        raise NotImplementedError
 
     def with_multipliers(self, rows: Rows, multipliers: Array) -> Rows:
         """Return the rows with ``linear`` set to these coefficients, if the solver has one for each row."""
@@ -135,6 +167,16 @@ class Solver(ABC):
     @abstractmethod
     def export(self, context: Context, coefficients: Array, with_posterior: bool) -> Exported:
         """Return the model's basis and coefficients; ``with_posterior``, also what deviations and added rows need."""
+
+
+def _weighted_between(block: Block, start: int, stop: int) -> Block:
+    assert block.key is not None
+    return block.replace(w=block.w * ((start <= block.key) & (block.key < stop)))
+
+
+def ranks_between(ranked: Rows, start: int, stop: int) -> Rows:
+    """Return the view in which only the rows of these ranks have weight. Each row's key is its rank."""
+    return ranked.map(partial(_weighted_between, start=start, stop=stop))
 
 
 def per_column(values: Array, alphas: Array) -> Array:
@@ -156,14 +198,19 @@ def iterate(
     context: Context, system: cg.LinearSystem, state: cg.CGState, max_steps: int, tolerance: float
 ) -> cg.CGState:
     """Run CG to its end, from a fresh state or a checkpoint, recording every step."""
+    loop = CheckpointedLoop(context, "cg", cg.CGState)
     with context.progress.stage("conjugate gradients"):
         context.progress.resumed(state.steps, "iteration")
         while state.open.any():
             state = cg.advance(system, state, max_steps)
-            context.record("cg", state.to_state())
-            if state.steps:
-                span = math.log(max(state.history.max(), 2))
-                left = math.log(max(state.history.min(), 1))
-                detail = f"iteration {state.steps}, residual {state.history[-1] * tolerance:.1e}"
-                context.progress.update(detail, 1 - left / span)
+            loop.record(state, *_cg_progress(state, tolerance))
     return state
+
+
+def _cg_progress(state: cg.CGState, tolerance: float) -> tuple[str | None, float | None]:
+    """Return how far CG has come, in words and as a share of the digits that it has to gain."""
+    if state.steps == 0:
+        return None, None
+    span = math.log(max(state.history.max(), 2))
+    left = math.log(max(state.history.min(), 1))
+    return f"iteration {state.steps}, residual {state.history[-1] * tolerance:.1e}", 1 - left / span

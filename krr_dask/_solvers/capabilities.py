@@ -39,9 +39,17 @@ class Capability(Enum):
     )
     OTHER_LOSSES = ("Losses other than the squared", "The loss is {loss!r}, but {subject} fits only the squared loss.")
     REPEATED_FITS = ("Tuning and learning curves", "Several fits are needed here, but {subject} serves one fit.")
+    WEIGHTS_PER_TARGET = (
+        "`weights_per_target`",
+        "Each target weighs the kernel's terms for itself (weights_per_target), which {subject} cannot do.",
+    )
     ZERO_PENALTY = ("A penalty of zero", "The penalty is zero, but {subject} needs one above zero.")
     DEVIATIONS = ("`predict_std`", "Standard deviations need a posterior, and {subject} keeps none.")
     ADDED_ROWS = ("`partial_fit`", "Rows cannot be added later, because {subject} keeps no sums to add them to.")
+    TREND_AND_ADDED_ROWS = (
+        "`partial_fit` with a `trend`",
+        "Rows cannot be added to a model with a trend, because {subject} keeps no sums of its terms.",
+    )
 
     def __init__(self, label: str, refusal: str) -> None:
         self.label = label
@@ -60,11 +68,13 @@ def needed_by(request: Request) -> frozenset[Capability]:
         Capability.PRECOMPUTED_KERNEL: shape.kernel.precomputed,
         Capability.KERNEL_WITHOUT_MAP: shape.map_width is None,
         Capability.GLOBE: shape.kernel.on_globe,
-        Capability.KERNEL_WITHOUT_SPECTRUM: shape.kernel.spectrum is None,
+        Capability.KERNEL_WITHOUT_SPECTRUM: shape.kernel.spectrum is None or settings.family.learned,
         Capability.OTHER_LOSSES: not settings.is_ridge,
-        Capability.REPEATED_FITS: shape.work.repeated,
+        Capability.REPEATED_FITS: shape.work.repeated or (shape.terms > 0 and request.distinct_penalties > 1),
+        Capability.WEIGHTS_PER_TARGET: shape.work.bands > 0,
         Capability.ZERO_PENALTY: request.least_penalty == 0,
         Capability.ADDED_ROWS: request.rows_follow,
+        Capability.TREND_AND_ADDED_ROWS: request.rows_follow and settings.trend is not None,
     }
     return frozenset(capability for capability, needed in is_needed.items() if needed)
 

@@ -4,6 +4,7 @@ import dataclasses
 import math
 from contextlib import suppress
 
+from krr_dask._data.checks import nearest
 from krr_dask._data.sizes import size_text
 from krr_dask._plan.memory import TooSmallError
 from krr_dask._plan.shape import Request
@@ -15,6 +16,7 @@ from krr_dask._solvers.features.nystrom import Nystrom
 from krr_dask._solvers.features.primal import Primal
 from krr_dask._solvers.method import Method, Plan
 from krr_dask._solvers.refusals import require_served
+from krr_dask._solvers.trend import plans_with_trend
 from krr_dask.errors import BudgetError, InputError
 
 _DENSE, _CG, _PRIMAL, _NYSTROM = DenseMethod(), ConjugateMethod(), Primal(), Nystrom()
@@ -26,6 +28,12 @@ _EXACT_WORK = 4e12
 _QUICK_SECONDS = 1800
 #: Where solvers are compared, so that every machine makes the same choice.
 _ANY_MACHINE = Budget(limit=1e13, threads=2)
+
+
+def require_known_solver(name: str) -> None:
+    choices = ["auto", "exact", *METHODS]
+    if name not in choices:
+        raise InputError(f"Unknown solver {name!r}. {nearest(name, choices)}")
 
 
 def exact_rows(features: float) -> int:
@@ -51,11 +59,14 @@ def _candidates(request: Request) -> list[tuple[Method, str]]:
         return [(METHODS[settings.solver], "it was asked for")]
     if not kernel.positive_definite:
         return [(_DENSE, "the kernel is not positive definite")]
+    if shape.work.bands:
+        return [(_DENSE, "each target weighs the kernel's terms for itself")]
     limit = exact_rows(min(shape.row_bytes / 8, shape.features))
     exact = settings.solver == "exact" or n <= limit or kernel.precomputed
     has_narrow_map = kernel.given_as_map and width is not None and width < n and width <= PRIMAL_FEATURES
     found: list[tuple[Method, str]] = []
-    if has_narrow_map and _PRIMAL.serving_routes(request):
+    # The exact solvers eliminate a trend, where the primal would have to tell it from features that may equal it.
+    if has_narrow_map and not (exact and shape.terms) and _PRIMAL.serving_routes(request):
         found.append((_PRIMAL, f"there are fewer features ({width:,}) than rows"))
     elif not exact:
         # If Nyström cannot serve the request, a refusal is kinder than an exact fit that may take days unasked.
@@ -90,7 +101,7 @@ def _fitting(request: Request) -> list[Plan]:
     for method, reason in _candidates(request):
         require_served(method, request, METHODS)
         try:
-            plans += [dataclasses.replace(plan, reason=reason) for plan in method.plans(request)]
+            plans += [dataclasses.replace(plan, reason=reason) for plan in plans_with_trend(method, request)]
         except TooSmallError as refusal:
             refusals.append(refusal)
     if not plans:

@@ -5,15 +5,20 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from krr_dask._data.rows import Rows
-from krr_dask._model.model import ModelKind
+from krr_dask._formats.facts import Facts
+from krr_dask._model.basis import Basis
+from krr_dask._model.model import Model, ModelKind
+from krr_dask._model.parts import Part
 from krr_dask._model.trend import Trend
 from krr_dask._plan.shape import Request
 from krr_dask._runtime.context import Context
 from krr_dask._settings import Settings
 from krr_dask._solvers.base import Solver
 from krr_dask._solvers.capabilities import Capability, Restriction, Route
+from krr_dask._solvers.growth import Growth
 from krr_dask._types import Array
-from krr_dask.kernels._bound import BoundKernel
+from krr_dask.errors import InputError
+from krr_dask.kernels._bound import BoundKernel, Space
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,23 @@ class Training:
     #: About the middle of the targets that ridge problems will have. Sums are taken from it, so that no digits cancel.
     offset: Array
     trend: Trend | None
+    #: The number of rows that have weight, with any earlier ones that a growing model has summed.
+    active: int
+
+
+@dataclass(frozen=True)
+class StoredBasis:
+    """What a stored model holds, from which its solver makes the basis again."""
+
+    settings: Settings
+    facts: Facts
+    space: Space
+    arrays: dict[str, Array]
+    tables: dict[str, Rows]
+
+    @property
+    def kernel(self) -> BoundKernel:
+        return self.settings.bound_kernel(self.space)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,12 +112,20 @@ class Method(ABC):
     approximate: ClassVar[bool] = False
     #: Whether it centres the features itself, so that it keeps the digits of those far from zero.
     centres_features: ClassVar[bool] = False
+    #: Whether its solver fits a trend itself. If not, ``_solvers/trend.py`` does so around it.
+    fits_trend: ClassVar[bool] = False
     #: Its routes, with what each supports. The planner refuses a request that none of them serves.
     routes: ClassVar[tuple[Route, ...]]
     #: The settings that only some methods take, and this one does. The other methods warn that these have no effect.
     takes: ClassVar[tuple[str, ...]] = ()
     #: Values of those settings that serve only some kernels.
     restrictions: ClassVar[tuple[Restriction, ...]] = ()
+    #: The classes of the parts that it adds to a model.
+    parts: ClassVar[tuple[type[Part], ...]] = ()
+    #: The names of its basis's arrays and tables, and whether large tables may stay in storage when a model is opened.
+    basis_keys: ClassVar[frozenset[str]] = frozenset()
+    tables: ClassVar[tuple[str, ...]] = ()
+    streams_tables: ClassVar[bool] = False
 
     def routes_asked_for(self, settings: Settings) -> list[Route]:
         """Return the routes that the ``route`` setting leaves open."""
@@ -114,6 +144,18 @@ class Method(ABC):
     def draws_by_kernel(self, settings: Settings) -> bool:
         """Return whether what ``prepare`` keeps in checkpoints depends on the kernel's width."""
         return False
+
+    def growth(self, model: Model) -> Growth:
+        """Return the way to add rows to one of its models, or raise an ``InputError`` that says why there is none."""
+        raise InputError(Capability.ADDED_ROWS.refusal.format(subject=f"the {self.name} solver") + " Call fit.")
+
+    def basis_shortfall(self, model: Model) -> str | None:
+        """Return a warning if the model's basis, which added rows will not change, is poorer than was asked for."""
+        return None
+
+    @abstractmethod
+    def load_basis(self, stored: StoredBasis) -> Basis:
+        """Return the basis of a stored model, from what its ``arrays`` and ``tables`` gave."""
 
     @abstractmethod
     def plans(self, request: Request) -> list[Plan]:

@@ -1,129 +1,85 @@
-"""A model's parts as named arrays, and back. The names are the stored keys."""
+"""A model as named arrays and tables, and back. The names are the stored keys.
 
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+A *table* is a matrix of rows, such as the centres, which may be too large to hold.
+"""
 
-import numpy as np
-from scipy import sparse
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
-from krr_dask._data.arrays import rows_from_arrays
-from krr_dask._data.location import Location
-from krr_dask._data.rows import Rows, even_offsets
+from krr_dask._data.rows import Rows
 from krr_dask._data.scaler import Scaler
 from krr_dask._formats.facts import Facts
-from krr_dask._model.basis import BandedBasis, Basis, FourierBasis, KernelBasis, MapBasis, held
 from krr_dask._model.conformal import ConformalScale
-from krr_dask._model.model import Model, ModelKind
+from krr_dask._model.model import Model
+from krr_dask._model.parts import Importances, LinearCoefficients, Part
 from krr_dask._model.trend import Trend
+from krr_dask._records import Record, stored
 from krr_dask._settings import Settings
 from krr_dask._solvers.choice import METHODS
-from krr_dask._storage.arrays import StoredChunk, damaged, open_array, write_array
-from krr_dask._storage.manifest import Manifest
-from krr_dask._types import Array, Matrix
+from krr_dask._solvers.method import Method, StoredBasis
+from krr_dask._storage.tables import table_keys
+from krr_dask._types import Array
 from krr_dask.kernels._bound import Space
 
-#: What only deviations and added rows need.
-POSTERIOR_MATRICES = frozenset({"gram", "whitener", "targets", "target_sums", "totals", "triangle", "active_rows"})
-ARRAY_NAMES = (
-    POSTERIOR_MATRICES
-    | {"coefficients", "intercept", "alpha", "signal_variance", "mean", "scale", "weights", "linear"}
-    | {"centers", "centers_data", "centers_indices", "centers_indptr"}
-    | {"origin", "frequencies", "phases", "amplitude", "kept", "feature_sums"}
-    | {"trend", "trend_origin", "trend_scale"}
-    | {"importances", "kernel_weights", *ConformalScale.names()}
-)
+#: The parts that a model of any solver may have. Each solver declares its others.
+_COMMON_PARTS: tuple[type[Part], ...] = (LinearCoefficients, Importances, ConformalScale)
 
 
-def unknown_part(solver: str, array_names: Iterable[str]) -> str | None:
+@dataclass(frozen=True)
+class _Core(Record):
+    """The arrays that belong to the model itself, to its scaler and to its trend."""
+
+    coefficients: Array = stored("coefficients")
+    intercept: Array = stored("intercept")
+    alpha: Array = stored("alpha")
+    signal_variance: Array = stored("signal_variance")
+    mean: Array | None = stored("mean", None)
+    scale: Array | None = stored("scale", None)
+    trend_coefficients: Array | None = stored("trend", None)
+    trend_origin: Array | None = stored("trend_origin", None)
+    trend_scale: Array | None = stored("trend_scale", None)
+
+
+def _part_classes(method: Method) -> tuple[type[Part], ...]:
+    return (*_COMMON_PARTS, *method.parts)
+
+
+def known_keys(method: Method) -> frozenset[str]:
+    """Return every key that a model of this solver may have."""
+    of_parts = (part.stored_keys() for part in _part_classes(method))
+    return method.basis_keys.union(_Core.stored_keys(), *of_parts, *map(table_keys, method.tables))
+
+
+def optional_keys(method: Method) -> frozenset[str]:
+    """Return the keys that only deviations and added rows need."""
+    return frozenset[str]().union(*(part.stored_keys() for part in _part_classes(method) if part.is_optional))
+
+
+def unknown_part(solver: str, keys: Iterable[str]) -> str | None:
     """Name the solver or the first array that this release does not know, or return None."""
     if solver not in METHODS:
         return f"the solver {solver!r}"
-    unknown = set(array_names) - ARRAY_NAMES
+    unknown = set(keys) - known_keys(METHODS[solver])
     return f"the array {min(unknown)!r}" if unknown else None
 
 
 def named_arrays(model: Model) -> dict[str, Array]:
-    """Return all the model's arrays but the centres, which may be too many to hold."""
-    arrays = {"coefficients": model.coefficients, "intercept": model.intercept, "alpha": model.alpha, **model.arrays}
+    """Return all that the model stores but its tables."""
+    core = _Core(model.coefficients, model.intercept, model.alpha, model.signal_variance)
     if model.scaler is not None:
-        arrays |= {"mean": model.scaler.mean, "scale": model.scaler.scale}
+        core = core.replace(mean=model.scaler.mean, scale=model.scaler.scale)
     if model.trend is not None:
-        arrays |= {"trend_origin": model.trend.origin, "trend_scale": model.trend.scale}
-    basis = model.basis
-    if isinstance(basis, FourierBasis):
-        arrays |= {"origin": basis.origin, "frequencies": basis.frequencies, "phases": basis.phases}
+        core = core.replace(
+            trend_coefficients=model.trend_coefficients, trend_origin=model.trend.origin, trend_scale=model.trend.scale
+        )
+    arrays = core.to_state() | model.basis.arrays()
+    for part in model.parts:
+        arrays |= part.to_state()
     return arrays
 
 
-def generation_in_use(model: Model) -> str | None:
-    """Return the stored generation from which the model reads its centres, if it does not hold them."""
-    first = model.basis.centers.parts[0] if isinstance(model.basis, KernelBasis) else None
-    return first[0].generation if isinstance(first, tuple) and isinstance(first[0], StoredChunk) else None
-
-
-def _blocks(centers: Rows) -> Iterator[Matrix]:
-    return (centers.block(number).X for number in range(len(centers.parts)))
-
-
-def write_centers(folder: Location, centers: Rows) -> dict[str, str]:
-    """Write the centres a block at a time, and return the digest of each array that holds them."""
-    if not sparse.issparse(centers.block(0).X):
-        return {
-            "centers": write_array(folder / "centers", (centers.count, centers.features), np.float64, _blocks(centers))
-        }
-    counts = np.concatenate([np.diff(block.indptr) for block in _blocks(centers)])
-    stored = (int(counts.sum()),)
-    return {
-        "centers_indptr": write_array(
-            folder / "centers_indptr", (len(counts) + 1,), np.int64, [np.zeros(1, int), counts.cumsum()]
-        ),
-        "centers_indices": write_array(
-            folder / "centers_indices", stored, np.int64, (block.indices for block in _blocks(centers))
-        ),
-        "centers_data": write_array(
-            folder / "centers_data", stored, np.float64, (block.data for block in _blocks(centers))
-        ),
-    }
-
-
-def _stored_centers(folder: Location) -> Rows:
-    array = open_array(folder / "centers")
-    if array.nchunks_initialized != array.nchunks:
-        raise damaged(folder.parent, "part of its centres is missing")
-    offsets = even_offsets(array.shape[0], array.chunks[0])
-    return Rows(
-        [(StoredChunk(array, number, folder.name), None, None) for number in range(array.nchunks)],
-        offsets,
-        array.shape[1],
-        0,
-    )
-
-
-def take_centers(manifest: Manifest, arrays: dict[str, Array], folder: Location, kind: ModelKind) -> Rows | None:
-    """Remove the centres from the arrays that were read, and return them. Those that were not read stay in storage."""
-    if "centers_data" in arrays:
-        data, indices, indptr = (arrays.pop(f"centers_{part}") for part in ("data", "indices", "indptr"))
-        centers = sparse.csr_matrix((data, indices, indptr), shape=(len(indptr) - 1, manifest.features))
-    elif "centers" in arrays:
-        centers = arrays.pop("centers")
-    else:
-        return _stored_centers(folder) if "centers" in manifest.digests else None
-    return held(centers) if kind is ModelKind.CENTERS else rows_from_arrays(centers)
-
-
-def _take_basis(
-    settings: Settings, facts: Facts, space: Space, arrays: dict[str, Array], centers: Rows | None
-) -> Basis:
-    if "frequencies" in arrays:
-        return FourierBasis(
-            origin=arrays.pop("origin"), frequencies=arrays.pop("frequencies"), phases=arrays.pop("phases")
-        )
-    kernel = settings.bound_kernel(space)
-    if centers is None:
-        return MapBasis(None if kernel.traits.precomputed else kernel)
-    if "kernel_weights" in arrays:
-        return BandedBasis(kernel, centers, BandedBasis.terms_of(settings, space), arrays["kernel_weights"])
-    return KernelBasis.checked_as(kernel, centers, facts.tree_check)
+def parts_among(arrays: dict[str, Array], method: Method) -> tuple[Part, ...]:
+    return tuple(part.from_state(arrays) for part in _part_classes(method) if part.is_in(arrays))
 
 
 def assemble_model(
@@ -131,26 +87,30 @@ def assemble_model(
     facts: Facts,
     space: Space,
     arrays: dict[str, Array],
-    centers: Rows | None,
+    tables: dict[str, Rows],
     classes: Array | None,
 ) -> Model:
-    """Return the model with these ``named_arrays``. Any scaler is among them, and not yet in ``space``."""
-    arrays = dict(arrays)
-    if "scale" in arrays:
-        space = replace(space, scaler=Scaler(mean=arrays.pop("mean"), scale=arrays.pop("scale")))
-    basis = _take_basis(settings, facts, space, arrays, centers)
-    trend = Trend.of(settings, arrays.pop("trend_origin"), arrays.pop("trend_scale")) if "trend" in arrays else None
+    """Return the model with these ``named_arrays`` and tables. Any scaler is among them, and not yet in ``space``."""
+    method = METHODS[facts.solver]
+    core = _Core.from_state(arrays)
+    if core.mean is not None and core.scale is not None:
+        space = replace(space, scaler=Scaler(mean=core.mean, scale=core.scale))
+    trend = None
+    if core.trend_origin is not None and core.trend_scale is not None:
+        trend = Trend.of(settings, core.trend_origin, core.trend_scale)
     return Model(
         settings=settings,
-        kind=METHODS[facts.solver].model_kind,
+        kind=method.model_kind,
         features=space.features,
         scaler=space.scaler,
-        basis=basis,
-        coefficients=arrays.pop("coefficients"),
-        intercept=arrays.pop("intercept"),
-        alpha=arrays.pop("alpha"),
+        basis=method.load_basis(StoredBasis(settings, facts, space, arrays, tables)),
+        coefficients=core.coefficients,
+        intercept=core.intercept,
+        alpha=core.alpha,
+        signal_variance=core.signal_variance,
         facts=facts,
-        arrays=arrays,
+        parts=parts_among(arrays, method),
         classes=classes,
         trend=trend,
+        trend_coefficients=core.trend_coefficients,
     )

@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 
 from krr_dask._data.location import Location
+from krr_dask._model.basis import CENTERS
 from krr_dask._model.model import Model, ModelKind
 from krr_dask._settings import Settings
 from krr_dask._solvers.choice import METHODS
 from krr_dask._storage.arrays import open_array, read_array, verify_array
 from krr_dask._storage.manifest import Manifest, newer, read_manifest
-from krr_dask._storage.model_arrays import POSTERIOR_MATRICES, assemble_model, take_centers, unknown_part
+from krr_dask._storage.model_arrays import assemble_model, optional_keys, unknown_part
 from krr_dask._storage.model_settings import read_settings
+from krr_dask._storage.tables import read_table, table_keys
 from krr_dask.errors import SettingWarning, StorageError
 from krr_dask.kernels._binding import without_override
 from krr_dask.kernels._bound import Space
@@ -67,20 +69,19 @@ def _as_fitted(settings: Settings, manifest: Manifest, kind: ModelKind) -> Setti
 
 def _model(location: Location, manifest: Manifest, trust: bool, hold: float, posterior: bool) -> Model:
     _require_known(location, manifest)
-    kind = METHODS[manifest.facts.solver].model_kind
-    settings = _as_fitted(read_settings(location, manifest, trust), manifest, kind)
+    method = METHODS[manifest.facts.solver]
+    settings = _as_fitted(read_settings(location, manifest, trust), manifest, method.model_kind)
     folder = location / manifest.generation
-    skipped = set() if posterior else set(POSTERIOR_MATRICES)
-    if kind.is_dual and 8 * manifest.facts.n_train * manifest.features > hold:
-        skipped.add("centers")
-    arrays = {
-        name: read_array(folder / name, digest) for name, digest in manifest.digests.items() if name not in skipped
-    }
-    centers = take_centers(manifest, arrays, folder, kind)
-    if manifest.settings["centers"] == "given" and centers is not None:
-        settings = settings.replace(centers=centers.block(0).X)
+    skipped = set[str]().union(*map(table_keys, method.tables), () if posterior else optional_keys(method))
+    digests = manifest.digests
+    arrays = {name: read_array(folder / name, digest) for name, digest in digests.items() if name not in skipped}
+    most_bytes = hold if method.streams_tables else np.inf
+    found = {name: read_table(folder, name, digests, manifest.features, most_bytes) for name in method.tables}
+    tables = {name: table for name, table in found.items() if table is not None}
+    if manifest.settings["centers"] == "given" and "centers" in method.takes:
+        settings = settings.replace(centers=tables[CENTERS].features_in_memory())
     classes = None if manifest.classes is None else np.array(manifest.classes.labels, dtype=manifest.classes.dtype)
-    return assemble_model(settings, manifest.facts, Space(manifest.features), arrays, centers, classes)
+    return assemble_model(settings, manifest.facts, Space(manifest.features), arrays, tables, classes)
 
 
 def open_model(

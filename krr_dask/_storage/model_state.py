@@ -15,11 +15,12 @@ from krr_dask import kernels, losses
 from krr_dask._data.rows import Rows, read_block
 from krr_dask._formats.facts import Facts
 from krr_dask._formats.identity import MODEL_KEYS, counted_keys
-from krr_dask._model.basis import KernelBasis
+from krr_dask._model.basis import CENTERS
 from krr_dask._model.model import Model
 from krr_dask._settings import Settings
+from krr_dask._solvers.choice import METHODS
 from krr_dask._storage.manifest import FORMAT, newer
-from krr_dask._storage.model_arrays import assemble_model, named_arrays, unknown_part
+from krr_dask._storage.model_arrays import assemble_model, named_arrays, parts_among, unknown_part
 from krr_dask._types import Matrix
 from krr_dask._version import __version__
 from krr_dask.kernels._bound import Space
@@ -85,26 +86,25 @@ class Packer:
         return _PUBLIC_CLASSES[name](**arguments)
 
 
-def _features_as_held(centers: Rows, number: int) -> Matrix:
+def _features_as_held(table: Rows, number: int) -> Matrix:
     """Return a block's features in the type in which they are held, which may be far smaller than float64."""
-    part = centers.parts[number]
-    given = block = read_block(int(centers.offsets[number]), part, ())
-    for step in centers.steps:
+    part = table.parts[number]
+    given = block = read_block(int(table.offsets[number]), part, ())
+    for step in table.steps:
         block = step(block)
     return part[0] if isinstance(part, tuple) and block.X is given.X else block.X
 
 
-def _centers_state(model: Model) -> list[Matrix] | Rows | None:
-    """Return the centres' blocks. Centres that are not in memory may be too many to read, so they stay as they are."""
-    if not isinstance(model.basis, KernelBasis):
-        return None
-    centers = model.basis.centers
-    if not centers.in_memory:
-        return centers
-    return [_features_as_held(centers, number) for number in range(len(centers.parts))]
+def _table_state(table: Rows) -> list[Matrix] | Rows:
+    """Return a table's blocks. One that is not in memory may be too large to read, so it stays as it is."""
+    if not table.in_memory:
+        return table
+    return [_features_as_held(table, number) for number in range(len(table.parts))]
 
 
-def _rows_of(blocks: list[Matrix]) -> Rows:
+def _table_from(blocks: list[Matrix] | Rows) -> Rows:
+    if isinstance(blocks, Rows):
+        return blocks
     offsets = np.cumsum([0, *(block.shape[0] for block in blocks)])
     sparse_width = sum(block.nnz for block in blocks) / int(offsets[-1]) if sparse.issparse(blocks[0]) else None
     parts = [(block, None, None) for block in blocks]
@@ -121,7 +121,7 @@ def model_state(model: Model, packer: Packer) -> dict[str, Any]:
         "classes": model.classes,
         "facts": model.facts.model_dump(exclude_unset=True),
         "arrays": named_arrays(model),
-        "centers": _centers_state(model),
+        "tables": {name: _table_state(table) for name, table in model.basis.tables().items()},
     }
 
 
@@ -132,7 +132,7 @@ def require_readable(state: dict[str, Any]) -> None:
         raise newer(_SOURCE, written_by, f"format {state['format']}")
     if unknown := state["settings"].keys() - Settings.model_fields.keys():
         raise newer(_SOURCE, written_by, f"the setting {min(unknown)!r}")
-    if part := unknown_part(state["facts"]["solver"], state["arrays"]):
+    if part := unknown_part(state["facts"]["solver"], [*state["arrays"], *state["tables"]]):
         raise newer(_SOURCE, written_by, part)
 
 
@@ -140,7 +140,19 @@ def model_from_state(state: dict[str, Any], packer: Packer) -> Model:
     """Return the model whose stored form this is."""
     # The settings were checked by the fit, and checking them again would copy any centres among them.
     settings = Settings.model_construct(**packer.unpack(state["settings"]))
-    centers = _rows_of(state["centers"]) if isinstance(state["centers"], list) else state["centers"]
-    space = Space(state["features"], sparse_width=None if centers is None else centers.sparse_width)
+    tables = {name: _table_from(blocks) for name, blocks in state["tables"].items()}
+    space = Space(state["features"], sparse_width=tables[CENTERS].sparse_width if CENTERS in tables else None)
     facts = Facts.model_validate(state["facts"])
-    return assemble_model(settings, facts, space, state["arrays"], centers, state["classes"])
+    return assemble_model(settings, facts, space, state["arrays"], tables, state["classes"])
+
+
+def upgraded(pickled: Model) -> Model:
+    """Return a model that release 0.2 pickled as an object, when one dictionary held the arrays of all its parts."""
+    fields = dict(vars(pickled))
+    arrays = fields.pop("arrays")
+    return Model(
+        **fields,
+        signal_variance=arrays["signal_variance"],
+        trend_coefficients=arrays.get("trend"),
+        parts=parts_among(arrays, METHODS[pickled.facts.solver]),
+    )

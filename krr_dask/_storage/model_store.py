@@ -11,10 +11,10 @@ from typing import Any
 
 from krr_dask._data.location import Location
 from krr_dask._formats.identity import MODEL_KEYS
-from krr_dask._model.basis import KernelBasis
 from krr_dask._model.model import Model
 from krr_dask._runtime.claim import Claim
 from krr_dask._runtime.context import full_disk_explained
+from krr_dask._solvers.choice import METHODS
 from krr_dask._specs import describe
 from krr_dask._storage.arrays import array_digest, verify_array, write_array
 from krr_dask._storage.manifest import (
@@ -27,21 +27,23 @@ from krr_dask._storage.manifest import (
     write_group,
     write_manifest,
 )
-from krr_dask._storage.model_arrays import ARRAY_NAMES, generation_in_use, named_arrays, write_centers
+from krr_dask._storage.model_arrays import known_keys, named_arrays
 from krr_dask._storage.model_settings import describe_settings
+from krr_dask._storage.tables import stored_generation, write_table
 from krr_dask._version import __version__
 from krr_dask.errors import InputError, StorageError
 
 
 def _generations(location: Location) -> list[str]:
     """Return the folders that a save wrote. The name alone could be a user's, with a date and time for its digits."""
+    ours = {"zarr.json"}.union(*map(known_keys, METHODS.values()))
     return [
         name
         for name in location.names()
         if re.fullmatch(GENERATION, name)
         and not (location / name).is_file()
         and not (location / name).is_link()
-        and all(inner in ARRAY_NAMES or inner == "zarr.json" or inner[0] == "." for inner in (location / name).names())
+        and all(inner in ours or inner[0] == "." for inner in (location / name).names())
     ]
 
 
@@ -63,8 +65,8 @@ def require_replaceable(location: Location) -> None:
             raise InputError(f"Will not write a model over {location}, which holds something else.") from None
 
 
-def _oldest_format(model: Model, settings: dict[str, Any], interface: dict[str, Any]) -> int:
-    """Return the oldest format whose readers can use the model."""
+def _format_of_keys(model: Model, settings: dict[str, Any], interface: dict[str, Any]) -> int:
+    """Return the oldest format whose readers know all that the manifest says."""
     columns = (interface.get("coding") or {}).get("columns", ())
     if "scaled_interval" in interface or (model.trend and model.trend.on_sphere):
         return 3
@@ -72,9 +74,13 @@ def _oldest_format(model: Model, settings: dict[str, Any], interface: dict[str, 
         return 3
     if interface["estimator"] in ("KernelRegressorCV", "KernelClassifierCV") or not settings.keys() <= MODEL_KEYS:
         return 2
-    if any("pooled" in column for column in columns) or model.arrays.keys() & {"importances", "kernel_weights"}:
-        return 2
-    return 1
+    return 2 if any("pooled" in column for column in columns) else 1
+
+
+def _oldest_format(model: Model, settings: dict[str, Any], interface: dict[str, Any]) -> int:
+    """Return the oldest format whose readers can use the model."""
+    of_parts = (part.first_format for part in model.parts)
+    return max(_format_of_keys(model, settings, interface), model.basis.first_format, *of_parts)
 
 
 def _new_manifest(model: Model, interface: dict[str, Any]) -> Manifest:
@@ -105,8 +111,8 @@ def _write_arrays(location: Location, model: Model, manifest: Manifest) -> Manif
             name: write_array(folder / name, array.shape, array.dtype, [array])
             for name, array in named_arrays(model).items()
         }
-        if isinstance(model.basis, KernelBasis):
-            digests |= write_centers(folder, model.basis.centers)
+        for name, table in model.basis.tables().items():
+            digests |= write_table(folder, name, table)
         write_group(folder, {})
         folder.sync()  # a power cut must not leave a manifest without its arrays
     except BaseException:
@@ -116,14 +122,19 @@ def _write_arrays(location: Location, model: Model, manifest: Manifest) -> Manif
     return manifest.model_copy(update={"digests": digests})
 
 
+def _generation_in_use(model: Model) -> str | None:
+    """Return the stored generation from which the model reads its tables, if it does not hold them."""
+    return next(filter(None, map(stored_generation, model.basis.tables().values())), None)
+
+
 def _already_there(location: Location, model: Model, manifest: Manifest) -> Manifest | None:
-    """Return a manifest for the arrays in place, if the model reads its centres from them and has not changed."""
+    """Return a manifest for the arrays in place, if the model reads its tables from them and has not changed."""
     with suppress(InputError, StorageError):
-        generation = generation_in_use(model)
+        generation = _generation_in_use(model)
         stored = read_manifest(location) if generation else None
         if stored is not None and stored.generation == generation:
             digests = {name: array_digest(array) for name, array in named_arrays(model).items()}
-            digests["centers"] = stored.digests["centers"]
+            digests |= {name: stored.digests[name] for name in model.basis.tables()}
             for name, digest in digests.items():
                 verify_array(location / generation / name, digest)
             return manifest.model_copy(update={"generation": generation, "digests": digests})
@@ -156,7 +167,7 @@ def _save_in_place(location: Location, model: Model, manifest: Manifest) -> None
         manifest = _already_there(location, model, manifest) or _write_arrays(location, model, manifest)
         claim.confirm()
         write_manifest(location, manifest)
-        for name in set(_generations(location)) - {manifest.generation, generation_in_use(model)}:
+        for name in set(_generations(location)) - {manifest.generation, _generation_in_use(model)}:
             (location / name).remove()
 
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from krr_dask._data.rows import Block, Rows, dense
-from krr_dask._model.model import Model, ModelKind
+from krr_dask._model.model import Model
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import sum_blocks
-from krr_dask._solvers.features.routes import default_components
+from krr_dask._solvers.choice import METHODS
 from krr_dask._types import Array, State
 from krr_dask.errors import ApproximationWarning, DataWarning
 from krr_dask.kernels._base import Builtin, Kernel, positions
@@ -20,22 +20,11 @@ from krr_dask.kernels._warped import Warped
 _MARGIN, _STRAY_SHARE = 0.05, 0.1
 
 
-def warn_of_few_centers(model: Model) -> None:
-    """Warn if Nyström has fewer centres than were asked for, for want of rows to draw them from."""
-    settings = model.settings
-    count = len(model.coefficients)
-    if model.kind is not ModelKind.CENTERS or not isinstance(settings.centers, str):
-        return
-    wanted = settings.n_components or default_components(count)
-    # Pivoting also stops early where fewer centres explain many rows.
-    lacked_rows = settings.centers == "uniform" or model.facts.n_train < wanted
-    if count < wanted and lacked_rows:
-        warnings.warn(
-            f"The model has {count:,} centres and not {wanted:,}, since its first fit had too few rows, and "
-            f"partial_fit adds none. Give the first call at least {wanted:,} rows, or pass centers.",
-            ApproximationWarning,
-            stacklevel=3,
-        )
+def warn_of_kept_basis(model: Model) -> None:
+    """Warn if the basis that the model keeps for added rows is poorer than was asked for."""
+    shortfall = METHODS[model.facts.solver].basis_shortfall(model)
+    if shortfall:
+        warnings.warn(shortfall, ApproximationWarning, stacklevel=3)
 
 
 def _knots(kernel: object, seen: Array) -> Iterator[tuple[int, Sequence[float]]]:

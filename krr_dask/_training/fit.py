@@ -57,8 +57,6 @@ def finish(context: Context, problem: Problem, solver: Solver, alphas: Array, st
     known = dict(solver.facts)
     if solver.route:
         known["route"] = solver.route
-    if "target_sums" in exported.arrays:
-        exported.arrays["active_rows"] = np.array([problem.survey.active])
     model = model_of(context, problem, solution, exported, alphas, **known)
     if solver.cached_factor is not None:
         factor_cache.put(model, solver.cached_factor, context.budget)
@@ -71,7 +69,9 @@ def model_of(
     """Return the model of a solution, and warn if that fell short. ``known`` are the solver's fields of ``Facts``."""
     settings = problem.settings
     report(solution, problem.plan, settings)
-    spent = 1 + exported.arrays["trend"].any(axis=1).sum() if problem.trend else 0  # degrees of freedom
+    freedom = problem.survey.active
+    if exported.trend_coefficients is not None:
+        freedom -= 1 + int(exported.trend_coefficients.any(axis=1).sum())
     return Model(
         settings=settings,
         kind=problem.plan.method.model_kind,
@@ -82,9 +82,11 @@ def model_of(
         intercept=solution.intercept,
         alpha=alphas,
         facts=_facts(context, problem, solution, alphas, len(exported.coefficients), known),
-        arrays=exported.arrays | {"signal_variance": solution.signal / max(problem.survey.active - spent, 1)},
+        signal_variance=solution.signal / max(freedom, 1),
+        parts=exported.parts,
         classes=problem.classes,
         trend=problem.trend,
+        trend_coefficients=exported.trend_coefficients,
     )
 
 

@@ -23,6 +23,7 @@ from krr_dask._runtime.stages import once
 from krr_dask._settings import Settings
 from krr_dask._solvers.base import DEFAULT_STEPS, RidgeProblem, Solver
 from krr_dask._solvers.method import Plan, Training
+from krr_dask._solvers.trend import prepared_solver
 from krr_dask._training.classes import as_signs, output_count
 from krr_dask._training.diagnostics import announce
 from krr_dask._training.longitudes import occupied_arc
@@ -109,10 +110,10 @@ class Problem:
     def training(self) -> Training:
         # Newton's problems are about changes, which lie near zero.
         offset = self.survey.y_mean if self.settings.fit_intercept and self.settings.is_ridge else np.zeros(1)
-        return Training(self.rows, self.kernel, self.settings, self.seed, offset, self.trend)
+        return Training(self.rows, self.kernel, self.settings, self.seed, offset, self.trend, self.survey.active)
 
     def solver(self, context: Context) -> Solver:
-        return self.plan.prepare(context, self.training)
+        return prepared_solver(context, self.plan, self.training)
 
     def ridge(self, rows: Rows, alphas: Array) -> RidgeProblem:
         return RidgeProblem(rows, alphas, self.settings.tol, self.settings.max_iter or DEFAULT_STEPS)

@@ -17,6 +17,7 @@ from sklearn.utils.sparsefuncs import mean_variance_axis
 from krr_dask import _costs as costs
 from krr_dask._data.rows import Block, dense
 from krr_dask._linalg.factor import cholesky_solve, eigen, inverse_from, shifted_cholesky
+from krr_dask._linalg.likelihood import profiled_cost, spectral_cost
 from krr_dask._linalg.span import Span
 from krr_dask._linalg.threads import blas_threads
 from krr_dask._model.trend import Trend, unpenalised
@@ -123,14 +124,10 @@ def noise_ratio(sample: TrendedSample, kernel: BoundKernel, centre: bool, thread
     if squares.shape[1] == 0:
         return float(unit)
 
-    def cost(alpha: float) -> float:
-        # The trend's directions have eigenvalues of zero, and are no part of the restricted likelihood.
-        log_determinant = np.log(values + alpha).sum() - spent * np.log(alpha)
-        return (len(values) - spent) * np.log((1 / (values + alpha)) @ squares).mean() + log_determinant
-
     # Raw features on very different scales need a penalty far below the mean eigenvalue, and QR can solve for it.
     least = -13 if kernel.traits.given_as_map else np.log10(LEAST_NOISE) + 2
-    return float(min(unit * 10 ** np.arange(least, 2.1, 0.5), key=cost))
+    alphas = unit * 10 ** np.arange(least, 2.1, 0.5)
+    return float(alphas[spectral_cost(values, squares, alphas, spent).mean(axis=1).argmin()])
 
 
 def _profiled(values: Array, noise: Array, y: Array, terms: Array, threads: int) -> tuple[float, Array, float]:
@@ -150,7 +147,7 @@ def _profiled(values: Array, noise: Array, y: Array, terms: Array, threads: int)
         solved -= explained @ (explained.T @ y)
     freedom = len(y) - terms.shape[1]
     fits = np.einsum("ij,ij->j", solved, y)
-    cost = freedom / 2 * np.log(fits).mean() + half_log_determinant
+    cost = profiled_cost(fits, 2 * half_log_determinant, freedom).mean()
     M = inverse_from(factor)
     M -= (solved * (freedom / fits / len(fits))) @ solved.T
     if terms.size:

@@ -10,6 +10,7 @@ import numpy as np
 
 from krr_dask import _costs as costs
 from krr_dask._data.rows import Block
+from krr_dask._linalg.likelihood import profiled_cost
 from krr_dask._model.trend import unpenalised
 from krr_dask._plan.shape import Request
 from krr_dask._runtime.context import Context
@@ -134,7 +135,7 @@ class _VecchiaLikelihood:
         squares = products.diagonal()[targets]
         unexplained = np.maximum(squares - explained, 1e-14 * squares)
         prior = np.sum((point[:-1] / PRIOR_DEVIATION) ** 2)
-        return float(np.log(unexplained).mean() + (log_determinant + prior) / count) / 2
+        return float(profiled_cost(unexplained, log_determinant, count).mean() + prior / 2) / count
 
     def __call__(self, point: Array) -> tuple[float, Array]:
         """Return the cost, and its gradient by forward differences."""

@@ -96,7 +96,6 @@ def passes(rows, count):
     """On the driver's host: products with recomputed tiles, and the workers' traffic for each."""
     from distributed import Client
 
-    from krr_dask._operators.base import ROUGH
     from krr_dask._operators.direct import Direct
     from krr_dask._operators.rows import RowStore
     from krr_dask._runtime.opening import open_context
@@ -107,10 +106,10 @@ def passes(rows, count):
     X = datasets.split("flights3m", rows)[0]
     with Client(SCHEDULER), open_context() as context:
         operator = Direct(bind(RBF(), Space(8)), RowStore.in_memory(context.runner, X, 2500))
-        operator.product(X[:, :1], ROUGH)
+        operator.product(X[:, :1], np.float32)
         totals = [worker_bytes()]
         for _ in range(count):
-            operator.product(X[:, :1], ROUGH)
+            operator.product(X[:, :1], np.float32)
             totals.append(worker_bytes())
         return np.diff(totals).tolist()
 

@@ -112,6 +112,6 @@ def test_what_cannot_be_added_is_refused_and_changes_nothing():
     np.testing.assert_array_equal(model.predict(X), before)
     with pytest.raises(InputError, match="route='gram'"):
         added(KernelRidge(**RBF, solver="nystrom", n_components=20, route="cg").fit(X, Y), 0, 5)
-    del model._model.arrays["targets"]
+    object.__setattr__(model._model, "parts", model._model.parts[:1])  # the weights, without the targets
     with pytest.raises(InputError, match="from a release"):
         added(model, 0, 5)

@@ -12,9 +12,10 @@ from sklearn.metrics.pairwise import rbf_kernel
 from krr_dask import KernelRidge
 from krr_dask._data.location import Location
 from krr_dask._data.shuffle import permuted
-from krr_dask._jobs.curve import nested_fits, points, sharing
+from krr_dask._jobs.curve import nested_fits, points
 from krr_dask._jobs.curve.nesting import resolved_sizes
 from krr_dask._jobs.curve.record import read_curve
+from krr_dask._solvers.exact import leading_blocks
 from krr_dask._solvers.exact.conjugate import ConjugateSolver
 from krr_dask._solvers.features import one_pass
 from tests.conftest import Workspace
@@ -33,7 +34,7 @@ LINEAR = {"kernel": "linear", "gamma": None}
 
 @pytest.fixture
 def space(tmp_path, monkeypatch):
-    monkeypatch.setattr("krr_dask._jobs.ingest.blocks._MOST_ROWS", 50)
+    monkeypatch.setattr("krr_dask._ingest.blocks._MOST_ROWS", 50)
     TRAIN.to_csv(tmp_path / "train.csv", index=False)
     TEST.to_csv(tmp_path / "test.csv", index=False)
     return Workspace(tmp_path)
@@ -79,7 +80,7 @@ def spy(monkeypatch, owner, name, fail_at=None):
 
 
 def test_one_factorisation_gives_the_weighted_fit_of_every_size(space, monkeypatch):
-    factorised = spy(monkeypatch, sharing, "cholesky_in_place")
+    factorised = spy(monkeypatch, leading_blocks, "cholesky_in_place")
     monkeypatch.setattr("krr_dask._solvers.exact.dense.solve_shifted", None)
     found, truth = curve(space, data={"weight": "w"}), []
     for rows in (own[own["w"] > 0] for own in map(first, SIZES)):

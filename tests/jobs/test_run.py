@@ -10,7 +10,7 @@ from sklearn import metrics as reference
 from sklearn.model_selection import TimeSeriesSplit
 
 from krr_dask import load_model
-from krr_dask._jobs.ingest import staging
+from krr_dask._ingest import staging
 from tests.conftest import houses
 from tests.reference import rbf, ridge
 

@@ -16,12 +16,12 @@ from scipy import sparse
 
 from krr_dask._data.location import Location
 from krr_dask._data.rows import dense
+from krr_dask._ingest import blocks, parallel, read_in_place, section_task, staging
+from krr_dask._ingest.keys import DataKeys
+from krr_dask._ingest.reading import ingest
+from krr_dask._ingest.source import Source
 from krr_dask._jobs import run
 from krr_dask._jobs.config.job import load_jobs
-from krr_dask._jobs.config.schema import DataKeys
-from krr_dask._jobs.ingest import blocks, parallel, read_in_place, section_task, staging
-from krr_dask._jobs.ingest.reading import ingest
-from krr_dask._jobs.ingest.source import Source
 from krr_dask._jobs.job_plan import forecast
 from krr_dask._jobs.outcome import noted
 from krr_dask._jobs.predict import reading, spool
@@ -43,8 +43,8 @@ def small_sections(monkeypatch):
     monkeypatch.setattr(dividing, "_TYPED_BYTES", 12000)
     monkeypatch.setattr(delimited, "_BLOCK_BYTES", 3000)
     monkeypatch.setattr(blocks, "_MOST_ROWS", 70)
-    monkeypatch.setattr("krr_dask._jobs.ingest.source._FIRST_ROWS", 50)
-    monkeypatch.setattr("krr_dask._jobs.ingest.sample._ROWS", 50)
+    monkeypatch.setattr("krr_dask._ingest.source._FIRST_ROWS", 50)
+    monkeypatch.setattr("krr_dask._ingest.sample._ROWS", 50)
 
 
 @pytest.fixture
@@ -165,7 +165,7 @@ def test_levels_are_limited_across_sections_and_late_ones_shrink_the_blocks(tmp_
     NUMBERS.assign(shop=[f"s{at // 12}" for at in range(1200)]).to_csv(tmp_path / "d.csv", index=False)
     assert as_in_turn(tmp_path, "d.csv").data.sizes.max() <= 1.5 * 4 * 16
     shutil.rmtree(tmp_path / "ingest")
-    monkeypatch.setattr("krr_dask._jobs.ingest.parsing.MOST_DISTINCT", 80)
+    monkeypatch.setattr("krr_dask._ingest.parsing.MOST_DISTINCT", 80)
     with pytest.raises(InputError, match="'shop' has more than 80 levels"):
         parsed(tmp_path, "d.csv")
 
@@ -368,7 +368,7 @@ def test_the_driver_parses_and_copies_what_workers_cannot_see(tmp_path, in_place
     url = f"memory://{tmp_path.name}/d.parquet"
     NUMBERS.to_parquet(url, row_group_size=200)
     if not probed:
-        monkeypatch.setattr("krr_dask._jobs.ingest.readers._seen", lambda _: True)
+        monkeypatch.setattr("krr_dask._ingest.readers._seen", lambda _: True)
     with Client(cluster), caplog.at_level(logging.INFO, "krr_dask"):
         found = parsed(tmp_path, url)
     fsspec.filesystem("memory").rm(tmp_path.name, recursive=True)

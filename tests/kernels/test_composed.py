@@ -14,6 +14,7 @@ from sklearn.gaussian_process.kernels import Matern as Reference
 from sklearn.model_selection import GridSearchCV
 
 from krr_dask import KernelRidge, kernel_matrix, kernels, load_model
+from krr_dask._model.parts import FeatureGram
 from krr_dask._tiles.fused import FusedTile
 from krr_dask.errors import InputError, SettingWarning
 from krr_dask.kernels import RBF, Laplacian, Linear, Matern, Periodic, Scaled
@@ -64,7 +65,7 @@ def test_standardising_reaches_each_term_but_not_a_period():
 
 def test_random_features_approach_a_composition(tmp_path):
     model = KernelRidge(kernel=STATIONARY, solver="random_features", n_components=2000, random_state=0).fit(X, Y)
-    features = model._model.arrays["amplitude"] * model._model.basis.tile(X).matrix()
+    features = model._model.required(FeatureGram).amplitude * model._model.basis.tile(X).matrix()
     assert np.sqrt(np.mean((features @ features.T - stationary(X)) ** 2)) < 3 / np.sqrt(1000)
     np.testing.assert_allclose((features**2).sum(axis=1), 3)
     with pytest.raises(InputError, match="no spectrum"):

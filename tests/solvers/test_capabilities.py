@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 
-from krr_dask import KernelRegressor, KernelRidge, KernelRidgeCV, _costs
+from krr_dask import KernelRegressor, KernelRidge, KernelRidgeCV, _costs, kernels
 from krr_dask._data.arrays import rows_from_arrays
 from krr_dask._plan.shape import Request, Work
 from krr_dask._runtime.budget import Budget
@@ -61,9 +61,13 @@ def indefinite_kernel(solver):
     return model.predict(NEW), dense(lambda A, B: np.tanh(0.1 * A @ B.T))
 
 
+def linear_terms(A):
+    return np.column_stack([np.ones(len(A)), A])
+
+
 def trend(solver):
     model = configured(KernelRidge, solver, trend="linear").fit(X, Y)
-    mean, *_ = kriging(kernel_of(model), lambda A: np.column_stack([np.ones(len(A)), A]), X, Y, ALPHA, NEW)
+    mean, *_ = kriging(kernel_of(model), linear_terms, X, Y, ALPHA, NEW)
     return model.predict(NEW), mean
 
 
@@ -129,6 +133,18 @@ def added_rows(solver):
     return model.predict(NEW), dense(kernel_of(model))
 
 
+def trend_and_added_rows(solver):
+    model = configured(KernelRidge, solver, trend="linear").partial_fit(X[:30], Y[:30]).partial_fit(X[30:], Y[30:])
+    return model.predict(NEW), kriging(kernel_of(model), linear_terms, X, Y, ALPHA, NEW)[0]
+
+
+def weights_per_target(solver):
+    terms = kernels.Linear(columns=[0]), kernels.Linear(columns=[1, 2])
+    model = configured(KernelRidgeCV, solver, kernel=terms[0] + terms[1], alphas=[ALPHA], weights_per_target=True)
+    scales = model.fit(X, Y).kernel_weights_[0, [0, 1, 1]]
+    return model.predict(NEW), dense(lambda A, B: (A * scales) @ B.T)
+
+
 def deviations(solver):
     model = configured(KernelRidge, solver).fit(X, Y)
     _, covariance, *_ = kriging(kernel_of(model), lambda A: A[:, :0], X, Y, ALPHA, NEW)
@@ -148,6 +164,8 @@ USES = {
     Capability.ZERO_PENALTY: zero_penalty,
     Capability.DEVIATIONS: deviations,
     Capability.ADDED_ROWS: added_rows,
+    Capability.TREND_AND_ADDED_ROWS: trend_and_added_rows,
+    Capability.WEIGHTS_PER_TARGET: weights_per_target,
 }
 
 

@@ -11,10 +11,6 @@ GRAM = rbf(X, X, 1.0)
 FOURIER = {"solver": "random_features", "kernel": "matern"}
 EXACT, NYSTROM, AUTO_ROUTE = {"solver": "exact"}, {"solver": "nystrom"}, {"route": "auto"}
 CASES = [
-    (KernelRidge(solver="primal", trend="linear"), "trend cannot be fitted by the primal solver", EXACT),
-    (KernelRidge(trend="linear", **FOURIER), "trend cannot be fitted", EXACT),
-    (KernelRidgeCV(trend="linear", coordinates="lonlat", **FOURIER), "trend cannot be fitted", EXACT),
-    (KernelClassifier(loss="squared", trend=[0], **FOURIER), "trend cannot be fitted", EXACT),
     (KernelClassifier(route="sampled", **FOURIER), "squared loss", AUTO_ROUTE),
     (KernelRidgeCV(route="sampled", **FOURIER), "one fit", AUTO_ROUTE),
     (KernelRidge(coordinates="lonlat", length_scale=50, **FOURIER), "on the globe", NYSTROM),
@@ -52,9 +48,9 @@ def test_auto_refuses_a_setting_of_cg_before_it_compares_times(setting):
 def test_a_trend_over_its_budget_is_told_what_fits():
     rows, y = field(400_000)
     model = KernelRidge(kernel=kernels.RBF(0.3), trend="linear", solver="exact", memory_limit="120MB")
-    with pytest.raises(BudgetError, match="solver='nystrom' with a Linear term in the kernel in place of the trend"):
+    with pytest.raises(BudgetError, match="Use solver='nystrom',"):
         model.fit(rows, y)
-    model.set_params(solver="nystrom", kernel=model.kernel + kernels.Linear(), trend=None, n_components=40)
+    model.set_params(solver="nystrom", n_components=40)
     assert model.fit(rows, y).score(rows[:1000], y[:1000]) > 0.95
 
 

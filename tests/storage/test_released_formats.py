@@ -16,7 +16,7 @@ from sklearn.base import is_classifier
 import krr_dask
 from krr_dask import KernelRidge, load_model
 from krr_dask._formats.identity import settings_identity
-from krr_dask._jobs.ingest import staging
+from krr_dask._ingest import staging
 from krr_dask._runtime.context import digest
 from krr_dask._runtime.journal import Journal
 from krr_dask._settings import Settings

@@ -12,7 +12,7 @@ import zarr
 
 from krr_dask import load_model
 from krr_dask._data.location import Location
-from krr_dask._jobs.ingest import staging
+from krr_dask._ingest import staging
 from krr_dask._tables.table import Dialect, Table
 from krr_dask.errors import DataWarning, InputError
 

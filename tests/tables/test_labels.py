@@ -11,10 +11,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from krr_dask._data.location import Location
-from krr_dask._jobs.config.schema import DataKeys
-from krr_dask._jobs.ingest import staging
-from krr_dask._jobs.ingest.parsing import Counts, parse
-from krr_dask._jobs.ingest.source import Source
+from krr_dask._ingest import staging
+from krr_dask._ingest.keys import DataKeys
+from krr_dask._ingest.parsing import Counts, parse
+from krr_dask._ingest.source import Source
 from krr_dask._runtime.opening import open_context
 from krr_dask._tables import frames
 from krr_dask._tables.arrow_values import legible

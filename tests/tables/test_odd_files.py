@@ -134,7 +134,7 @@ def test_text_under_another_suffix_and_zip_archives(space):
 
 
 def test_init_excludes_crowded_texts_and_ids_and_says_so(space, monkeypatch):
-    monkeypatch.setattr("krr_dask._jobs.ingest.parsing.MOST_DISTINCT", 1000)
+    monkeypatch.setattr("krr_dask._ingest.parsing.MOST_DISTINCT", 1000)
     shuffled = np.random.default_rng(0).permutation(4000)
     frame = houses(4000).assign(street=[f"s{i % 1500}" for i in range(4000)], house_id=shuffled, ref=shuffled + 9)
     frame.to_csv(space.folder / "a.csv", index=False)

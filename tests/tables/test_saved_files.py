@@ -83,7 +83,7 @@ def test_variants_give_the_clean_files_predictions(space, clean, variant, monkey
     ],
 )
 def test_what_cannot_be_told_is_asked(space, content, message, fix, monkeypatch):
-    monkeypatch.setattr("krr_dask._jobs.ingest.parsing.MOST_DISTINCT", 1000)
+    monkeypatch.setattr("krr_dask._ingest.parsing.MOST_DISTINCT", 1000)
     (space.folder / "houses.csv").write_bytes(content())
     assert message in space.run(status=2)
     if fix:

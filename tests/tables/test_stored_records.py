@@ -10,10 +10,10 @@ import pandas as pd
 import pytest
 
 from krr_dask._data.location import Location
-from krr_dask._jobs.config.schema import DataKeys
-from krr_dask._jobs.ingest.source import Source
-from krr_dask._jobs.ingest.staging import _StagingCheckpoint
-from krr_dask._jobs.ingest.tally import Tally
+from krr_dask._ingest.keys import DataKeys
+from krr_dask._ingest.source import Source
+from krr_dask._ingest.staging import _StagingCheckpoint
+from krr_dask._ingest.tally import Tally
 from krr_dask._tables.coding import Coding
 
 

@@ -22,6 +22,7 @@ from krr_dask._loss_traits import loss_traits
 from krr_dask._runtime.budget import parse_memory
 from krr_dask._runtime.context import digest
 from krr_dask._settings import Checked, Search, Settings, learned_defaults, problems
+from krr_dask._solvers.choice import require_known_solver
 from krr_dask._specs import build, describe
 from krr_dask.errors import InputError
 from krr_dask.kernels._composed import terms
@@ -282,11 +283,16 @@ def _override(data: dict[str, Any], overrides: Sequence[str]) -> list[str]:
 
 def _checked(values: dict[str, Any], folder: Path, origins: _Origins) -> Job:
     try:
-        return _resolved(origins.name, JobKeys.model_validate(_filled(values, folder)))
+        job = _resolved(origins.name, JobKeys.model_validate(_filled(values, folder)))
     except ValidationError as error:
         raise _explained(error, origins) from None
     except InputError as error:
         raise InputError(f"{origins.of_message(str(error))}: {error}") from error
+    try:
+        require_known_solver(job.settings.solver)
+    except InputError as error:
+        raise InputError(f"{origins.of(('model', 'solver'))}: {error}") from None
+    return job
 
 
 def load_jobs(file: Path, overrides: Sequence[str] = ()) -> list[Job]:

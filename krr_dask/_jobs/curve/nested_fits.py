@@ -2,19 +2,15 @@
 
 import logging
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from krr_dask._data.rows import Block
-from krr_dask._jobs.curve.nesting import between
-from krr_dask._jobs.curve.sharing import RunningSums
 from krr_dask._model.model import Model
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import sum_blocks
-from krr_dask._runtime.stages import once
 from krr_dask._settings import Settings
-from krr_dask._solvers.base import Solution, Solver
+from krr_dask._solvers.base import Solution, Solver, ranks_between
 from krr_dask._solvers.method import Plan
 from krr_dask._training.fit import model_of
 from krr_dask._training.newton.path import newton_path
@@ -42,18 +38,10 @@ def _solved(
     context: Context, problem: Problem, solver: Solver, size: int, alphas: Array, before: Solution | None
 ) -> Solution:
     """Solve on the first ``size`` ranked rows. ``before`` is the solution of the set before, for a warm start."""
-    name = f"rows{size}"
-    rows = between(solver.rows, 0, size)
-    plan = problem.plan
+    rows = ranks_between(solver.rows, 0, size)
     if not problem.settings.is_ridge:
-        return newton_path(context.within(name), problem.settings, solver, rows, alphas[None])
-    ridge = problem.ridge(rows, alphas[None])
-    if isinstance(solver, RunningSums):
-        return once(context, name, Solution, partial(solver.solve_first, context, size=size, problem=ridge))
-    if not plan.method.model_kind.is_dual:
-        return solver.solved(context, name, ridge)
-    start = before.coefficients[: solver.size] if before and plan.iterates else None
-    return solver.solve_last(context, name, ridge.replace(start=start))
+        return newton_path(context.within(f"rows{size}"), problem.settings, solver, rows, alphas[None])
+    return solver.solve_first(context, size, problem.ridge(rows, alphas[None]), before)
 
 
 def nested_models(context: Context, data: Data, settings: Settings, plan: Plan, sizes: list[int]) -> list[Model]:

@@ -1,7 +1,6 @@
 """Nested training sets: the first rows of one seeded order, which can be evaluated at any row."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -90,13 +89,3 @@ def first_rows(rows: Rows, size: int, seed: int, ranked: bool = False) -> Rows:
             parts.append(_Chosen(part, first, order, size, offsets[-1], ranked))
             offsets.append(offsets[-1] + count)
     return rows.replace(parts=parts, offsets=np.array(offsets))
-
-
-def _weighted_between(block: Block, start: int, stop: int) -> Block:
-    assert block.key is not None
-    return block.replace(w=block.w * ((start <= block.key) & (block.key < stop)))
-
-
-def between(ranked: Rows, start: int, stop: int) -> Rows:
-    """Return the view in which only the rows at these places have weight."""
-    return ranked.map(partial(_weighted_between, start=start, stop=stop))

@@ -4,25 +4,27 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from krr_dask._data.location import Location
 from krr_dask._formats.identity import kernel_identity, settings_identity
+from krr_dask._ingest.source import Source
 from krr_dask._jobs import job_plan
 from krr_dask._jobs.config.job import Job
 from krr_dask._jobs.curve.nested_fits import nested_models
 from krr_dask._jobs.curve.nesting import first_rows
 from krr_dask._jobs.curve.record import Point
 from krr_dask._jobs.curve.scoring import scores_of
-from krr_dask._jobs.curve.sharing import shared_plans
-from krr_dask._jobs.ingest.dataset import Dataset
-from krr_dask._jobs.ingest.source import Source
+from krr_dask._jobs.dataset import Dataset
 from krr_dask._jobs.run import train_model
 from krr_dask._model.model import Model
 from krr_dask._runtime.context import Context, digest
 from krr_dask._settings import OPERATIONAL, Settings
 from krr_dask._solvers.method import Plan
+from krr_dask._solvers.nested import nested_plans
 from krr_dask._storage.manifest import read_manifest
 from krr_dask._storage.model_reading import open_model
+from krr_dask._training.fit_plan import plan_fit
 from krr_dask._training.problem import Data, begun
 from krr_dask.errors import InputError, StorageError
 
@@ -126,6 +128,6 @@ class Fitting:
         if not sizes:
             return tuned
         data = replace(self._data(largest, ranked=True), refits=bool(tuned))
-        plans = shared_plans(replace(self.context, scratch=self.job.work), data, settings)
+        plans = nested_plans(partial(plan_fit, replace(self.context, scratch=self.job.work), data), settings)
         with self._stage(data, settings, plans, sizes) as (context, plan):
             return self._points(context, nested_models(context, data, settings, plan, sizes), sizes) + tuned

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from krr_dask._data.location import Location
+from krr_dask._ingest.read_in_place import beside_readers
 from krr_dask._jobs import job_plan
 from krr_dask._jobs.batch import clear_work
 from krr_dask._jobs.cluster import connected
@@ -12,8 +13,7 @@ from krr_dask._jobs.curve.nesting import resolved_sizes
 from krr_dask._jobs.curve.page import as_csv, as_page
 from krr_dask._jobs.curve.points import Fitting
 from krr_dask._jobs.curve.record import FORMAT, Curve, read_curve, write_curve
-from krr_dask._jobs.ingest.dataset import Dataset
-from krr_dask._jobs.ingest.read_in_place import beside_readers
+from krr_dask._jobs.dataset import Dataset
 from krr_dask._jobs.lease import Lease
 from krr_dask._jobs.outcome import noted
 from krr_dask._jobs.report.repeats import count_repeats, find_repeats, hash_rows, repeats_text

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from krr_dask._data.rows import Rows, read_block
-from krr_dask._jobs.ingest.dataset import Dataset, SplitPart
+from krr_dask._jobs.dataset import Dataset, SplitPart
 from krr_dask._jobs.predict.spool import Predicted, Spool
 from krr_dask._jobs.report import metrics
 from krr_dask._model.model import Model
@@ -18,12 +18,13 @@ from krr_dask.errors import InputError
 
 def _side_by_side(models: list[Model]) -> Model:
     """Return one model whose outputs are those of each in turn."""
-    last = models[-1]
+    trends = [model.trend_coefficients for model in models if model.trend_coefficients is not None]
     return replace(
-        last,
+        models[-1],
         coefficients=np.hstack([model.coefficients for model in models]),
         intercept=np.concatenate([model.intercept for model in models]),
-        arrays={"trend": np.hstack([model.arrays["trend"] for model in models])} if last.trend else {},
+        trend_coefficients=np.hstack(trends) if trends else None,
+        parts=(),
     )
 
 

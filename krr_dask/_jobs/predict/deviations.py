@@ -48,7 +48,7 @@ def affordable_method(model: Model) -> DeviationMethod | None:
         posterior_kind(model, kriging=True, memory=0)
     except InputError:
         return None
-    signal = model.arrays["signal_variance"]
+    signal = model.signal_variance
     if not np.all((model.alpha > 0) & (signal > 0) & np.isfinite(signal)):  # a scale of zero fits no error
         return None
     operations = 2.0 * len(model.coefficients) ** 2 * model.facts.n_train

@@ -141,7 +141,7 @@ def _open_model(
     predictor = Predictor.of(model, with_std, left, kriging)
     if interface.scaled_interval is not None:
         return with_scaled_intervals(predictor, interface.scaled_interval.deviations, left, kriging), manifest
-    return replace(predictor, spread=ConformalScale.of(model) if interface.interval else None), manifest
+    return replace(predictor, spread=model.part(ConformalScale) if interface.interval else None), manifest
 
 
 def _open_table(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from krr_dask._jobs.ingest.readers import Readers
+from krr_dask._ingest.readers import Readers
 from krr_dask._jobs.predict.spool import Checkpoint, Item, Predicted, Reading
 from krr_dask._model.predict import Predictor
 from krr_dask._runtime.context import Context

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from krr_dask._formats.facts import plain
-from krr_dask._jobs.ingest.dataset import Dataset
+from krr_dask._jobs.dataset import Dataset
 from krr_dask._jobs.predict.spool import prediction_columns
 from krr_dask._jobs.report.baselines import Baselines
 from krr_dask._jobs.report.comparison import baseline_scores, compare
@@ -41,7 +41,7 @@ def _has_intervals(model: Model, level: float | None) -> bool:
 
 def learned_interval(model: Model, level: float | None) -> Interval | None:
     """Return a learned kernel's interval. It is in units of the spread, and comes from rows that the fit held out."""
-    spread = ConformalScale.of(model)
+    spread = model.part(ConformalScale)
     if level is None or spread is None or not _has_intervals(model, level) or not spread.serves(level):
         return None
     return Interval(level=level, margin=spread.margin(level).tolist())
@@ -65,7 +65,7 @@ class Evaluation:
             sample = take_sample(self._rows, self._rows.count)
             if self.interval is not None:
                 self._margins = Margins.fixed(np.array(self.interval.margin, float))
-            elif level is not None and _has_intervals(model, level) and ConformalScale.of(model) is None:
+            elif level is not None and _has_intervals(model, level) and model.part(ConformalScale) is None:
                 self._calibrate(sample, level)
             sample = self._with_coverage(sample)
             self.scores = self._scores(self._all_rows, sample)

@@ -7,10 +7,11 @@ from dataclasses import asdict, dataclass, field
 import numpy as np
 
 from krr_dask._data.rows import Block, dense
-from krr_dask._jobs.ingest.dataset import Dataset
+from krr_dask._jobs.dataset import Dataset
 from krr_dask._jobs.report.charts import COLOURS, Series, bars, plot
 from krr_dask._model.effects import affordable_rows, importances, outcomes, shuffled
 from krr_dask._model.model import Model
+from krr_dask._model.parts import Importances
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import sample
 from krr_dask._tables.coding import Coding, cycles_of
@@ -133,12 +134,11 @@ def training_sample(context: Context, model: Model, dataset: Dataset) -> Block:
 def explained(context: Context, model: Model, dataset: Dataset, train: Block) -> Explanation:
     """Return the columns' importances and the main columns' effects. ``train`` is the ``training_sample``."""
     groups = dataset.coding.groups()
-    shares = model.arrays.get("importances")
-    if not _has_few_features(model) or (shares is None and len(groups) > _MOST_COLUMNS):
+    known = model.part(Importances)
+    if not _has_few_features(model) or (known is None and len(groups) > _MOST_COLUMNS):
         return Explanation()
     pool = shuffled(train)
-    if shares is None:
-        shares = importances(context, model, pool, list(groups.values()))
+    shares = known.shares if known else importances(context, model, pool, list(groups.values()))
     ranked = dict(sorted(zip(groups, shares.tolist(), strict=True), key=lambda pair: -pair[1]))
     main = {name: groups[name] for name in list(ranked)[:_MAIN_COLUMNS] if ranked[name] >= _LEAST_SHARE}
     return Explanation(ranked, _effects(context, model, dataset, pool, main))

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from krr_dask._jobs.ingest.dataset import Dataset
+from krr_dask._jobs.dataset import Dataset
 from krr_dask._jobs.report.charts import DIVERGING, SEQUENTIAL, heat_map
 from krr_dask._model.model import Model
 from krr_dask._model.predict import Predictor
+from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import sample
 from krr_dask._tiles.base import spans
-from krr_dask._types import Array, State
+from krr_dask._types import Array
 from krr_dask.errors import InputError
 
 #: A map's cells, and the sampled test rows, are fewer where they would take longer than this.
@@ -21,25 +22,17 @@ _CELLS, _FEWEST_CELLS, _ROWS, _SECONDS = 12_000, 600, 50_000, 2.0
 
 
 @dataclass(frozen=True)
-class Maps:
-    names: list[str]
+class Maps(Record):
+    names: Array = stored("names")
     #: The least and the greatest value of each coordinate.
-    extent: Array
+    extent: Array = stored("extent")
     #: The first target's prediction, from the lowest row of cells up.
-    prediction: Array
-    deviation: Array | None
-    residuals: Array | None
-
-    def to_state(self) -> State:
-        return {name: np.asarray(value) for name, value in vars(self).items() if value is not None}
-
-    @classmethod
-    def from_state(cls, state: State) -> "Maps":
-        names = state["names"].tolist()
-        return cls(names, state["extent"], state["prediction"], state.get("deviation"), state.get("residuals"))
+    prediction: Array = stored("prediction")
+    deviation: Array | None = stored("deviation", None)
+    residuals: Array | None = stored("residuals", None)
 
     def figures(self, target: str) -> Iterator[str]:
-        frame = self.names, self.extent
+        frame = self.names.tolist(), self.extent
         yield heat_map(f"Prediction: {target}", *frame, self.prediction, SEQUENTIAL)
         if self.deviation is not None:
             yield heat_map("Standard deviation of the prediction", *frame, self.deviation, SEQUENTIAL)
@@ -91,6 +84,5 @@ def make_maps(context: Context, model: Model, dataset: Dataset) -> Maps | None:
             for values in (errors, 1)
         )
         residuals = np.divide(total, weight, out=np.full(total.shape, np.nan), where=weight > 0)
-    return Maps(
-        [column.name for column in columns], extent, model.response(f)[:, 0].reshape(shape), deviation, residuals
-    )
+    names = np.array([column.name for column in columns])
+    return Maps(names, extent, model.response(f)[:, 0].reshape(shape), deviation, residuals)

@@ -9,7 +9,7 @@ import numpy as np
 from krr_dask._data.sizes import size_text
 from krr_dask._formats.facts import BY_LIKELIHOOD, Tuning
 from krr_dask._jobs.config.job import Job
-from krr_dask._jobs.ingest.dataset import Dataset
+from krr_dask._jobs.dataset import Dataset
 from krr_dask._jobs.report.charts import Series, bars, plot
 from krr_dask._jobs.report.document import document, facts, name_text, notes, table, value_text
 from krr_dask._jobs.report.explanation import Explanation

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from krr_dask._data.rows import Block, Rows
-from krr_dask._jobs.ingest.dataset import SplitPart
+from krr_dask._jobs.dataset import SplitPart
 from krr_dask._jobs.predict.spool import Predicted, Spool
 from krr_dask._runtime.context import Context
 from krr_dask._types import Array

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from krr_dask._data.repeats import row_keys
 from krr_dask._data.rows import Block
-from krr_dask._jobs.ingest.dataset import Dataset
+from krr_dask._jobs.dataset import Dataset
 from krr_dask._jobs.predict.deviations import ScaledPredictor, affordable_method, interval_posterior
 from krr_dask._jobs.predict.spool import Spool
 from krr_dask._jobs.report.baselines import Baselines
@@ -58,7 +58,7 @@ class TestedRows:
         assert dataset.test is not None
         self._dataset = dataset
         self.count = dataset.test.count
-        self.predictor = Predictor(model, spread=ConformalScale.of(model) if intervals else None)
+        self.predictor = Predictor(model, spread=model.part(ConformalScale) if intervals else None)
         self._task_rows = int(np.clip(_TASK_VALUES // len(model.intercept), 1, _MOST_TASK_ROWS))
         step = min(self._task_rows, self.predictor.task_rows())
         self._predictions = fill_spool(

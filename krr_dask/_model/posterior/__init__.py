@@ -1,8 +1,11 @@
 """The Gaussian-process uncertainty of a ridge model: ``k(x, x) - k' (K + alpha / w)^-1 k``, and the trend's part."""
 
 import warnings
+from functools import singledispatch
 
+from krr_dask._model.basis import BandedBasis
 from krr_dask._model.model import Model, ModelKind
+from krr_dask._model.parts import FeatureGram, Part, RowWeights
 from krr_dask._model.posterior.base import Posterior
 from krr_dask._model.posterior.cg import CGPosterior
 from krr_dask._model.posterior.local import NEIGHBOURS, NeighborPosterior, TreeCoresetPosterior
@@ -45,11 +48,27 @@ def _cg_posterior_kind(model: Model, kriging: bool, memory: float) -> type[Poste
     return NeighborPosterior
 
 
+@singledispatch
+def posterior_from(part: Part, model: Model, kriging: bool, memory: float) -> type[Posterior] | None:
+    """Return the class of posterior that a model can have by this part. A solver registers its parts that give one."""
+    return None
+
+
+@posterior_from.register
+def _from_rows(part: RowWeights, model: Model, kriging: bool, memory: float) -> type[Posterior]:
+    return _cg_posterior_kind(model, kriging, memory) if model.kind is ModelKind.LARGE_DUAL else DensePosterior
+
+
+@posterior_from.register
+def _from_features(part: FeatureGram, model: Model, kriging: bool, memory: float) -> type[Posterior]:
+    return FeaturePosterior
+
+
 def posterior_kind(model: Model, kriging: bool, memory: float) -> type[Posterior]:
     """Return the class of posterior that suits the model and the memory, or raise ``InputError`` if it has none."""
     if model.classes is not None or not model.settings.is_ridge:
         raise InputError("A standard deviation is defined only for regression with the squared loss.")
-    if "kernel_weights" in model.arrays:
+    if isinstance(model.basis, BandedBasis):
         raise InputError(
             "With weights_per_target each target has a kernel of its own, and there are no standard deviations. Fit "
             "one target with its weighted sum to get them."
@@ -59,11 +78,11 @@ def posterior_kind(model: Model, kriging: bool, memory: float) -> type[Posterior
         raise InputError(
             "A standard deviation needs k(x, x) from a positive definite kernel, and not a precomputed one."
         )
-    if not model.kind.is_dual and "gram" not in model.arrays:
-        raise InputError(
-            f"A model with more than {MOST_COMPONENTS:,} components keeps no posterior, nor does one from the tiled "
-            "route. Fit with fewer, and with route='gram' or 'cg'."
-        )
-    if model.kind is ModelKind.LARGE_DUAL:
-        return _cg_posterior_kind(model, kriging, memory)
-    return DensePosterior if model.kind.is_dual else FeaturePosterior
+    for part in model.parts:
+        kind = posterior_from(part, model, kriging, memory)
+        if kind is not None:
+            return kind
+    raise InputError(
+        f"This model keeps no posterior. That of features is kept for up to {MOST_COMPONENTS:,} components, on the "
+        "routes that support predict_std. Fit with fewer, and leave route at 'auto'."
+    )

@@ -7,19 +7,22 @@ as the bound is known to be close.
 
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from krr_dask import _costs as costs
+from krr_dask._linalg import cg
 from krr_dask._linalg.cg import column_dots
 from krr_dask._linalg.factor import EPSILON, cholesky_solve, pivoted_whitener, shifted_cholesky
 from krr_dask._model.basis import KernelBasis
 from krr_dask._model.made_once import MadeOnce
 from krr_dask._model.model import Model
+from krr_dask._model.parts import RowWeights
 from krr_dask._model.posterior.base import Parts, Posterior
 from krr_dask._operators.rows import RowStore
 from krr_dask._tiles.base import spans
-from krr_dask._types import Array, Matrix
+from krr_dask._types import Array, Matrix, Precision
 from krr_dask.errors import ApproximationWarning, BudgetError
 
 #: The share of a variance by which its bound may be too large: 3% of a deviation.
@@ -37,6 +40,27 @@ def _inverse_root(matrix: Array) -> Array:
     return (vectors[:, kept] / np.sqrt(values[kept])).T * units
 
 
+@dataclass(frozen=True)
+class _System:
+    """``(s K s + alpha) u = right``, with the preconditioner ``factor factor' + alpha``."""
+
+    weighted_product: Callable[[Array], Array]
+    right: Array
+    alpha: float
+    factor: Array
+    #: The Cholesky factor of ``factor' factor + alpha``, for the Woodbury identity.
+    core: Array
+
+    def apply(self, vectors: Array, columns: Array, precision: Precision) -> Array:
+        return self.weighted_product(vectors) + self.alpha * vectors
+
+    def residual(self, solution: Array, columns: Array) -> Array:
+        return self.right[:, columns] - self.apply(solution, columns, np.float64)
+
+    def precondition(self, residuals: Array, columns: Array) -> Array:
+        return (residuals - self.factor @ cholesky_solve(self.core, self.factor.T @ residuals)) / self.alpha
+
+
 class CGPosterior(Posterior):
     """Solves for each row's variance by CG, with a Nyström preconditioner P of at most ``_RANK`` centres."""
 
@@ -46,7 +70,7 @@ class CGPosterior(Posterior):
         super().__init__(model, kriging, threads)
         assert isinstance(model.basis, KernelBasis)
         self._rows = RowStore.of(model.basis.centers)
-        self._scale = np.sqrt(model.arrays["weights"])[:, None]
+        self._scale = np.sqrt(model.required(RowWeights).values)[:, None]
         self._made = MadeOnce[tuple[Array, list[Array], list[tuple[Array, Array]]]]()
 
     @classmethod
@@ -72,32 +96,26 @@ class CGPosterior(Posterior):
 
     def _solved(self, right: Array, alpha: float, factor: Array, core: Array, allowed: Allowed) -> tuple[Array, Array]:
         """Solve ``A u = right`` by preconditioned CG until ``r' P^-1 r`` is as small as allowed. Return u, A u."""
-        u = np.zeros(right.shape)
-        residual = right.copy()
-        direction = np.zeros(right.shape)
-        last_excess = np.ones(right.shape[1])
+        system = _System(self._weighted_product, right, alpha, factor, core)
+        state = cg.start(np.zeros(right.shape), right, np.linalg.norm(right, axis=0) * EPSILON, np.float64)
+        every_column = np.arange(right.shape[1])
         for _ in range(_MOST_STEPS):
-            preconditioned = (residual - factor @ cholesky_solve(core, factor.T @ residual)) / alpha
-            excess = column_dots(residual, preconditioned)
-            active = excess > allowed(column_dots(u, right + residual))
-            if not active.any():
+            excess = column_dots(state.residual, system.precondition(state.residual, every_column))
+            is_loose = excess > allowed(column_dots(state.solution, right + state.residual))
+            if not is_loose.any():
                 break
-            p = preconditioned[:, active] + direction[:, active] * (excess[active] / last_excess[active])
-            direction[:, active] = p
-            direction[:, ~active] = 0
-            last_excess[active] = excess[active]
-            scaled = self._scale * p
-            image = self._rows.mapped(lambda X, v=scaled: self._model.basis.product(X, v))  # type: ignore[misc]
-            image = self._scale * image + alpha * p
-            length = excess[active] / column_dots(p, image)
-            u[:, active] += length * p
-            residual[:, active] -= length * image
+            state = cg.step(system, state, np.flatnonzero(is_loose))
         else:
             message = (
                 f"After {_MOST_STEPS:,} steps the deviations may still be too large. Raise alpha, or memory_limit."
             )
             warnings.warn(message, ApproximationWarning, stacklevel=2)
-        return u, right - residual
+        return state.solution, right - state.residual
+
+    def _weighted_product(self, vectors: Array) -> Array:
+        """Return ``s K s vectors``."""
+        scaled = self._scale * vectors
+        return self._scale * self._rows.mapped(lambda X: self._model.basis.product(X, scaled))
 
     def _shifts(self, factor: Array) -> Array:
         """Return the penalties, raised to the rounding error if below it. A variance stays an upper bound."""

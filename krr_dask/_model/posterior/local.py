@@ -14,6 +14,7 @@ from krr_dask._linalg.factor import EPSILON
 from krr_dask._model.basis import KernelBasis
 from krr_dask._model.made_once import MadeOnce
 from krr_dask._model.model import Model
+from krr_dask._model.parts import RowWeights
 from krr_dask._model.posterior.base import ConditionedProcess, Parts, Posterior, squares
 from krr_dask._model.trend import most_terms, term_count
 from krr_dask._operators.rows import RowStore
@@ -39,7 +40,7 @@ class _LocalPosterior(Posterior):
         super().__init__(model, kriging, threads)
         assert isinstance(model.basis, KernelBasis)
         self._rows = RowStore.of(model.basis.centers)
-        self._weights = model.arrays["weights"]
+        self._weights = model.required(RowWeights).values
 
     @abstractmethod
     def _joint_sets(self, X: Matrix) -> Iterator[tuple[int, Array, Array]]:

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from krr_dask import _costs as costs
-from krr_dask._data.rows import stack
 from krr_dask._linalg.factor import shifted_cholesky, times_lower_transposed
 from krr_dask._model.basis import KernelBasis
 from krr_dask._model.model import Model
+from krr_dask._model.parts import FeatureGram, RowWeights, TrendUncertainty
 from krr_dask._model.posterior.base import ConditionedProcess, Parts, Posterior, squares, whitened
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import ApproximationWarning
@@ -28,9 +28,8 @@ class DensePosterior(_WholePosterior):
     def __init__(self, model: Model, kriging: bool, threads: int) -> None:
         super().__init__(model, kriging, threads)
         assert isinstance(model.basis, KernelBasis)
-        centers = model.basis.centers
-        rows = stack([centers.block(number).X for number in range(len(centers.parts))])
-        self._given = ConditionedProcess(self, rows, model.arrays["weights"], self._terms(rows))
+        rows = model.basis.centers.features_in_memory()
+        self._given = ConditionedProcess(self, rows, model.required(RowWeights).values, self._terms(rows))
 
     def _parts(self, X: Matrix, memory: float) -> Iterator[Parts]:
         return self._given.parts(X)
@@ -40,18 +39,20 @@ class FeaturePosterior(_WholePosterior):
     """Bayesian linear regression on the features, whose variance is ``alpha phi' (Phi' W Phi + alpha)^-1 phi``.
 
     For Nyström, the prior variance that the centres miss is added, as in the projected process approximation.
-    An intercept centres the features, and adds ``alpha / sum(w)``.
+    An intercept centres the features, and adds ``alpha / sum(w)``. A trend adds its ``TrendUncertainty``.
     """
 
     def __init__(self, model: Model, kriging: bool, threads: int) -> None:
         super().__init__(model, kriging, threads)
-        gram = model.arrays["gram"]
+        self._features = model.required(FeatureGram)
+        self._trend = model.part(TrendUncertainty) if kriging else None
+        gram = self._features.gram
         # Without an intercept there is nothing to centre, and an infinite weight adds no variance.
         self._mean = np.zeros(1)
         self._weight = np.inf
-        if kriging and "feature_sums" in model.arrays:
-            self._weight = model.arrays["feature_sums"][0]
-            sums = model.arrays["feature_sums"][1:]
+        if kriging and self._features.sums is not None:
+            self._weight = self._features.sums[0]
+            sums = self._features.sums[1:]
             self._mean = sums / self._weight
             gram = gram - np.outer(sums, self._mean)
         elif kriging and model.settings.fit_intercept:
@@ -60,7 +61,7 @@ class FeaturePosterior(_WholePosterior):
             )
             warnings.warn(message, ApproximationWarning, stacklevel=2)
         self._factors = [shifted_cholesky(gram, alpha, threads) for alpha in self._alphas]
-        self._has_centers = "whitener" in model.arrays
+        self._has_centers = self._features.whitener is not None
 
     def _prior(self, X: Matrix) -> Array:
         return super()._prior(X) if self._has_centers else np.zeros(X.shape[0])
@@ -69,15 +70,19 @@ class FeaturePosterior(_WholePosterior):
         return super()._joint_prior(X) if self._has_centers else np.zeros((X.shape[0],) * 2)
 
     def _parts(self, X: Matrix, memory: float) -> Iterator[Parts]:
-        arrays = self._model.arrays
         features = self._model.basis.tile(X).matrix()
-        if self._has_centers:
-            features = times_lower_transposed(features[:, arrays["kept"]], arrays["whitener"])
+        of_trend = np.empty((X.shape[0], len(self._alphas), 0))
+        if self._trend is not None:
+            of_trend = np.tensordot(self._terms(X), self._trend.by_terms, 1)
+            of_trend -= np.tensordot(features, self._trend.by_basis, 1)
+        if self._features.whitener is not None:
+            features = times_lower_transposed(features[:, self._features.kept], self._features.whitener)
         else:
-            features *= arrays["amplitude"]
+            features *= self._features.amplitude
         constant = np.full((1, X.shape[0]), self._weight**-0.5)
-        for alpha, factor in zip(self._alphas, self._factors, strict=True):
-            added = np.sqrt(alpha) * np.vstack([whitened(factor, (features - self._mean).T), constant])
+        for number, (alpha, factor) in enumerate(zip(self._alphas, self._factors, strict=True)):
+            of_features = whitened(factor, (features - self._mean).T)
+            added = np.sqrt(alpha) * np.vstack([of_features, constant, of_trend[:, number].T])
             yield features.T if self._has_centers else constant[:0], added
 
     def _variance(self, X: Matrix) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from krr_dask._linalg import cg
-from krr_dask._operators.base import EXACT, ROUGH, Allowance, Operator
+from krr_dask._operators.base import Allowance, Operator
 from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.stages import once, resumed
@@ -15,7 +15,7 @@ from krr_dask._solvers.exact.dual import Dual, DualAnswer, ExactPlan, ExactSolve
 from krr_dask._solvers.method import Training
 from krr_dask._solvers.preconditioners.base import Inverse, Preconditioner, ShiftedSystem
 from krr_dask._solvers.preconditioners.low_rank import ReusableFactor
-from krr_dask._types import Array
+from krr_dask._types import Array, Precision
 
 #: Where sums are not direct: the error of a step's product over its norm, and that of a true residual over its goal.
 _STEP_ERROR, _RESIDUAL_ERROR = 3e-3, 0.1
@@ -28,7 +28,7 @@ class _PreconditionerGoal(Record):
     """What the preconditioner is built for. It is checkpointed, so that a resumed fit builds the same one."""
 
     reduction: float = stored("reduction")
-    fast: bool = stored("fast")
+    in_float32: bool = stored("fast")
 
 
 def _magnitudes(operator: Operator, scale: Array) -> tuple[float, float]:
@@ -61,7 +61,9 @@ class _ProjectedSystem:
             by_shift = np.transpose(images, (2, 1, 0))
             self._normals = [image @ np.linalg.pinv(basis.T @ image) for image in by_shift]
 
-    def _product(self, vectors: Array, columns: Array, fast: bool, allowed: Array | None) -> tuple[Array, Array]:
+    def _product(
+        self, vectors: Array, columns: Array, precision: Precision, allowed: Array | None
+    ) -> tuple[Array, Array]:
         """Return ``(s K s + shifts) vectors`` and the norms of its errors, which are to stay within ``allowed``.
 
         With None for that, the product is a step's, and may be off by a small share of its norm.
@@ -73,7 +75,7 @@ class _ProjectedSystem:
             return _STEP_ERROR * self._dual.norms(scale * product + shifted) if allowed is None else allowed
 
         allowance = Allowance(norms, self._dual.scale)
-        product, errors = self._operator.product_within(scale * vectors, ROUGH if fast else EXACT, allowance)
+        product, errors = self._operator.product_within(scale * vectors, precision, allowance)
         return scale * product + shifted, errors
 
     def remainder(self, solution: Array, columns: Array) -> Array:
@@ -85,14 +87,14 @@ class _ProjectedSystem:
             product = np.zeros(1)
             if solution.any():
                 product, self.error_bound[changed] = self._product(
-                    solution[:, new], changed, False, _RESIDUAL_ERROR * self.goal[changed]
+                    solution[:, new], changed, np.float64, _RESIDUAL_ERROR * self.goal[changed]
                 )
             seen[:, changed] = solution[:, new]
             remainders[:, changed] = self._dual.right[:, changed] - product
         return remainders[:, columns]
 
-    def apply(self, vectors: Array, columns: Array, fast: bool) -> Array:
-        return self._dual.free.without(self._product(vectors, columns, fast, None)[0])
+    def apply(self, vectors: Array, columns: Array, precision: Precision) -> Array:
+        return self._dual.free.without(self._product(vectors, columns, precision, None)[0])
 
     def residual(self, solution: Array, columns: Array) -> Array:
         return self._dual.free.without(self.remainder(solution, columns))
@@ -121,14 +123,14 @@ class ConjugateSolver(ExactSolver):
         cheap = len(changed) * self.size * operator.kernel.traits.entry_seconds < 0.6 * operator.pass_seconds()
         # An update keeps the rounding errors of what it cancels.
         if cheap and np.abs(last).max() <= 10 * np.abs(coefficients).max():
-            image = image + self.columns_product(changed, coefficients[changed] - last[changed])
+            image = image + operator.columns_product(changed, coefficients[changed] - last[changed])
         else:
             image = operator.product(coefficients)
         self._last_image = coefficients.copy(), image
         return image
 
     def _first_state(
-        self, system: _ProjectedSystem, dual: Dual, problem: RidgeProblem, fast: bool, noise: float
+        self, system: _ProjectedSystem, dual: Dual, problem: RidgeProblem, precision: Precision, noise: float
     ) -> cg.CGState:
         """Return CG's state at the warm start, or at zero, with the residual that each column must reach."""
         u = dual.feasible(np.zeros(dual.right.shape) if dual.start is None else dual.start)
@@ -137,7 +139,7 @@ class ConjugateSolver(ExactSolver):
         if problem.gap is not None:
             norms = np.linalg.norm(residual, axis=0)
             goal = np.maximum(np.minimum(np.sqrt(problem.gap), 0.3 * norms), 1e-14 * dual.reference)
-        return cg.start(u, residual, goal * self._margin, fast, noise)
+        return cg.start(u, residual, goal * self._margin, precision, noise)
 
     @property
     def _margin(self) -> float:
@@ -147,7 +149,7 @@ class ConjugateSolver(ExactSolver):
     def _inverse(self, context: Context, operator: Operator, dual: Dual, state: cg.CGState, top: float) -> Inverse:
         """Build the preconditioner, or extend the one that a fit with fewer rows left."""
         reduction = max(float(np.min(state.goal[state.open] / state.best_norm[state.open])), 1e-16)
-        aim = once(context, "aim", _PreconditionerGoal, lambda _: _PreconditionerGoal(reduction, state.fast))
+        aim = once(context, "aim", _PreconditionerGoal, lambda _: _PreconditionerGoal(reduction, state.in_float32))
         shifted = ShiftedSystem(
             kernel=operator.kernel,
             rows=operator.rows,
@@ -155,7 +157,7 @@ class ConjugateSolver(ExactSolver):
             shifts=dual.shifts,
             top=top,
             reduction=aim.reduction,
-            pass_seconds=operator.pass_seconds(ROUGH if aim.fast else EXACT, len(dual.shifts)),
+            pass_seconds=operator.pass_seconds(np.float32 if aim.in_float32 else np.float64, len(dual.shifts)),
             grows=self.grows,
         )
         earlier = self.cached_factor
@@ -177,7 +179,7 @@ class ConjugateSolver(ExactSolver):
         rank = 0
         top, typical = _magnitudes(operator, dual.scale)
         state = resumed(context, "cg", cg.CGState) or self._first_state(
-            system, dual, problem, operator.gains_when_rough, operator.rounding(typical)
+            system, dual, problem, operator.quickest_precision, operator.rounding(typical)
         )
         system.goal = state.goal
         if state.open.any():

@@ -3,18 +3,20 @@
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from krr_dask import _costs as costs
 from krr_dask._model.model import ModelKind
 from krr_dask._operators import OPERATORS
-from krr_dask._operators.base import EXACT, ROUGH, OperatorPlan
+from krr_dask._operators.base import OperatorPlan
 from krr_dask._plan.memory import Needs, TooSmallError
 from krr_dask._plan.shape import Request, Shape
 from krr_dask._runtime.context import Context
 from krr_dask._solvers.base import Solver
 from krr_dask._solvers.capabilities import Capability, Restriction, Route
 from krr_dask._solvers.exact.conjugate import ConjugateSolver
-from krr_dask._solvers.exact.dual import EXACT_SETTINGS, ExactPlan, task_bytes
-from krr_dask._solvers.method import Cost, Method, Plan, Training
+from krr_dask._solvers.exact.dual import EXACT_SETTINGS, ExactMethod, ExactPlan, task_bytes
+from krr_dask._solvers.method import Cost, Plan, Training
 from krr_dask._solvers.preconditioners import PRECONDITIONERS
 from krr_dask._solvers.preconditioners.base import NoRoomError, Preconditioner, Room
 from krr_dask._space.multipole import serves
@@ -50,12 +52,7 @@ def _block_rows(shape: Shape, threads: int) -> int:
 
 def _refusal(request: Request) -> tuple[str, str]:
     """Return what does not fit in memory, and a smaller fit that these settings allow."""
-    if request.shape.kernel.precomputed:
-        fix = "Use fewer rows"
-    elif request.settings.trend is not None:
-        fix = "Use solver='nystrom' with a Linear term in the kernel in place of the trend"
-    else:
-        fix = "Use solver='nystrom'"
+    fix = "Use fewer rows" if request.shape.kernel.precomputed else "Use solver='nystrom'"
     return f"The cg solver for {request.shape.rows:,} rows", fix
 
 
@@ -93,7 +90,9 @@ def _seconds(request: Request, operator: OperatorPlan, preconditioner: Precondit
         tol = request.settings.tol if work.final_solves == 1 else 0.03
         steps = preconditioner.steps(tol) * (costs.PATH_STEPS if penalties > 1 else 1)
         making, applying = preconditioner.seconds(rows, columns, steps)
-        rough, exact = (operator.kind.seconds(shape.kernel, rows, accuracy, columns) for accuracy in (ROUGH, EXACT))
+        rough, exact = (
+            operator.kind.seconds(shape.kernel, rows, precision, columns) for precision in (np.float32, np.float64)
+        )
         vectors = rows * columns * 40 * costs.MOVED_ENTRY + costs.STEP
         exact_products = 3 if share < 1 else 2  # a fold also scores its held-out rows
         once = (making + steps * (rough + applying) + exact_products * exact) / request.threads + steps * vectors
@@ -102,10 +101,10 @@ def _seconds(request: Request, operator: OperatorPlan, preconditioner: Precondit
     return work.seconds(operator.setup_seconds / request.threads, solve)
 
 
-class ConjugateMethod(Method):
+class ConjugateMethod(ExactMethod):
     name = "cg"
     model_kind = ModelKind.LARGE_DUAL
-    routes = (Route(None, frozenset(Capability) - {Capability.INDEFINITE_KERNEL}),)
+    routes = (Route(None, frozenset(Capability) - {Capability.INDEFINITE_KERNEL, Capability.WEIGHTS_PER_TARGET}),)
     takes = (*EXACT_SETTINGS, "preconditioner", "summation")
     restrictions = (
         Restriction(
@@ -134,7 +133,7 @@ class ConjugateMethod(Method):
             workers=budget.workers * (budget.worker - worker),
             block_rows=operator.block_rows,
             rows_on_driver=resident,
-            entry_seconds=operator.kind.seconds(shape.kernel, shape.rows, ROUGH, 0) / (shape.rows**2 / 2),
+            entry_seconds=operator.kind.seconds(shape.kernel, shape.rows, np.float32, 0) / (shape.rows**2 / 2),
         )
         try:
             preconditioner = kind.plan(request, room)

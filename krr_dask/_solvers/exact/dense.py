@@ -22,13 +22,21 @@ from krr_dask._plan.shape import Request
 from krr_dask._runtime.context import Context
 from krr_dask._solvers.base import RidgeProblem, Solver
 from krr_dask._solvers.capabilities import Capability, Route
-from krr_dask._solvers.exact.dual import EXACT_SETTINGS, Dual, DualAnswer, ExactPlan, ExactSolver, task_bytes
-from krr_dask._solvers.method import Cost, Method, Plan, Training
+from krr_dask._solvers.exact.dual import (
+    EXACT_SETTINGS,
+    Dual,
+    DualAnswer,
+    ExactMethod,
+    ExactPlan,
+    ExactSolver,
+    task_bytes,
+)
+from krr_dask._solvers.method import Cost, Plan, Training
 from krr_dask._types import Array
 from krr_dask.errors import BudgetError
 
 
-class DenseMethod(Method):
+class DenseMethod(ExactMethod):
     name = "dense"
     model_kind = ModelKind.DUAL
     routes = (Route(None, frozenset(Capability)),)
@@ -38,6 +46,10 @@ class DenseMethod(Method):
         shape, budget, threads = request.shape, request.budget, request.threads
         n = shape.rows
         work = shape.work
+        if work.bands:
+            banded = Needs(8 * n * ((work.bands + 7) * n + 10 * shape.outputs) + 2 * shape.data_bytes)
+            if not banded.fits(budget, 0):
+                raise banded.refusal(budget, 0, f"Banded ridge on {n:,} rows", "Use fewer rows")
         block_rows = int(np.clip(8e6 / shape.row_bytes, 64, 512))
         operators = (kind.plan(request, block_rows) for kind in OPERATORS)
         operator = next(filter(None, operators))

@@ -5,28 +5,31 @@ H holds the unpenalised terms, if any: the constant and a trend's. Their coeffic
 ``H' c = 0``. Rows of zero weight drop out.
 """
 
-import warnings
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from krr_dask._data.rows import Block, Rows, loaded
+from krr_dask._data.rows import Block, Rows
 from krr_dask._linalg.span import Span
-from krr_dask._model.basis import KernelBasis, MapBasis
+from krr_dask._model.basis import CENTERS, BandedBasis, Basis, KernelBasis, MapBasis
+from krr_dask._model.model import Model
+from krr_dask._model.parts import LinearCoefficients, Part, RowWeights
+from krr_dask._model.trend import warn_of_dependent_terms
 from krr_dask._operators.base import OperatorPlan
 from krr_dask._operators.rows import collect
 from krr_dask._plan.shape import Shape
 from krr_dask._runtime.context import Context
+from krr_dask._settings import Settings
 from krr_dask._solvers.base import Exported, RidgeProblem, Solution, Solver, per_column, relative
-from krr_dask._solvers.method import Plan, Training
-from krr_dask._tiles.base import spans
-from krr_dask._types import Array, Matrix
-from krr_dask.errors import SettingWarning
-from krr_dask.kernels._bound import BoundKernel
+from krr_dask._solvers.exact import smo
+from krr_dask._solvers.exact.growth import ExactGrowth, RowTargets
+from krr_dask._solvers.growth import Growth
+from krr_dask._solvers.method import Method, Plan, StoredBasis, Training
+from krr_dask._types import Array
+from krr_dask.losses import Hinge
 
 EXACT_SETTINGS = ("tiles", "tile_dir", "block_size")
 
@@ -38,14 +41,26 @@ def task_bytes(shape: Shape, operator: OperatorPlan, resident: bool) -> float:
     return max(shape.reading_bytes, blocks + 3 * 8 * min(rows**2, 1 << 20)) + operator.task_bytes
 
 
-def _warn_of_dependent_terms(count: int) -> None:
-    if count:
-        warnings.warn(
-            f"{count} of the trend's terms follow from the others on the training rows, so their coefficients are "
-            "zero. Leave constant and repeated columns out of the trend.",
-            SettingWarning,
-            stacklevel=2,
-        )
+class ExactMethod(Method):
+    """A method with a coefficient for each training row."""
+
+    fits_trend = True
+    parts = (RowWeights, RowTargets)
+    basis_keys = frozenset({BandedBasis.WEIGHTS_KEY})
+    tables = (CENTERS,)
+    streams_tables = True
+
+    def growth(self, model: Model) -> Growth:
+        return ExactGrowth(model)
+
+    def load_basis(self, stored: StoredBasis) -> Basis:
+        if CENTERS not in stored.tables:  # the kernel is precomputed
+            return MapBasis()
+        centers = stored.tables[CENTERS]
+        if BandedBasis.WEIGHTS_KEY in stored.arrays:
+            terms = BandedBasis.terms_of(stored.settings, stored.space)
+            return BandedBasis(stored.kernel, centers, terms, stored.arrays[BandedBasis.WEIGHTS_KEY])
+        return KernelBasis.checked_as(stored.kernel, centers, stored.facts.tree_check)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,10 +118,6 @@ class DualAnswer:
     error_bound: Array | float = 0.0
 
 
-def _columns_task(kernel: BoundKernel, block: Any, Z: Matrix, values: Array) -> Array:
-    return kernel.tile(loaded(block), Z).product(values)
-
-
 class ExactSolver(Solver):
     """A solver of the dual problem. A column of its coefficients has one for each row, and then those of the trend."""
 
@@ -120,6 +131,7 @@ class ExactSolver(Solver):
         self.operator = plan.operator.kind.open(context, training.settings, training.kernel, store)
         self._intercept = training.settings.fit_intercept
         self._resident = plan.resident
+        self._iterates = plan.iterates
         self.rows = Rows([labels], np.array([0, rows.count]), 0, rows.targets, in_memory=True, labels_only=True)
         self.size = rows.count
         self._source = rows
@@ -182,17 +194,20 @@ class ExactSolver(Solver):
             least_squares=answer.least_squares,
         )
 
+    def solve_first(self, context: Context, size: int, problem: RidgeProblem, before: Solution | None) -> Solution:
+        start = before.coefficients[: self.size] if before and self._iterates else None
+        return self.solve_last(context, f"rows{size}", problem.replace(start=start))
+
+    def minimise_directly(self, context: Context, rows: Rows, settings: Settings, alphas: Array) -> Solution | None:
+        """Solve the hinge loss by SMO, where sums are direct and no ``max_iter`` counts Newton's steps."""
+        is_hinge = type(settings.make_loss()) is Hinge
+        if not is_hinge or self.operator.summation != "direct" or settings.max_iter is not None:
+            return None
+        found = smo.solve(context, self.operator, rows.block(0), settings, float(alphas[0]))
+        return found if found.converged.all() else None
+
     def image(self, coefficients: Array) -> Array:
         return self._with_trend(self.operator.product, coefficients)
-
-    def columns_product(self, index: Array, values: Array) -> Array:
-        """Return ``K[:, index] @ values``, for sorted positions."""
-        kernel, rows = self.operator.kernel, self.operator.rows
-        out = np.zeros((rows.count, values.shape[1]))
-        for part in spans(len(index), int(rows.offsets[1])):
-            Z = rows.tasks.share(rows.take(index[part]))
-            out += np.vstack(rows.tasks.map(_columns_task, ((kernel, block, Z, values[part]) for block in rows.shared)))
-        return out
 
     def scored(self, context: Context, rows: Rows, image: Array, intercept: Array, keep: bool = False) -> Rows:
         return rows.map(partial(Block.replace, f=image + intercept))
@@ -209,23 +224,23 @@ class ExactSolver(Solver):
         kernel = self.operator.kernel
         store = self.operator.rows
         labels = self.rows.block(0)
-        arrays = {"weights": labels.w}
+        parts: list[Part] = [RowWeights(labels.w)]
         if with_posterior:
-            arrays["targets"] = np.require(labels.y, requirements="O")
+            parts.append(RowTargets(np.require(labels.y, requirements="O")))
+        trend = None
         if self._terms.size:
-            active = arrays["weights"] > 0
-            independent = self._free(active, np.sqrt(arrays["weights"][active])).rank
-            _warn_of_dependent_terms(self._terms.shape[1] + 1 - independent)
-            coefficients, arrays["trend"] = np.split(coefficients, [self.size])
+            active = labels.w > 0
+            warn_of_dependent_terms(self._terms.shape[1] + 1 - self._free(active, np.sqrt(labels.w[active])).rank)
+            coefficients, trend = np.split(coefficients, [self.size])
         if kernel.traits.precomputed:
-            return Exported(MapBasis(), coefficients, arrays)
+            return Exported(MapBasis(), coefficients, tuple(parts))
         if kernel.traits.linear:
             features = MapBasis(kernel).features
-            blocks = enumerate(store.slices)
-            arrays["linear"] = np.sum([features(store.block(i)).T @ coefficients[rows] for i, rows in blocks], axis=0)
+            by_block = [features(store.block(i)).T @ coefficients[rows] for i, rows in enumerate(store.slices)]
+            parts.append(LinearCoefficients(np.sum(by_block, axis=0)))
         # Spilled blocks go with the scratch folder, so a model too large to hold points at the caller's data.
         centers = self._source
         if self._resident and not centers.in_memory:
-            parts = [(block, None, None) for block in store.blocks]
-            centers = centers.replace(parts=parts, offsets=store.offsets, steps=(), in_memory=True)
-        return Exported(KernelBasis.checked_as(kernel, centers, self.operator.check), coefficients, arrays)
+            blocks = [(block, None, None) for block in store.blocks]
+            centers = centers.replace(parts=blocks, offsets=store.offsets, steps=(), in_memory=True)
+        return Exported(KernelBasis.checked_as(kernel, centers, self.operator.check), coefficients, tuple(parts), trend)

@@ -12,11 +12,13 @@ import numpy as np
 from krr_dask._data.rows import Block, Rows
 from krr_dask._linalg.factor import times_lower_transposed
 from krr_dask._model.basis import Basis, KernelBasis, MapBasis
+from krr_dask._model.model import ModelKind
+from krr_dask._model.parts import FeatureGram, LinearCoefficients, Part
 from krr_dask._model.posterior import MOST_COMPONENTS
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import persist, sum_blocks
 from krr_dask._solvers.base import Exported, RidgeProblem, Solution, Solver
-from krr_dask._solvers.method import Training
+from krr_dask._solvers.method import Method, Plan, Training
 from krr_dask._tiles.base import spans
 from krr_dask._types import Array, State
 
@@ -129,6 +131,7 @@ class FeatureSolver(Solver):
         self.intercept, self.offset = training.settings.fit_intercept, training.offset
         self._row_seconds = features.size * features.entry_seconds
         self._threads = context.budget.threads
+        self._active_rows = training.active
 
     @abstractmethod
     def _solve_rows(self, context: Context, problem: RidgeProblem, pull: Array) -> Solution:
@@ -149,8 +152,11 @@ class FeatureSolver(Solver):
         """Solve without a checkpoint of the answer, since the model also needs what is gathered on the way."""
         return self.solve(context.within(name), problem)
 
-    def image(self, coefficients: Array) -> Array:
-        return coefficients
+    def inner_products(self, first: Array, second: Array) -> Array:
+        whitening = self.features.whitening
+        if not whitening.shift:
+            return first.T @ second
+        return first.T @ second - whitening.shift * whitening.coefficients(first).T @ whitening.coefficients(second)
 
     def scored(self, context: Context, rows: Rows, image: Array, intercept: Array, keep: bool = False) -> Rows:
         coefficients = self.features.whitening.coefficients(image)
@@ -165,18 +171,42 @@ class FeatureSolver(Solver):
 
     def export(self, context: Context, coefficients: Array, with_posterior: bool) -> Exported:
         features = self.features
-        arrays = {}
         coefficients = features.whitening.coefficients(coefficients)
-        if with_posterior and self._gram is not None and self.size <= MOST_COMPONENTS:
-            arrays = {"gram": self._gram, "amplitude": np.array([features.whitening.amplitude])}
-            if self.intercept:
-                arrays["feature_sums"] = self._totals
-            if features.kept is not None and features.whitening.lower is not None:
-                arrays |= {"kept": features.kept, "whitener": features.whitening.lower}
+        parts = self._posterior_parts() if with_posterior and self.size <= MOST_COMPONENTS else ()
         if features.full is None:
-            return Exported(features.basis, coefficients, arrays)
-        spread = np.zeros((features.full.centers.count, coefficients.shape[1]))
-        spread[features.kept] = coefficients
+            return Exported(features.basis, coefficients, parts)
+        of_all_centers = np.zeros((features.full.centers.count, coefficients.shape[1]))
+        of_all_centers[features.kept] = coefficients
         if features.full.kernel.traits.linear:
-            arrays["linear"] = MapBasis(features.full.kernel).features(features.full.centers.block(0).X).T @ spread
-        return Exported(features.full, spread, arrays)
+            centers = MapBasis(features.full.kernel).features(features.full.centers.block(0).X)
+            parts = (*parts, LinearCoefficients(centers.T @ of_all_centers))
+        return Exported(features.full, of_all_centers, parts)
+
+    def _posterior_parts(self) -> tuple[Part, ...]:
+        """Return what the last solve leaves for deviations and added rows."""
+        if self._gram is None:
+            return ()
+        whitening = self.features.whitening
+        sums = self._totals if self.intercept else None
+        return (FeatureGram(self._gram, np.array([whitening.amplitude]), sums, self.features.kept, whitening.lower),)
+
+
+class FeatureMethod(Method):
+    """A method that solves ridge on a finite set of features."""
+
+    model_kind = ModelKind.FEATURES
+
+    @abstractmethod
+    def features(self, context: Context, training: Training, count: int) -> WhitenedFeatures:
+        """Draw so many features, and whiten them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeaturePlan(Plan):
+    method: FeatureMethod
+    components: int
+    solver: type[FeatureSolver]
+    passes: Passes
+
+    def prepare(self, context: Context, training: Training) -> Solver:
+        return self.solver(context, training, self.method.features(context, training, self.components), self.passes)

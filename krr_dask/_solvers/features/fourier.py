@@ -2,19 +2,23 @@
 
 import numpy as np
 
-from krr_dask._model.basis import FourierBasis
+from krr_dask._model.basis import Basis, FourierBasis
 from krr_dask._plan.shape import Request
 from krr_dask._runtime.context import Context
 from krr_dask._solvers.capabilities import Capability
 from krr_dask._solvers.features.base import WhitenedFeatures, Whitening
 from krr_dask._solvers.features.routes import Approximation, Drawing, approximation_routes, default_components
-from krr_dask._solvers.method import Training
+from krr_dask._solvers.method import StoredBasis, Training
 from krr_dask._tiles.distance import middle
 
 
 class RandomFeatures(Approximation):
     name = "random_features"
     routes = approximation_routes(Capability.KERNEL_WITHOUT_MAP)
+    basis_keys = FourierBasis.stored_keys()
+
+    def load_basis(self, stored: StoredBasis) -> Basis:
+        return FourierBasis.from_state(stored.arrays)
 
     def drawing(self, request: Request) -> Drawing:
         count = request.settings.n_components or default_components(request.shape.rows)

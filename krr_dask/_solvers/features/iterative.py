@@ -110,7 +110,9 @@ class NormalEquations:
         )
         return name
 
-    def _pass(self, vectors: Array, columns: Array, intercept: Array, targets: Array | None, fast: bool) -> Array:
+    def _pass(
+        self, vectors: Array, columns: Array, intercept: Array, targets: Array | None, precision: Precision
+    ) -> Array:
         """Return ``Phi' W (Phi vectors + intercept - y)`` for centred features; without ``targets``, y is zero."""
         features = self._solver.features
         coefficients = features.whitening.coefficients(vectors)
@@ -120,10 +122,11 @@ class NormalEquations:
             intercept - self.mean @ vectors,
             targets,
             self._solver.offset,
-            np.float32 if fast else np.float64,
+            precision,
         )
-        seconds = features.size * costs.entry(features.entry_seconds, len(intercept), fast)
-        name = self._checkpoint(seconds, coefficients, arguments[2], columns, fast, targets is None)
+        in_float32 = precision is np.float32
+        seconds = features.size * costs.entry(features.entry_seconds, len(intercept), in_float32)
+        name = self._checkpoint(seconds, coefficients, arguments[2], columns, in_float32, targets is None)
         sums = sum_blocks(self._context, self._rows, _normal, *arguments, row_seconds=seconds, checkpoint=name)
         total = sums["total"]
         if targets is not None:
@@ -136,12 +139,12 @@ class NormalEquations:
             raw -= shift * self.shifts[columns] * coefficients
         return features.whitening.products(raw)
 
-    def apply(self, vectors: Array, columns: Array, fast: bool) -> Array:
-        return self._pass(vectors, columns, np.zeros(len(columns)), None, fast) + self.shifts[columns] * vectors
+    def apply(self, vectors: Array, columns: Array, precision: Precision) -> Array:
+        return self._pass(vectors, columns, np.zeros(len(columns)), None, precision) + self.shifts[columns] * vectors
 
     def residual(self, solution: Array, columns: Array) -> Array:
         """Return the true residual. Targets are subtracted row by row, before whitening magnifies what cancels."""
-        errors = self._pass(solution, columns, self.centre[columns], columns % self._rows.targets, False)
+        errors = self._pass(solution, columns, self.centre[columns], columns % self._rows.targets, np.float64)
         return self._pull[:, columns] - errors - self.shifts[columns] * solution
 
     def precondition(self, residuals: Array, columns: Array) -> Array:
@@ -187,6 +190,7 @@ class IterativeSolver(FeatureSolver):
             signal=over_penalty(system.squares - np.einsum("ij,ij->j", system.right, state.best), shifts),
             steps=max(state.steps, 1),
             history=state.history * problem.tol,
+            reference=reference,
         )
 
 
@@ -215,5 +219,5 @@ class ColdSolver(IterativeSolver):
             goal = problem.tol * reference
             if problem.gap is not None:  # every CG step lowers the objective, so a loose solve is safe
                 goal = np.clip(np.sqrt(problem.gap * shifts), 1e-4 * reference, 0.1 * reference)
-            state = cg.start(np.zeros(system.right.shape), system.right, goal, precision is np.float32)
+            state = cg.start(np.zeros(system.right.shape), system.right, goal, precision)
         return self._iterated(context, problem, system, state)

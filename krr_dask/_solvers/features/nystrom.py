@@ -8,8 +8,8 @@ from scipy import sparse
 
 from krr_dask import _costs as costs
 from krr_dask._data.rows import Block, as_float, dense
-from krr_dask._model.basis import KernelBasis, held
-from krr_dask._model.model import ModelKind
+from krr_dask._model.basis import CENTERS, Basis, KernelBasis, held
+from krr_dask._model.model import Model, ModelKind
 from krr_dask._model.posterior import MOST_COMPONENTS
 from krr_dask._operators.rows import RowStore
 from krr_dask._plan.memory import TooSmallError
@@ -30,7 +30,7 @@ from krr_dask._solvers.features.routes import (
     default_components,
 )
 from krr_dask._solvers.features.tiled_plan import hardness, tiled_plan
-from krr_dask._solvers.method import Plan, Training
+from krr_dask._solvers.method import Plan, StoredBasis, Training
 from krr_dask._solvers.preconditioners.factor import PANEL_COLUMNS, LowRankFactor
 from krr_dask._types import Matrix
 from krr_dask.errors import InputError
@@ -39,7 +39,7 @@ from krr_dask.kernels._bound import BoundKernel
 #: The tiled route is chosen for its speed only if a small penalty multiplies its steps by no more than this.
 _SAFE_HARDNESS = 3
 _KERNELS = Capability.KERNEL_WITHOUT_MAP, Capability.KERNEL_WITHOUT_SPECTRUM, Capability.GLOBE
-_TILED = Route("tiled", frozenset({*_KERNELS, Capability.REPEATED_FITS, Capability.ZERO_PENALTY}))
+_TILED = Route("tiled", frozenset({*_KERNELS, Capability.TREND, Capability.REPEATED_FITS, Capability.ZERO_PENALTY}))
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,25 @@ class Nystrom(Approximation):
     model_kind = ModelKind.CENTERS
     routes = (*approximation_routes(*_KERNELS), _TILED)
     takes = (*Approximation.takes, "centers")
+    tables = (CENTERS,)
+
+    def load_basis(self, stored: StoredBasis) -> Basis:
+        return KernelBasis(stored.kernel, held(stored.tables[CENTERS].features_in_memory()))
+
+    def basis_shortfall(self, model: Model) -> str | None:
+        settings = model.settings
+        if not isinstance(settings.centers, str):
+            return None
+        count = len(model.coefficients)
+        wanted = settings.n_components or default_components(count)
+        # Pivoting also stops early where fewer centres explain many rows.
+        lacked_rows = settings.centers == "uniform" or model.facts.n_train < wanted
+        if count >= wanted or not lacked_rows:
+            return None
+        return (
+            f"The model has {count:,} centres and not {wanted:,}, since its first fit had too few rows, and "
+            f"partial_fit adds none. Give the first call at least {wanted:,} rows, or pass centers."
+        )
 
     def draws_by_kernel(self, settings: Settings) -> bool:
         return isinstance(settings.centers, str) and settings.centers == "rpcholesky"

@@ -12,15 +12,34 @@ from krr_dask import _costs as costs
 from krr_dask._data.rows import Block, Rows, Step
 from krr_dask._linalg.factor import CHOLESKY_PENALTIES, EPSILON, add_gram, mirror_upper, solve_by_eigen, solve_shifted
 from krr_dask._linalg.threads import blas_threads
+from krr_dask._model.parts import FeatureGram, Part
+from krr_dask._records import stored
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import reduce_blocks
-from krr_dask._solvers.base import Exported, RidgeProblem, Solution, over_penalty, per_column, relative
+from krr_dask._runtime.stages import once
+from krr_dask._solvers.base import RidgeProblem, Solution, over_penalty, per_column, ranks_between, relative
 from krr_dask._solvers.features.base import FeatureSolver, WhitenedFeatures, Whitening
 from krr_dask._tiles.base import spans
 from krr_dask._types import Array, State
 
 #: Rows that go into the Gram matrix or the QR factor at once.
 PIECE_ROWS = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class RowSums(Part):
+    """What a model keeps of its rows' summary beside the features' Gram matrix, so that rows can be added."""
+
+    is_optional = True
+
+    #: For each target: its offset, its column above the targets' corner, its entry of a diagonal that stands in for
+    #: that corner, and the summary's rounding error.
+    of_targets: Array = stored("target_sums")
+    #: The number of rows with weight, as an array of one number.
+    active_rows: Array = stored("active_rows")
+    #: The first row of a Gram summary, or else the features' corner of a QR summary.
+    totals: Array | None = stored("totals", None)
+    triangle: Array | None = stored("triangle", None)
 
 
 def weighted_pieces(
@@ -65,7 +84,7 @@ class OnePassSolver(FeatureSolver):
     #: The summary of the rows that a model has already seen.
     _earlier: State | None = None
     #: What the model keeps of the last solve's summary, so that rows can be added.
-    _last_sums: dict[str, Array] | None = None
+    _last_sums: RowSums | None = None
 
     @abstractmethod
     def _merged(self, first: State, second: State) -> State:
@@ -118,39 +137,51 @@ class OnePassSolver(FeatureSolver):
             linear = summary["linear"] + np.vstack([0 * pull[:1], pull])
             return self._solve(context, summary | {"linear": linear}, problem)
 
-    def _model_sums(self, summary: State) -> dict[str, Array]:
-        """Return the arrays from which ``continue_from`` restores the summary.
-
-        For each target, ``target_sums`` has its offset, its column above the targets' corner, its entry of
-        ``_target_diagonal``, and the summary's rounding error.
-        """
+    def _model_sums(self, summary: State) -> RowSums:
+        """Return what ``continue_from`` restores the summary from."""
         top, rest = np.split(summary["matrix"][:, 1 + self.size :], [1 + self.size])
         lines = self.offset, top, self._target_diagonal(rest), summary.get("rounding", 0.0)
-        return {"target_sums": np.vstack([line * np.ones(top.shape[1]) for line in lines])}
+        return RowSums(np.vstack([line * np.ones(top.shape[1]) for line in lines]), np.array([self._active_rows]))
 
     @abstractmethod
     def _target_diagonal(self, corner: Array) -> Array:
         """Return a diagonal that can stand in for the targets' corner of a summary, since each is fitted alone."""
 
     @abstractmethod
-    def _restore_features(self, arrays: dict[str, Array], corner: Array) -> None:
-        """Fill in the corner of a summary that the targets have no part in, from a model's arrays."""
+    def _restore_features(self, kept: RowSums, features: FeatureGram, corner: Array) -> None:
+        """Fill in the corner of a summary that the targets have no part in, from a model's parts."""
 
-    def continue_from(self, arrays: dict[str, Array]) -> None:
-        """Include, in the next solve, the rows that the model with these arrays was fitted on."""
-        sums = arrays["target_sums"]
+    def continue_from(self, kept: RowSums, features: FeatureGram) -> None:
+        """Include, in the next solve, the rows that the model with these parts was fitted on."""
+        sums = kept.of_targets
         size = 1 + self.size
         matrix = np.zeros((size + sums.shape[1],) * 2)
         self.offset = sums[0]
         matrix[:, size:] = np.vstack([sums[1:-2], np.diag(sums[-2])])
-        self._restore_features(arrays, matrix[:size, :size])
+        self._restore_features(kept, features, matrix[:size, :size])
         self._earlier = {"matrix": matrix, "linear": 0 * sums[1:-2], "rounding": sums[-1, 0]}
 
-    def export(self, context: Context, coefficients: Array, with_posterior: bool) -> Exported:
-        exported = super().export(context, coefficients, with_posterior)
-        if "gram" in exported.arrays and self._last_sums is not None:
-            exported.arrays.update(self._last_sums)
-        return exported
+    def _posterior_parts(self) -> tuple[Part, ...]:
+        parts = super()._posterior_parts()
+        return (*parts, self._last_sums) if parts and self._last_sums else parts
+
+    def solve_first(self, context: Context, size: int, problem: RidgeProblem, before: Solution | None) -> Solution:
+        """Add each row to one running summary, with the first set that holds it."""
+
+        def solve(inner: Context) -> Solution:
+            sums: State = dict(context.load("sums") or {"rows": 0})
+            done = sums.pop("rows")
+            if done > size:
+                done = 0
+            if done < size:
+                share = (size - done) / self.rows.count
+                more = self._summary(inner, ranks_between(self.rows, done, size), f"from{done}", problem, share)
+                sums = self._combined([sums, more]) if done else more
+                context.record("sums", sums | {"rows": size})
+            with context.progress.stage("factorisation"):
+                return self._solve(inner, sums, problem)
+
+        return once(context, f"rows{size}", Solution, solve)
 
     def solve_fold(
         self, context: Context, number: int, problem: RidgeProblem, parts: Sequence[Step] | None
@@ -177,7 +208,8 @@ class OnePassSolver(FeatureSolver):
         singular: bool,
     ) -> Solution:
         shifts = problem.alphas.ravel()
-        residual = relative(norms, np.linalg.norm(right, axis=0))
+        reference = np.linalg.norm(right, axis=0)
+        residual = relative(norms, reference)
         return Solution(
             coefficients=beta,
             intercept=intercept + np.resize(self.offset, len(shifts)),
@@ -188,6 +220,7 @@ class OnePassSolver(FeatureSolver):
             steps=1,
             history=residual.max(keepdims=True),
             least_squares=singular,
+            reference=reference,
         )
 
 
@@ -254,12 +287,12 @@ class GramSolver(OnePassSolver):
     def _target_diagonal(self, corner: Array) -> Array:
         return corner.diagonal()
 
-    def _restore_features(self, arrays: dict[str, Array], corner: Array) -> None:
-        corner[1:, 1:] = arrays["gram"]
-        corner[0] = corner[:, 0] = arrays["totals"]
+    def _restore_features(self, kept: RowSums, features: FeatureGram, corner: Array) -> None:
+        corner[1:, 1:] = features.gram
+        corner[0] = corner[:, 0] = kept.totals
 
-    def _model_sums(self, summary: State) -> dict[str, Array]:
-        return super()._model_sums(summary) | {"totals": summary["matrix"][0, : 1 + self.size].copy()}
+    def _model_sums(self, summary: State) -> RowSums:
+        return super()._model_sums(summary).replace(totals=summary["matrix"][0, : 1 + self.size].copy())
 
     def _merged(self, first: State, second: State) -> State:
         sums = {name: np.add(second[name], first[name], out=second[name]) for name in ("matrix", "linear")}

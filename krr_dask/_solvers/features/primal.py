@@ -1,25 +1,28 @@
 """Ridge on a kernel's explicit features, by streamed QR."""
 
 from krr_dask import _costs as costs
-from krr_dask._model.basis import MapBasis
+from krr_dask._model.basis import Basis, MapBasis
 from krr_dask._plan.memory import Needs
 from krr_dask._plan.shape import Request
 from krr_dask._runtime.context import Context
 from krr_dask._solvers.capabilities import Capability, Route
-from krr_dask._solvers.features.base import WhitenedFeatures, Whitening
+from krr_dask._solvers.features.base import FeaturePlan, WhitenedFeatures, Whitening
 from krr_dask._solvers.features.one_pass import PIECE_ROWS
 from krr_dask._solvers.features.qr import QRSolver
-from krr_dask._solvers.features.routes import ONE_PASS_SUPPORTS, FeatureMethod, FeaturePlan, one_pass
-from krr_dask._solvers.method import Plan, Training
+from krr_dask._solvers.features.routes import ONE_PASS_SUPPORTS, SummingMethod, one_pass
+from krr_dask._solvers.method import Plan, StoredBasis, Training
 
 
-class Primal(FeatureMethod):
+class Primal(SummingMethod):
     name = "primal"
     centres_features = True
     routes = (Route("qr", ONE_PASS_SUPPORTS | {Capability.KERNEL_WITHOUT_SPECTRUM}),)
 
     def features(self, context: Context, training: Training, count: int) -> WhitenedFeatures:
         return WhitenedFeatures(MapBasis(training.kernel), Whitening(), count, 2 * costs.MOVED_ENTRY)
+
+    def load_basis(self, stored: StoredBasis) -> Basis:
+        return MapBasis(stored.kernel)
 
     def plans(self, request: Request) -> list[Plan]:
         shape = request.shape

@@ -11,10 +11,11 @@ import scipy.linalg
 from krr_dask._data.rows import Block
 from krr_dask._linalg.factor import EPSILON, SAFE_ORDER, eigen
 from krr_dask._linalg.threads import blas_threads
+from krr_dask._model.parts import FeatureGram
 from krr_dask._runtime.context import Context
 from krr_dask._solvers.base import RidgeProblem, Solution, per_column
 from krr_dask._solvers.features.base import WhitenedFeatures
-from krr_dask._solvers.features.one_pass import PIECE_ROWS, OnePassSolver, weighted_pieces
+from krr_dask._solvers.features.one_pass import PIECE_ROWS, OnePassSolver, RowSums, weighted_pieces
 from krr_dask._types import Array, State
 
 _MANY_TARGETS, _MANY_PENALTIES = 64, 4
@@ -128,11 +129,11 @@ class QRSolver(OnePassSolver):
     def _target_diagonal(self, corner: Array) -> Array:
         return np.linalg.norm(corner, axis=0)
 
-    def _restore_features(self, arrays: dict[str, Array], corner: Array) -> None:
-        corner[:] = arrays["triangle"]
+    def _restore_features(self, kept: RowSums, features: FeatureGram, corner: Array) -> None:
+        corner[:] = kept.triangle
 
-    def _model_sums(self, summary: State) -> dict[str, Array]:
-        return super()._model_sums(summary) | {"triangle": summary["matrix"][: 1 + self.size, : 1 + self.size].copy()}
+    def _model_sums(self, summary: State) -> RowSums:
+        return super()._model_sums(summary).replace(triangle=summary["matrix"][: 1 + self.size, : 1 + self.size].copy())
 
     def _merged(self, first: State, second: State) -> State:
         with blas_threads(self._threads if len(first["matrix"]) in range(512, SAFE_ORDER) else 1):

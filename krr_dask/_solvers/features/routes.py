@@ -7,21 +7,23 @@ from typing import ClassVar
 
 from krr_dask import _costs as costs
 from krr_dask._linalg.factor import CHOLESKY_PENALTIES
-from krr_dask._model.model import ModelKind
+from krr_dask._model.model import Model
+from krr_dask._model.parts import FeatureGram, TrendUncertainty
 from krr_dask._plan.memory import Needs, TooSmallError
 from krr_dask._plan.shape import Request
-from krr_dask._runtime.context import Context
-from krr_dask._solvers.base import Solver
 from krr_dask._solvers.capabilities import Capability, Route
-from krr_dask._solvers.features.base import FeatureSolver, Passes, WhitenedFeatures
-from krr_dask._solvers.features.one_pass import PIECE_ROWS, GramSolver
+from krr_dask._solvers.features.base import FeatureMethod, FeaturePlan, Passes
+from krr_dask._solvers.features.growth import SummedGrowth
+from krr_dask._solvers.features.one_pass import PIECE_ROWS, GramSolver, RowSums
 from krr_dask._solvers.features.sampled import SampledSolver, sample_share
 from krr_dask._solvers.features.sketched import SketchedSolver
-from krr_dask._solvers.method import Cost, Method, Plan, Training
+from krr_dask._solvers.growth import Growth
+from krr_dask._solvers.method import Cost, Plan
 
 #: What every route supports that reduces the rows to one summary, whatever its features are.
 ONE_PASS_SUPPORTS = frozenset(
     {
+        Capability.TREND,
         Capability.OTHER_LOSSES,
         Capability.REPEATED_FITS,
         Capability.ZERO_PENALTY,
@@ -35,7 +37,8 @@ def approximation_routes(*kernels: Capability) -> tuple[Route, ...]:
     """Return the routes that all approximations have, for one whose features can stand for these kinds of kernel."""
     gram = ONE_PASS_SUPPORTS | set(kernels)
     # The sample is drawn by a bound on each row's leverage, k(x, x) / alpha, known only for a kernel with a spectrum.
-    sampled = frozenset({Capability.DEVIATIONS, *kernels}) - {Capability.KERNEL_WITHOUT_SPECTRUM, Capability.GLOBE}
+    sampled = frozenset({Capability.TREND, Capability.DEVIATIONS, *kernels})
+    sampled -= {Capability.KERNEL_WITHOUT_SPECTRUM, Capability.GLOBE}
     return Route("gram", gram), Route("cg", gram - {Capability.ADDED_ROWS}), Route("sampled", sampled)
 
 
@@ -64,25 +67,13 @@ class Drawing:
     choosing_seconds: float = 0
 
 
-class FeatureMethod(Method):
-    """A method that solves ridge on a finite set of features."""
+class SummingMethod(FeatureMethod):
+    """A method of features that has a route of one pass, whose models keep their sums so that rows can be added."""
 
-    model_kind = ModelKind.FEATURES
+    parts = (FeatureGram, RowSums, TrendUncertainty)
 
-    @abstractmethod
-    def features(self, context: Context, training: Training, count: int) -> WhitenedFeatures:
-        """Draw so many features, and whiten them."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class FeaturePlan(Plan):
-    method: FeatureMethod
-    components: int
-    solver: type[FeatureSolver]
-    passes: Passes
-
-    def prepare(self, context: Context, training: Training) -> Solver:
-        return self.solver(context, training, self.method.features(context, training, self.components), self.passes)
+    def growth(self, model: Model) -> Growth:
+        return SummedGrowth(self, model)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,7 +139,7 @@ def best_first(plans: list[Plan]) -> list[Plan]:
     return sorted(plans, key=lambda plan: 1.5 * plan.cost.seconds + 0.5 if plan.iterates else plan.cost.seconds)
 
 
-class Approximation(FeatureMethod):
+class Approximation(SummingMethod):
     """A method whose features only approximate the kernel, with a choice of routes."""
 
     approximate = True

@@ -109,7 +109,7 @@ class SampledSolver(IterativeSolver):
         )
 
     def _first_state(
-        self, problem: RidgeProblem, system: NormalEquations, start: _Start, sums: State, fast: bool
+        self, problem: RidgeProblem, system: NormalEquations, start: _Start, sums: State, precision: Precision
     ) -> cg.CGState:
         """Return CG's state at the sample's fit.
 
@@ -117,7 +117,7 @@ class SampledSolver(IterativeSolver):
         """
         errors = self.features.whitening.products(sums["errors"] - np.outer(system.raw_mean, sums["error_totals"]))
         goal = problem.tol * np.linalg.norm(system.right, axis=0)
-        state = cg.start(np.zeros(errors.shape), system.right, goal, fast)
+        state = cg.start(np.zeros(errors.shape), system.right, goal, precision)
         return state.replace(solution=start.coefficients, residual=-errors - system.shifts * start.coefficients)
 
     def _finish(self, problem: RidgeProblem, system: NormalEquations) -> None:
@@ -136,8 +136,8 @@ class SampledSolver(IterativeSolver):
             self._gram = start.gram
             shifts = system.shifts + EPSILON * np.trace(start.gram)
             system.inverse = ShiftedInverse(start.gram, shifts, context.budget.threads)
-        fast = rough or self._precision(system.weight, system.shifts.min()) is np.float32
-        state = resumed(context, "cg", cg.CGState) or self._first_state(problem, system, start, sums, fast)
+        precision = np.float32 if rough else self._precision(system.weight, system.shifts.min())
+        state = resumed(context, "cg", cg.CGState) or self._first_state(problem, system, start, sums, precision)
         solution = self._iterated(context, problem, system, state)
         if not self.intercept:
             return solution

@@ -17,7 +17,7 @@ from krr_dask._model.basis import Basis
 from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import reduce_blocks
-from krr_dask._runtime.stages import resumed
+from krr_dask._runtime.stages import CheckpointedLoop
 from krr_dask._solvers.base import RidgeProblem
 from krr_dask._solvers.features.iterative import ColdSolver, Inverse, NormalEquations
 from krr_dask._tiles import loops
@@ -62,7 +62,8 @@ class SketchedSolver(ColdSolver):
     def _sketched_gram(self, context: Context, rows: Rows, raw_mean: Array, precision: Precision) -> Array:
         """Return the Gram matrix of the sketch of the centred, whitened features."""
         plan = self.passes
-        state = resumed(context, "sketch-gram", _Rounds)
+        loop = CheckpointedLoop(context, "sketch-gram", _Rounds)
+        state = loop.saved()
         if state is None or (state.rounds != plan.sketch_rounds and state.done < state.rounds):
             state = _Rounds(np.zeros((self.size, self.size)), 0, plan.sketch_rounds)
         gram, rounds = state.gram, state.rounds
@@ -86,8 +87,7 @@ class SketchedSolver(ColdSolver):
                     )
                     add_gram(gram, self.features.whitening.rows(piece))
             del total
-            context.record("sketch-gram", _Rounds(gram, round_ + 1, rounds).to_state())
-            context.journal.discard(context.scope + name)
+            loop.record(_Rounds(gram, round_ + 1, rounds), inner=name)
         mirror_upper(gram)
         return gram
 

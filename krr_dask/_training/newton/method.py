@@ -15,7 +15,7 @@ from krr_dask._data.rows import Rows
 from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import sum_blocks
-from krr_dask._runtime.stages import resumed
+from krr_dask._runtime.stages import CheckpointedLoop
 from krr_dask._settings import Settings
 from krr_dask._solvers.base import RidgeProblem, Solution, Solver
 from krr_dask._training.newton import rowwise
@@ -191,23 +191,20 @@ class Newton:
         return bool((at_true_objective and gains_little) or status.totals["pull"] == 0)
 
     def _advance(self, now: _NewtonIterate, scored: Rows, status: _Status, gap: float) -> tuple[_NewtonIterate, Rows]:
-        """Take one checkpointed step, whose ridge problem is solved no better than is useful."""
+        """Take one step, whose ridge problem is solved no better than is useful."""
         settled = now.decrease < _SETTLED * status.slack and now.age > 0
         narrow = now.penalty == self._alpha and status.slack > status.allowed / 2 and settled
         inner = 0.01 * (status.slack if narrow else min(now.decrease, status.size))
         if math.isfinite(gap):
             inner *= max(min(1.0, status.allowed / gap), 1e-6)
-        after, scored = self._step(now, scored, status.totals, narrow, inner * 1e-4**now.idle)
-        self._context.record("newton", after.to_state())
-        self._context.journal.discard(f"{self._context.scope}step{now.steps}")
-        return after, scored
+        return self._step(now, scored, status.totals, narrow, inner * 1e-4**now.idle)
 
     def run(self, context: Context, warm: Array | None = None) -> Solution:
         """Iterate until the duality gap meets the tolerance. ``warm`` has coefficients and then an intercept."""
         self._context = context
-        now = resumed(context, "newton", _NewtonIterate) or self._start(warm)
+        loop = CheckpointedLoop(context, "newton", _NewtonIterate)
         with context.progress.stage("Newton steps"):
-            context.progress.resumed(now.steps, "iteration")
+            now = loop.resume(partial(self._start, warm), lambda state: state.steps)
             scored = self._scored(now.image, [now.intercept])
             while True:
                 status = self._status(now, scored)
@@ -222,8 +219,8 @@ class Newton:
                 now = now.replace(history=np.append(now.history, gap / status.size if math.isfinite(gap) else estimate))
                 if gap <= status.allowed or out_of_steps:
                     break
-                context.progress.update(f"step {now.steps}, relative gap about {estimate:.1e}")
                 now, scored = self._advance(now, scored, status, gap)
+                loop.record(now, f"step {now.steps}, relative gap about {estimate:.1e}", inner=f"step{now.steps - 1}")
         return Solution(
             coefficients=now.coefficients,
             intercept=np.array([now.intercept]),

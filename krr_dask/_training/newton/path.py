@@ -11,7 +11,6 @@ from krr_dask._runtime.passes import sample
 from krr_dask._runtime.stages import once
 from krr_dask._settings import Settings
 from krr_dask._solvers.base import Solution, Solver
-from krr_dask._training import hinge
 from krr_dask._training.newton.method import Newton
 from krr_dask._training.newton.rowwise import robust_spread
 from krr_dask._training.newton.softmax import Softmax
@@ -37,20 +36,17 @@ def _joined(solutions: Sequence[Solution]) -> Solution:
     return max(solutions, key=lambda solution: solution.steps).replace(**columns)
 
 
-def _dual_first(
+def _minimised(
     context: Context,
     solver: Solver,
     rows: Rows,
     settings: Settings,
-    alpha: float,
+    alphas: Array,
     newton: Callable[[Context], Solution],
 ) -> Solution:
-    """Solve the hinge loss by SMO, or by Newton's method if that has begun already or SMO falls short."""
-    if context.load("newton") is None:
-        found = hinge.solve_smo(context, solver, rows.block(0), settings, alpha)
-        if found.converged.all():
-            return found
-    return newton(context)
+    """Return the solver's direct answer, or Newton's if that method has begun already or the solver has none."""
+    found = solver.minimise_directly(context, rows, settings, alphas) if context.load("newton") is None else None
+    return found or newton(context)
 
 
 def newton_path(
@@ -73,16 +69,11 @@ def newton_path(
                 if joint
                 else Newton(solver, target_rows, settings, alphas[position, target], spreads[target])
             )
-            run = partial(method.run, warm=warm)
-            if hinge.serves(solver, settings):
-                run = partial(
-                    _dual_first,
-                    solver=solver,
-                    rows=target_rows,
-                    settings=settings,
-                    alpha=alphas[position, target],
-                    newton=run,
-                )
+            penalties = alphas[position] if joint else alphas[position, target : target + 1]
+            newton = partial(method.run, warm=warm)
+            run = partial(
+                _minimised, solver=solver, rows=target_rows, settings=settings, alphas=penalties, newton=newton
+            )
             solution = once(context, f"target{target}-penalty{position}", Solution, run)
             found[position, target] = solution
             warm = np.vstack([solution.coefficients, solution.intercept])

@@ -18,7 +18,7 @@ from krr_dask._plan.shape import SOFTMAX_LAYERS
 from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import add_states, sum_blocks
-from krr_dask._runtime.stages import resumed
+from krr_dask._runtime.stages import CheckpointedLoop
 from krr_dask._settings import Settings
 from krr_dask._solvers.base import RidgeProblem, Solution, Solver
 from krr_dask._tiles.base import spans
@@ -226,9 +226,9 @@ class Softmax:
         """Iterate until the duality gap meets the tolerance. ``warm`` has coefficients and then the intercepts."""
         self._context = context
         tol = self._settings.tol
-        now = resumed(context, "softmax", _SoftmaxIterate) or self._start(warm)
+        loop = CheckpointedLoop(context, "softmax", _SoftmaxIterate)
         with context.progress.stage("Newton steps"):
-            context.progress.resumed(len(now.history), "iteration")
+            now = loop.resume(partial(self._start, warm), lambda state: len(state.history))
             while True:
                 scored = self._scored(now.images[:1], now.intercepts[:1])
                 steps = len(now.history)
@@ -242,9 +242,7 @@ class Softmax:
                 now = self._step(now, scored, inner)
                 estimate = (gap if math.isfinite(gap) else now.decrease) / now.objective
                 now = now.replace(history=np.append(now.history, estimate))
-                context.record("softmax", now.to_state())
-                context.journal.discard(f"{context.scope}step{steps}")
-                context.progress.update(f"step {steps + 1}, relative gap about {estimate:.1e}")
+                loop.record(now, f"step {steps + 1}, relative gap about {estimate:.1e}", inner=f"step{steps}")
         each = partial(np.full, len(self._alphas))
         return Solution(
             coefficients=now.coefficients[0],

@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from krr_dask._runtime.context import Context
-from krr_dask._runtime.stages import resumed
+from krr_dask._runtime.stages import CheckpointedLoop
 from krr_dask._tuning.learned.adam import ROUND, Adam, AdamState
 from krr_dask._tuning.learned.effort import Effort
 from krr_dask._tuning.learned.objectives import held_out_error, inverted
@@ -77,11 +77,9 @@ class Descent:
     def run(self, context: Context) -> Learned:
         """Learn the kernel, or go on from a checkpoint."""
         total = self._adam.steps
-        state = resumed(context, STAGE, AdamState) or AdamState.at(self.start)
-        if state.steps < total:
-            context.progress.resumed(state.steps, "step")
+        loop = CheckpointedLoop(context, STAGE, AdamState, "step")
+        state = loop.resume(lambda: AdamState.at(self.start), lambda saved: saved.steps % total)
         while state.steps < total:
             state = self.round(context, state)
-            context.record(STAGE, state.to_state())
-            context.progress.update(f"step {state.steps} of {total}", state.steps / total)
+            loop.record(state, f"step {state.steps} of {total}", state.steps / total)
         return self.sum.learned(state.average, self.noise(state.average), state.usual_error)

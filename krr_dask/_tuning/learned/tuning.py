@@ -12,6 +12,7 @@ from krr_dask._model.basis import KernelBasis
 from krr_dask._model.conformal import ConformalScale
 from krr_dask._model.effects import affordable_rows, importances, shuffled
 from krr_dask._model.model import Model
+from krr_dask._model.parts import Importances
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import sample
 from krr_dask._runtime.stages import once
@@ -188,9 +189,9 @@ def tune_learned(
     starts_warm = solvers.are_one and not (problem.calibrates or problem.settings.is_ridge)
     model = finish(context, final, solvers.last(final), alphas, values if starts_warm else None)
     solvers.release()
-    arrays = model.arrays | {"importances": _importances(context, problem, model, columns)}
+    model = model.with_parts(Importances(_importances(context, problem, model, columns)))
     if problem.calibrates:
-        arrays |= _conformal_scale(context, validation, model, values).arrays
+        model = model.with_parts(_conformal_scale(context, validation, model, values))
     metric = metric_name(problem.settings)
     results = outcome.results_table([path], [{}], metric, problem.survey.weight)
-    return replace(model, arrays=arrays), Tuning(metric=metric, cv=design.folds.description, results=results, width={})
+    return model, Tuning(metric=metric, cv=design.folds.description, results=results, width={})

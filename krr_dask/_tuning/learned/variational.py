@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from krr_dask._runtime.context import Context
-from krr_dask._runtime.stages import resumed
+from krr_dask._runtime.stages import CheckpointedLoop
 from krr_dask._tuning.learned.adam import ROUND, Adam, AdamState
 from krr_dask._tuning.learned.effort import TWO_FORMS, Effort
 from krr_dask._tuning.learned.objectives import (
@@ -164,19 +164,14 @@ class Variational:
 
 def run_together(context: Context, learners: list[Variational]) -> list[Learned]:
     """Run the learners side by side on the driver's threads, or go on from their checkpoints."""
-    names = [f"variational{number}" for number in range(len(learners))]
-    states = [
-        resumed(context, name, AdamState) or AdamState.at(learner.start)
-        for name, learner in zip(names, learners, strict=True)
-    ]
+    loops = [CheckpointedLoop(context, f"variational{number}", AdamState) for number in range(len(learners))]
+    states = [loop.saved() or AdamState.at(learner.start) for loop, learner in zip(loops, learners, strict=True)]
     total = sum(learner.steps for learner in learners)
     done = sum(state.steps for state in states)
-    if done < total:
-        context.progress.resumed(done, "step")
+    context.progress.resumed(done % total, "step")
     while done < total:
         states = context.runner.local.map(Variational.round, zip(learners, states, strict=True))
-        for name, state in zip(names, states, strict=True):
-            context.record(name, state.to_state())
         done = sum(state.steps for state in states)
-        context.progress.update(f"step {done} of {total}", done / total)
+        for loop, state in zip(loops, states, strict=True):
+            loop.record(state, f"step {done} of {total}", done / total)
     return [learner.learned(state) for learner, state in zip(learners, states, strict=True)]

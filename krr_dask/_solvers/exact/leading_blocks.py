@@ -1,31 +1,18 @@
-"""Solvers for growing sets of ranked rows, each of which takes over the arithmetic of the set before."""
+"""The dense solver for nested training sets, which one factorisation serves."""
 
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import scipy.linalg
 
-from krr_dask._jobs.curve.nesting import between
 from krr_dask._linalg.factor import EPSILON, cholesky_in_place
-from krr_dask._plan.shape import Work
 from krr_dask._runtime.context import Context
-from krr_dask._settings import Settings
-from krr_dask._solvers.base import RidgeProblem, Solution, Solver
+from krr_dask._solvers.base import RidgeProblem, Solver
 from krr_dask._solvers.exact.dense import DensePlan, DenseSolver
 from krr_dask._solvers.exact.dual import Dual, DualAnswer
-from krr_dask._solvers.features.one_pass import GramSolver, OnePassSolver
-from krr_dask._solvers.features.qr import QRSolver
-from krr_dask._solvers.features.routes import FeaturePlan
-from krr_dask._solvers.method import Plan, Training
+from krr_dask._solvers.method import Training
 from krr_dask._tiles.base import spans
-from krr_dask._training.fit_plan import plan_fit
-from krr_dask._training.problem import Data
-from krr_dask._types import Array, State
-from krr_dask.errors import BudgetError
-
-#: Sets that double are together about one more fit, and need room for one more summary.
-_WORK = Work(folds=1, share=0.5, divided=True)
+from krr_dask._types import Array
 
 
 class LeadingBlocks(DenseSolver):
@@ -93,68 +80,6 @@ class LeadingBlocks(DenseSolver):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _LeadingBlocksPlan(DensePlan):
+class LeadingBlocksPlan(DensePlan):
     def prepare(self, context: Context, training: Training) -> Solver:
         return LeadingBlocks(context, training, self)
-
-
-class RunningSums(OnePassSolver):
-    """A one-pass solver whose summary of the rows grows from set to set.
-
-    Each row goes into the summary once, with the first set that holds it.
-    """
-
-    def solve_first(self, outer: Context, context: Context, size: int, problem: RidgeProblem) -> Solution:
-        """Solve on the first ``size`` ranked rows.
-
-        The summary is checkpointed in ``outer``, since it outlives one set.
-        """
-        sums: State = dict(outer.load("sums") or {"rows": 0})
-        done = sums.pop("rows")
-        if done > size:
-            sums = {}
-            done = 0
-        if done < size:
-            share = (size - done) / self.rows.count
-            more = self._summary(context, between(self.rows, done, size), f"from{done}", problem, share)
-            sums = self._merged(sums, {name: np.copy(value) for name, value in more.items()}) if done else more
-            outer.record("sums", sums | {"rows": size})
-        with context.progress.stage("factorisation"):
-            return self._solve(context, sums, problem)
-
-
-class _RunningGram(RunningSums, GramSolver):
-    pass
-
-
-class _RunningQR(RunningSums, QRSolver):
-    pass
-
-
-def _with_running_sums(plan: Plan) -> Plan:
-    running: dict[type, type[RunningSums]] = {GramSolver: _RunningGram, QRSolver: _RunningQR}
-    if isinstance(plan, FeaturePlan) and plan.solver in running:
-        return replace(plan, solver=running[plan.solver])
-    return plan
-
-
-def _one_factor(context: Context, data: Data, settings: Settings, why: str) -> Plan:
-    plan = plan_fit(context, data, settings.replace(solver="dense"))[0]
-    return _LeadingBlocksPlan(**vars(replace(plan, reason=why)))
-
-
-def shared_plans(context: Context, data: Data, settings: Settings) -> list[Plan]:
-    """Return the plans for the largest set, the best first. All give the models that the job's solver would."""
-    one_shift = settings.is_ridge and settings.lam is None and len(np.unique(settings.alpha or 1.0)) == 1
-    if one_shift and settings.solver == "dense":
-        return [_one_factor(context, data, settings, "it was asked for")]
-    plans = plan_fit(context, data, settings, _WORK)
-    if not settings.is_ridge:
-        return plans
-    if one_shift and settings.solver != "cg" and plans[0].method.model_kind.is_dual:
-        with suppress(BudgetError):
-            factor = _one_factor(context, data, settings, "one factorisation serves every size")
-            is_quicker = plans[0].method is factor.method or factor.cost.seconds < plans[0].cost.seconds
-            others = [plan for plan in plans if plan.method is not factor.method]
-            return [factor, *others] if is_quicker else [*others, factor]
-    return list(map(_with_running_sums, plans))

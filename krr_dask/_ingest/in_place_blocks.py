@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from krr_dask._jobs.ingest.blocks import Levels, ParsedBlock, joined, recoded
-from krr_dask._jobs.ingest.layout import Layout
-from krr_dask._jobs.ingest.parsing import Counts, parse
-from krr_dask._jobs.ingest.source import Position, Source
+from krr_dask._ingest.blocks import Levels, ParsedBlock, joined, recoded
+from krr_dask._ingest.layout import Layout
+from krr_dask._ingest.parsing import Counts, parse
+from krr_dask._ingest.source import Position, Source
 from krr_dask._tables.cells import Known
 from krr_dask._tables.file import Batch
 from krr_dask._tables.table import ChangedError

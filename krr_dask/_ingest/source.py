@@ -9,10 +9,10 @@ from itertools import starmap
 from scipy import sparse
 
 from krr_dask._data.location import Location
-from krr_dask._jobs.config.schema import DataKeys
-from krr_dask._jobs.ingest.column_diagnostics import diagnose_column, is_identifier
-from krr_dask._jobs.ingest.layout import Layout
-from krr_dask._jobs.ingest.sample import TableSample
+from krr_dask._ingest.column_diagnostics import diagnose_column, is_identifier
+from krr_dask._ingest.keys import DataKeys
+from krr_dask._ingest.layout import Layout
+from krr_dask._ingest.sample import TableSample
 from krr_dask._tables.array_group import ArrayGroup
 from krr_dask._tables.binary import MATRIX
 from krr_dask._tables.cells import CellReader, Known

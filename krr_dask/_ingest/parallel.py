@@ -10,16 +10,16 @@ import uuid
 import numpy as np
 
 from krr_dask._data.location import Location
-from krr_dask._jobs.ingest.blocks import ParsedBlock, SectionBlock, block_rows, require_room
-from krr_dask._jobs.ingest.in_place_blocks import InputBlock, OpenSection
-from krr_dask._jobs.ingest.ingested import Ingested, outset
-from krr_dask._jobs.ingest.layout import Layout
-from krr_dask._jobs.ingest.parse_checkpoint import ParseCheckpoint
-from krr_dask._jobs.ingest.read_in_place import held_bytes, reader_bytes, stays_in_place
-from krr_dask._jobs.ingest.readers import Readers
-from krr_dask._jobs.ingest.section_task import block_file, first_findings, parse_section
-from krr_dask._jobs.ingest.sections import Section, is_large, sections_of
-from krr_dask._jobs.ingest.source import Source
+from krr_dask._ingest.blocks import ParsedBlock, SectionBlock, block_rows, require_room
+from krr_dask._ingest.in_place_blocks import InputBlock, OpenSection
+from krr_dask._ingest.ingested import Ingested, outset
+from krr_dask._ingest.layout import Layout
+from krr_dask._ingest.parse_checkpoint import ParseCheckpoint
+from krr_dask._ingest.read_in_place import held_bytes, reader_bytes, stays_in_place
+from krr_dask._ingest.readers import Readers
+from krr_dask._ingest.section_task import block_file, first_findings, parse_section
+from krr_dask._ingest.sections import Section, is_large, sections_of
+from krr_dask._ingest.source import Source
 from krr_dask._runtime.context import Context, digest
 from krr_dask._tables.cells import Known
 from krr_dask._tables.coding import Column

@@ -8,11 +8,11 @@ import numpy as np
 from scipy import sparse
 
 from krr_dask._data.rows import Block, Deferred, Rows
-from krr_dask._jobs.config.schema import DataKeys
-from krr_dask._jobs.ingest.blocks import ParsedBlock
-from krr_dask._jobs.ingest.ingested import Ingested
-from krr_dask._jobs.ingest.split import Split, make_split
-from krr_dask._jobs.ingest.tally import Tally, tally_of
+from krr_dask._ingest.blocks import ParsedBlock
+from krr_dask._ingest.ingested import Ingested
+from krr_dask._ingest.keys import DataKeys
+from krr_dask._ingest.split import Split, make_split
+from krr_dask._ingest.tally import Tally, tally_of
 from krr_dask._runtime.context import Context
 from krr_dask._tables.cells import note
 from krr_dask._tables.coding import OTHER_LEVEL, Coding, Column

@@ -4,11 +4,11 @@ import json
 from dataclasses import dataclass, field
 
 from krr_dask._data.location import Location
-from krr_dask._jobs.ingest.blocks import Levels, joined, write_block
-from krr_dask._jobs.ingest.in_place_blocks import Place, checksum
-from krr_dask._jobs.ingest.layout import Layout
-from krr_dask._jobs.ingest.parsing import Counts, parse
-from krr_dask._jobs.ingest.source import Source
+from krr_dask._ingest.blocks import Levels, joined, write_block
+from krr_dask._ingest.in_place_blocks import Place, checksum
+from krr_dask._ingest.layout import Layout
+from krr_dask._ingest.parsing import Counts, parse
+from krr_dask._ingest.source import Source
 from krr_dask._tables.cells import Known
 from krr_dask._tables.coding import Column
 from krr_dask._types import State

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from krr_dask._jobs.ingest.blocks import Levels
-from krr_dask._jobs.ingest.in_place_blocks import Place
-from krr_dask._jobs.ingest.layout import Layout
-from krr_dask._jobs.ingest.parsing import Counts, add_levels
-from krr_dask._jobs.ingest.section_task import Findings
-from krr_dask._jobs.ingest.source import Source
+from krr_dask._ingest.blocks import Levels
+from krr_dask._ingest.in_place_blocks import Place
+from krr_dask._ingest.layout import Layout
+from krr_dask._ingest.parsing import Counts, add_levels
+from krr_dask._ingest.section_task import Findings
+from krr_dask._ingest.source import Source
 from krr_dask._tables.cells import Known
 from krr_dask._types import State
 

@@ -8,8 +8,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from krr_dask._jobs.ingest.layout import Layout
-from krr_dask._jobs.ingest.source import Source
+from krr_dask._ingest.layout import Layout
+from krr_dask._ingest.source import Source
 from krr_dask._tables.coding import MOST_DISTINCT, MOST_LEVELS, Gaps, level_codes, read_features
 from krr_dask._tables.file import Batch
 from krr_dask._tables.packing import copied_columns

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from krr_dask._jobs.ingest.sample import TableSample
+from krr_dask._ingest.sample import TableSample
 from krr_dask._tables.cells import CellReader
 from krr_dask._tables.coding import Column
 from krr_dask._tables.file import Batch

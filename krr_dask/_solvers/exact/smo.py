@@ -11,15 +11,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from krr_dask._data.rows import Block
+from krr_dask._operators.base import Operator
 from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context
-from krr_dask._runtime.stages import resumed
+from krr_dask._runtime.stages import CheckpointedLoop
 from krr_dask._settings import Settings
-from krr_dask._solvers.base import Solution, Solver
-from krr_dask._solvers.exact.dual import ExactSolver
+from krr_dask._solvers.base import Solution
 from krr_dask._tiles.compiling import compiled
 from krr_dask._types import Array
-from krr_dask.losses import Hinge
 
 _SET_ROWS = 1024
 #: It gives up once so many passes' worth of columns have not halved the gap.
@@ -79,15 +78,9 @@ def _descend(K: Array, pull: Array, c: Array, low: Array, high: Array, paired: b
             pull[k] += down * second[k] - up * first[k]
 
 
-def serves(solver: Solver, settings: Settings) -> bool:
-    """Return whether SMO applies: to the hinge loss, on an exact solver with direct sums, and without a max_iter."""
-    exact = isinstance(solver, ExactSolver) and solver.operator.summation == "direct"
-    return exact and type(settings.make_loss()) is Hinge and settings.max_iter is None
-
-
 class _HingeDual:
-    def __init__(self, solver: ExactSolver, labels: Block, settings: Settings, alpha: float) -> None:
-        self._solver = solver
+    def __init__(self, operator: Operator, labels: Block, settings: Settings, alpha: float) -> None:
+        self._operator = operator
         self._paired = settings.fit_intercept
         self._alpha = alpha
         self._y = labels.y[:, 0]
@@ -129,7 +122,7 @@ class _HingeDual:
     def round(self, now: _SMOIterate) -> _SMOIterate:
         """Return the iterate after solving for one working set."""
         index = self._chosen(now)
-        operator = self._solver.operator
+        operator = self._operator
         points = operator.rows.take(index)
         c = now.coefficients.copy()
         matrix = operator.kernel.tile(points, points).matrix()
@@ -139,20 +132,20 @@ class _HingeDual:
         c[index] = working
         change = c - now.coefficients
         moved = np.flatnonzero(change)
-        image = now.image + self._solver.columns_product(moved, change[moved, None])[:, 0]
+        image = now.image + operator.columns_product(moved, change[moved, None])[:, 0]
         return now.replace(coefficients=c, image=image, chosen=index)
 
 
-def solve_smo(context: Context, solver: Solver, labels: Block, settings: Settings, alpha: float) -> Solution:
+def solve(context: Context, operator: Operator, labels: Block, settings: Settings, alpha: float) -> Solution:
     """Return SMO's solution, which falls short of ``tol`` if progress was slow. Its gap is from a fresh product."""
-    assert isinstance(solver, ExactSolver)
-    dual = _HingeDual(solver, labels, settings, alpha)
-    zeros = np.zeros(solver.size)
-    now = resumed(context, "hinge", _SMOIterate) or _SMOIterate(zeros, zeros, np.zeros(0, np.intp), np.zeros(0))
-    patience = 30 + _PATIENCE * solver.size // _SET_ROWS
+    dual = _HingeDual(operator, labels, settings, alpha)
+    zeros = np.zeros(len(labels))
+    first = _SMOIterate(zeros, zeros, np.zeros(0, np.intp), np.zeros(0))
+    loop = CheckpointedLoop(context, "hinge", _SMOIterate)
+    patience = 30 + _PATIENCE * len(labels) // _SET_ROWS
     fresh = False
     with context.progress.stage("dual steps"):
-        context.progress.resumed(len(now.history), "iteration")
+        now = loop.resume(lambda: first, lambda state: len(state.history))
         while True:
             intercept, gap, objective = dual.duality_gap(now)
             history = np.append(now.history, gap / max(objective, 1e-300))
@@ -160,13 +153,12 @@ def solve_smo(context: Context, solver: Solver, labels: Block, settings: Setting
             if history[-1] > settings.tol and not slow:
                 now = dual.round(now).replace(history=history)
                 fresh = False
-                context.record("hinge", now.to_state())
-                context.progress.update(f"round {len(history)}, relative gap {history[-1]:.1e}")
+                loop.record(now, f"round {len(history)}, relative gap {history[-1]:.1e}")
             elif fresh:
                 break
             else:
                 used = np.flatnonzero(now.coefficients)
-                now = now.replace(image=solver.columns_product(used, now.coefficients[used, None])[:, 0])
+                now = now.replace(image=operator.columns_product(used, now.coefficients[used, None])[:, 0])
                 fresh = True
     return Solution(
         coefficients=now.coefficients[:, None],

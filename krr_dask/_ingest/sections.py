@@ -4,9 +4,9 @@ import bisect
 import itertools
 from dataclasses import dataclass
 
-from krr_dask._jobs.ingest.layout import Layout
-from krr_dask._jobs.ingest.readers import Readers
-from krr_dask._jobs.ingest.source import Source
+from krr_dask._ingest.layout import Layout
+from krr_dask._ingest.readers import Readers
+from krr_dask._ingest.source import Source
 from krr_dask._tables.dividing import Piece, divided, is_worth_dividing
 from krr_dask._tables.file import Extent
 from krr_dask._tables.table import Table

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from krr_dask._data.location import Location
-from krr_dask._jobs.ingest.blocks import StagedBlock, block_rows, joined, require_room, write_block
-from krr_dask._jobs.ingest.ingested import Ingested, outset
-from krr_dask._jobs.ingest.layout import Layout
-from krr_dask._jobs.ingest.parsing import Counts, parse
-from krr_dask._jobs.ingest.source import Position, Source
+from krr_dask._ingest.blocks import StagedBlock, block_rows, joined, require_room, write_block
+from krr_dask._ingest.ingested import Ingested, outset
+from krr_dask._ingest.layout import Layout
+from krr_dask._ingest.parsing import Counts, parse
+from krr_dask._ingest.source import Position, Source
 from krr_dask._runtime.context import Context
 from krr_dask._tables.coding import Column
 from krr_dask._tables.table import ChangedError

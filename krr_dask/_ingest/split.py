@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from krr_dask._data.shuffle import mix, permuted
-from krr_dask._jobs.ingest.ingested import Ingested, Placed
+from krr_dask._ingest.ingested import Ingested, Placed
 from krr_dask._runtime.context import Context
 from krr_dask._types import Array
 from krr_dask.errors import InputError

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from krr_dask._data.location import Location
-from krr_dask._jobs.ingest.ingested import Ingested
-from krr_dask._jobs.ingest.parallel import parse_in_tasks
-from krr_dask._jobs.ingest.source import Source
-from krr_dask._jobs.ingest.staging import stage_in_turn
+from krr_dask._ingest.ingested import Ingested
+from krr_dask._ingest.parallel import parse_in_tasks
+from krr_dask._ingest.source import Source
+from krr_dask._ingest.staging import stage_in_turn
 from krr_dask._runtime.context import Context
 from krr_dask._tables.positions import Positions
 from krr_dask.errors import InputError

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from krr_dask._data.arrays import BLOCK_BYTES
-from krr_dask._jobs.ingest.blocks import Levels, ParsedBlock
-from krr_dask._jobs.ingest.layout import Layout
-from krr_dask._jobs.ingest.parsing import Counts
-from krr_dask._jobs.ingest.source import Source
+from krr_dask._ingest.blocks import Levels, ParsedBlock
+from krr_dask._ingest.layout import Layout
+from krr_dask._ingest.parsing import Counts
+from krr_dask._ingest.source import Source
 from krr_dask._runtime.context import Context
 from krr_dask._tables.coding import Column
 from krr_dask._types import Array

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from krr_dask._data.arrays import BLOCK_BYTES
 from krr_dask._data.location import Location
 from krr_dask._data.rows import stack
-from krr_dask._jobs.ingest.layout import Layout
+from krr_dask._ingest.layout import Layout
 from krr_dask._tables.coding import DENSE_LEVELS
 from krr_dask._tables.packing import pack_table, unpack_table
 from krr_dask._types import Array, State

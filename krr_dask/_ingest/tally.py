@@ -5,30 +5,24 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from krr_dask._jobs.ingest.ingested import Ingested, Placed
-from krr_dask._jobs.ingest.split import Split
+from krr_dask._ingest.ingested import Ingested, Placed
+from krr_dask._ingest.split import Split
+from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context
-from krr_dask._types import Array, Matrix, State
+from krr_dask._types import Array, Matrix
 
 
 @dataclass(frozen=True)
-class Tally:
+class Tally(Record):
     """Counts and sums over the blocks so far. Those of consecutive blocks add up."""
 
     #: The training rows of each block so far.
-    sizes: Array
+    sizes: Array = stored("sizes")
     #: The number of rows by side (training, then test), text column and level.
-    levels: Array
+    levels: Array = stored("levels")
     #: The sum and the number of each numeric feature's training values.
-    sums: Array | float = 0.0
-    present: Array | int = 0
-
-    @classmethod
-    def from_state(cls, state: State) -> "Tally":
-        return cls(state["sizes"], state["levels"], state["sums"], state["present"])
-
-    def to_state(self) -> State:
-        return {"sizes": self.sizes, "levels": self.levels, "sums": self.sums, "present": self.present}
+    sums: Array | float = stored("sums", 0.0)
+    present: Array | int = stored("present", 0)
 
     @property
     def means(self) -> list[float]:

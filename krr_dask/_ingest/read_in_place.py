@@ -8,8 +8,8 @@ import numpy as np
 
 from krr_dask._data.arrays import BLOCK_BYTES
 from krr_dask._data.location import Location
-from krr_dask._jobs.ingest.layout import Layout
-from krr_dask._jobs.ingest.source import Source
+from krr_dask._ingest.layout import Layout
+from krr_dask._ingest.source import Source
 from krr_dask._runtime.budget import Budget
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.runner import Runner

@@ -1,0 +1,1 @@
+"""From input files to checked blocks of rows. It knows nothing of kernels, solvers or models."""

@@ -1,0 +1,63 @@
+"""A model's tables: matrices of rows that are written a block at a time, and may stay in storage when it is opened.
+
+A dense table is one array. A sparse one is the three arrays of the CSR format.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy import sparse
+
+from krr_dask._data.arrays import rows_from_arrays
+from krr_dask._data.location import Location
+from krr_dask._data.rows import Rows, even_offsets
+from krr_dask._storage.arrays import StoredChunk, damaged, open_array, read_array, write_array
+from krr_dask._types import Matrix
+
+_CSR_ARRAYS = ("data", "indices", "indptr")
+
+
+def table_keys(name: str) -> set[str]:
+    """Return the keys under which a table of this name may be stored."""
+    return {name, *(f"{name}_{array}" for array in _CSR_ARRAYS)}
+
+
+def stored_generation(table: Rows) -> str | None:
+    """Return the generation of a stored model from which the table is read, or None if it is not from one."""
+    first = table.parts[0]
+    return first[0].generation if isinstance(first, tuple) and isinstance(first[0], StoredChunk) else None
+
+
+def _blocks(table: Rows) -> Iterator[Matrix]:
+    return (table.block(number).X for number in range(len(table.parts)))
+
+
+def write_table(folder: Location, name: str, table: Rows) -> dict[str, str]:
+    """Write the table, and return the digest of each array that holds it."""
+    if not sparse.issparse(table.block(0).X):
+        return {name: write_array(folder / name, (table.count, table.features), np.float64, _blocks(table))}
+    row_lengths = np.concatenate([np.diff(block.indptr) for block in _blocks(table)])
+    entries = int(row_lengths.sum())
+    contents = {
+        f"{name}_indptr": (table.count + 1, np.int64, [np.zeros(1, int), row_lengths.cumsum()]),
+        f"{name}_indices": (entries, np.int64, (block.indices for block in _blocks(table))),
+        f"{name}_data": (entries, np.float64, (block.data for block in _blocks(table))),
+    }
+    return {key: write_array(folder / key, (size,), dtype, pieces) for key, (size, dtype, pieces) in contents.items()}
+
+
+def read_table(folder: Location, name: str, digests: dict[str, str], features: int, most_bytes: float) -> Rows | None:
+    """Return the table, or None if the model has none. A dense one of more than ``most_bytes`` stays in storage."""
+    if f"{name}_data" in digests:
+        keys = (f"{name}_{array}" for array in _CSR_ARRAYS)
+        data, indices, indptr = (read_array(folder / key, digests[key]) for key in keys)
+        return rows_from_arrays(sparse.csr_matrix((data, indices, indptr), shape=(len(indptr) - 1, features)))
+    if name not in digests:
+        return None
+    array = open_array(folder / name)
+    if array.nbytes <= most_bytes:
+        return rows_from_arrays(read_array(folder / name, digests[name]))
+    if array.nchunks_initialized != array.nchunks:
+        raise damaged(folder.parent, "part of its centres is missing")
+    chunks = [(StoredChunk(array, number, folder.name), None, None) for number in range(array.nchunks)]
+    return Rows(chunks, even_offsets(array.shape[0], array.chunks[0]), array.shape[1], 0)

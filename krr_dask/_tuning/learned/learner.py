@@ -1,0 +1,23 @@
+"""The learner of the kernel that needs no hints."""
+
+from krr_dask._formats.facts import Tuning
+from krr_dask._model.model import Model
+from krr_dask._runtime.context import Context
+from krr_dask._solvers.method import Plan
+from krr_dask._training.fit_plan import plan_fit
+from krr_dask._training.problem import Problem
+from krr_dask._tuning.learned import planning
+from krr_dask._tuning.learned.tuning import tune_learned
+from krr_dask._tuning.learner import KernelLearner, require_memory
+
+
+class LearnedKernel(KernelLearner):
+    """Learns a warp and a scale for each feature, in a sum of kernels of distance."""
+
+    def plans(self, context: Context) -> list[Plan]:
+        plans = plan_fit(context, self.data, self.settings, self.path_work(planning.PLANNED_PENALTIES))
+        require_memory(context, planning.needed_bytes(plans[0].request), "Learning the kernel", "Use rbf")
+        return [plan.longer_by(planning.seconds(plan.request)) for plan in plans]
+
+    def fit(self, context: Context, problem: Problem) -> tuple[Model, Tuning]:
+        return tune_learned(context, problem, self.search, self.scheme, self.data.groups)
