@@ -21,6 +21,7 @@ def examples(page, language):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("name", make_pictures.PICTURES)
+@pytest.mark.slow
 def test_the_worked_examples_at_a_small_size(name, space, monkeypatch):
     monkeypatch.chdir(space.folder)
     pd.read_csv(ROOT / "configs/data/diamonds.csv.gz")[::150].to_csv("diamonds.csv.gz", index=False)

@@ -8,7 +8,6 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from krr_dask._data import named
-from krr_dask._data.aligned import Convert
 from krr_dask._estimators import inputs
 from krr_dask._estimators.convex import Classifier, Regressor
 from krr_dask._estimators.docstrings import (
@@ -17,6 +16,7 @@ from krr_dask._estimators.docstrings import (
     LEARNED_ATTRIBUTES,
     documented,
 )
+from krr_dask._estimators.features import Features
 from krr_dask._estimators.partial_fit import Incremental
 from krr_dask._estimators.signatures import (
     ClassificationLoss,
@@ -60,7 +60,7 @@ class _Auto(Tuned):
                 given[name] = default
         return super()._settings(given | {"kernel": self.kernel})
 
-    def _features(self, X: Any) -> inputs.CheckedFeatures:
+    def _features(self, X: Any) -> Features:
         from krr_dask._tables import frames
 
         text_columns = [] if self.categorical is None else list(map(str, np.atleast_1d(self.categorical)))
@@ -70,9 +70,9 @@ class _Auto(Tuned):
                 raise InputError("categorical names columns of a data frame, but X is an array. Pass a data frame.")
             X = super()._features(X).X
             if not isinstance(X, np.ndarray):
-                return inputs.CheckedFeatures(X)
+                return Features.of(X)
             coding = frames.matrix_coding(X)
-            return inputs.CheckedFeatures(frames.coded_matrix(X, coding, most_bytes), coding=coding)
+            return Features.of(frames.coded_matrix(X, coding, most_bytes), coding=coding)
         is_lazy = named.is_dask_frame(X)
         coding = frames.frame_coding(X, text_columns)
         no_rows = X._meta if is_lazy else X.iloc[:0]
@@ -80,9 +80,9 @@ class _Auto(Tuned):
         convert = partial(frames.densely_encoded, coding=coding, quiet=True)
         if not is_lazy:
             X = frames.coded_frame(X, coding, most_bytes, quiet=True)
-        return inputs.CheckedFeatures(X, convert, coding)
+        return Features.of(X, convert, coding)
 
-    def _coded(self, X: Any) -> tuple[Any, Convert]:
+    def _coded(self, X: Any) -> Features:
         """Code X as in the fit. After a fit on an array, its columns go by position."""
         check_is_fitted(self)
         if hasattr(self, "feature_names_in_") or "job" in self._interface or "coding" not in self._interface:

@@ -14,10 +14,11 @@ from sklearn.utils.validation import check_is_fitted
 
 from krr_dask._data import named
 from krr_dask._data.aligned import Convert, aligned
-from krr_dask._data.arrays import dask_rows, is_lazy, large_blocks_explained, opened, rows_from_arrays, sized
+from krr_dask._data.arrays import dask_rows, is_lazy, large_blocks_explained, opened, rows_from_arrays
 from krr_dask._data.location import Location
-from krr_dask._estimators import applying, inputs
+from krr_dask._estimators import inputs
 from krr_dask._estimators.applying import Prediction, Response
+from krr_dask._estimators.features import Features
 from krr_dask._estimators.signatures import Folder
 from krr_dask._model.basis import KernelBasis
 from krr_dask._model.conformal import ConformalScale
@@ -86,8 +87,8 @@ class KernelEstimator(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_model")
 
-    def _features(self, X: Any) -> inputs.CheckedFeatures:
-        return inputs.CheckedFeatures(inputs.features(self, X, reset=True))
+    def _features(self, X: Any) -> Features:
+        return Features.of(inputs.features(self, X, reset=True))
 
     def _targets(self, y: Any) -> tuple[Array | None, Any]:
         """Return the classes, which a regression does not have, and y as numbers."""
@@ -98,19 +99,17 @@ class KernelEstimator(BaseEstimator):
     ) -> Model:
         return fit(context, data, settings)
 
-    def _aligned(
-        self, context: Context, X: Any, given: dict[str, Any], convert: Convert = named.floats
-    ) -> dict[str, Any]:
-        """Return the inputs, with Dask's as arrays whose rows belong together. ``X`` is ``given["X"]``, checked."""
-        converts: dict[str, Convert] = {"X": convert, "sample_weight": named.floats, "groups": np.asarray}
+    def _aligned(self, context: Context, features: Features, given: dict[str, Any]) -> dict[str, Any]:
+        """Return the inputs, with Dask's as arrays whose rows belong together. ``features`` is the checked X."""
+        converts: dict[str, Convert] = {"X": features.convert, "sample_weight": named.floats, "groups": np.asarray}
         converts["y"] = np.asarray if is_classifier(self) else named.floats
         # A pandas X goes in as it came, because its index can show that a lazy y is in another order.
-        values = {"X": X if is_lazy(X) else given["X"]}
+        values = {"X": features.X if features.is_lazy else given["X"]}
         values |= {name: opened(named.bare(value), name) for name, value in given.items() if name != "X"}
         budget = context.budget
         limit = budget.worker_limit if budget.workers else budget.limit
         values = aligned(values, converts, budget.threads, limit)
-        return values if is_lazy(X) else values | {"X": X}
+        return values if features.is_lazy else values | {"X": features.X}
 
     def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any = None, rows_follow: bool = False) -> Self:
         """Fit from scratch. With ``rows_follow``, do so in a way that lets ``partial_fit`` add to the model."""
@@ -125,7 +124,7 @@ class KernelEstimator(BaseEstimator):
             if "_model" in before:
                 factor_cache.pop(self._model)
             with working(settings) as context:
-                given = self._aligned(context, features.X, given, features.convert)
+                given = self._aligned(context, features, given)
                 classes, y = self._targets(given["y"])
                 rows = rows_from_arrays(given["X"], y, inputs.weights(given["sample_weight"]))
                 feature_names = getattr(self, "feature_names_in_", names.get("features"))
@@ -205,22 +204,19 @@ class KernelEstimator(BaseEstimator):
             return columns
         return columns[0] if columns.ndim == 1 else columns[:, 0]
 
-    def _coded(self, X: Any) -> tuple[Any, Convert]:
-        """Return X checked against the fit, and how to read its partitions if it is a Dask frame.
-
-        A job's model takes a raw table, and codes it as the job did.
-        """
+    def _coded(self, X: Any) -> Features:
+        """Return X checked against the fit. A job's model takes a raw table, and codes it as the job did."""
         check_is_fitted(self)
         X = named.received(X, "X")
         names = self._interface.get("names", {})
         if "coding" in self._interface:
             from krr_dask._tables.frames import coded_input
 
-            return coded_input(self._interface["coding"], X)
+            return Features.of(*coded_input(self._interface["coding"], X))
         if not (named.is_frame(X) and hasattr(self, "feature_names_in_")):  # scikit-learn checks a frame's names
             features = names.get("features", getattr(self, "feature_names_in_", None))
             X = named.columns_like(X, features, names.get("dims"), "X", "the fitted columns")
-        return inputs.features(self, X, reset=False), named.floats
+        return Features.of(inputs.features(self, X, reset=False))
 
     def _predictor(self, context: Context, with_std: bool, kriging: bool) -> Predictor:
         """Return a predictor. The latest one with a posterior is kept, since that is costly to prepare."""
@@ -253,14 +249,9 @@ class KernelEstimator(BaseEstimator):
 
     def _applied(self, X: Any, predictor: Callable[[Context], Predictor], response: Response) -> Any:
         """Return ``response`` of the predictor's values at the rows of X. The result is lazy if X is."""
-        X, convert = self._coded(X)
+        features = self._coded(X)
         with open_context(self.memory_limit) as context:
-            prediction = Prediction(predictor(context), response)
-            if named.is_dask_frame(X):
-                return applying.on_dask_frame(context, prediction, X, convert)
-            if is_lazy(X):
-                return applying.on_lazy_array(context, prediction, sized(X))
-            return applying.in_memory(context, prediction, X)
+            return features.predicted(context, Prediction(predictor(context), response))
 
     def _response(self) -> Response:
         check_is_fitted(self)
@@ -285,11 +276,11 @@ class KernelEstimator(BaseEstimator):
             return metric(named.bare(given["y"]), predicted, sample_weight=named.bare(given["sample_weight"]))
         import dask
 
-        X, convert = self._coded(given["X"])
+        features = self._coded(given["X"])
         with open_context(self.memory_limit) as context:
-            given = self._aligned(context, X, given, convert)
-            apply = applying.on_lazy_array if is_lazy(X) else applying.in_memory
-            predicted = apply(context, Prediction(Predictor(self._model), self._response()), given["X"])
+            given = self._aligned(context, features, given)
+            prediction = Prediction(Predictor(self._model), self._response())
+            predicted = Features.of(given["X"]).predicted(context, prediction)
             y, predicted, weights = dask.compute(given["y"], predicted, given["sample_weight"], traverse=False)
         return metric(y, predicted, sample_weight=weights)
 

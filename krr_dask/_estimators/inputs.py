@@ -1,9 +1,8 @@
 """Checking what users pass to an estimator. Lazy input stays away from scikit-learn's checks, which would load it."""
 
-from dataclasses import dataclass
 from functools import partial
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -12,27 +11,14 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d, validate_data
 
 from krr_dask._data import named
-from krr_dask._data.aligned import Convert
 from krr_dask._data.arrays import BLOCK_BYTES, dask_rows, is_lazy, opened
 from krr_dask._data.converted import ConvertedRows
 from krr_dask._runtime.budget import default_memory, parse_memory
 from krr_dask._types import Array
 from krr_dask.errors import InputError
 
-if TYPE_CHECKING:
-    from krr_dask._tables.coding import Coding
-
 #: Features are made at once if they take at most this share of the memory limit, and otherwise a block at a time.
 _SHARE_MADE_AT_ONCE = 0.05
-
-
-@dataclass(frozen=True)
-class CheckedFeatures:
-    """X as an array or a Dask frame, how to read the frame's partitions, and the coding that it went through."""
-
-    X: Any
-    convert: Convert = named.floats
-    coding: "Coding | None" = None
 
 
 def received(**given: Any) -> dict[str, Any]:

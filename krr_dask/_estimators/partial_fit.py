@@ -87,9 +87,9 @@ class Incremental(KernelEstimator):
         operational = {name: value for name, value in self.get_params(deep=False).items() if name in OPERATIONAL}
         settings = Settings.checked(operational)
         given = self._like_fitted(X, y, sample_weight)
-        X, convert = self._coded(given["X"])
+        features = self._coded(given["X"])
         with working(settings) as context:
-            given = self._aligned(context, X, given, convert)
+            given = self._aligned(context, features, given)
             rows = rows_from_arrays(given["X"], inputs.numbers(given["y"], "y"), inputs.weights(given["sample_weight"]))
             with large_blocks_explained(rows):
                 model = grown(context, self._model, rows, {name: getattr(settings, name) for name in operational})

@@ -9,10 +9,7 @@ from typing import Any
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from krr_dask._data import named
-from krr_dask._data.arrays import dask_rows, is_lazy, sized
 from krr_dask._data.checks import require_finite
-from krr_dask._data.rows import as_float
 from krr_dask._data.sizes import size_text
 from krr_dask._estimators.availability import available_with, require_intervals, require_posterior
 from krr_dask._estimators.base import KernelEstimator
@@ -95,11 +92,8 @@ class Uncertain(KernelEstimator):
 
         It is held in memory, also for lazy input. The method is absent where ``predict_std`` is.
         """
-        X, convert = self._coded(X)
-        if named.is_dask_frame(X):
-            X = convert(X.compute())
-        X = sized(X) if is_lazy(X) else X
-        count = X.shape[0]
+        features = self._coded(X)
+        count = features.row_count()
         model = self._model
         _warn_of_unknown_signal(model)
         with open_context(self.memory_limit) as context:
@@ -111,7 +105,7 @@ class Uncertain(KernelEstimator):
                     f"The covariance of {count:,} rows needs {size_text(needed + budget.reserved)} of memory, but the "
                     f"limit is {size_text(budget.limit)}. Ask for fewer rows, or use predict_std."
                 )
-            X = as_float(dask_rows(X).compute() if is_lazy(X) else X)
+            X = features.computed()
             require_finite("X", X, 0)
             assert posterior is not None
             matrices = posterior.covariance(X, budget.driver - needed)

@@ -368,6 +368,14 @@ class CellReader:
             )
         return numbers
 
+    def other_answers(self, batch: Batch, name: str) -> Array:
+        """Tell which rows of a column of yes and no hold another word, such as "unknown"."""
+        values = undictionaried(batch.columns[name])
+        if not is_text(values):
+            return np.zeros(batch.count, bool)
+        text = self._text(values)
+        return parse_numbers(text, ".")[1] & ~mask(_among(text, (*_TRUE, *_FALSE)))
+
     def numbers(self, batch: Batch, kinds: dict[str, str]) -> list[Matrix]:
         """Return each of these columns as a matrix of floats, with NaN where a value is missing."""
         self._enter(batch)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from scipy import sparse
 
 from krr_dask._data.rows import dense
-from krr_dask._tables.cells import CellReader, note
+from krr_dask._tables.cells import CellReader, note, undictionaried
 from krr_dask._tables.file import Batch
 from krr_dask._tables.labels import positions_by_value
 from krr_dask._tables.names import Header
@@ -320,11 +320,25 @@ class Coding:
             start += len(column.levels)
         return features
 
+    def _without_other_answers(self, reader: CellReader, batch: Batch, counts: Counter) -> Batch:
+        """Return the batch with a gap for each third answer in a column of yes and no. It is an unseen level."""
+        columns = dict(batch.columns)
+        for name in [name for name, kind in numeric_kinds(self.columns).items() if kind == "boolean"]:
+            is_other = reader.other_answers(batch, name)
+            if is_other.any():
+                values = undictionaried(columns[name])
+                example = values[int(is_other.argmax())].as_py()[:60]
+                add_counts(counts, {f"{name!r}{_SUCH_AS}{example!r}": int(is_other.sum())})
+                columns[name] = pc.if_else(is_other, None, values)
+        return replace(batch, columns=columns)
+
     def apply(self, reader: CellReader, batch: Batch, blank: Array, counts: Counter) -> tuple[Matrix, Array]:
         """Return the features of the rows that can be predicted, and which rows those are.
 
         ``counts`` gathers the oddities.
         """
+        if self.missing == "mean":
+            batch = self._without_other_answers(reader, batch, counts)
         gaps = Gaps(batch, blank)
         numbers, texts = read_features(reader, batch, self.columns, gaps)
         if self.missing == "error":

@@ -118,6 +118,7 @@ def test_the_same_table_gives_the_same_model_in_every_form(frame, tmp_path, seed
         assert_same_model(KernelRidge(**SETTINGS).fit(*form), table)
 
 
+@pytest.mark.slow
 def test_frames_on_a_cluster(folder):
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster, Client(cluster):

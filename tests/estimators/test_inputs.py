@@ -105,7 +105,7 @@ def test_bad_data_is_named_and_leaves_the_earlier_fit_whole(form, arguments, mes
         ({"alpha": 1, "lam": 1}, "not both"),
         ({"alpha": -1}, "alpha must be a number"),
         ({"alpha": [1, 2]}, "2 values for 1 targets"),
-        ({"solver": "magic"}, "solver must be 'auto'"),
+        ({"solver": "magic"}, "Unknown solver 'magic'. The choices are auto"),
         ({"memory_limit": "lots"}, "such as '2GB'"),
         ({"memory_limit": "1MB"}, r"needs \d+\.\d MB of memory"),
         ({"kernel": "rbf", "length_scale": "auto"}, "Use KernelRidgeCV"),

@@ -113,7 +113,7 @@ def test_the_hinge_on_thousands_of_rows_reaches_svc_in_tens_of_steps():
 @pytest.mark.parametrize("intercept", [True, False])
 @pytest.mark.heavy
 def test_the_dual_of_the_hinge_agrees_with_newtons_method(intercept, monkeypatch):
-    monkeypatch.setattr("krr_dask._training.hinge._SET_ROWS", 64)
+    monkeypatch.setattr("krr_dask._solvers.exact.smo._SET_ROWS", 64)
     X, y = smooth_data(300, noise=0.5)
     w = np.random.default_rng(0).integers(0, 3, 300)
     model = KernelClassifier(0.3, loss="hinge", gamma=0.5, fit_intercept=intercept, tol=1e-10)
@@ -126,7 +126,7 @@ def test_the_dual_of_the_hinge_agrees_with_newtons_method(intercept, monkeypatch
 def test_newtons_method_takes_over_where_the_dual_is_slow(monkeypatch):
     (X, y), model = smooth_data(100), KernelClassifier(0.3, loss="hinge", tol=1e-9)
     expected = model.fit(X, y > 0).decision_function(X)
-    monkeypatch.setattr("krr_dask._training.hinge._descend", lambda *_: None)
+    monkeypatch.setattr("krr_dask._solvers.exact.smo._descend", lambda *_: None)
     np.testing.assert_allclose(model.fit(X, y > 0).decision_function(X), expected, atol=1e-3)
 
 

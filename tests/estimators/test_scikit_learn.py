@@ -23,6 +23,8 @@ from krr_dask._settings import Search, Settings
 from krr_dask._tuning.learned.effort import EFFORTS
 from tests.reference import smooth_data
 
+LONG = [pytest.mark.heavy, pytest.mark.slow]
+
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
@@ -30,13 +32,13 @@ from tests.reference import smooth_data
     [
         KernelRidge(),
         KernelRidge(kernel="rbf"),
-        pytest.param(KernelRidgeCV(), marks=pytest.mark.heavy),
+        pytest.param(KernelRidgeCV(), marks=LONG),
         KernelRidgeCV([0.1, 1], cv=3),
         KernelRegressor(),
         KernelRegressor(loss="huber"),
         KernelClassifier(),
-        pytest.param(AutoKernelRegressor("fast"), marks=pytest.mark.heavy),
-        pytest.param(AutoKernelClassifier("fast", tol=1e-2), marks=pytest.mark.heavy),
+        pytest.param(AutoKernelRegressor("fast"), marks=LONG),
+        pytest.param(AutoKernelClassifier("fast", tol=1e-2), marks=LONG),
     ],
     ids=repr,
 )

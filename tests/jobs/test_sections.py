@@ -281,6 +281,7 @@ def test_parsing_begun_in_turn_is_finished_in_turn(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("form", ["csv", "parquet"])
+@pytest.mark.slow
 def test_a_job_has_one_answer_in_turn_on_threads_and_on_workers(space, monkeypatch, in_place, cluster, form):
     frame = FRAME.assign(area=FRAME["area"].where(FRAME.index % 50 > 0))
     path = space.folder / f"d.{form}"

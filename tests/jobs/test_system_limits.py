@@ -13,7 +13,10 @@ import pytest
 from krr_dask import KernelClassifier, KernelRidge
 from tests.conftest import houses
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses pipes, resource limits and /proc")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="uses pipes, resource limits and /proc"),
+    pytest.mark.slow,
+]
 
 IN_TURN = """
 import json, sys

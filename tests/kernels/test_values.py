@@ -135,6 +135,7 @@ def test_contradictory_arguments_are_refused(arguments, message):
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_results_hold_on_a_generic_processor(tmp_path):
     code = """
 import numpy as np

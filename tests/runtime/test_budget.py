@@ -119,6 +119,7 @@ def test_a_thread_limit_holds_but_leaves_the_memory_and_yields_to_dasks_setting(
 
 @several_cores
 @pytest.mark.parametrize("backend", ["loky", "threading"])
+@pytest.mark.slow
 def test_the_fits_of_a_parallel_search_share_the_machine(unlimited, backend):
     def budget_as_scores(*_):
         from krr_dask._runtime.opening import open_context

@@ -51,6 +51,7 @@ def models():
 
 
 @pytest.mark.filterwarnings("ignore::krr_dask.errors.TuningWarning")
+@pytest.mark.slow
 def test_worker_processes_give_the_threads_answers():
     expected = [model.fit(X, Y).predict(X) for model in models()]
     classifier = KernelClassifier(solver="nystrom", n_components=50, random_state=0)
@@ -166,6 +167,7 @@ def test_a_clusters_tasks_stay_short_however_long_the_pass(seconds, tasks):
     [{"solver": "cg", "memory_limit": "70MB"}, {"solver": "nystrom", "route": "cg", "tol": 1e-9}],
     ids=["cg", "nystrom"],
 )
+@pytest.mark.slow
 def test_workers_may_die_and_join_in_mid_fit(arguments, monkeypatch):
     model = KernelRidge(0.01, **arguments, **RBF)
     expected, record, killed = model.fit(X, Y).predict(X), Journal.record, []
@@ -236,6 +238,7 @@ def certificate(folder):
     return str(folder / "tls.pem")
 
 
+@pytest.mark.slow
 def test_a_job_and_a_prediction_on_a_running_scheduler_over_tls(space, spawn, monkeypatch):
     space.run(model={"solver": "cg", "tol": 1e-10})
     expected, file = space.predictions["prediction"], certificate(space.folder)
@@ -269,12 +272,14 @@ def test_a_job_and_a_prediction_on_a_running_scheduler_over_tls(space, spawn, mo
     ],
     ids=["version", "absent", "storage"],
 )
+@pytest.mark.slow
 def test_a_worker_that_differs_from_the_driver_is_named(space, spawn, fault, message):
     (space.folder / "sitecustomize.py").write_text(fault)
     address, _ = start_cluster(spawn, {"PYTHONPATH": str(space.folder)})
     assert message in space.run(cluster={"address": address, "wait": "60s"}, status=1)
 
 
+@pytest.mark.slow
 def test_an_unreachable_or_dying_scheduler_ends_in_a_message(space, spawn, monkeypatch):
     address, scheduler = start_cluster(spawn)
     record = Journal.record

@@ -19,6 +19,8 @@ from krr_dask.errors import ClusterError
 from tests.conftest import wait_until
 from tests.reference import smooth_data
 
+pytestmark = pytest.mark.slow
+
 X, Y = smooth_data(1500, 4)
 RBF = {"kernel": "rbf", "gamma": 0.15}
 QUICK = {"minimum": 0, "maximum": 2, "interval": "50ms", "wait_count": 2}

@@ -12,6 +12,8 @@ import numpy as np, zarr
 from krr_dask import KernelRidge
 from krr_dask._training import fit
 
+pytestmark = pytest.mark.slow
+
 rows, features, settings = json.loads(sys.argv[1])
 chunks = (min(2000, 500_000 // features), features)
 X = zarr.create_array(sys.argv[2], shape=(rows, features), chunks=chunks, dtype="f8", compressors=None)

@@ -136,6 +136,7 @@ WIDTHS = {"alphas": [0.01, 1], "gammas": [1e-4, 0.2, 5], "cv": 2, "solver": "nys
     ids=["cg", "sketched", "sampled", "fourier", "pivoted-widths", "widths", "scales", "huber", "hinge"],
 )
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_no_work_dir_and_no_interruption_changes_the_answer(tmp_path, recorder, model, rows):
     def answer():
         model.fit(X[:rows], Y[:rows] > 0 if isinstance(model, KernelClassifier) else Y[:rows])
@@ -281,6 +282,7 @@ def test_the_predict_command_resumes(space, recorder, monkeypatch):
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_real_kills_signals_and_a_rival_run(space, spawn):
     features, y = smooth_data(13_000, 8)
     pd.DataFrame(features).rename(columns=str).assign(price=y).to_parquet(space.folder / "big.parquet")
@@ -326,6 +328,7 @@ def bucket(spawn):
     return Location.of("s3://bucket", options)
 
 
+@pytest.mark.slow
 def test_input_work_and_output_on_object_storage(space, bucket, recorder, monkeypatch):
     model = {"solver": "cg", "tiles": "zarr", "block_size": 100, "tol": 1e-10}
     space.run(model=model)
@@ -357,6 +360,7 @@ def test_input_work_and_output_on_object_storage(space, bucket, recorder, monkey
     assert (bucket / "parts").names() == ["predictions-000000.parquet"]
 
 
+@pytest.mark.slow
 def test_a_lease_from_another_host_holds_while_it_is_renewed(bucket):
     def held_on(host):
         return lease.Lease(bucket / "out", host=host, renew_seconds=0.2, expiry_seconds=3)

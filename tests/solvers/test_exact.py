@@ -121,6 +121,7 @@ def test_standardising_is_weighted_and_spares_constants_and_sparsity(form, kerne
 
 
 @pytest.mark.heavy
+@pytest.mark.slow
 def test_the_factor_spills_when_it_exceeds_the_budget(tmp_path, monkeypatch):
     X, y = smooth_data(30_000, 8)
     X, y, reads, load = X[:9000], y[:9000], [], panels._Filed.load
@@ -218,7 +219,7 @@ def test_a_direct_solver_that_misses_tol_advises_only_what_can_help():
 
 
 def planned(model, rows, targets, monkeypatch):
-    monkeypatch.setattr(problem, "announce", lambda plan, _, adds_rows: {}[plan.method.name])
+    monkeypatch.setattr(problem, "announce", lambda plan, _, refits: {}[plan.method.name])
     with pytest.raises(KeyError) as stopped:
         model.fit(*smooth_data(rows, targets=targets))
     return stopped.value.args[0]

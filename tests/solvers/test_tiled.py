@@ -157,6 +157,7 @@ def test_a_tile_lost_in_mid_fit_is_named(tmp_path):
         triangle.tile(0, 0)
 
 
+@pytest.mark.slow
 def test_workers_make_the_tiles_if_they_see_the_files(monkeypatch, made):
     model = KernelRidge(10, centers=Z, **TILED | {"tol": 1e-4})
     answer = model.fit(X, Y).predict(X)
@@ -174,7 +175,7 @@ def test_a_saved_model_predicts_and_says_why_it_has_no_deviation(tmp_path):
     KernelRidge(0.1, centers=Z, **TILED).fit(X, Y).save(tmp_path / "model")
     model = load_model(tmp_path / "model")
     np.testing.assert_allclose(model.predict(X), expected(), atol=1e-6)
-    with pytest.raises(InputError, match="tiled route"):
+    with pytest.raises(InputError, match="keeps no posterior"):
         model.predict(X, return_std=True)
 
 

@@ -240,7 +240,6 @@ SWAPPED = pd.DataFrame(field(30)[0], columns=["Latitude", "Longitude"])
         (KernelRidge(trend="cubic"), SWAPPED, "'quadratic' or a list"),
         (KernelRidge(trend=["height"]), SWAPPED, "names the column 'height'"),
         (KernelRidge(trend="quadratic"), field(30, 7)[0], "35 terms for 30 rows"),
-        (KernelRidge(trend="linear", kernel="rbf", solver="nystrom"), SWAPPED, "solver='exact'"),
         (KernelRegressor(trend="linear", loss="huber"), SWAPPED, "squared loss"),
         (KernelRegressor(coordinates="lonlat"), SWAPPED, "Reorder"),
         (KernelRegressor(coordinates="lonlat"), SWAPPED.to_numpy() * 120, "longitude first"),

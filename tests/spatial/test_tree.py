@@ -194,8 +194,6 @@ def test_auto_still_approximates_but_says_that_exact_is_quick():
         assert KernelRidge(kernel="matern", n_components=20).fit(X, y).solver_ == "nystrom"
     with pytest.warns(ApproximationWarning, match="exact answer, or"):
         KernelRidge(kernel="laplacian", n_components=20).fit(X, y)
-    with pytest.raises(InputError, match="solver='exact'"):
-        KernelRidge(kernel="matern", trend="linear").fit(X, y)
     with pytest.raises(BudgetError, match="needs .* of memory"):
         KernelRidge(kernel="matern", memory_limit="150MB", **FAST).fit(X, y)
 

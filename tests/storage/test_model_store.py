@@ -107,7 +107,7 @@ def test_large_training_rows_stay_in_storage(tmp_path, monkeypatch):
 def test_a_failed_save_leaves_the_earlier_model_or_none(tmp_path, monkeypatch):
     first = KernelRidge(kernel="rbf").fit(X, Y)
     first.save(tmp_path / "m.zarr")
-    monkeypatch.setattr(model_store, "write_centers", lambda *_: open("/dev/full", "wb", 0).write(b"x"))  # noqa: SIM115
+    monkeypatch.setattr(model_store, "write_table", lambda *_: open("/dev/full", "wb", 0).write(b"x"))  # noqa: SIM115
     for name in ("m.zarr", "new.zarr"):
         with pytest.raises(StorageError, match="disk is full"):
             KernelRidge(9, kernel="rbf").fit(X, Y).save(tmp_path / name)

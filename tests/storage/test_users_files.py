@@ -129,6 +129,7 @@ def test_a_damaged_job_says_so_and_force_replaces_it(space, pattern, harm, statu
     np.testing.assert_allclose(found, expected["prediction"])
 
 
+@pytest.mark.slow
 def test_keys_on_object_storage_are_literal_and_a_folders_marker_is_nothing(space, spawn, monkeypatch):
     import fsspec.config
     import s3fs

@@ -122,3 +122,11 @@ def test_a_model_that_holds_both_spellings_keeps_them_apart():
 def test_a_code_is_not_taken_for_hexadecimal():
     with pytest.warns(DataWarning, match="not seen"):
         assert level_of([12], ["3132", "80"]) is None
+
+
+def test_a_third_answer_in_a_column_of_yes_and_no_is_an_unseen_level():
+    coding = frames.frame_coding(pd.DataFrame({"insured": ["Yes", "No", "No", "No"]}), [])
+    with pytest.warns(DataWarning) as told:
+        features = frames.coded_frame(pd.DataFrame({"insured": ["yes", "Unknown", "Unknown"]}), coding, np.inf)
+    assert features.tolist() == [[1], [0.25], [0.25]]
+    assert any("2 rows have a level not seen in training in column 'insured'" in str(w.message) for w in told)

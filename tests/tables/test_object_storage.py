@@ -104,6 +104,7 @@ def read_whole(table):
 
 
 @pytest.mark.parametrize(("seed", "name"), list(enumerate(SAVERS)))
+@pytest.mark.slow
 def test_one_pass_fetches_about_the_size_of_the_file(server, tmp_path, monkeypatch, seed, name):
     for module in (array_group, binary, grid):
         monkeypatch.setattr(module, "BLOCK_BYTES", 400_000)

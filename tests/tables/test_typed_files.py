@@ -109,6 +109,7 @@ print(sum(batch.count for batch, _ in table.batches(table.header.names)), 1024 *
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 @pytest.mark.parametrize("form", ["zarr", "parquet"])
+@pytest.mark.slow
 def test_columns_stored_whole_are_read_within_the_spare_memory(tmp_path, form):
     X = np.random.default_rng(0).random((50, 300_000) if form == "zarr" else (2500, 4000)).T
     if form == "zarr":
