@@ -88,6 +88,15 @@ ONE_SCALE_EVALUATIONS, EACH_SCALE_EVALUATIONS = 18, 30
 #: An entry of one term of the learned kernel and its gradient, in a batch that stays in the cache.
 LEARNED_ENTRY = 30e-9
 
+#: In the local solver: computing and clustering one coordinate of a place, and what a cell costs however small it is.
+PLACE, CELL = 25e-9, 1e-3
+#: One step of Newton's method in a cell, beside its factorisation.
+CELL_NEWTON_STEP = 3e-3
+#: What a staged fit takes to calibrate and to find importances, and the stages that it usually pays for.
+STAGED_FIT, EXPECTED_STAGES = 2.0, 2.0
+#: Predicting from a cell: what that costs however few the rows are, and for each value of the cell's features.
+CELL_VISIT, VISITED_VALUE = 0.3e-3, 25e-9
+
 
 def entry(seconds: float, columns: float = 1, float32: bool = False) -> float:
     """Return the time to compute a kernel entry that costs ``seconds``, and to multiply so many columns by it."""

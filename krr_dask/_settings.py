@@ -6,6 +6,7 @@ from numbers import Integral, Real
 from typing import Annotated, Any, Literal, Self, get_args
 
 import numpy as np
+from dask.utils import parse_timedelta
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from krr_dask._data.checks import nearest
@@ -25,7 +26,7 @@ _LEARNED_HOLD_OUT = 0.15
 #: The most held-out rows from which intervals are calibrated.
 CALIBRATION_ROWS = 2000
 
-SolverName = Literal["auto", "exact", "dense", "cg", "nystrom", "random_features", "primal"]
+SolverName = Literal["auto", "exact", "dense", "cg", "nystrom", "random_features", "primal", "local"]
 RouteName = Literal["auto", "gram", "cg", "sampled", "tiled"]
 TilesName = Literal["auto", "zarr", "recompute"]
 CoordinatesName = Literal["lonlat"]
@@ -114,6 +115,15 @@ def _seed(value: Any) -> Any:
     return value
 
 
+def _duration(value: Any) -> Any:
+    try:
+        if value is None or 0 < parse_timedelta(value) < np.inf:
+            return value
+    except (ValueError, KeyError, TypeError, IndexError, AttributeError):
+        pass
+    raise ValueError(f"must be a number of seconds, or a duration such as 90s or 10m; got {value!r}")
+
+
 def _cv(value: Any) -> Any:
     if isinstance(value, str) and value == "likelihood":
         return value
@@ -199,6 +209,8 @@ class Settings(Checked):
     target_transform: TransformName | None = None
     deviations: DeviationsName = "auto"
     effort: EffortName = "standard"
+    cell_size: Annotated[int, Field(ge=2, le=20_000)] | None = None
+    time_limit: Annotated[Any, AfterValidator(_duration)] = None
 
     task: Literal["regression", "classification"] = "regression"
     loss: Any = "squared"
@@ -263,6 +275,10 @@ class Settings(Checked):
     def penalty(self) -> float | list[float] | None:
         """Whichever of alpha and lam is given."""
         return self.lam if self.alpha is None else self.alpha
+
+    @property
+    def seconds_allowed(self) -> float:
+        return np.inf if self.time_limit is None else float(parse_timedelta(self.time_limit))
 
     @property
     def family(self) -> Family:

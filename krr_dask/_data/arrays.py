@@ -96,6 +96,20 @@ def dask_rows(array: Any, count: int | None = None) -> Any:
     return array.rechunk(dict.fromkeys(range(1, array.ndim), -1))
 
 
+def _features_of(rows: Rows) -> Array:
+    return rows.block(0).X
+
+
+def lazy_features(rows: Rows) -> Any:
+    """Return the rows' dense features as a Dask array."""
+    import dask.array as da
+
+    name = graphs.unique_name("features")
+    alone = (rows.replace(parts=[part], offsets=rows.offsets[i : i + 2]) for i, part in enumerate(rows.parts))
+    tasks = {(name, number, 0): (partial(_features_of, block),) for number, block in enumerate(alone)}
+    return da.Array(tasks, name, (tuple(np.diff(rows.offsets).tolist()), (rows.features,)), float)
+
+
 def sized(array: Any) -> Any:
     """Return a lazy array with known block sizes, for a result that is as lazy and has a row for each of its rows."""
     if not is_dask(array):

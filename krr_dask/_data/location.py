@@ -154,10 +154,22 @@ class Location:
     def read(self) -> bytes:
         return bytes(self.fs.cat_file(self.url))
 
-    def read_into(self, buffer: memoryview) -> int:
-        """Fill the buffer from the start of the file, and return the number of bytes read."""
-        with open(self.url, "rb") if self.local else io.BytesIO(self.read()) as file:
+    def read_into(self, buffer: memoryview, start: int = 0) -> int:
+        """Fill the buffer from this position of the file, and return the number of bytes read."""
+        if not self.local:
+            return io.BytesIO(self.fs.cat_file(self.url, start=start, end=start + len(buffer))).readinto(buffer)
+        with open(self.url, "rb") as file:
+            file.seek(start)
             return file.readinto(buffer)
+
+    def link_at(self, other: "Location") -> None:
+        """Make this file appear at another location of the same storage too, without copying it where possible."""
+        if self.local:
+            other.parent.make_folder()
+            with suppress(OSError):  # the file system has no hard links
+                os.link(self.url, other.url)
+                return
+        self.fs.cp_file(self.url, other.url)
 
     def write(self, data: bytes | memoryview, durable: bool = False) -> None:
         """Write all of the data or none. ``durable`` also waits until it is on the disk."""

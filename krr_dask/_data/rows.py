@@ -128,6 +128,10 @@ class Rows:
     #: Whether the blocks hold no features, so that work on them is not worth a task.
     labels_only: bool = False
     steps: tuple[Step, ...] = ()
+    #: The generation of a stored model that the parts are read from, if any.
+    generation: str | None = None
+    #: Whether they are read from something that ends with this process.
+    is_temporary: bool = False
 
     @property
     def count(self) -> int:

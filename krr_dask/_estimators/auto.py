@@ -27,7 +27,7 @@ from krr_dask._estimators.signatures import (
 )
 from krr_dask._estimators.tuned import Tuned
 from krr_dask._estimators.uncertainty import Uncertain
-from krr_dask._model.model import Model
+from krr_dask._model.model import Model, ModelKind
 from krr_dask._model.parts import Importances
 from krr_dask._settings import (
     EffortName,
@@ -93,6 +93,7 @@ class _Auto(Tuned):
     def _adopt(self, model: Model, interface: dict[str, Any], X: Any = None) -> Self:
         super()._adopt(model, interface, X)
         self.feature_importances_ = model.required(Importances).shares
+        self.stages_ = len(model.coefficients) if model.kind is ModelKind.STAGES else 1
         self.n_features_in_ = len(self.feature_importances_)
         return self
 
@@ -145,6 +146,8 @@ class AutoKernelRegressor(_Auto, Regressor, Uncertain, Incremental):
         work_dir: Folder | None = None,
         random_state: Seed | None = 0,
         verbose: int = 0,
+        cell_size: int | None = None,
+        time_limit: float | str | None = None,
     ) -> None:
         self._keep(locals())
 
@@ -186,5 +189,7 @@ class AutoKernelClassifier(_Auto, Classifier):
         work_dir: Folder | None = None,
         random_state: Seed | None = 0,
         verbose: int = 0,
+        cell_size: int | None = None,
+        time_limit: float | str | None = None,
     ) -> None:
         self._keep(locals())

@@ -14,7 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from krr_dask._data import named
 from krr_dask._data.aligned import Convert, aligned
-from krr_dask._data.arrays import dask_rows, is_lazy, large_blocks_explained, opened, rows_from_arrays
+from krr_dask._data.arrays import dask_rows, is_lazy, large_blocks_explained, lazy_features, opened, rows_from_arrays
 from krr_dask._data.location import Location
 from krr_dask._estimators import inputs
 from krr_dask._estimators.applying import Prediction, Response
@@ -186,7 +186,7 @@ class KernelEstimator(BaseEstimator):
         self.intercept_ = self._shaped(model.intercept)
         if model.kind is ModelKind.FEATURES:
             self.coef_ = self._shaped(model.coefficients).T
-        else:
+        elif model.kind is not ModelKind.STAGES:
             self.dual_coef_ = self._shaped(model.coefficients)
         linear = model.part(LinearCoefficients)
         if linear is not None:
@@ -197,6 +197,14 @@ class KernelEstimator(BaseEstimator):
             constant, coefficients = model.trend.in_users_units(model.trend_coefficients)
             self.intercept_ = self.intercept_ + self._shaped(constant)
             self.trend_coef_ = self._shaped(coefficients).T
+
+    def __getattr__(self, name: str) -> Any:
+        """Make a local model's ``X_fit_`` and ``dual_coef_`` when they are asked for, since they are copies."""
+        form = self._model.basis.dual_form() if name in ("X_fit_", "dual_coef_") and "_model" in vars(self) else None
+        if form is None:
+            return object.__getattribute__(self, name)  # for its error, which may be that of an absent method
+        table = form.table.features_in_memory() if form.is_held else lazy_features(form.table)
+        return table[:, form.features] if name == "X_fit_" else self._shaped(table[:, form.coefficients])
 
     def _shaped(self, columns: Any) -> Any:
         """Return the values without their last axis, over the targets, if y had no such axis."""

@@ -140,6 +140,7 @@ class KernelRegressor(Regressor):
         preconditioner: PreconditionerName = "auto",
         summation: SummationName = "auto",
         target_transform: TransformName | None = None,
+        cell_size: int | None = None,
     ) -> None:
         self._keep(locals())
 
@@ -202,6 +203,7 @@ class KernelClassifier(Classifier):
         preconditioner: PreconditionerName = "auto",
         summation: SummationName = "auto",
         multi_class: MultiClassName = "ovr",
+        cell_size: int | None = None,
     ) -> None:
         self._keep(locals())
 

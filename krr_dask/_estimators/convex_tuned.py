@@ -96,6 +96,7 @@ class KernelRegressorCV(Tuned, Regressor):
         preconditioner: PreconditionerName = "auto",
         summation: SummationName = "auto",
         target_transform: TransformName | None = None,
+        cell_size: int | None = None,
     ) -> None:
         self._keep(locals())
 
@@ -155,5 +156,6 @@ class KernelClassifierCV(Tuned, Classifier):
         preconditioner: PreconditionerName = "auto",
         summation: SummationName = "auto",
         multi_class: MultiClassName = "ovr",
+        cell_size: int | None = None,
     ) -> None:
         self._keep(locals())

@@ -102,11 +102,22 @@ PARAMETERS = {
         _one_of(choices.SolverName),
         "'dense' factorises the kernel matrix in 8 n^2 bytes. 'cg' runs conjugate gradients in memory linear in n. "
         "'primal' solves in the features of a linear kernel or a feature map. 'exact' chooses among those three. "
-        "'nystrom' and 'random_features' approximate, in memory that does not depend on n. 'auto' is 'exact' until "
-        "that is too much work, and then 'nystrom', with a warning.",
+        "'nystrom' and 'random_features' approximate, in memory that does not depend on n. 'local' solves cells of "
+        "near rows exactly, and blends them. 'auto' is 'exact' until that is too much work, and then 'nystrom', or "
+        "with the learned kernel 'local', with a warning.",
     ),
     "n_components": Description(
         "int", "The centres or random features of an approximation. None means about 4 sqrt(n), from 500 to 4,000."
+    ),
+    "cell_size": Description(
+        "int",
+        "About how many rows a cell of the local solver has. None means from 500 to 2,500, the fewer the larger the "
+        "table. With one cell, the answer is the exact one.",
+    ),
+    "time_limit": Description(
+        "float or str",
+        "The seconds, or a duration such as '10m', within which the fit is planned to end. It uses what it is given, "
+        "and warns of what it has to leave out.",
     ),
     "centers": Description(
         f"{_one_of(choices.CentersName)} or array of shape (centres, features)",
@@ -220,6 +231,9 @@ ATTRIBUTES = {
         "array of shape (columns,)",
         "Each input column's share of the squared change in the predictions when it is shuffled.",
     ),
+    "stages_": Description(
+        "int", "How many models were fitted, each to what the earlier ones left. A global part counts as one."
+    ),
     "alpha_": Description(_FLOAT_PER_TARGET, "The penalty that was chosen."),
     "gamma_": Description("float or None", "The gamma that was used, if the width is one."),
     "length_scale_": Description("float, array or None", "The length scale that was used, if the width is one."),
@@ -237,10 +251,12 @@ ATTRIBUTES = {
     ),
     "dual_coef_": Description(
         "array of shape (centres,) or (centres, targets)",
-        "The coefficients of ``X_fit_`` or ``centers_``, for the dense, cg and nystrom solvers.",
+        "The coefficients of ``X_fit_`` or ``centers_``, for the dense, cg and nystrom solvers. For the local one "
+        "they are those of each row in its own cell of the first stage.",
     ),
     "X_fit_": Description(
-        "array of shape (rows, features)", "The training rows, for the dense and cg solvers. Lazy input stays lazy."
+        "array of shape (rows, features)",
+        "The training rows, for the dense and cg solvers, and cell by cell for the local one. Lazy input stays lazy.",
     ),
     "centers_": Description("array of shape (centres, features)", "The centres, for the nystrom solver."),
     "coef_": Description(
@@ -272,7 +288,7 @@ _SHARED_ATTRIBUTES = (
     *("n_features_in_", "feature_names_in_"),
 )
 TUNED_ATTRIBUTES = ("alpha_", "gamma_", "length_scale_", "kernel_", "cv_results_")
-LEARNED_ATTRIBUTES = ("feature_importances_", "alpha_", "kernel_", "cv_results_")
+LEARNED_ATTRIBUTES = ("feature_importances_", "stages_", "alpha_", "kernel_", "cv_results_")
 REGRESSION_ATTRIBUTES = ("trend_coef_", "signal_variance_")
 
 

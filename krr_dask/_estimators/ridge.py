@@ -156,6 +156,7 @@ class KernelRidge(_Ridge):
         summation: SummationName = "auto",
         target_transform: TransformName | None = None,
         deviations: DeviationsName = "auto",
+        cell_size: int | None = None,
     ) -> None:
         self._keep(locals())
 
@@ -227,5 +228,6 @@ class KernelRidgeCV(Tuned, _Ridge):
         summation: SummationName = "auto",
         target_transform: TransformName | None = None,
         deviations: DeviationsName = "auto",
+        cell_size: int | None = None,
     ) -> None:
         self._keep(locals())

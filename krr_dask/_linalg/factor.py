@@ -11,6 +11,7 @@ import numpy as np
 import scipy.linalg
 from scipy.linalg import lapack
 
+from krr_dask._linalg.lapack import factorise, invert_from_factor
 from krr_dask._linalg.threads import blas_threads
 from krr_dask._types import Array
 
@@ -39,7 +40,7 @@ def cholesky_in_place(matrix: Array, threads: int) -> bool:
     order = len(matrix)
     if order <= SAFE_ORDER:
         with _lapack_threads(order, threads):
-            return order == 0 or lapack.dpotrf(matrix.T, lower=0, clean=0, overwrite_a=1)[1] == 0
+            return factorise(matrix)
     with blas_threads(threads):
         for start, stop in _panels(order, _PANEL):
             done = matrix[start:stop, :start]
@@ -80,9 +81,9 @@ def shifted_cholesky(matrix: Array, shift: float, threads: int) -> Array:
 
 def inverse_from(factor: Array) -> Array:
     """Return the inverse of the matrix whose Cholesky factor this is. It overwrites the factor."""
-    inverse = lapack.dpotri(factor.T, lower=0, overwrite_c=1)[0]
-    mirror_upper(inverse)
-    return inverse.T
+    invert_from_factor(factor)
+    mirror_upper(factor.T)
+    return factor
 
 
 def mirror_upper(matrix: Array) -> None:

@@ -35,11 +35,24 @@ _FEWEST_FOR_TREE = 200
 _GRADIENT_VALUES = 1 << 19
 
 
+@dataclass(frozen=True)
+class DualForm:
+    """A table of training rows, and its columns that hold their features and their coefficients."""
+
+    table: Rows
+    features: slice
+    coefficients: slice
+    #: Whether the table is in memory.
+    is_held: bool
+
+
 class Basis(ABC):
     """A set of functions of a row, which a model combines with its coefficients."""
 
     #: The first model format whose readers know it.
     first_format: ClassVar[int] = 1
+    #: The size of its tables' stored chunks.
+    table_chunk_bytes: ClassVar[int] = 8 << 20
 
     def tile(self, X: Matrix, precision: Precision = np.float64) -> Tile:
         """Return the values of the basis functions at the rows of X. The solvers of features need them."""
@@ -61,6 +74,24 @@ class Basis(ABC):
     def sum_share(self) -> float:
         """The share of a row's entries that a product computes."""
         return 1.0
+
+    def seconds(self, rows: float, coefficients: Array) -> float:
+        """Return one core's time for a product at so many rows."""
+        return rows * len(coefficients) * self.sum_share * costs.entry(self.entry_seconds, coefficients.shape[1])
+
+    @property
+    def gradient_cost(self) -> float:
+        """The time of a gradient over that of a product."""
+        return 3 / self.sum_share
+
+    @property
+    def least_task_rows(self) -> int:
+        """The rows that a task should have at least, where each call has a cost of its own."""
+        return 64
+
+    def dual_form(self) -> DualForm | None:
+        """Return the training rows with their coefficients, if the basis holds those and the model does not."""
+        return None
 
     def working_bytes(self, columns: int) -> float:
         """Return the memory that a process needs for its products, beyond the model and each task's rows."""

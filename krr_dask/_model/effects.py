@@ -1,5 +1,6 @@
 """Permutation importances and partial dependence: how predictions change when a column's values are replaced."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -12,11 +13,12 @@ from krr_dask._types import Array, Matrix
 
 #: Rows are fewer where their predictions would take one thread longer than this.
 _SECONDS, _FEWEST_ROWS, _MOST_ROWS = 0.12, 48, 1000
+_STACKED_VALUES = 1 << 20
 
 
 def affordable_rows(model: Model, copies: int) -> int:
     """Return how many rows can be predicted ``copies`` times over in the time allowed."""
-    affordable = _SECONDS * max(1, model.facts.n_train / 5000) / (copies * Predictor(model).row_seconds)
+    affordable = _SECONDS * np.clip(model.facts.n_train / 5000, 1, 20) / (copies * Predictor(model).row_seconds)
     return int(np.clip(affordable, _FEWEST_ROWS, _MOST_ROWS))
 
 
@@ -36,15 +38,22 @@ def _outcome(predictor: Predictor, X: Array) -> Array:
 
 def outcomes(context: Context, model: Model, X: Array, changes: Iterable[tuple[list[int], Array]]) -> Iterator[Array]:
     """Yield predictions, or probabilities, after each change: some features, and the values that replace theirs."""
-    runner = context.runner.local if len(X) * Predictor(model).row_seconds < 0.05 else context.runner
-    shared = runner.share(Predictor(model))
+    predictor = Predictor(model)
+    runner = context.runner.local if len(X) * predictor.row_seconds < 0.05 else context.runner
+    shared = runner.share(predictor)
+    # Where each call has a cost of its own, several changes share one.
+    together = max(1, min(model.basis.least_task_rows // len(X), _STACKED_VALUES // X.size))
+    remaining = iter(changes)
 
-    def changed(features: list[int], values: Array) -> tuple[Predictor, Array]:
-        modified = X.copy()
-        modified[:, features] = values
-        return shared, modified
+    def stacks() -> Iterator[tuple[Predictor, Array]]:
+        while batch := list(itertools.islice(remaining, together)):
+            modified = np.repeat(X[None], len(batch), axis=0)
+            for rows, (features, values) in zip(modified, batch, strict=True):
+                rows[:, features] = values
+            yield shared, modified.reshape(-1, X.shape[1])
 
-    return runner.stream(_outcome, (changed(*change) for change in changes))
+    for values in runner.stream(_outcome, stacks()):
+        yield from np.split(values, len(values) // len(X))
 
 
 def importances(context: Context, model: Model, pool: Matrix, groups: list[list[int]]) -> Array:

@@ -29,6 +29,8 @@ class ModelKind(Enum):
     LARGE_DUAL = auto()
     CENTERS = auto()
     FEATURES = auto()
+    #: Whole models of their own, whose sum it is.
+    STAGES = auto()
 
     @property
     def is_dual(self) -> bool:

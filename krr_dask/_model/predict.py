@@ -36,7 +36,7 @@ class Predictor:
         if kind:
             needed += kind.held_bytes(model)
         if needed > budget.driver:
-            fix = "" if model.kind is ModelKind.LARGE_DUAL else ", or fit with solver='cg'"
+            fix = "" if model.kind in (ModelKind.LARGE_DUAL, ModelKind.STAGES) else ", or fit with solver='cg'"
             raise BudgetError(
                 f"The {'standard deviations' if kind else 'predictions'} of this model need "
                 f"{size_text(needed + budget.reserved)} of memory, but the limit is {size_text(budget.limit)}. "
@@ -51,11 +51,8 @@ class Predictor:
     @property
     def row_seconds(self) -> float:
         model = self.model
-        seconds = (
-            len(model.coefficients)
-            * model.basis.sum_share
-            * costs.entry(model.basis.entry_seconds, len(model.intercept))
-        )
+        rows = model.basis.least_task_rows
+        seconds = model.basis.seconds(rows, model.coefficients) / rows
         if self.spread:
             seconds += len(self.spread.centers) * (2 * model.basis.entry_seconds + 6 * costs.MOVED_ENTRY)
         return seconds + (self.posterior.row_seconds if self.posterior else 0)
@@ -68,7 +65,8 @@ class Predictor:
 
     def task_rows(self) -> int:
         """Return the rows for about a second of work, and for at most a block's size in values."""
-        return int(max(1, min(np.clip(1 / self.row_seconds, 64, 65536), BLOCK_BYTES // (8 * self.width))))
+        rows = max(min(1 / max(self.row_seconds, 1e-12), 65536), self.model.basis.least_task_rows)
+        return int(max(1, min(rows, BLOCK_BYTES // (8 * self.width))))
 
     def __call__(self, X: Matrix) -> Array:
         """Return values of f, followed by the latent deviations if there is a posterior, and then by any spread."""
@@ -94,7 +92,7 @@ class Gradients(Predictor):
 
     @property
     def row_seconds(self) -> float:
-        return 3 * super().row_seconds / self.model.basis.sum_share
+        return self.model.basis.gradient_cost * super().row_seconds
 
     @property
     def width(self) -> int:

@@ -38,6 +38,8 @@ class Work:
     joint: bool = False
     #: In banded ridge, the terms of the kernel that each target weighs for itself.
     bands: int = 0
+    #: Where rows are added to a model: the earlier ones that may be solved again with them.
+    earlier_rows: int = 0
 
     @property
     def solves(self) -> float:

@@ -4,6 +4,7 @@ import dataclasses
 import errno
 import hashlib
 import json
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from krr_dask._runtime.budget import Budget
 from krr_dask._runtime.claim import Claim
 from krr_dask._runtime.journal import Journal
 from krr_dask._runtime.progress import Progress
-from krr_dask._runtime.runner import Runner
+from krr_dask._runtime.runner import Runner, SerialRunner
 from krr_dask._types import State
 from krr_dask.errors import StorageError
 
@@ -54,6 +55,8 @@ class Context:
     scope: str = ""
     #: Where the jobs of a batch keep stored tiles for each other.
     shared_tiles: Location | None = None
+    #: Whether the scratch folder stays for as long as a model that is fitted here is used.
+    keeps_scratch: bool = False
 
     def within(self, name: str) -> "Context":
         """Return the same context, with its checkpoints and scratch files named apart."""
@@ -81,7 +84,7 @@ class Context:
         """
         if keep:
             with self._journaled(folder) as context:
-                yield context
+                yield dataclasses.replace(context, keeps_scratch=True)
                 context.journal.flush()
             return
         try:
@@ -96,13 +99,18 @@ class Context:
     def _journaled(self, folder: Location) -> Iterator["Context"]:
         journal = Journal(folder / "checkpoints", self.progress.on_checkpoint)
         try:
-            yield dataclasses.replace(self, scratch=folder, journal=journal, scope="")
+            yield dataclasses.replace(self, scratch=folder, journal=journal, scope="", keeps_scratch=False)
         except BaseException:
             with suppress(OSError):  # the first error says more than a failed save
                 journal.flush()
             raise
         finally:
             self.progress.seconds["checkpoints"] += journal.seconds
+
+
+def serial_context() -> Context:
+    """Return a context for a small fit inside a task, whose memory the task's plan has counted."""
+    return Context(SerialRunner(), Budget(math.inf), Location.of("memory://unused"))
 
 
 def explained(error: OSError) -> str | None:

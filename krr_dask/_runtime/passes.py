@@ -135,5 +135,9 @@ def join(blocks: Sequence[Block]) -> Block:
 
 def sample(context: Context, rows: Rows, count: int, seed: int) -> Block:
     """Draw a uniform sample without replacement from all the rows, and return it in their order."""
-    wanted = np.sort(permuted(np.arange(min(count, rows.count)), rows.count, seed))
+    return rows_at(context, rows, np.sort(permuted(np.arange(min(count, rows.count)), rows.count, seed)))
+
+
+def rows_at(context: Context, rows: Rows, wanted: Array) -> Block:
+    """Return the rows at these sorted positions."""
     return join([block for _, part in over_blocks(context, rows, _taken, wanted, row_seconds=0.0) for block in part])

@@ -41,7 +41,9 @@ class Progress:
         #: Called whenever checkpoints have been written.
         self.on_checkpoint: Callable[[], None] | None = None
         self._stack: list[str] = []
-        self._switched = self._shown = time.monotonic()
+        #: When the call began, on the monotonic clock.
+        self.began = time.monotonic()
+        self._switched = self._shown = self.began
         self._first: tuple[float, float] | None = None
 
     def _charge(self) -> None:

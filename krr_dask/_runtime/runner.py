@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from dask import config, system
@@ -103,3 +103,19 @@ class Runner:
 
     def close(self) -> None:
         self._pool.shutdown(wait=True, cancel_futures=True)
+
+
+class SerialRunner(Runner):
+    """Runs each task at once in the calling thread, for work that is itself a task."""
+
+    def __init__(self) -> None:
+        self._threads = 1
+
+    def _submit(self, function: Callable[..., Any], tasks: list[tuple]) -> list[Any]:
+        futures = [Future[Any]() for _ in tasks]
+        for future, task in zip(futures, tasks, strict=True):
+            future.set_result(function(*task))
+        return futures
+
+    def close(self) -> None:
+        pass

@@ -132,8 +132,12 @@ class Solver(ABC):
         """Solve a problem in which the rows of ranks below ``size`` have weight. ``before`` is a smaller set's."""
         return self.solved(context, f"rows{size}", problem)
 
+    def minimise_all(self, context: Context, rows: Rows, settings: Settings, alphas: Array) -> Solution | None:
+        """Minimise another loss for every penalty and target, if the solver does so without Newton's method outside it."""
+        return None
+
     def minimise_directly(self, context: Context, rows: Rows, settings: Settings, alphas: Array) -> Solution | None:
-        """Minimise another loss than the squared, if the solver has a better way to than a series of ridge problems."""
+        """Minimise another loss for one target and penalty, if the solver has a quicker way than Newton's method."""
         return None
 
     def leave_one_out(self, context: Context, alphas: Array) -> Array:

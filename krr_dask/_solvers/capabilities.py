@@ -28,6 +28,11 @@ class Capability(Enum):
         "Kernels with no explicit feature map, such as rbf",
         "The kernel {kernel!r} has no explicit features, but {subject} needs the linear kernel or a FeatureMap.",
     )
+    KERNEL_WITHOUT_DISTANCE = (
+        "Kernels with no term of distance, such as linear",
+        "The kernel {kernel!r} measures no distance between these rows, which {subject} needs; rbf, laplacian, matern "
+        "and periodic kernels do, on up to 2,048 features, or 255 sparse ones.",
+    )
     GLOBE = (
         "Distances on the globe",
         "Distances on the globe (coordinates='lonlat') cannot be followed by {subject}.",
@@ -46,6 +51,10 @@ class Capability(Enum):
     ZERO_PENALTY = ("A penalty of zero", "The penalty is zero, but {subject} needs one above zero.")
     DEVIATIONS = ("`predict_std`", "Standard deviations need a posterior, and {subject} keeps none.")
     ADDED_ROWS = ("`partial_fit`", "Rows cannot be added later, because {subject} keeps no sums to add them to.")
+    ADDED_ROWS_OF_ANY_LOSS = (
+        "`partial_fit` for classes and other losses",
+        "Rows can be added only to a regression with the squared loss, unless the model is local; not with {subject}.",
+    )
     TREND_AND_ADDED_ROWS = (
         "`partial_fit` with a `trend`",
         "Rows cannot be added to a model with a trend, because {subject} keeps no sums of its terms.",
@@ -67,6 +76,7 @@ def needed_by(request: Request) -> frozenset[Capability]:
         Capability.TREND: settings.trend is not None,
         Capability.PRECOMPUTED_KERNEL: shape.kernel.precomputed,
         Capability.KERNEL_WITHOUT_MAP: shape.map_width is None,
+        Capability.KERNEL_WITHOUT_DISTANCE: shape.kernel.place_width == 0,
         Capability.GLOBE: shape.kernel.on_globe,
         Capability.KERNEL_WITHOUT_SPECTRUM: shape.kernel.spectrum is None or settings.family.learned,
         Capability.OTHER_LOSSES: not settings.is_ridge,
@@ -74,6 +84,7 @@ def needed_by(request: Request) -> frozenset[Capability]:
         Capability.WEIGHTS_PER_TARGET: shape.work.bands > 0,
         Capability.ZERO_PENALTY: request.least_penalty == 0,
         Capability.ADDED_ROWS: request.rows_follow,
+        Capability.ADDED_ROWS_OF_ANY_LOSS: request.rows_follow and (settings.classifies or not settings.is_ridge),
         Capability.TREND_AND_ADDED_ROWS: request.rows_follow and settings.trend is not None,
     }
     return frozenset(capability for capability, needed in is_needed.items() if needed)

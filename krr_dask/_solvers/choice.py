@@ -14,14 +14,17 @@ from krr_dask._solvers.exact.dense import DenseMethod
 from krr_dask._solvers.features.fourier import RandomFeatures
 from krr_dask._solvers.features.nystrom import Nystrom
 from krr_dask._solvers.features.primal import Primal
+from krr_dask._solvers.local.method import Local
 from krr_dask._solvers.method import Method, Plan
 from krr_dask._solvers.refusals import require_served
 from krr_dask._solvers.trend import plans_with_trend
 from krr_dask.errors import BudgetError, InputError
 
-_DENSE, _CG, _PRIMAL, _NYSTROM = DenseMethod(), ConjugateMethod(), Primal(), Nystrom()
+_DENSE, _CG, _PRIMAL, _NYSTROM, _LOCAL = DenseMethod(), ConjugateMethod(), Primal(), Nystrom(), Local()
 #: Every solver, by the value of the ``solver`` setting that asks for it.
-METHODS: dict[str, Method] = {method.name: method for method in (_DENSE, _CG, _PRIMAL, _NYSTROM, RandomFeatures())}
+METHODS: dict[str, Method] = {
+    method.name: method for method in (_DENSE, _CG, _PRIMAL, _NYSTROM, RandomFeatures(), _LOCAL)
+}
 DENSE_ROWS = 3000
 PRIMAL_FEATURES = 8192
 _EXACT_WORK = 4e12

@@ -92,6 +92,11 @@ class Plan(ABC):
         return f"tiles: {self.tiles}" if self.tiles else f"route: {self.route}"
 
     @property
+    def approximation(self) -> str:
+        """What kind of approximation it is, if its method is one, in words that follow "The model is"."""
+        return f"{self.method.description} with {self.components:,} components"
+
+    @property
     def chose_to_store(self) -> bool:
         """Whether it keeps tiles on disk without having been asked to."""
         return False
@@ -110,10 +115,14 @@ class Method(ABC):
     name: ClassVar[str]
     model_kind: ClassVar[ModelKind]
     approximate: ClassVar[bool] = False
+    #: What a warning calls it, if it approximates.
+    description: ClassVar[str] = "an approximation"
     #: Whether it centres the features itself, so that it keeps the digits of those far from zero.
     centres_features: ClassVar[bool] = False
     #: Whether its solver fits a trend itself. If not, ``_solvers/trend.py`` does so around it.
     fits_trend: ClassVar[bool] = False
+    #: Whether the models of nested training sets can share one basis.
+    shares_nested_fits: ClassVar[bool] = True
     #: Its routes, with what each supports. The planner refuses a request that none of them serves.
     routes: ClassVar[tuple[Route, ...]]
     #: The settings that only some methods take, and this one does. The other methods warn that these have no effect.

@@ -48,7 +48,8 @@ def _remedies(method: Method, request: Request, methods: Mapping[str, Method]) -
                     yield f"solver={other.name!r} with route='auto'"
     if all(methods[name].serving_routes(request) for name in ("dense", "cg")):
         yield "solver='exact'"
-    # The dense solver supports everything.
+    if not methods["dense"].serving_routes(request):
+        yield "solver='local'" if methods["local"].serving_routes(request) else "fit with all the rows"
     yield "solver='dense'"
 
 

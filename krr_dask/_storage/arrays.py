@@ -16,8 +16,6 @@ from krr_dask._data.rows import Deferred
 from krr_dask._types import Array
 from krr_dask.errors import StorageError
 
-_CHUNK_BYTES = 8 << 20
-
 
 def damaged(location: Any, why: Any) -> StorageError:
     return StorageError(
@@ -25,12 +23,14 @@ def damaged(location: Any, why: Any) -> StorageError:
     )
 
 
-def write_array(location: Location, shape: tuple[int, ...], dtype: Any, pieces: Iterable[Array]) -> str:
+def write_array(
+    location: Location, shape: tuple[int, ...], dtype: Any, pieces: Iterable[Array], chunk_bytes: int = 8 << 20
+) -> str:
     """Write consecutive pieces of rows, holding about one chunk at a time. Return the digest."""
     import zarr
     from zarr.codecs import Crc32cCodec
 
-    step = max(1, min(shape[0], _CHUNK_BYTES // max(8 * int(np.prod(shape[1:])), 8)))
+    step = max(1, min(shape[0], chunk_bytes // max(8 * int(np.prod(shape[1:])), 8)))
     array = zarr.create_array(
         location.zarr_store(),
         shape=shape,

@@ -96,7 +96,9 @@ def _features_as_held(table: Rows, number: int) -> Matrix:
 
 
 def _table_state(table: Rows) -> list[Matrix] | Rows:
-    """Return a table's blocks. One that is not in memory may be too large to read, so it stays as it is."""
+    """Return a table's blocks. One that is not in memory may be too large to read, so it stays as it is if it can."""
+    if table.is_temporary:
+        return [table.block(number).X for number in range(len(table.parts))]
     if not table.in_memory:
         return table
     return [_features_as_held(table, number) for number in range(len(table.parts))]

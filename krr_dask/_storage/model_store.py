@@ -29,7 +29,7 @@ from krr_dask._storage.manifest import (
 )
 from krr_dask._storage.model_arrays import known_keys, named_arrays
 from krr_dask._storage.model_settings import describe_settings
-from krr_dask._storage.tables import stored_generation, write_table
+from krr_dask._storage.tables import write_table
 from krr_dask._version import __version__
 from krr_dask.errors import InputError, StorageError
 
@@ -112,7 +112,7 @@ def _write_arrays(location: Location, model: Model, manifest: Manifest) -> Manif
             for name, array in named_arrays(model).items()
         }
         for name, table in model.basis.tables().items():
-            digests |= write_table(folder, name, table)
+            digests |= write_table(folder, name, table, model.basis.table_chunk_bytes)
         write_group(folder, {})
         folder.sync()  # a power cut must not leave a manifest without its arrays
     except BaseException:
@@ -124,7 +124,7 @@ def _write_arrays(location: Location, model: Model, manifest: Manifest) -> Manif
 
 def _generation_in_use(model: Model) -> str | None:
     """Return the stored generation from which the model reads its tables, if it does not hold them."""
-    return next(filter(None, map(stored_generation, model.basis.tables().values())), None)
+    return next(filter(None, (table.generation for table in model.basis.tables().values())), None)
 
 
 def _already_there(location: Location, model: Model, manifest: Manifest) -> Manifest | None:

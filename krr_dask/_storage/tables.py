@@ -22,20 +22,16 @@ def table_keys(name: str) -> set[str]:
     return {name, *(f"{name}_{array}" for array in _CSR_ARRAYS)}
 
 
-def stored_generation(table: Rows) -> str | None:
-    """Return the generation of a stored model from which the table is read, or None if it is not from one."""
-    first = table.parts[0]
-    return first[0].generation if isinstance(first, tuple) and isinstance(first[0], StoredChunk) else None
-
-
 def _blocks(table: Rows) -> Iterator[Matrix]:
     return (table.block(number).X for number in range(len(table.parts)))
 
 
-def write_table(folder: Location, name: str, table: Rows) -> dict[str, str]:
+def write_table(folder: Location, name: str, table: Rows, chunk_bytes: int) -> dict[str, str]:
     """Write the table, and return the digest of each array that holds it."""
     if not sparse.issparse(table.block(0).X):
-        return {name: write_array(folder / name, (table.count, table.features), np.float64, _blocks(table))}
+        return {
+            name: write_array(folder / name, (table.count, table.features), np.float64, _blocks(table), chunk_bytes)
+        }
     row_lengths = np.concatenate([np.diff(block.indptr) for block in _blocks(table)])
     entries = int(row_lengths.sum())
     contents = {
@@ -60,4 +56,4 @@ def read_table(folder: Location, name: str, digests: dict[str, str], features: i
     if array.nchunks_initialized != array.nchunks:
         raise damaged(folder.parent, "part of its centres is missing")
     chunks = [(StoredChunk(array, number, folder.name), None, None) for number in range(array.nchunks)]
-    return Rows(chunks, even_offsets(array.shape[0], array.chunks[0]), array.shape[1], 0)
+    return Rows(chunks, even_offsets(array.shape[0], array.chunks[0]), array.shape[1], 0, generation=folder.name)

@@ -33,6 +33,10 @@ class Tile(ABC):
     def matrix(self) -> Array:
         return self.piece(slice(0, self.shape[0]))
 
+    def lower_triangle(self) -> Array:
+        """Return a symmetric K, of which only the entries on and below the diagonal need be right."""
+        return self.matrix()
+
     def product(self, v: Array) -> Array:
         """Return ``K v``."""
         return self.products(v, np.empty((self.shape[0], 0)))[0]

@@ -116,7 +116,12 @@ class FusedTile(Tile):
 
     def piece(self, rows: slice) -> Array:
         out = np.empty((rows.stop - rows.start, self.shape[1]), self._type)
-        loops.fill_matrix(self._operands, self._strip(), rows.start, out)
+        loops.fill_matrix(self._operands, self._strip(), rows.start, False, out)
+        return out.astype(self.precision, copy=False)
+
+    def lower_triangle(self) -> Array:
+        out = np.zeros(self.shape, self._type)
+        loops.fill_matrix(self._operands, self._strip(), 0, True, out)
         return out.astype(self.precision, copy=False)
 
     def _products(self, v: Array, u: Array, lower: bool) -> tuple[Array, Array]:

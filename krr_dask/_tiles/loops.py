@@ -205,13 +205,18 @@ def _scatter(strip: Array, at: int, column: int, columns: int, u: Array, out: Ar
 
 
 @compiled
-def fill_matrix(tile: Operands, strip: Array, first_row: int, out: Array) -> None:
-    """Write the kernel entries of the rows from ``first_row``, a multiple of four, into ``out``."""
+def fill_matrix(tile: Operands, strip: Array, first_row: int, lower: bool, out: Array) -> None:
+    """Write the kernel entries of the rows from ``first_row``, a multiple of four, into ``out``.
+
+    With ``lower``, most of those above the diagonal are left as they are.
+    """
     rows, count = out.shape
     padded, span = tile.columns, tile.span
     for column in range(0, padded, span):
-        columns = min(span, padded - column)
-        for row in range(0, rows, STRIP_ROWS):
+        for row in range(column if lower else 0, rows, STRIP_ROWS):
+            columns = min(span, padded - column)
+            if lower:
+                columns = min(columns, (row - column) // 64 * 64 + 64)
             _fill(tile, first_row + row, column, columns, strip, 0)
             for i in range(min(STRIP_ROWS, rows - row)):
                 source, target = strip[i * columns :], out[row + i, column : min(column + columns, count)]

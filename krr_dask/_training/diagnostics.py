@@ -105,7 +105,7 @@ def _log_lost_deviations(plan: Plan, settings: Settings) -> None:
 
 def announce(plan: Plan, settings: Settings, refits: bool = False) -> None:
     """Log the solver, and warn of an approximation that was not asked for and of settings without effect."""
-    size = f" with {plan.components:,} components" if plan.method.approximate else ""
+    size = f" ({plan.approximation})" if plan.method.approximate else ""
     _log.info("Solver: %s%s, because %s.", plan.method.name, size, plan.reason)
     _log_lost_deviations(plan, settings)
     if plan.method.approximate and settings.solver not in METHODS:
@@ -113,8 +113,8 @@ def announce(plan: Plan, settings: Settings, refits: bool = False) -> None:
         if (seconds := plan.exact_seconds) is not None:
             quick = f", which in so few dimensions is quick (about {math.ceil(seconds / 60)} min)"
         warnings.warn(
-            f"The model is a Nyström approximation{size}, because {plan.reason}. Set solver='exact' for the exact "
-            f"answer{quick}, or solver='nystrom' to accept this one.",
+            f"The model is {plan.approximation}, because {plan.reason}. Set solver='exact' for the exact "
+            f"answer{quick}, or solver={plan.method.name!r} to accept this one.",
             ApproximationWarning,
             stacklevel=2,
         )

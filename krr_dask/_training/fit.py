@@ -10,10 +10,10 @@ from krr_dask._runtime.context import Context
 from krr_dask._settings import Settings
 from krr_dask._solvers.base import Exported, Solution, Solver
 from krr_dask._solvers.method import Plan
+from krr_dask._solvers.newton.path import newton_path
 from krr_dask._training import factor_cache
 from krr_dask._training.diagnostics import report, warn_of_unsuited_width
 from krr_dask._training.fit_plan import plan_fit
-from krr_dask._training.newton.path import newton_path
 from krr_dask._training.problem import Data, Problem, prepared
 from krr_dask._types import Array
 from krr_dask.errors import InputError

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from numbers import Integral
 from typing import Any, Literal
@@ -52,6 +52,22 @@ class Scheme:
     @property
     def grouped(self) -> bool:
         return self.split == "group" or self.grouping is not None
+
+    def with_hold_out(self, share: float, rows: int) -> "Scheme":
+        """Return the scheme that holds out this share of so many rows, by chance, by group or by time as this one does."""
+
+        def make(sample: Callable[[], Block]) -> Folds:
+            if self.split == "random":
+                return by_position(share, rows, self.seed, shuffle=True)
+            keys = sample().key
+            assert keys is not None
+            return (
+                by_key(share, keys, self.seed, in_time=True)
+                if self.split == "time"
+                else by_unit(share, keys, self.seed)
+            )
+
+        return replace(self, make=make, count=1, share=1 - share)
 
     def folds(self, context: Context, rows: Rows) -> Folds:
         """Return the folds of these rows."""

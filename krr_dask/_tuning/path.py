@@ -16,7 +16,7 @@ from krr_dask._runtime.progress import paced
 from krr_dask._runtime.stages import once
 from krr_dask._settings import Search, Settings
 from krr_dask._solvers.base import Solution, Solver
-from krr_dask._training.newton.path import newton_path
+from krr_dask._solvers.newton.path import newton_path
 from krr_dask._training.problem import Problem
 from krr_dask._tuning.folds import Folds
 from krr_dask._tuning.marginal_likelihood import GRID_ROWS, noise_ratio, weighted_sample

@@ -50,6 +50,7 @@ class Multiple(BoundKernel):
             given_as_map=False,
             linear=False,
             geometry=traits.geometry and traits.geometry.scaled(factor),
+            place_terms=traits.place_terms and tuple(term.times(factor) for term in traits.place_terms),
         )
 
     def _features(self, X: Matrix) -> Matrix:
@@ -61,6 +62,9 @@ class Multiple(BoundKernel):
 
     def diagonal(self, X: Matrix) -> Array:
         return self._factor * self._inner.diagonal(X)
+
+    def places(self, X: Matrix) -> Array:
+        return np.sqrt(self._factor) * self._inner.places(X)
 
     def gradient(self, X: Array, Z: Array, V: Array, factor: Tile | None = None) -> Array:
         return self._factor * self._inner.gradient(X, Z, V, factor)
@@ -84,7 +88,9 @@ class Added(BoundKernel):
             feature_map=a.feature_map and b.feature_map and self._features,
             origin_free=a.origin_free and b.origin_free,
             geometry=a.geometry and a.geometry.joined(loops.ADD, b.geometry),
+            place_terms=a.place_terms and b.place_terms and a.place_terms + b.place_terms,
             on_globe=a.on_globe or b.on_globe,
+            place_width=a.place_width + b.place_width,
         )
 
     def _spectrum(self, count: int, random: np.random.Generator) -> Array:
@@ -105,6 +111,9 @@ class Added(BoundKernel):
 
     def diagonal(self, X: Matrix) -> Array:
         return np.add(*(part.diagonal(X) for part in self._parts))
+
+    def places(self, X: Matrix) -> Array:
+        return np.hstack([part.places(X) for part in self._parts])
 
     def gradient(self, X: Array, Z: Array, V: Array, factor: Tile | None = None) -> Array:
         return np.add(*(part.gradient(X, Z, V, factor) for part in self._parts))
@@ -132,6 +141,7 @@ class Multiplied(BoundKernel):
             origin_free=stationary,
             geometry=a.geometry and a.geometry.joined(loops.MULTIPLY, b.geometry),
             on_globe=a.on_globe or b.on_globe,
+            place_width=a.place_width + b.place_width,
         )
 
     def _spectrum(self, count: int, random: np.random.Generator) -> Array:
@@ -142,6 +152,10 @@ class Multiplied(BoundKernel):
 
     def diagonal(self, X: Matrix) -> Array:
         return np.multiply(*(part.diagonal(X) for part in self._parts))
+
+    def places(self, X: Matrix) -> Array:
+        left, right = self._parts
+        return np.hstack([np.sqrt(b.traits.variance) * a.places(X) for a, b in ((left, right), (right, left))])
 
     def gradient(self, X: Array, Z: Array, V: Array, factor: Tile | None = None) -> Array:
         pairs = self._parts, self._parts[::-1]

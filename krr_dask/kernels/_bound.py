@@ -9,6 +9,7 @@ import numpy as np
 from krr_dask._data.scaler import Scaler
 from krr_dask._space.geometry import Geometry
 from krr_dask._tiles.base import FunctionTile, Tile, spans
+from krr_dask._tiles.place_sums import PlaceTerm
 from krr_dask._types import Array, Matrix, Precision
 from krr_dask.errors import InputError
 
@@ -71,6 +72,10 @@ class Traits:
     geometry: Geometry | None = None
     #: Whether some distance in it goes through the Earth.
     on_globe: bool = False
+    #: The number of coordinates that ``places`` gives; zero unless some part of the kernel is one of distance.
+    place_width: int = 0
+    #: The whole kernel as a function of places, if it is a sum of kernels of distance.
+    place_terms: tuple[PlaceTerm, ...] | None = None
 
 
 class BoundKernel(ABC):
@@ -89,6 +94,10 @@ class BoundKernel(ABC):
         if self.traits.spectrum or self.traits.geometry:
             return np.full(X.shape[0], self.traits.variance)
         return np.concatenate([np.diag(self.tile(X[rows], X[rows]).matrix()) for rows in spans(X.shape[0], 32)])
+
+    def places(self, X: Matrix) -> Array:
+        """Return coordinates whose Euclidean distances rank a row's neighbours about as the kernel does."""
+        return np.empty((X.shape[0], 0))
 
     def gradient(self, X: Array, Z: Array, V: Array, factor: Tile | None = None) -> Array:
         """Return ``sum_j factor[i, j] dk(x_i, z_j)/dx_i V[j]``, by row, column of V and feature."""
@@ -162,6 +171,9 @@ class Transformed(BoundKernel):
 
     def diagonal(self, X: Matrix) -> Array:
         return self._inner.diagonal(self._transform(X))
+
+    def places(self, X: Matrix) -> Array:
+        return self._inner.places(self._transform(X))
 
     def gradient(self, X: Array, Z: Array, V: Array, factor: Tile | None = None) -> Array:
         return self._back(X, self._inner.gradient(self._transform(X), self._transform(Z), V, factor))

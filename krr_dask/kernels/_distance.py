@@ -10,11 +10,13 @@ import numpy as np
 
 from krr_dask import _costs as costs
 from krr_dask._data.named import labels
+from krr_dask._data.rows import dense
 from krr_dask._space.geometry import Distance, Geometry, in_degrees
 from krr_dask._tiles import loops
 from krr_dask._tiles.base import Tile, spans
 from krr_dask._tiles.combined import multiplied
 from krr_dask._tiles.distance import WIDE_FEATURES, distance_tile, middle
+from krr_dask._tiles.place_sums import PlaceTerm
 from krr_dask._tiles.signs import Signs
 from krr_dask._types import Array, Matrix, Precision
 from krr_dask.errors import InputError
@@ -29,6 +31,8 @@ _SLOPES = {
     loops.MATERN_3: (loops.MATERN_1, _LN2**2),
     loops.MATERN_5: (loops.MATERN_3, _LN2**2 / 3),
 }
+#: About how much longer an L1 distance is than the Euclidean one, where it ranks neighbours.
+L1_STRETCH = 3.0
 #: Wider rows are not taken for points in space.
 _MOST_COORDINATES = 2048
 
@@ -94,6 +98,8 @@ class Radial(BoundKernel):
         stays_sparse = space.sparse_width is not None and space.features >= WIDE_FEATURES
         if stays_sparse:
             seconds = float(np.dot(costs.SPARSE_ENTRY[self.order], [1, space.stored_width]))
+        self._stretch = L1_STRETCH if self.order == 1 else 1.0
+        term = PlaceTerm(self._metric, self._profile, space.features, self._factor / self._stretch)
         geometry = None
         if not stays_sparse and space.features <= _MOST_COORDINATES:
             columns = tuple(range(space.features))
@@ -105,10 +111,17 @@ class Radial(BoundKernel):
             spectrum=self._spectrum,
             origin_free=True,
             geometry=geometry,
+            place_width=0 if geometry is None else space.features,
+            place_terms=None if geometry is None else (term,),
         )
 
     def _spectrum(self, count: int, random: np.random.Generator) -> Array:
         return self._kernel._spectrum(count, len(self._scales), random) / self._scales
+
+    def places(self, X: Matrix) -> Array:
+        if self.traits.place_width == 0:
+            return super().places(X)
+        return dense(X) * (self._stretch / self._scales)
 
     def slope(self, values: Array, distances: Array) -> Array:
         """Return -dk/d(r^2) in the L2 norm, or -dk/dr in the L1 norm, from the kernel's values and the distances."""
@@ -143,7 +156,17 @@ class Chordal(BoundKernel):
         self._term = Distance(metric, profile, tuple(columns), tuple(factor / scales), spherical=True)
         self._geometry = Geometry((self._term,))
         seconds = costs.FUSED_ENTRY + costs.FEATURE * (space.features + 1)
-        self.traits = Traits(seconds, fast_in_float32=True, geometry=self._geometry, on_globe=True)
+        self.traits = Traits(
+            seconds,
+            fast_in_float32=True,
+            geometry=self._geometry,
+            on_globe=True,
+            place_width=space.features + 1,
+            place_terms=(PlaceTerm(metric, profile, space.features + 1, 1.0),),
+        )
+
+    def places(self, X: Matrix) -> Array:
+        return self._geometry.places(X) * self._geometry.embedded_units
 
     def tile(self, X: Matrix, Z: Matrix, precision: Precision = np.float64) -> Tile:
         geometry, term = self._geometry, self._term

@@ -118,7 +118,7 @@ def test_the_dual_of_the_hinge_agrees_with_newtons_method(intercept, monkeypatch
     w = np.random.default_rng(0).integers(0, 3, 300)
     model = KernelClassifier(0.3, loss="hinge", gamma=0.5, fit_intercept=intercept, tol=1e-10)
     newton = model.set_params(max_iter=300).fit(X, y > 0, w).decision_function(X)
-    monkeypatch.setattr("krr_dask._training.newton.method.Newton._start", None)
+    monkeypatch.setattr("krr_dask._solvers.newton.method.Newton._start", None)
     np.testing.assert_allclose(model.set_params(max_iter=None).fit(X, y > 0, w).decision_function(X), newton, atol=1e-4)
 
 

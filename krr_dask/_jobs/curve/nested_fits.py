@@ -12,8 +12,8 @@ from krr_dask._runtime.passes import sum_blocks
 from krr_dask._settings import Settings
 from krr_dask._solvers.base import Solution, Solver, ranks_between
 from krr_dask._solvers.method import Plan
+from krr_dask._solvers.newton.path import newton_path
 from krr_dask._training.fit import model_of
-from krr_dask._training.newton.path import newton_path
 from krr_dask._training.problem import Data, Problem, prepared
 from krr_dask._types import Array, State
 from krr_dask.errors import InputError

@@ -108,12 +108,13 @@ class _ProjectedSystem:
 
 
 class ConjugateSolver(ExactSolver):
+    _iterates = True
     _last_image: tuple[Array, Array] | None = None
     #: The name of the preconditioner that was last built.
     _used: str | None = None
 
     def __init__(self, context: Context, training: Training, plan: ExactPlan, preconditioner: Preconditioner) -> None:
-        super().__init__(context, training, plan)
+        super().__init__(context, training, plan.operator, plan.resident)
         self._preconditioner = preconditioner
 
     def next_image(self, coefficients: Array) -> Array:

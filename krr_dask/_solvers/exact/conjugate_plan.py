@@ -104,7 +104,13 @@ def _seconds(request: Request, operator: OperatorPlan, preconditioner: Precondit
 class ConjugateMethod(ExactMethod):
     name = "cg"
     model_kind = ModelKind.LARGE_DUAL
-    routes = (Route(None, frozenset(Capability) - {Capability.INDEFINITE_KERNEL, Capability.WEIGHTS_PER_TARGET}),)
+    routes = (
+        Route(
+            None,
+            frozenset(Capability)
+            - {Capability.INDEFINITE_KERNEL, Capability.WEIGHTS_PER_TARGET, Capability.ADDED_ROWS_OF_ANY_LOSS},
+        ),
+    )
     takes = (*EXACT_SETTINGS, "preconditioner", "summation")
     restrictions = (
         Restriction(

@@ -1,10 +1,12 @@
 """The direct solver: the whole kernel matrix on the driver, factorised in place."""
 
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from krr_dask import _costs as costs
+from krr_dask._data.rows import Rows
 from krr_dask._data.sizes import size_text
 from krr_dask._linalg.bordered import Bordered
 from krr_dask._linalg.factor import (
@@ -17,9 +19,12 @@ from krr_dask._linalg.factor import (
 )
 from krr_dask._model.model import ModelKind
 from krr_dask._operators import OPERATORS
+from krr_dask._operators.base import OperatorPlan
+from krr_dask._operators.direct import Direct
 from krr_dask._plan.memory import Needs
 from krr_dask._plan.shape import Request
 from krr_dask._runtime.context import Context
+from krr_dask._settings import Settings
 from krr_dask._solvers.base import RidgeProblem, Solver
 from krr_dask._solvers.capabilities import Capability, Route
 from krr_dask._solvers.exact.dual import (
@@ -34,12 +39,13 @@ from krr_dask._solvers.exact.dual import (
 from krr_dask._solvers.method import Cost, Plan, Training
 from krr_dask._types import Array
 from krr_dask.errors import BudgetError
+from krr_dask.kernels._bound import BoundKernel
 
 
 class DenseMethod(ExactMethod):
     name = "dense"
     model_kind = ModelKind.DUAL
-    routes = (Route(None, frozenset(Capability)),)
+    routes = (Route(None, frozenset(Capability) - {Capability.ADDED_ROWS_OF_ANY_LOSS}),)
     takes = EXACT_SETTINGS
 
     def plans(self, request: Request) -> list[Plan]:
@@ -97,7 +103,7 @@ class DensePlan(ExactPlan):
     leaves_one_out = True
 
     def prepare(self, context: Context, training: Training) -> Solver:
-        return DenseSolver(context, training, self)
+        return DenseSolver(context, training, self.operator, self.request.shape.work.repeated)
 
 
 def _least_squares(matrix: Array, dual: Dual, tol: float, threads: int) -> DualAnswer:
@@ -131,9 +137,16 @@ def _least_squares(matrix: Array, dual: Dual, tol: float, threads: int) -> DualA
 class DenseSolver(ExactSolver):
     _matrix: Array | None = None
 
-    def __init__(self, context: Context, training: Training, plan: DensePlan) -> None:
-        super().__init__(context, training, plan)
-        self._repeated = plan.request.shape.work.repeated
+    def __init__(self, context: Context, training: Training, operator: OperatorPlan, repeated: bool) -> None:
+        """``repeated`` says that there will be several solves, for which the kernel matrix is kept."""
+        super().__init__(context, training, operator, resident=True)
+        self._repeated = repeated
+
+    @classmethod
+    def in_memory(cls, context: Context, rows: Rows, kernel: BoundKernel, settings: Settings, repeated: bool) -> Self:
+        """Return a solver without a plan, for a few rows whose memory the caller has counted."""
+        training = Training(rows, kernel, settings, seed=0, offset=np.zeros(1), trend=None, active=rows.count)
+        return cls(context, training, OperatorPlan(Direct, min(rows.count, 1024)), repeated)
 
     def _whole(self) -> Array:
         """Return the kernel matrix of all the rows, which is computed once."""

@@ -121,17 +121,19 @@ class DualAnswer:
 class ExactSolver(Solver):
     """A solver of the dual problem. A column of its coefficients has one for each row, and then those of the trend."""
 
-    def __init__(self, context: Context, training: Training, plan: ExactPlan) -> None:
+    #: Whether a warm start saves it work.
+    _iterates = False
+
+    def __init__(self, context: Context, training: Training, operator: OperatorPlan, resident: bool) -> None:
         rows = training.rows
-        spill = None if plan.resident else context.scratch / "rows"
+        spill = None if resident else context.scratch / "rows"
         if spill is not None:
             context.runner.require(context.scratch)
         with context.progress.stage("reading"):
-            store, labels = collect(context, rows, plan.operator.block_rows, spill)
-        self.operator = plan.operator.kind.open(context, training.settings, training.kernel, store)
+            store, labels = collect(context, rows, operator.block_rows, spill)
+        self.operator = operator.kind.open(context, training.settings, training.kernel, store)
         self._intercept = training.settings.fit_intercept
-        self._resident = plan.resident
-        self._iterates = plan.iterates
+        self._resident = resident
         self.rows = Rows([labels], np.array([0, rows.count]), 0, rows.targets, in_memory=True, labels_only=True)
         self.size = rows.count
         self._source = rows

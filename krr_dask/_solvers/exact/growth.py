@@ -63,7 +63,7 @@ class ExactGrowth(Growth):
             return rows_from_arrays(whole.X, whole.y, whole.w)
         offsets = np.append(old.offsets, old.count + added.offsets[1:])
         sparse_width = (old.sparse_width or 1.0) if is_sparse else None
-        return Rows(parts, offsets, added.features, added.targets, sparse_width)
+        return Rows(parts, offsets, added.features, added.targets, sparse_width, generation=old.generation)
 
     def plans(self, plan: Planner, settings: Settings, rows: int) -> list[Plan]:
         """A dense model stays so while its factor can be extended, and no exact one is approximated."""

@@ -82,4 +82,4 @@ class LeadingBlocks(DenseSolver):
 @dataclass(frozen=True, kw_only=True)
 class LeadingBlocksPlan(DensePlan):
     def prepare(self, context: Context, training: Training) -> Solver:
-        return LeadingBlocks(context, training, self)
+        return LeadingBlocks(context, training, self.operator, self.request.shape.work.repeated)

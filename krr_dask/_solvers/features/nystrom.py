@@ -38,7 +38,12 @@ from krr_dask.kernels._bound import BoundKernel
 
 #: The tiled route is chosen for its speed only if a small penalty multiplies its steps by no more than this.
 _SAFE_HARDNESS = 3
-_KERNELS = Capability.KERNEL_WITHOUT_MAP, Capability.KERNEL_WITHOUT_SPECTRUM, Capability.GLOBE
+_KERNELS = (
+    Capability.KERNEL_WITHOUT_MAP,
+    Capability.KERNEL_WITHOUT_SPECTRUM,
+    Capability.KERNEL_WITHOUT_DISTANCE,
+    Capability.GLOBE,
+)
 _TILED = Route("tiled", frozenset({*_KERNELS, Capability.TREND, Capability.REPEATED_FITS, Capability.ZERO_PENALTY}))
 
 
@@ -78,6 +83,7 @@ def _without_targets(block: Block) -> Block:
 
 class Nystrom(Approximation):
     name = "nystrom"
+    description = "a Nyström approximation"
     model_kind = ModelKind.CENTERS
     routes = (*approximation_routes(*_KERNELS), _TILED)
     takes = (*Approximation.takes, "centers")

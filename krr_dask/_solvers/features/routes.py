@@ -24,6 +24,7 @@ from krr_dask._solvers.method import Cost, Plan
 ONE_PASS_SUPPORTS = frozenset(
     {
         Capability.TREND,
+        Capability.KERNEL_WITHOUT_DISTANCE,
         Capability.OTHER_LOSSES,
         Capability.REPEATED_FITS,
         Capability.ZERO_PENALTY,
@@ -37,7 +38,7 @@ def approximation_routes(*kernels: Capability) -> tuple[Route, ...]:
     """Return the routes that all approximations have, for one whose features can stand for these kinds of kernel."""
     gram = ONE_PASS_SUPPORTS | set(kernels)
     # The sample is drawn by a bound on each row's leverage, k(x, x) / alpha, known only for a kernel with a spectrum.
-    sampled = frozenset({Capability.TREND, Capability.DEVIATIONS, *kernels})
+    sampled = frozenset({Capability.TREND, Capability.KERNEL_WITHOUT_DISTANCE, Capability.DEVIATIONS, *kernels})
     sampled -= {Capability.KERNEL_WITHOUT_SPECTRUM, Capability.GLOBE}
     return Route("gram", gram), Route("cg", gram - {Capability.ADDED_ROWS}), Route("sampled", sampled)
 

@@ -4,7 +4,9 @@ Each step has a batch of random rows, which shows the long ranges, and one of a 
 shows what the whole fit will see. The marginal likelihood in place of that error leaves skewed targets a fifth worse.
 """
 
+import copy
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,7 +16,7 @@ from krr_dask._tuning.learned.adam import ROUND, Adam, AdamState
 from krr_dask._tuning.learned.effort import Effort
 from krr_dask._tuning.learned.objectives import held_out_error, inverted
 from krr_dask._tuning.learned.pool import NearestRows, Pool
-from krr_dask._tuning.learned.terms import Learned, TermSum, WarpedTerm
+from krr_dask._tuning.learned.terms import Learned, Role, TermSum, WarpedTerm
 from krr_dask._types import Array
 
 #: The name of its checkpoint.
@@ -23,6 +25,8 @@ STAGE = "descent"
 _LEAST_NOISE = 1e-7
 #: A batch's error counts relative to itself plus this share of the usual one, so that easy batches do not rule.
 _USUAL_SHARE = 0.5
+#: The most by which a narrow start raises the logarithm of the scales.
+_MOST_NARROWING = 2.5
 
 
 class Descent:
@@ -35,6 +39,28 @@ class Descent:
         self.start = np.append(self.sum.start, -2.0)
         rates = effort.rate * np.hstack([*(term.rates for term in self._terms), 1.0])
         self._adam = Adam(rates, effort.steps, 0.85, 0.98)
+        self._end = self.start
+
+    def start_narrow(self) -> None:
+        """Start with scales at which a row's nearest neighbour is one unit away, and with more noise than signal.
+
+        That suits residuals, whose broad structure is gone. From the usual start, they look like pure noise.
+        """
+        places = self._terms[0].places(self._terms[0].start, self._pool.rows.X)
+        distance = NearestRows(places).typical_distance()
+        self.start[:-1][self.sum.roles == Role.COMMON_SCALE] += np.clip(
+            -math.log(distance + 1e-300), 0, _MOST_NARROWING
+        )
+        self.start[-1] = 1.0
+
+    def continued(self, pool: Pool, steps: int) -> "Descent":
+        """Return a descent that goes on from where ``run`` ended, on other rows, with the same knots."""
+        later = copy.copy(self)
+        later._pool = pool
+        later._batch_rows = min(self._batch_rows, len(pool))
+        later._adam = replace(self._adam, steps=steps)
+        later.start = self._end
+        return later
 
     def noise(self, point: Array) -> float:
         return math.exp(point[-1]) + _LEAST_NOISE * self.sum.variance(point)
@@ -82,4 +108,5 @@ class Descent:
         while state.steps < total:
             state = self.round(context, state)
             loop.record(state, f"step {state.steps} of {total}", state.steps / total)
+        self._end = state.average
         return self.sum.learned(state.average, self.noise(state.average), state.usual_error)

@@ -17,12 +17,14 @@ class Effort:
     #: The penalty is chosen with a share of a fold's rows, and a tolerance: for ridge, and for other losses.
     ridge: tuple[float, float]
     others: tuple[float, float]
+    #: The most stages of cells on the local solver.
+    stages: int
 
 
 TWO_FORMS = Form(Matern(), 8, mixes=True), Form(Laplacian(), 24)
 THREE_FORMS = Form(Matern(nu=2.5), 8, mixes=True), Form(Matern(nu=0.5), 8), Form(Laplacian(), 24)
 EFFORTS = {
-    "fast": Effort(TWO_FORMS, 160, 50, 0.22, (0.25, 8e-3), (0.25, 5e-2)),
-    "standard": Effort(THREE_FORMS, 256, 120, 0.16, (0.55, 3e-3), (1, 1e-2)),
-    "best": Effort(THREE_FORMS, 512, 500, 0.08, (1, 1e-3), (1, 3e-3)),
+    "fast": Effort(TWO_FORMS, 160, 50, 0.22, (0.25, 8e-3), (0.25, 5e-2), 1),
+    "standard": Effort(THREE_FORMS, 256, 120, 0.16, (0.55, 3e-3), (1, 1e-2), 3),
+    "best": Effort(THREE_FORMS, 512, 500, 0.08, (1, 1e-3), (1, 3e-3), 5),
 }

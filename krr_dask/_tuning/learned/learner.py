@@ -9,6 +9,7 @@ from krr_dask._training.problem import Problem
 from krr_dask._tuning.learned import planning
 from krr_dask._tuning.learned.tuning import tune_learned
 from krr_dask._tuning.learner import KernelLearner, require_memory
+from krr_dask._tuning.staged import learner as staged
 
 
 class LearnedKernel(KernelLearner):
@@ -17,7 +18,11 @@ class LearnedKernel(KernelLearner):
     def plans(self, context: Context) -> list[Plan]:
         plans = plan_fit(context, self.data, self.settings, self.path_work(planning.PLANNED_PENALTIES))
         require_memory(context, planning.needed_bytes(plans[0].request), "Learning the kernel", "Use rbf")
-        return [plan.longer_by(planning.seconds(plan.request)) for plan in plans]
+        return [
+            staged.planned(plan) if staged.is_staged(plan) else plan.longer_by(planning.seconds(plan.request))
+            for plan in plans
+        ]
 
     def fit(self, context: Context, problem: Problem) -> tuple[Model, Tuning]:
-        return tune_learned(context, problem, self.search, self.scheme, self.data.groups)
+        fit = staged.fit_in_stages if staged.is_staged(problem.plan) else tune_learned
+        return fit(context, problem, self.search, self.scheme, self.data.groups)

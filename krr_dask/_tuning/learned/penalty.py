@@ -43,7 +43,7 @@ def _weighted_rows(blocks: Iterable[Block]) -> list[Block]:
     return [block.take(block.w > 0) for block in blocks]
 
 
-def _gathered(context: Context, rows: Rows) -> Block:
+def gathered(context: Context, rows: Rows) -> Block:
     """Return the rows that have weight."""
     return join([block for _, part in over_blocks(context, rows, _weighted_rows, row_seconds=0.0) for block in part])
 
@@ -69,7 +69,7 @@ class Validation:
     def calibration_rows(self, context: Context) -> Block:
         """Return the held-out rows whose predictions are the values of the scores, in that order."""
         numbers = range(self._calibrating_folds)
-        return join([_gathered(context, self._calibrating(self.design.rows, number)) for number in numbers])
+        return join([gathered(context, self._calibrating(self.design.rows, number)) for number in numbers])
 
     def _economies(self) -> tuple[float, float]:
         """Return the share of its rows that a fold trains on, and its tolerance, which suit a coarse grid."""
@@ -91,7 +91,7 @@ class Validation:
         fit = fit_fold(context, problem, solver, train, alphas, number, folds.parts)
         scores = fit.scores(folds.test[number])
         if problem.calibrates and number < self._calibrating_folds:
-            values = np.asarray(_gathered(fit.context, fit.predicted(self._calibrating(solver.rows, number))).f)
+            values = np.asarray(gathered(fit.context, fit.predicted(self._calibrating(solver.rows, number))).f)
         elif number == 0:
             values = np.vstack([fit.solution.coefficients, fit.solution.intercept])
         else:

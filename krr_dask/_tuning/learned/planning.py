@@ -38,14 +38,19 @@ def needed_bytes(request: Request) -> float:
     return max(learning, calibrating) + 10e6
 
 
+def step_seconds(request: Request, terms: int | None = None) -> float:
+    """Return the time of one step on a batch, for a kernel of so many terms or else of the effort's."""
+    shape, effort = request.shape, EFFORTS[request.settings.effort]
+    rows = min(effort.rows, shape.rows)
+    term = costs.LEARNED_ENTRY + 4 * costs.FEATURE * shape.features
+    return rows**2 * ((terms or len(effort.forms)) * term + 4 * rows / costs.FLOPS) + costs.STEP
+
+
 def seconds(request: Request) -> float:
     """Return the time for rows that are independent of each other."""
     shape, effort = request.shape, EFFORTS[request.settings.effort]
-    terms, steps = len(effort.forms), float(effort.steps)
-    if shape.rows <= FEW_ROWS:
-        learners = 1 + fold_count(shape.rows)
-        terms = len(TWO_FORMS) + 1
-        steps = step_count(effort, shape.rows) * learners / min(learners, request.budget.threads)
-    rows = min(effort.rows, shape.rows)
-    entry = terms * (costs.LEARNED_ENTRY + 4 * costs.FEATURE * shape.features) + 4 * rows / costs.FLOPS
-    return steps * (rows**2 * entry + costs.STEP)
+    if shape.rows > FEW_ROWS:
+        return effort.steps * step_seconds(request)
+    learners = 1 + fold_count(shape.rows)
+    steps = step_count(effort, shape.rows) * learners / min(learners, request.budget.threads)
+    return steps * step_seconds(request, len(TWO_FORMS) + 1)

@@ -81,6 +81,12 @@ class NearestRows:
         self._places = places
         self._half_norms = np.einsum("ij,ij->i", places, places) / 2
 
+    def typical_distance(self) -> float:
+        """Return the median distance from some rows to their nearest other one."""
+        rows = range(0, len(self._places), -(-len(self._places) // 32))
+        pairs = (self._places[self.around(row, min(2, len(self._places)))] for row in rows)
+        return float(np.median([np.linalg.norm(pair[0] - pair[-1]) for pair in pairs]))
+
     def around(self, row: int, size: int) -> Array:
         """Return the positions of the ``size`` nearest rows."""
         ranks = self._half_norms - self._places @ self._places[row]

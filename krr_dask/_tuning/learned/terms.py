@@ -14,7 +14,7 @@ from krr_dask._tiles.warps import Knots, Warp, interpolated
 from krr_dask._types import Array
 from krr_dask.kernels._base import Kernel, Scaled, Sum
 from krr_dask.kernels._bound import Space
-from krr_dask.kernels._distance import DistanceKernel, Radial
+from krr_dask.kernels._distance import L1_STRETCH, DistanceKernel, Radial
 from krr_dask.kernels._similarity import Linear
 from krr_dask.kernels._warped import Warped
 
@@ -114,7 +114,7 @@ class WarpedTerm:
 
     def places(self, point: Array, X: Array) -> Array:
         """Return points whose Euclidean distances rank neighbours about as the term does."""
-        return self.warp(point)(X) * (3 if self._radial.order == 1 else 1)
+        return self.warp(point)(X) * (L1_STRETCH if self._radial.order == 1 else 1)
 
     def matrix(self, point: Array, X: Array) -> tuple[Array, Backward]:
         """Return the term's matrix on these rows, and the way back from it to the parameters."""

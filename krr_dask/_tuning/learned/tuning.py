@@ -5,16 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from krr_dask._data.rows import dense
 from krr_dask._formats.facts import Tuning
 from krr_dask._linalg.threads import serial_blas
-from krr_dask._model.basis import KernelBasis
-from krr_dask._model.conformal import ConformalScale
-from krr_dask._model.effects import affordable_rows, importances, shuffled
 from krr_dask._model.model import Model
 from krr_dask._model.parts import Importances
 from krr_dask._runtime.context import Context
-from krr_dask._runtime.passes import sample
 from krr_dask._runtime.stages import once
 from krr_dask._settings import Search
 from krr_dask._solvers.base import Solver
@@ -23,6 +18,7 @@ from krr_dask._training.problem import Problem
 from krr_dask._tuning import outcome
 from krr_dask._tuning.folds import Scheme
 from krr_dask._tuning.learned import penalty
+from krr_dask._tuning.learned.calibration import column_importances, conformal_scale
 from krr_dask._tuning.learned.descent import Descent
 from krr_dask._tuning.learned.design import Design, make_design
 from krr_dask._tuning.learned.effort import EFFORTS
@@ -31,13 +27,8 @@ from krr_dask._tuning.learned.terms import Learned
 from krr_dask._tuning.learned.variational import Variational, run_together
 from krr_dask._tuning.marginal_likelihood import GRID_ROWS, weighted_sample
 from krr_dask._tuning.path import Path, PenaltyGrid, given_grid, ridge_weight, searched
-from krr_dask._tuning.repeats import effective_rows
 from krr_dask._tuning.scores import metric_name
-from krr_dask._types import Array
 from krr_dask.kernels._base import Kernel, Scaled, Sum
-
-#: With fewer held-out groups, the largest of their errors bounds less than nine tenths of new groups'.
-_FEWEST_GROUPS = 9
 
 
 def _learn(context: Context, problem: Problem, design: Design) -> tuple[Learned, list[Kernel], SharedNoise | None]:
@@ -114,45 +105,6 @@ def _path(context: Context, validation: penalty.Validation, search: Search, grid
         return searched(context, grid, validation.scores, validation.problem.settings, search.alpha_per_target)
 
 
-def _importances(context: Context, problem: Problem, model: Model, columns: list[list[int]] | None) -> Array:
-    """Return each input column's importance under the problem's kernel. A nugget would respond to them all."""
-    if model.settings.kernel is not problem.settings.kernel:
-        assert isinstance(model.basis, KernelBasis)
-        model = replace(model, basis=replace(model.basis, kernel=problem.kernel))
-    columns = columns or [[feature] for feature in range(model.features)]
-    rows = shuffled(sample(context, problem.rows, affordable_rows(model, len(columns)), 1))
-    return importances(context, model, rows, columns)
-
-
-def _not_crowding(units: Array) -> Array:
-    """Tell which rows are among the first of their unit, up to twice the usual size, so that no unit rules."""
-    order = np.argsort(units, kind="stable")
-    _, starts, sizes = np.unique(units[order], return_index=True, return_counts=True)
-    places = np.empty(len(units), np.intp)
-    places[order] = np.arange(len(units)) - np.repeat(starts, sizes)
-    return places < 2 * np.median(sizes)
-
-
-def _conformal_scale(context: Context, validation: penalty.Validation, model: Model, f: Array) -> ConformalScale:
-    """Return what the intervals need, from the held-out values ``f``."""
-    with context.progress.stage("intervals"):
-        held = validation.calibration_rows(context)
-        errors = np.abs(held.y - model.settings.make_loss().prediction(f))
-        X = dense(held.X)
-        units = validation.design.units(held)
-        if units is None:
-            return ConformalScale.fitted(model.kernel, X, f, errors, None, context.budget)
-        group_count = len(np.unique(units))
-        if validation.design.grouped and group_count < _FEWEST_GROUPS:
-            outcome.warn(
-                f"Only {group_count} group(s) were held out to calibrate the intervals, so these may be too narrow "
-                "for a new group. Give more groups, or finer ones."
-            )
-        kept = _not_crowding(units)
-        scale = ConformalScale.fitted(model.kernel, X[kept], f[kept], errors[kept], units[kept], context.budget)
-        return scale.worth(round(effective_rows(X[kept], units[kept])))
-
-
 def tune_learned(
     context: Context, problem: Problem, search: Search, scheme: Scheme, columns: list[list[int]] | None
 ) -> tuple[Model, Tuning]:
@@ -169,9 +121,9 @@ def tune_learned(
     path = once(context, "width0", Path, partial(_path, validation=validation, search=search, grid=grid))
     judged = path
     if design.small_pool and not given:
-        held_out = design.small_pool.worth * design.held_out / problem.survey.active
+        held_out_worth = design.small_pool.worth * design.held_out / problem.survey.active
         centre = learned.noise * weight * (design.repeats.multiplicity if design.repeats else 1)
-        judged = penalty.with_prior(path, centre, held_out, problem.settings)
+        judged = penalty.with_prior(path, centre, held_out_worth, problem.settings)
     _, alphas = outcome.best_of([judged], per_target)
     outcome.warn_of_failures([path])
     if given:
@@ -189,9 +141,10 @@ def tune_learned(
     starts_warm = solvers.are_one and not (problem.calibrates or problem.settings.is_ridge)
     model = finish(context, final, solvers.last(final), alphas, values if starts_warm else None)
     solvers.release()
-    model = model.with_parts(Importances(_importances(context, problem, model, columns)))
+    model = model.with_parts(Importances(column_importances(context, problem, model, columns)))
     if problem.calibrates:
-        model = model.with_parts(_conformal_scale(context, validation, model, values))
+        held_out = validation.calibration_rows(context)
+        model = model.with_parts(conformal_scale(context, design, model, held_out, values))
     metric = metric_name(problem.settings)
     results = outcome.results_table([path], [{}], metric, problem.survey.weight)
     return model, Tuning(metric=metric, cv=design.folds.description, results=results, width={})

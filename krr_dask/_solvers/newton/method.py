@@ -18,8 +18,8 @@ from krr_dask._runtime.passes import sum_blocks
 from krr_dask._runtime.stages import CheckpointedLoop
 from krr_dask._settings import Settings
 from krr_dask._solvers.base import RidgeProblem, Solution, Solver
-from krr_dask._training.newton import rowwise
-from krr_dask._training.newton.line_search import line_search
+from krr_dask._solvers.newton import rowwise
+from krr_dask._solvers.newton.line_search import line_search
 from krr_dask._types import Array, State
 
 DEFAULT_STEPS = 300

@@ -21,8 +21,8 @@ from krr_dask._runtime.passes import add_states, sum_blocks
 from krr_dask._runtime.stages import CheckpointedLoop
 from krr_dask._settings import Settings
 from krr_dask._solvers.base import RidgeProblem, Solution, Solver
+from krr_dask._solvers.newton.method import DEFAULT_STEPS
 from krr_dask._tiles.base import spans
-from krr_dask._training.newton.method import DEFAULT_STEPS
 from krr_dask._types import Array, State
 
 #: Earlier steps that are mixed with a new direction. Beside them and that direction, the model is a layer too.

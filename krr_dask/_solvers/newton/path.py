@@ -11,9 +11,9 @@ from krr_dask._runtime.passes import sample
 from krr_dask._runtime.stages import once
 from krr_dask._settings import Settings
 from krr_dask._solvers.base import Solution, Solver
-from krr_dask._training.newton.method import Newton
-from krr_dask._training.newton.rowwise import robust_spread
-from krr_dask._training.newton.softmax import Softmax
+from krr_dask._solvers.newton.method import Newton
+from krr_dask._solvers.newton.rowwise import robust_spread
+from krr_dask._solvers.newton.softmax import Softmax
 from krr_dask._types import Array
 
 _SAMPLE_ROWS, _SAMPLE_VALUES = 20_000, 1_000_000
@@ -57,6 +57,9 @@ def newton_path(
     Penalties go from the largest down, each warm-starting the next. ``start`` has coefficients and then an intercept
     for each target.
     """
+    whole = solver.minimise_all(context, rows, settings, alphas)
+    if whole is not None:
+        return whole
     found = {}
     joint = settings.is_joint(rows.targets)
     spreads = [] if joint else _spreads(context, rows)

@@ -1,0 +1,90 @@
+"""A Nyström fit of all the rows, which gives the cells what lies beyond their own rows."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from krr_dask._data.rows import Block, Rows
+from krr_dask._data.shuffle import mix
+from krr_dask._model.basis import KernelBasis, held
+from krr_dask._records import Record, stored
+from krr_dask._runtime.context import Context
+from krr_dask._runtime.stages import once
+from krr_dask._solvers.base import RidgeProblem
+from krr_dask._solvers.features.base import Passes
+from krr_dask._solvers.features.nystrom import Nystrom
+from krr_dask._solvers.features.one_pass import GramSolver
+from krr_dask._solvers.local.partition import Partition
+from krr_dask._solvers.local.records import HELD_OUT, Layout
+from krr_dask._solvers.local.stage import Stage
+from krr_dask._solvers.local.table import CellTable
+from krr_dask._solvers.method import Training
+from krr_dask._types import Array
+
+#: So few centres learn little more from more rows than this.
+MOST_ROWS = 500_000
+_TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True)
+class _GlobalFit(Record):
+    centers: Array = stored("centers")
+    coefficients: Array = stored("coefficients")
+    intercept: Array = stored("intercept")
+
+
+def _training_rows(block: Block, layout: Layout, share: float) -> Block:
+    records = block.X
+    is_used = (records[:, HELD_OUT] == 0) & (mix(block.index, 13) < share * 2.0**64)
+    return Block(block.start, records[:, layout.X], records[:, layout.y], block.w * is_used)
+
+
+def _fitted(context: Context, training: Training, alpha: float, components: int) -> _GlobalFit:
+    features = Nystrom().features(context, training, components)
+    solver = GramSolver(
+        context, training, features, Passes(resident=False, window=context.runner.threads, repeated=False)
+    )
+    solution = solver.solve(context, RidgeProblem(solver.rows, np.full((1, training.rows.targets), alpha), _TOLERANCE))
+    exported = solver.export(context, solution.coefficients, with_posterior=False)
+    assert isinstance(exported.basis, KernelBasis)
+    return _GlobalFit(exported.basis.centers.features_in_memory(), exported.coefficients, solution.intercept)
+
+
+def global_stage(context: Context, training: Training, records: Rows, alpha: float, components: int) -> Stage:
+    """Return a stage whose one cell holds the centres. The held-out records have no part in it."""
+    layout = Layout(training.rows.features, training.rows.targets)
+    step = partial(_training_rows, layout=layout, share=min(1.0, MOST_ROWS / training.active))
+    rows = records.map(step, features=layout.features, targets=layout.targets)
+    settings = training.settings.replace(fit_intercept=True, centers="uniform")
+    training = replace(training, rows=rows, settings=settings, offset=np.zeros(1))
+    with context.progress.stage("global part"):
+        fit = once(
+            context, "global", _GlobalFit, partial(_fitted, training=training, alpha=alpha, components=components)
+        )
+    table = np.hstack([fit.centers, np.zeros((len(fit.centers), 1 + layout.targets)), fit.coefficients])
+    return Stage(
+        kernel=training.kernel,
+        layout=layout,
+        partition=Partition.of_one_cell(),
+        table=CellTable.over(held(table), np.array([len(table)])),
+        intercepts=fit.intercept[None],
+        alphas=np.full(layout.targets, alpha),
+        noise=1.0,
+        cell_size=0,
+    )
+
+
+def _less_global(block: Block, stage: Stage, weights: Array) -> Block:
+    layout = stage.layout
+    records = block.X.copy()
+    centers = next(stage.table.cells([0]))
+    coefficients = centers[:, layout.after_targets(0, layout.targets)]
+    values = stage.kernel.tile(records[:, layout.X], centers[:, layout.X]).product(coefficients) + stage.intercepts
+    records[:, layout.y] -= weights * values
+    return block.replace(X=records)
+
+
+def less_global(records: Rows, stage: Stage, weights: Array) -> Rows:
+    """Return the records with what a global part of these weights leaves of their targets."""
+    return records.map(partial(_less_global, stage=stage, weights=weights))

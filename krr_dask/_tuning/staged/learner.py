@@ -1,0 +1,198 @@
+"""The learned kernel on the local solver, from its plan to its calibrated model."""
+
+import logging
+import time
+import warnings
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from krr_dask._data.rows import Block, Rows
+from krr_dask._formats.facts import Tuning
+from krr_dask._model.model import Model
+from krr_dask._model.parts import Importances
+from krr_dask._records import Record, stored
+from krr_dask._runtime.context import Context
+from krr_dask._runtime.passes import sample
+from krr_dask._runtime.stages import once
+from krr_dask._settings import CALIBRATION_ROWS, Search
+from krr_dask._solvers.base import Exported, Solution
+from krr_dask._solvers.local.basis import StagedBasis
+from krr_dask._solvers.local.link import Link
+from krr_dask._solvers.local.method import LocalPlan
+from krr_dask._solvers.local.posterior import CellEvidence
+from krr_dask._solvers.local.records import as_records
+from krr_dask._solvers.local.scores import Scoring, has_link, is_least_squares
+from krr_dask._solvers.local.solver import solution_from
+from krr_dask._solvers.local.solving import where_files_are_seen
+from krr_dask._solvers.method import Plan
+from krr_dask._training.fit import model_of
+from krr_dask._training.problem import Problem
+from krr_dask._tuning import outcome
+from krr_dask._tuning.folds import Scheme, thinned
+from krr_dask._tuning.learned.calibration import column_importances, conformal_scale
+from krr_dask._tuning.learned.design import Design, make_design
+from krr_dask._tuning.learned.penalty import gathered
+from krr_dask._tuning.path import Path, given_grid
+from krr_dask._tuning.staged import schedule as scheduling
+from krr_dask._tuning.staged.fitting import StagedFit
+from krr_dask._tuning.staged.schedule import HELD_OUT_ROWS, Schedule
+from krr_dask.errors import ApproximationWarning, InputError
+
+_log = logging.getLogger("krr_dask")
+_SCORING_VALUES = 1_000_000
+#: A model that takes less than this share off a constant's squared error is no better than it.
+_LEAST_GAIN = 0.002
+
+
+def is_staged(plan: Plan) -> bool:
+    return isinstance(plan, LocalPlan)
+
+
+def schedule_of(plan: Plan, seconds: float) -> Schedule:
+    """Return the default schedule, or under a time limit the richest that should end in so many seconds."""
+    assert isinstance(plan, LocalPlan)
+    if plan.request.settings.time_limit is None:
+        return Schedule.by_default(plan.request)
+    return scheduling.within(plan.request, seconds, plan.largest_cell_size)
+
+
+def planned(plan: Plan) -> Plan:
+    """Return the plan with the time and the disk of all its stages."""
+    assert isinstance(plan, LocalPlan)
+    schedule = schedule_of(plan, plan.request.settings.seconds_allowed)
+    sizes = replace(plan.sizes, cell_size=schedule.cell_size)
+    disk = schedule.share * plan.request.shape.rows * (sizes.record_bytes + schedule.stages * sizes.solved_bytes)
+    cost = replace(plan.cost, seconds=schedule.seconds(plan.request), disk=disk, passes=4 + 5 * min(schedule.stages, 2))
+    return replace(plan, cost=cost, sizes=sizes)
+
+
+@dataclass(frozen=True)
+class _Decision(Record):
+    """What the clock decided, so that a resumed fit decides alike."""
+
+    goes_on: bool = stored("goes_on")
+
+
+def _design(context: Context, problem: Problem, search: Search, scheme: Scheme) -> Design:
+    """Return a design whose last fold is the one that is held out."""
+    if search.cv is None:
+        share = scheduling.held_out_share(problem.rows.count)
+        search = search.model_copy(update={"cv": share})
+        scheme = scheme.with_hold_out(share, problem.rows.count)
+    return make_design(context, problem, search, scheme)
+
+
+def _held_out_rows(context: Context, problem: Problem, design: Design) -> Block:
+    expected = design.held_out / (len(design.folds.test) if design.small_pool else 1)
+    rows = design.rows.map(partial(thinned, share=1.1 * HELD_OUT_ROWS / max(expected, 1))).map(design.folds.test[-1])
+    block = gathered(context, rows)
+    if len(block) == 0:
+        raise InputError("No held-out row has weight. Remove the rows of weight zero, or use another cv.")
+    return block
+
+
+def _scoring(context: Context, problem: Problem) -> Scoring:
+    rows = problem.rows.map(Block.without_features)
+    drawn = sample(context, rows, max(1000, _SCORING_VALUES // rows.targets), problem.seed)
+    return Scoring.of(drawn.relevant(), problem.settings)
+
+
+def _records(problem: Problem, design: Design, scoring: Scoring, share: float) -> Rows:
+    rows = design.rows if share == 1 else design.rows.map(partial(thinned, share=share, seed=14))
+    rows = rows.map(partial(scoring.scored, settings=problem.settings))
+    return as_records(rows, design.folds.train[-1], grouped=design.grouped or bool(design.repeats))
+
+
+def _add_later_stages(
+    context: Context, fit: StagedFit, schedule: Schedule, deadline: float, first_seconds: float
+) -> bool:
+    """Add stages while they help, and return whether the time ran out before they had stopped helping."""
+    seconds = first_seconds
+    for number in range(1, schedule.stages):
+        inner = context.within(f"stage{number}")
+        started = time.monotonic()
+        if not once(inner, "decision", _Decision, lambda _, end=started + seconds: _Decision(end < deadline)).goes_on:
+            return True
+        if not fit.add_another(inner, number):
+            return False
+        seconds = time.monotonic() - started
+    return False
+
+
+def _solution(problem: Problem, fit: StagedFit, intercept: np.ndarray) -> Solution:
+    weights = np.array(fit.weights)
+    if not is_least_squares(problem.settings):
+        return solution_from(fit.sums, intercept).replace(coefficients=weights)
+    # Later stages shrink the errors, and with them the deviations of the first.
+    shrinking = np.divide(fit.errors(), fit.first_errors, out=np.ones(len(intercept)), where=fit.first_errors > 0)
+    return Solution.exact(weights, intercept, fit.sums["signal"] * shrinking)
+
+
+def _warn_of_limit(left_out: list[str], limit: object) -> None:
+    if left_out:
+        warnings.warn(
+            f"To end within time_limit={limit!r}, the fit left out {'; '.join(left_out)}. Allow more time for a better model.",
+            ApproximationWarning,
+            stacklevel=2,
+        )
+
+
+def fit_in_stages(
+    context: Context, problem: Problem, search: Search, scheme: Scheme, columns: list[list[int]] | None
+) -> tuple[Model, Tuning]:
+    """Return the model and the account of its tuning. ``columns`` lists the features of each input column."""
+    settings = problem.settings
+    context = where_files_are_seen(context)
+    deadline = context.progress.began + settings.seconds_allowed
+    design = _design(context, problem, search, scheme)
+    held_out = _held_out_rows(context, problem, design)
+    scoring = _scoring(context, problem)
+    schedule = once(context, "schedule", Schedule, lambda _: schedule_of(problem.plan, deadline - time.monotonic()))
+    evidence = CellEvidence(scoring.target_means, np.array([problem.survey.weight / problem.survey.active]))
+    records = _records(problem, design, scoring, schedule.share)
+    fit = StagedFit(problem, design, schedule, records, scoring.scored(held_out, settings), evidence)
+    constant_errors = fit.errors()
+
+    started = time.monotonic()
+    given = given_grid(problem, search)
+    fit.add_first(context.within("stage0"), given)
+    ran_out = _add_later_stages(context, fit, schedule, deadline, time.monotonic() - started)
+    full = Schedule.by_default(problem.plan.request)
+    fewer = ran_out or (
+        schedule.stages < full.stages and sum(not stage.is_global for stage in fit.stages) == schedule.stages
+    )
+    _warn_of_limit(schedule.left_out(full) + ["further stages"] * fewer, settings.time_limit)
+    if is_least_squares(settings) and np.all(fit.errors() >= (1 - _LEAST_GAIN) * constant_errors):
+        outcome.warn(
+            "On held-out rows the model is no better than a constant. The columns say little about the target, or the "
+            "rows are too few to show it."
+        )
+
+    f = fit.values + scoring.score_means
+    intercept = scoring.score_means
+    link = None
+    if has_link(settings):
+        link = Link.fitted(f, held_out, settings, scoring.target_means)
+        f, intercept = link(f), np.zeros(len(intercept))
+    basis = StagedBasis(tuple(fit.stages), scoring, link).lasting(context)
+    alphas = basis.first_of_cells.alphas
+    problem = replace(problem, settings=settings.replace(kernel=fit.kernel), learned=True)
+    problem = outcome.with_penalties(problem, alphas, search.alpha_per_target)
+    solution = _solution(problem, fit, intercept)
+    model = model_of(context, problem, solution, Exported(basis, solution.coefficients, (evidence,)), alphas)
+    model = model.with_parts(Importances(column_importances(context, problem, model, columns)))
+    if problem.calibrates:
+        few = np.unique(np.linspace(0, len(f) - 1, CALIBRATION_ROWS).astype(int))
+        model = model.with_parts(conformal_scale(context, design, model, held_out.take(few), f[few]))
+
+    penalties = fit.penalties
+    path = Path(
+        penalties.scores[None], np.ones(penalties.scores.shape, bool), alphas=penalties.alphas, grid=penalties.alphas
+    )
+    if given:
+        outcome.warn_of_edge("alpha", alphas, path.grid)
+    metric = "mse" if is_least_squares(settings) else "loss"
+    results = outcome.results_table([path], [{}], metric, problem.survey.weight)
+    return model, Tuning(metric=metric, cv=f"trial cells, and {design.folds.description}", results=results, width={})

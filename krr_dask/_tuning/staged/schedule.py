@@ -1,0 +1,144 @@
+"""What a staged fit will do, and how long that takes: by default, or as much as fits into a time limit."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from krr_dask import _costs as costs
+from krr_dask._plan.shape import Request
+from krr_dask._records import Record, stored
+from krr_dask._solvers.local import global_part
+from krr_dask._solvers.local.scores import is_least_squares
+from krr_dask._solvers.local.sizes import Sizes, default_cell_size, prediction_seconds
+from krr_dask._tuning.learned import planning
+from krr_dask._tuning.learned.adam import ROUND
+from krr_dask._tuning.learned.effort import EFFORTS
+from krr_dask._tuning.learned.pool import pool_rows
+
+#: The rows that are held out: at most this share, and this many.
+_HELD_OUT_SHARE, HELD_OUT_ROWS = 0.15, 10_000
+#: Penalties are tried on so many cells of so many rows.
+TRIAL_CELLS, TRIAL_ROWS = 12, 500
+_GLOBAL_CENTERS = 500
+#: A table is learned from at its full density once it has this many times the rows of the sample.
+_DENSER = 2
+#: Under a time limit, the first stage is planned to take at most this share of it, and all the stages this share.
+_FIRST_SHARE, _WHOLE_SHARE = 0.8, 0.8
+
+
+def held_out_share(rows: int) -> float:
+    return min(_HELD_OUT_SHARE, HELD_OUT_ROWS / rows)
+
+
+@dataclass(frozen=True)
+class Schedule(Record):
+    cell_size: int = stored("cell_size")
+    #: The most stages of cells, and the centres of a global part, which may be none.
+    stages: int = stored("stages")
+    global_centers: int = stored("global_centers")
+    #: The steps of learning each kernel: on a uniform sample, and then on neighbourhoods at the full density.
+    steps: int = stored("steps")
+    dense_steps: int = stored("dense_steps")
+    #: The share of the rows that is fitted.
+    share: float = stored("share", 1.0)
+
+    @property
+    def trial_cells(self) -> int:
+        return TRIAL_CELLS * (3 if self.dense_steps else 1)
+
+    @classmethod
+    def by_default(cls, request: Request) -> "Schedule":
+        shape, settings = request.shape, request.settings
+        effort = EFFORTS[settings.effort]
+        cell_size = settings.cell_size or default_cell_size(shape)
+        is_denser = shape.rows > _DENSER * pool_rows(shape.rows, shape.features) >= 20 * TRIAL_ROWS
+        has_stages = is_least_squares(settings)
+        has_global_part = has_stages and shape.rows > 2 * cell_size
+        return cls(
+            cell_size=cell_size,
+            stages=effort.stages if has_stages else 1,
+            global_centers=(settings.n_components or _GLOBAL_CENTERS) if has_global_part else 0,
+            steps=_whole_rounds(effort.steps / 2) if is_denser else effort.steps,
+            dense_steps=effort.steps if is_denser else 0,
+        )
+
+    def stage_seconds(self, request: Request) -> float:
+        """Return the time of one stage, from learning its kernel to scoring it."""
+        shape = request.shape
+        learning = planning.step_seconds(request) * (self.steps + self.dense_steps)
+        fitted = replace(shape, rows=max(1, round(self.share * shape.rows)))
+        reading = (0 if shape.in_memory else 4) * shape.rows * shape.row_bytes * costs.ROW_BYTE
+        searching = shape.rows * shape.kernel.place_width * costs.PLACE
+        is_ridge = is_least_squares(request.settings)
+        factorisations = 2 if is_ridge else 2 * shape.work.final_solves
+        trials = Sizes(replace(shape, rows=self.trial_cells * TRIAL_ROWS), TRIAL_ROWS, 1).seconds(5 * factorisations)
+        cells = Sizes(fitted, self.cell_size, 1).seconds(factorisations)
+        if not is_ridge:
+            cells += factorisations * fitted.rows / self.cell_size * costs.CELL_NEWTON_STEP
+        scoring = self._prediction_seconds(request, held_out_share(shape.rows) * shape.rows)
+        return learning + trials / request.budget.threads + (reading + searching + cells + scoring) / request.threads
+
+    def _prediction_seconds(self, request: Request, rows: float) -> float:
+        shape = request.shape
+        cells = max(1, self.share * shape.rows / self.cell_size)
+        return prediction_seconds(cells, self.cell_size, shape.kernel.entry_seconds, shape.features, rows)
+
+    def other_seconds(self, request: Request) -> float:
+        """Return the time of the global part, and of what precedes and follows the stages."""
+        shape = request.shape
+        m = self.global_centers
+        entries = m * shape.kernel.entry_seconds
+        summed = min(shape.rows, global_part.MOST_ROWS) * (entries + 2 * m * m / costs.FLOPS)
+        passes = shape.rows * (entries + shape.row_bytes * (costs.SURVEY_BYTE + 3 * costs.ROW_BYTE))
+        return costs.STAGED_FIT + (summed + passes) / request.threads
+
+    def seconds(self, request: Request) -> float:
+        """Return the expected time. Most tables stop after one stage or two, and the last that is tried costs too."""
+        expected = min(self.stages, costs.EXPECTED_STAGES) if request.settings.time_limit is None else self.stages
+        return self.other_seconds(request) + expected * self.stage_seconds(request)
+
+    def left_out(self, full: "Schedule") -> list[str]:
+        """Return what this schedule leaves out of another, in words."""
+        is_left_out = {
+            f"{1 - self.share:.0%} of the rows": self.share < 1,
+            f"cells of {full.cell_size:,} rows, for ones of {self.cell_size:,}": self.cell_size < full.cell_size,
+            "the global part": self.global_centers < full.global_centers,
+            "learning at the full density": self.dense_steps == 0 < full.dense_steps,
+            "some steps of learning": self.steps < full.steps or 0 < self.dense_steps < full.dense_steps,
+        }
+        return [words for words, is_so in is_left_out.items() if is_so]
+
+
+def _whole_rounds(steps: float) -> int:
+    return ROUND * max(1, round(steps / ROUND))
+
+
+def _from_most_to_least(request: Request, largest_cell: int) -> Iterator[Schedule]:
+    """Yield schedules in falling order of their time, each giving up what is worth least."""
+    usual = Schedule.by_default(request)
+    fixed_size = request.settings.cell_size
+
+    def scaled(steps: float, cells: float, stages: int) -> Schedule:
+        size = min(round(cells * usual.cell_size), max(largest_cell, usual.cell_size))
+        return usual.replace(
+            cell_size=fixed_size or size,
+            stages=1 if usual.stages == 1 else stages,
+            steps=_whole_rounds(steps * usual.steps),
+            dense_steps=usual.dense_steps and _whole_rounds(steps * usual.dense_steps),
+        )
+
+    for richer in ((8, 4, 5), (6, 3, 4), (4, 2.5, 4), (3, 2, 3), (2, 1.5, 3), (1.5, 1, 3), (1, 1, 3), (1, 1, 2)):
+        yield scaled(*richer)
+    for poorer in ((0.5, 0.5, 2), (0.5, 0.5, 1)):
+        yield scaled(*poorer).replace(global_centers=0)
+    least = scaled(0.3, 0.4, 1).replace(global_centers=0, dense_steps=0)
+    for share in (1, 0.7, 0.5, 0.35, 0.25, 0.15, 0.1, 0.05, 0.02, 0.01, 0.003, 0.001):
+        if share == 1 or share * request.shape.rows >= 2 * HELD_OUT_ROWS:
+            yield least.replace(share=share)
+
+
+def within(request: Request, seconds: float, largest_cell: int) -> Schedule:
+    """Return the richest schedule that is expected to end in so many seconds, or else the poorest."""
+    for schedule in _from_most_to_least(request, largest_cell):
+        if schedule.seconds(request) <= _WHOLE_SHARE * seconds:
+            break
+    return schedule
