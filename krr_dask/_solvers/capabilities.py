@@ -31,7 +31,7 @@ class Capability(Enum):
     KERNEL_WITHOUT_DISTANCE = (
         "Kernels with no term of distance, such as linear",
         "The kernel {kernel!r} measures no distance between these rows, which {subject} needs; rbf, laplacian, matern "
-        "and periodic kernels do, on up to 2,048 features, or 255 sparse ones.",
+        "and periodic kernels do, on up to 2,048 features.",
     )
     GLOBE = (
         "Distances on the globe",

@@ -9,6 +9,7 @@ from krr_dask._data.sizes import size_text
 from krr_dask._plan.memory import TooSmallError
 from krr_dask._plan.shape import Request
 from krr_dask._runtime.budget import Budget
+from krr_dask._solvers.capabilities import Capability, needed_by
 from krr_dask._solvers.exact.conjugate_plan import ConjugateMethod
 from krr_dask._solvers.exact.dense import DenseMethod
 from krr_dask._solvers.features.fourier import RandomFeatures
@@ -26,6 +27,8 @@ METHODS: dict[str, Method] = {
     method.name: method for method in (_DENSE, _CG, _PRIMAL, _NYSTROM, RandomFeatures(), _LOCAL)
 }
 DENSE_ROWS = 3000
+#: The most rows that ``auto`` solves exactly with the learned kernel, unless each class needs solves of its own.
+LEARNED_EXACT_ROWS = 6000
 PRIMAL_FEATURES = 8192
 _EXACT_WORK = 4e12
 _QUICK_SECONDS = 1800
@@ -54,8 +57,29 @@ def _factorising_is_quicker(request: Request) -> bool:
     return _DENSE.plans(anywhere)[0].cost.seconds < _CG.plans(anywhere)[0].cost.seconds
 
 
+def _why_local(request: Request) -> str | None:
+    """Return why ``auto`` takes the local solver for this request, or None if it does not."""
+    shape, settings = request.shape, request.settings
+    if settings.solver != "auto" or not settings.family.learned:
+        return None
+    if Capability.ADDED_ROWS_OF_ANY_LOSS in needed_by(request):
+        return "only its models can be given more rows under this loss"
+    most = LEARNED_EXACT_ROWS if settings.is_ridge or shape.outputs == 1 else DENSE_ROWS
+    if settings.time_limit is not None:
+        most = DENSE_ROWS
+    if shape.rows > most:
+        return f"{shape.rows:,} rows are past the {most:,} for which the learned kernel is solved exactly"
+    return None
+
+
 def _candidates(request: Request) -> list[tuple[Method, str]]:
-    """Return the solvers in order of preference, with the reason for each. All in one list give the same model."""
+    """Return the solvers in order of preference, with the reason for each."""
+    reason = _why_local(request)
+    return _without_local(request) if reason is None else [(_LOCAL, reason)]
+
+
+def _without_local(request: Request) -> list[tuple[Method, str]]:
+    """Return the candidates by the rule for a given kernel. All in one list give the same model."""
     shape, settings = request.shape, request.settings
     n, width, kernel = shape.rows, shape.map_width, shape.kernel
     if settings.solver in METHODS:
@@ -97,11 +121,11 @@ def serving_route(request: Request) -> str:
     return method.serving_routes(request)[0].name or "auto"
 
 
-def _fitting(request: Request) -> list[Plan]:
+def _fitting(request: Request, candidates: list[tuple[Method, str]] | None = None) -> list[Plan]:
     """Return the candidates' plans that fit the budget. If none does, raise the refusal that asks for the least."""
     plans: list[Plan] = []
     refusals: list[TooSmallError] = []
-    for method, reason in _candidates(request):
+    for method, reason in candidates or _candidates(request):
         require_served(method, request, METHODS)
         try:
             plans += [dataclasses.replace(plan, reason=reason) for plan in plans_with_trend(method, request)]
@@ -133,11 +157,15 @@ def choose(request: Request) -> list[Plan]:
         fewer_threads = dataclasses.replace(request.budget, threads=request.budget.threads // 2)
         request = dataclasses.replace(request, budget=fewer_threads)
     if plans[0].cost.disk > request.free_disk and request.settings.tile_dir is None:
+        fix = "Use tiles='recompute', or put" if plans[0].tiles == "zarr" else "Put"
         raise BudgetError(
             f"The {plans[0].method.name} solver needs {size_text(plans[0].cost.disk)} of scratch disk, but "
-            f"{size_text(request.free_disk)} is free. Use tiles='recompute', or put work_dir on a larger disk."
+            f"{size_text(request.free_disk)} is free. {fix} work_dir on a larger disk."
         )
-    if plans[0].method.approximate and request.settings.solver not in METHODS:
+    if _why_local(request):
+        with suppress(InputError):  # the others follow for a fit that an earlier release began on one of them
+            plans += _fitting(request, _without_local(request))
+    elif plans[0].method.approximate and request.settings.solver not in METHODS:
         seconds = _quick_exact_seconds(request)
         return [dataclasses.replace(plan, exact_seconds=seconds) for plan in plans]
     return plans

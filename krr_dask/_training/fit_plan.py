@@ -66,7 +66,9 @@ def shape_of(data: Data, settings: Settings, work: Work) -> Shape:
     """Return the problem's shape. It reads one block if it has to find the width of the kernel's feature map."""
     _check(data, settings)
     rows = data.rows
-    traits = data.kernel(settings).traits
+    # The learned kernel's warps make rows dense.
+    seen = dataclasses.replace(data, rows=rows.replace(sparse_width=None)) if settings.family.learned else data
+    traits = seen.kernel(settings).traits
     width = None
     if traits.feature_map is not None:
         width = rows.features if traits.linear else traits.feature_map(rows.block(0).X[:2]).shape[1]

@@ -35,9 +35,19 @@ def _block_scores(block: Block, loss: Loss, by_error: bool, joint: bool) -> Stat
     return {"weight": block.w.sum(), "total": np.tensordot(block.w, values, 1)}
 
 
+def _arguments(settings: Settings, targets: int) -> tuple[Loss, bool, bool]:
+    return settings.make_loss(), metric_name(settings) == "error_rate", settings.is_joint(targets)
+
+
+def mean_scores(settings: Settings, scored: Block) -> Array:
+    """Return the weighted mean score of each model and target, for rows in memory."""
+    totals = _block_scores(scored, *_arguments(settings, scored.y.shape[1]))
+    return totals["total"] / totals["weight"]
+
+
 def held_out_scores(context: Context, settings: Settings, scored: Rows, size: int) -> Array:
     """Return the weighted mean score of each penalty and target. ``size`` is the length of the solver's columns."""
-    arguments = settings.make_loss(), metric_name(settings) == "error_rate", settings.is_joint(scored.targets)
+    arguments = _arguments(settings, scored.targets)
     totals = sum_blocks(context, scored, _block_scores, *arguments, row_seconds=costs.FUSED_ENTRY * size)
     if totals["weight"] == 0:
         raise InputError("A fold holds out no row that has weight. Use fewer folds, or shuffle the rows.")

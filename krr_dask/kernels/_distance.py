@@ -101,7 +101,8 @@ class Radial(BoundKernel):
         self._stretch = L1_STRETCH if self.order == 1 else 1.0
         term = PlaceTerm(self._metric, self._profile, space.features, self._factor / self._stretch)
         geometry = None
-        if not stays_sparse and space.features <= _MOST_COORDINATES:
+        has_places = space.features <= _MOST_COORDINATES
+        if has_places and not stays_sparse:
             columns = tuple(range(space.features))
             scales = tuple(self._factor / self._scales)
             geometry = Geometry((Distance(self._metric, self._profile, columns, scales),))
@@ -111,8 +112,8 @@ class Radial(BoundKernel):
             spectrum=self._spectrum,
             origin_free=True,
             geometry=geometry,
-            place_width=0 if geometry is None else space.features,
-            place_terms=None if geometry is None else (term,),
+            place_width=space.features if has_places else 0,
+            place_terms=(term,) if has_places else None,
         )
 
     def _spectrum(self, count: int, random: np.random.Generator) -> Array:

@@ -149,7 +149,7 @@ class StagedBasis(Basis):
                 scores += weights * stage.predict(X)
         if self.link is None or self.scoring is None:
             return scores
-        return self.link(scores + self.scoring.score_means)
+        return self.link(scores + self.scoring.constants)
 
     @cached_property
     def _steps(self) -> Array:

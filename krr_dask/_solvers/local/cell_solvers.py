@@ -7,22 +7,16 @@ from functools import partial
 import numpy as np
 
 from krr_dask._data.rows import Block, Rows
-from krr_dask._linalg import lapack
 from krr_dask._model.trend import Trend
 from krr_dask._runtime.context import Context, serial_context
 from krr_dask._settings import Settings
 from krr_dask._solvers.base import RidgeProblem, Solution
 from krr_dask._solvers.exact.dense import DenseSolver
-from krr_dask._solvers.local.clustering import members_of
 from krr_dask._solvers.local.records import HELD_OUT, Layout
 from krr_dask._solvers.newton.path import newton_path
-from krr_dask._types import Array, Precision, State
+from krr_dask._types import Array, State
 from krr_dask.kernels._bound import BoundKernel
 from krr_dask.losses import Hinge
-
-#: Up to this bound on its condition number, a cell of the learned kernel is solved in float32. Its predictions then
-#: differ by about a thousandth of their error.
-_FLOAT32_CONDITION = 1e5
 
 
 @dataclass(frozen=True)
@@ -55,6 +49,14 @@ class CellSolver(ABC):
 
     @abstractmethod
     def __call__(self, records: Array) -> CellFit: ...
+
+    @abstractmethod
+    def losses(self, y: Array, f: Array) -> Array:
+        """Return the loss of each row and target."""
+
+    def unexplained(self, y: Array, w: Array, f: Array) -> tuple[Array, Array]:
+        """Return the targets and the weights that a later stage fits, once this one has given these values."""
+        return y - f, w
 
 
 class _BlankedSolver(DenseSolver):
@@ -103,6 +105,9 @@ class ExactCells(CellSolver):
         """Tell whether the loss may have no finite intercept on some rows."""
         is_bounded = settings.is_ridge or type(settings.make_loss()) is Hinge
         return settings.fit_intercept and not is_bounded and bool(settings.classifies or settings.loss_traits.link)
+
+    def losses(self, y: Array, f: Array) -> Array:
+        return self.settings.make_loss().value(f, y)
 
     def _solver(self, context: Context, block: Block) -> DenseSolver:
         blank_rows = 0
@@ -165,68 +170,3 @@ class TrendMoments(ExactCells):
         columns = np.arange(self.alphas.size)
         sums = {"matrices": products[:, :, targets:], "right": products[columns, :, columns % targets]}
         return CellFit(np.zeros((len(block), self.outputs)), np.zeros(self.outputs), sums)
-
-
-def _left_out_errors(root: Array, coefficients: Array, groups: Array | None) -> Array:
-    """Return each row's error when it is left out with its group. ``root' root`` is the inverse of the system."""
-    errors = coefficients / np.einsum("ij,ij->j", root, root)[:, None]
-    shared = [] if groups is None else [members for members in members_of(groups) if len(members) > 1]
-    for size in {len(members) for members in shared}:
-        rows = np.array([members for members in shared if len(members) == size])
-        columns = root.T[rows].astype(float)
-        errors[rows] = np.linalg.solve(columns @ columns.swapaxes(1, 2), coefficients[rows])
-    return errors
-
-
-@dataclass(frozen=True, kw_only=True)
-class ValidatedRidge(CellSolver):
-    """Ridge on centred targets, with its leave-one-out predictions, from one factorisation for each penalty.
-
-    The factor without the held-out rows is a leading block of the whole one. The cell's mean is not free: it has the
-    kernel's variance as its prior, so that it shrinks with the rest where the targets are mostly noise.
-    """
-
-    validates: bool = True
-    #: Whether float32 may be used where the noise keeps the system well conditioned.
-    may_round: bool = True
-
-    def _precision(self, block: Block) -> Precision:
-        condition = 2 * self.kernel.traits.variance * block.w.sum() / self.alphas.min()
-        return np.float32 if self.may_round and condition < _FLOAT32_CONDITION else np.float64
-
-    def _inverse_factor(self, matrix: Array, noise: Array) -> Array:
-        """Return the inverse of the Cholesky factor of the matrix plus the noise. It destroys the matrix."""
-        matrix[np.diag_indices(len(matrix))] += noise
-        if not lapack.factorise(matrix):
-            raise np.linalg.LinAlgError("A cell's kernel matrix is not positive definite at this penalty.")
-        lapack.invert_triangle(matrix)
-        lapack.clear_upper(matrix)
-        return matrix
-
-    def __call__(self, records: Array) -> CellFit:
-        block = self.layout.block(records)
-        trained = len(block) - int(records[:, HELD_OUT].sum())
-        mean_variance = self.kernel.traits.variance
-        precision = self._precision(block)
-        matrix = np.ascontiguousarray(self.kernel.tile(block.X, block.X, precision).lower_triangle())
-        matrix += mean_variance
-        y = np.tile(block.y, len(self.alphas))
-        units = np.maximum(np.abs(y).max(axis=0), 1e-300)  # so that float32 has the range
-        shifts = self.alphas.ravel()
-        whole, leading, errors = np.zeros((3, *y.shape))
-        distinct = np.unique(shifts)
-        for shift in distinct:
-            columns = shifts == shift
-            noise = np.minimum(shift / block.w, 1e30)
-            root = self._inverse_factor(matrix if shift == distinct[-1] else matrix.copy(), noise)
-            whitened = root @ (y / units)[:, columns].astype(precision)
-            head = root[:trained, :trained]
-            leading[:trained, columns] = head.T @ whitened[:trained]
-            whole[:, columns] = leading[:, columns] + root[trained:].T @ whitened[trained:]
-            groups = None if block.key is None else block.key[:trained]
-            errors[:trained, columns] = _left_out_errors(head, leading[:trained, columns], groups)
-            errors[trained:, columns] = np.linalg.solve(root[trained:, trained:], whitened[trained:])
-        whole, leading, errors = whole * units, leading * units, errors * units
-        coefficients = np.hstack([whole, leading])
-        sums = {"signal": np.einsum("ij,ij->j", y, whole)}
-        return CellFit(coefficients, mean_variance * coefficients.sum(axis=0), sums, y - errors)

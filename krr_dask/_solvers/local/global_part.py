@@ -8,6 +8,7 @@ import numpy as np
 from krr_dask._data.rows import Block, Rows
 from krr_dask._data.shuffle import mix
 from krr_dask._model.basis import KernelBasis, held
+from krr_dask._model.parts import FeatureGram
 from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.stages import once
@@ -22,8 +23,6 @@ from krr_dask._solvers.local.table import CellTable
 from krr_dask._solvers.method import Training
 from krr_dask._types import Array
 
-#: So few centres learn little more from more rows than this.
-MOST_ROWS = 500_000
 _TOLERANCE = 1e-4
 
 
@@ -32,6 +31,7 @@ class _GlobalFit(Record):
     centers: Array = stored("centers")
     coefficients: Array = stored("coefficients")
     intercept: Array = stored("intercept")
+    freedom: float = stored("freedom")
 
 
 def _training_rows(block: Block, layout: Layout, share: float) -> Block:
@@ -46,15 +46,27 @@ def _fitted(context: Context, training: Training, alpha: float, components: int)
         context, training, features, Passes(resident=False, window=context.runner.threads, repeated=False)
     )
     solution = solver.solve(context, RidgeProblem(solver.rows, np.full((1, training.rows.targets), alpha), _TOLERANCE))
-    exported = solver.export(context, solution.coefficients, with_posterior=False)
+    exported = solver.export(context, solution.coefficients, with_posterior=True)
+    grams = [part.gram for part in exported.parts if isinstance(part, FeatureGram)]
+    eigenvalues = np.maximum(np.linalg.eigvalsh(grams[0]), 0) if grams else np.full(features.size, 1e300)
     assert isinstance(exported.basis, KernelBasis)
-    return _GlobalFit(exported.basis.centers.features_in_memory(), exported.coefficients, solution.intercept)
+    return _GlobalFit(
+        exported.basis.centers.features_in_memory(),
+        exported.coefficients,
+        solution.intercept,
+        float(np.sum(eigenvalues / (eigenvalues + alpha))),
+    )
 
 
-def global_stage(context: Context, training: Training, records: Rows, alpha: float, components: int) -> Stage:
-    """Return a stage whose one cell holds the centres. The held-out records have no part in it."""
+def global_stage(
+    context: Context, training: Training, records: Rows, alpha: float, components: int, most_rows: int
+) -> tuple[Stage, float]:
+    """Return a stage whose one cell holds the centres, and its degrees of freedom.
+
+    It is fitted on about ``most_rows`` records that are not held out.
+    """
     layout = Layout(training.rows.features, training.rows.targets)
-    step = partial(_training_rows, layout=layout, share=min(1.0, MOST_ROWS / training.active))
+    step = partial(_training_rows, layout=layout, share=min(1.0, most_rows / training.active))
     rows = records.map(step, features=layout.features, targets=layout.targets)
     settings = training.settings.replace(fit_intercept=True, centers="uniform")
     training = replace(training, rows=rows, settings=settings, offset=np.zeros(1))
@@ -63,7 +75,7 @@ def global_stage(context: Context, training: Training, records: Rows, alpha: flo
             context, "global", _GlobalFit, partial(_fitted, training=training, alpha=alpha, components=components)
         )
     table = np.hstack([fit.centers, np.zeros((len(fit.centers), 1 + layout.targets)), fit.coefficients])
-    return Stage(
+    stage = Stage(
         kernel=training.kernel,
         layout=layout,
         partition=Partition.of_one_cell(),
@@ -73,6 +85,7 @@ def global_stage(context: Context, training: Training, records: Rows, alpha: flo
         noise=1.0,
         cell_size=0,
     )
+    return stage, fit.freedom
 
 
 def _less_global(block: Block, stage: Stage, weights: Array) -> Block:

@@ -5,6 +5,7 @@ The kernels, the penalties, the stages' weights, any global part and any link st
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from krr_dask._data.rows import Rows
 from krr_dask._model.model import Model
@@ -15,12 +16,12 @@ from krr_dask._solvers.base import Exported, RidgeProblem, Solution, Solver
 from krr_dask._solvers.capabilities import Capability
 from krr_dask._solvers.growth import Growth, Planner
 from krr_dask._solvers.local.basis import StagedBasis
-from krr_dask._solvers.local.cell_solvers import CellSolver, ExactCells, ValidatedRidge
+from krr_dask._solvers.local.cell_solvers import CellSolver, ExactCells
 from krr_dask._solvers.local.clustering import cluster_count
 from krr_dask._solvers.local.global_part import less_global
 from krr_dask._solvers.local.posterior import CellEvidence
 from krr_dask._solvers.local.records import as_records, none_of
-from krr_dask._solvers.local.scores import is_least_squares
+from krr_dask._solvers.local.scores import has_stages
 from krr_dask._solvers.local.sizes import Sizes
 from krr_dask._solvers.local.solver import prior_rows, solution_from
 from krr_dask._solvers.local.solving import grow_stage, residual_records, where_files_are_seen
@@ -41,13 +42,15 @@ class _GrowingSolver(Solver):
         self._sizes = sizes
 
     def _cell_solver(self, stage: Stage, settings: Settings) -> CellSolver:
-        arguments = {"kernel": stage.kernel, "layout": stage.layout, "alphas": stage.alphas[None]}
-        if self._basis.scoring is not None and is_least_squares(settings):
-            return ValidatedRidge(**arguments, may_round=len(stage.partition) > 1)  # type: ignore[arg-type]
+        scoring = self._basis.scoring
+        fields: dict[str, Any] = {"kernel": stage.kernel, "layout": stage.layout, "alphas": stage.alphas[None]}
+        if scoring is not None and has_stages(settings):
+            is_first = stage is self._basis.first_of_cells
+            return scoring.cell_solver(settings, is_first, may_round=len(stage.partition) > 1, **fields)
         prior = None
         if cluster_count(self._active, stage.cell_size) > 1:
             prior = prior_rows(settings, self._model.required(CellEvidence))
-        return ExactCells(**arguments, settings=settings, prior=prior)  # type: ignore[arg-type]
+        return ExactCells(settings=settings, prior=prior, **fields)
 
     def _grow(self, context: Context, settings: Settings) -> Solution:
         context = where_files_are_seen(context)
@@ -64,7 +67,7 @@ class _GrowingSolver(Solver):
                 continue
             solver = self._cell_solver(stage, settings)
             # The cells of a given kernel keep their intercepts as differences from the model's.
-            shift = 0 if isinstance(solver, ValidatedRidge) else model.intercept
+            shift = 0 if solver.validates else model.intercept
             stage = replace(stage, intercepts=stage.intercepts + shift)
             grown = grow_stage(context.within(f"stage{number}"), stage, records, solver, self._sizes)
             stages.append(replace(grown.stage, intercepts=grown.stage.intercepts - shift))

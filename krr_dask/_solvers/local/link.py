@@ -31,6 +31,12 @@ def _located(scores: Array, knots: Array) -> tuple[Array, Array]:
     return pieces, (scores - knots[pieces]) / np.diff(knots)[pieces]
 
 
+def constant_model(settings: Settings, means: Array) -> Array:
+    """Return the best constant f, given each class's share or each count's mean."""
+    means = np.clip(means, 1e-9, 1 - 1e-9 if settings.classifies else np.inf)
+    return np.log(means / (1 - means) if settings.classifies and not settings.is_joint(len(means)) else means)
+
+
 @dataclass(frozen=True)
 class Link(Record):
     #: By output and knot.
@@ -48,7 +54,6 @@ class Link(Record):
     def fitted(cls, scores: Array, held_out: Block, settings: Settings, means: Array) -> "Link":
         """Minimise the settings' loss on held-out rows. ``means`` are each class's share, or each count's mean."""
         w = held_out.w[:, None] / held_out.w.mean()
-        means = np.clip(means, 1e-9, 1 - 1e-9 if settings.classifies else np.inf)
         if settings.is_joint(scores.shape[1]):
             is_true = held_out.y > 0
 
@@ -58,7 +63,7 @@ class Link(Record):
 
             return cls(*_fitted_function(scores, is_true, softmax_loss, np.zeros(len(means))))
         loss = settings.make_loss()
-        constants = np.log(means / (1 - means) if settings.classifies else means)
+        constants = constant_model(settings, means)
         functions = []
         for output in range(scores.shape[1]):
             y = held_out.y[:, [output]]

@@ -15,7 +15,7 @@ from krr_dask._solvers.growth import Growth
 from krr_dask._solvers.local.basis import HELD_SHARE, KEYS, MOST_STAGES, TABLES, StagedBasis
 from krr_dask._solvers.local.growth import LocalGrowth
 from krr_dask._solvers.local.posterior import CellEvidence
-from krr_dask._solvers.local.scores import is_least_squares
+from krr_dask._solvers.local.scores import has_stages, starts_by_newton
 from krr_dask._solvers.local.sizes import Sizes, default_cell_size, prediction_seconds
 from krr_dask._solvers.local.solver import LocalSolver
 from krr_dask._solvers.method import Cost, Method, Plan, StoredBasis, Training
@@ -55,8 +55,8 @@ class LocalPlan(Plan):
 
 def _needs(request: Request, sizes: Sizes) -> Needs:
     settings, work = request.settings, request.shape.work
-    if settings.family.learned and is_least_squares(settings):
-        matrices = 1
+    if settings.family.learned and has_stages(settings):
+        matrices = 2 if starts_by_newton(settings, request.shape.outputs) else 1
     elif settings.is_ridge and not work.repeated and request.distinct_penalties == 1 and not request.shape.terms:
         matrices = 2
     else:

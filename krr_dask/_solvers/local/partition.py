@@ -19,10 +19,10 @@ from krr_dask._tiles.distance import middle
 from krr_dask._types import Array
 
 #: The mean number of regions that are searched for a place, and of cells that are blended there.
-_SEARCHED_REGIONS, BLENDED_CELLS = 4.0, 3.0
+_SEARCHED_REGIONS, BLENDED_CELLS = 5.0, 5.0
 #: A reach is at most this many times the spread, which binds in few dimensions. No spread counts as less than this
 #: share of the usual one, so that a cell of equal rows has a reach too.
-_MOST_REACH, _LEAST_SPREAD = 1.5, 0.05
+_MOST_REACH, _LEAST_SPREAD = 3.5, 0.05
 #: Places are clipped at this many times the range of the sample, so that float32 holds their squares.
 _CLIP = 1e3
 #: A region that attracts this many times its share of the rows, as equal rows do, is dealt out among copies of itself.

@@ -20,7 +20,7 @@ from krr_dask._runtime.stages import once, resumed
 from krr_dask._solvers.local.cell_solvers import CellSolver
 from krr_dask._solvers.local.clustering import clustered, members_of, nearest
 from krr_dask._solvers.local.partition import Cells, Partition, Regions
-from krr_dask._solvers.local.records import GROUP, HELD_OUT, Layout
+from krr_dask._solvers.local.records import GROUP, HELD_OUT
 from krr_dask._solvers.local.regrouping import Placing, RegionRuns, regrouped
 from krr_dask._solvers.local.row_files import RowFile
 from krr_dask._solvers.local.sizes import Sizes
@@ -148,17 +148,19 @@ class _Sizes(Record):
 @dataclass(frozen=True)
 class SolvedStage:
     stage: Stage
+    solver: CellSolver
     #: What the cell solver sums, over the cells that were solved now.
     sums: State
     #: Those cells' solved records.
     solved: CellTable
 
 
-def _next_records(block: Block, layout: Layout, weights: Array, only_held_out: bool) -> Block:
+def _next_records(block: Block, solver: CellSolver, weights: Array, only_held_out: bool) -> Block:
     """Return solved records as input records whose targets are what the weighted left-out predictions leave."""
-    solved = block.X
+    solved, layout = block.X, solver.layout
     records = np.hstack([solved[:, : layout.labelled], solved[:, GROUP:]])
-    records[:, layout.y] -= weights * solved[:, GROUP - layout.targets : GROUP]
+    f = weights * solved[:, GROUP - layout.targets : GROUP]
+    records[:, layout.y], records[:, layout.w] = solver.unexplained(solved[:, layout.y], solved[:, layout.w], f)
     if only_held_out:
         records[:, layout.w] *= records[:, HELD_OUT]
     return block.replace(X=records, w=records[:, layout.w])
@@ -166,9 +168,8 @@ def _next_records(block: Block, layout: Layout, weights: Array, only_held_out: b
 
 def residual_records(solved: SolvedStage, weights: Array, only_held_out: bool = False) -> Rows:
     """Return the input of the next stage, after one that validates and has these weights in the model."""
-    layout = solved.stage.layout
-    step = partial(_next_records, layout=layout, weights=weights, only_held_out=only_held_out)
-    return solved.solved.as_rows().map(step, features=layout.input_width)
+    step = partial(_next_records, solver=solved.solver, weights=weights, only_held_out=only_held_out)
+    return solved.solved.as_rows().map(step, features=solved.stage.layout.input_width)
 
 
 def where_files_are_seen(context: Context) -> Context:
@@ -285,7 +286,7 @@ def solve_stage(
         noise=noise,
         cell_size=sizes.cell_size,
     )
-    return SolvedStage(stage, sums, table)
+    return SolvedStage(stage, solver, sums, table)
 
 
 @dataclass(frozen=True)
@@ -321,4 +322,4 @@ def grow_stage(context: Context, earlier: Stage, added: Rows, solver: CellSolver
         table=CellTable.joined([earlier.table.subset(kept), solved], earlier.table.width).subset(order),
         intercepts=merged(earlier.intercepts, intercepts[:, : earlier.layout.targets]),
     )
-    return SolvedStage(stage, sums, solved)
+    return SolvedStage(stage, solver, sums, solved)

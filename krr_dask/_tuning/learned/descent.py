@@ -40,6 +40,8 @@ class Descent:
         rates = effort.rate * np.hstack([*(term.rates for term in self._terms), 1.0])
         self._adam = Adam(rates, effort.steps, 0.85, 0.98)
         self._end = self.start
+        #: For each batch of a step, whether it is one of nearest neighbours.
+        self._are_near = False, True
 
     def start_narrow(self) -> None:
         """Start with scales at which a row's nearest neighbour is one unit away, and with more noise than signal.
@@ -54,12 +56,16 @@ class Descent:
         self.start[-1] = 1.0
 
     def continued(self, pool: Pool, steps: int) -> "Descent":
-        """Return a descent that goes on from where ``run`` ended, on other rows, with the same knots."""
+        """Return a descent that goes on from where ``run`` ended, with the same knots, on neighbourhoods.
+
+        Random rows of those show nothing, so both of its batches are of nearest neighbours.
+        """
         later = copy.copy(self)
         later._pool = pool
         later._batch_rows = min(self._batch_rows, len(pool))
         later._adam = replace(self._adam, steps=steps)
         later.start = self._end
+        later._are_near = True, True
         return later
 
     def noise(self, point: Array) -> float:
@@ -85,16 +91,16 @@ class Descent:
         count, size = len(self._pool), self._batch_rows
         neighborhoods = NearestRows(self.sum.places(state.point, self._pool.rows.X))
 
-        def batch(near: bool) -> tuple[float, Array]:
-            random = np.random.default_rng([self._seed, state.steps, near])
-            if near:
+        def batch(number: int) -> tuple[float, Array]:
+            random = np.random.default_rng([self._seed, state.steps, number])
+            if self._are_near[number]:
                 index = neighborhoods.around(int(random.integers(count)), size)
             else:
                 index = random.choice(count, size, replace=False)
             return self.gradient(state.point, index, _USUAL_SHARE * state.usual_error)
 
         for _ in range(ROUND):
-            batches = context.runner.local.map(batch, [(False,), (True,)]) if size < count else [batch(False)]
+            batches = context.runner.local.map(batch, [(0,), (1,)]) if size < count else [batch(0)]
             errors, gradients = zip(*batches, strict=True)
             gradient = np.mean(gradients, axis=0) + self._prior_gradient(state.point)
             state = self._adam.advanced(state, gradient, float(np.mean(errors)))

@@ -14,7 +14,7 @@ from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import rows_at, sample
 from krr_dask._settings import Settings
 from krr_dask._solvers.local.records import HELD_OUT, Layout
-from krr_dask._solvers.local.scores import is_least_squares
+from krr_dask._solvers.local.scores import has_stages
 from krr_dask._specs import build, describe
 from krr_dask._training.problem import Problem
 from krr_dask._tuning.learned.descent import Descent
@@ -34,10 +34,8 @@ _NEIGHBORHOOD_ROWS, _MOST_ANCHORS = 1000, 200
 _COARSE_EDGE = 0.02
 #: Residuals whose learned noise is this many times their signal have nothing left.
 HOPELESS_NOISE = 50
-#: Penalties are tried in steps of this factor from the learned noise, so many times each way at most.
-_PENALTY_STEP, _MOST_PENALTY_STEPS = 10**0.5, 8
-#: The search goes on while a step takes this share off the score.
-_LEAST_GAIN = 3e-4
+#: A uniform sample may miss what the full density shows, so its noise must be this large.
+_HOPELESS_IN_A_SAMPLE = 300
 
 
 @dataclass(frozen=True)
@@ -50,16 +48,6 @@ class StageKernel(Record):
     @cached_property
     def kernel(self) -> Kernel:
         return build(json.loads(self.description), trust=False)
-
-
-@dataclass(frozen=True)
-class Penalties(Record):
-    """The penalties that were tried, in rising order, and their scores by penalty and target."""
-
-    alphas: Array = stored("alphas")
-    scores: Array = stored("scores")
-    #: Each target's mean square, which is the score of no model.
-    unexplained: Array = stored("unexplained")
 
 
 def bound(problem: Problem, kernel: Kernel) -> BoundKernel:
@@ -93,7 +81,7 @@ class KernelChoice:
 
     def _pool(self, records: Array) -> Pool:
         settings: Settings = self.problem.settings
-        if is_least_squares(settings):  # the targets are scores already
+        if has_stages(settings):  # the targets are scores already
             settings = settings.replace(loss="squared")
         return Pool.of(self._layout.block(records), settings, self.design.repeats, self.design.grouped)
 
@@ -128,32 +116,10 @@ class KernelChoice:
                 if self.is_later:
                     descent.start_narrow()
                 learned = descent.run(context)
-                if self.schedule.dense_steps and not (self.is_later and learned.noise > HOPELESS_NOISE):
+                if self.schedule.dense_steps and not (self.is_later and learned.noise > _HOPELESS_IN_A_SAMPLE):
                     count = TRIAL_CELLS + size // _NEIGHBORHOOD_ROWS
                     learned = self._refined(context.within("dense"), descent, learned, anchors[-count:])
             trial_rows = np.zeros((0, 0), np.intp)
             if not (self.is_later and learned.noise > HOPELESS_NOISE):
                 trial_rows = self._around(context, learned, anchors[: self.schedule.trial_cells], TRIAL_ROWS)
         return StageKernel(json.dumps(describe(learned.kernel)), learned.noise, trial_rows)
-
-
-def searched_penalties(
-    score: Callable[[float], Array], total: Callable[[Array], float], centre: float
-) -> dict[float, Array]:
-    """Walk down, or else up, from a penalty for as long as the ``total`` of the targets' scores improves.
-
-    Return the scores of each penalty that was tried.
-    """
-    found = {centre: score(centre)}
-    best = centre
-    for factor in (1 / _PENALTY_STEP, _PENALTY_STEP):
-        for _ in range(_MOST_PENALTY_STEPS):
-            alpha = best * factor
-            found[alpha] = score(alpha)
-            gain = total(found[best]) - total(found[alpha])
-            if not gain > _LEAST_GAIN * abs(total(found[best])):
-                break
-            best = alpha
-        if best != centre:
-            break
-    return found

@@ -6,277 +6,212 @@ and calibrate the model, and are still part of it.
 
 import logging
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from krr_dask._data.rows import Block, Rows, dense
-from krr_dask._records import Record, stored
+from krr_dask._data.rows import Block, Rows
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.stages import once
 from krr_dask._solvers.local.basis import MOST_STAGES
-from krr_dask._solvers.local.cell_solvers import CellSolver, ExactCells, ValidatedRidge
+from krr_dask._solvers.local.cell_solvers import CellSolver, ExactCells
 from krr_dask._solvers.local.clustering import cluster_count
 from krr_dask._solvers.local.global_part import global_stage, less_global
 from krr_dask._solvers.local.posterior import CellEvidence
 from krr_dask._solvers.local.records import Layout
-from krr_dask._solvers.local.scores import is_least_squares
+from krr_dask._solvers.local.scores import Scoring, has_stages, starts_by_newton
 from krr_dask._solvers.local.sizes import Sizes
 from krr_dask._solvers.local.solver import prior_rows
 from krr_dask._solvers.local.solving import SolvedStage, residual_records, solve_stage
 from krr_dask._solvers.local.stage import Stage
-from krr_dask._tiles.base import spans
 from krr_dask._training.problem import Problem
 from krr_dask._tuning.learned.design import Design
 from krr_dask._tuning.learned.terms import Learned
 from krr_dask._tuning.path import PenaltyGrid, ridge_weight
-from krr_dask._tuning.staged.choosing import (
-    HOPELESS_NOISE,
-    KernelChoice,
-    Penalties,
-    StageKernel,
-    bound,
-    records_at,
-    searched_penalties,
-)
-from krr_dask._tuning.staged.schedule import Schedule
-from krr_dask._tuning.staged.trials import Trials
+from krr_dask._tuning.staged.choosing import HOPELESS_NOISE, KernelChoice, StageKernel, bound, records_at
+from krr_dask._tuning.staged.held_out import HeldOut
+from krr_dask._tuning.staged.schedule import GLOBAL_ROWS, TRIED_GLOBAL_ROWS, Schedule
+from krr_dask._tuning.staged.trials import Penalties, searched, trial_scores
 from krr_dask._types import Array, State
 from krr_dask.kernels._base import Kernel
 
 _log = logging.getLogger("krr_dask")
 #: A later stage is solved if it takes this share off the squared error of the trial cells, and kept if it takes this
 #: share off that of the held-out rows. Another is tried only after one that gains the third share.
-_PROMISING, _WORTH_KEEPING, _WORTH_ANOTHER = 0.005, 0.003, 0.02
-#: Past this share of the targets' variance, what a stage leaves is too little to look for structure in.
+_PROMISING, _WORTH_KEEPING, _WORTH_ANOTHER = 0.005, 0.003, 0.03
+#: A global part is kept if it takes this share off the squared error of the trial cells.
+_GLOBAL_GAIN = 0.002
+#: Under this share of the targets' variance, what a stage leaves is too little to look for structure in.
 _NOTHING_LEFT = 1e-6
-_HELD_OUT_TASK_ROWS = 1024
 
 
 @dataclass(frozen=True)
-class _HeldOutValues(Record):
-    values: Array = stored("values")
+class FirstStage:
+    """What the model reports of its first stage of cells."""
 
-
-def _predicted(stage: Stage, X: Array) -> Array:
-    return stage.predict(X)
+    kernel: Kernel
+    penalties: Penalties
+    sums: State
+    #: The held-out rows' squared errors after it.
+    errors: Array
 
 
 class StagedFit:
     """The stages so far, with what they leave of the records and of the held-out rows."""
 
     def __init__(
-        self,
-        problem: Problem,
-        design: Design,
-        schedule: Schedule,
-        records: Rows,
-        held_out: Block,
-        evidence: CellEvidence,
+        self, problem: Problem, design: Design, schedule: Schedule, scoring: Scoring, records: Rows, held_out: Block
     ) -> None:
         self._problem = problem
         self._design = design
         self._schedule = schedule
+        self._scoring = scoring
         self._records = records
-        self._held_out = held_out
-        self._evidence = evidence
         self._layout = Layout(problem.rows.features, problem.rows.targets)
-        self._is_ridge = is_least_squares(problem.settings)
-        variances = np.average(held_out.y**2, axis=0, weights=held_out.w)
-        # Each target of a regression counts alike, and a rare class for less, as it does in the loss.
-        units = np.full(len(variances), variances.mean()) if problem.settings.classifies else variances
-        self._importance = np.divide(1, units * len(units), out=np.zeros(len(units)), where=units > 0)
+        self._row_weight = problem.survey.weight / problem.survey.active
+        self._held_out_weight = held_out.w.sum()
+        self.evidence = CellEvidence(scoring.target_means, np.array([self._row_weight]))
+        self.held_out = HeldOut.of(held_out, problem.settings.classifies)
         self.stages: list[Stage] = []
         self.weights: list[Array] = []
-        #: The sum of the stages at the held-out rows, each stage solved without them.
-        self.values = np.zeros(held_out.y.shape)
-        #: Of the first stage of cells: its kernel, its penalties' scores, its cells' sums, and the errors after it.
-        self.kernel: Kernel
-        self.penalties: Penalties
-        self.sums: State
-        self.first_errors: Array
+
+    @property
+    def _is_first(self) -> bool:
+        return all(stage.is_global for stage in self.stages)
+
+    @property
+    def _is_least_squares(self) -> bool:
+        """Whether the next stage minimises the squared error."""
+        settings = self._problem.settings
+        return has_stages(settings) and not (self._is_first and starts_by_newton(settings, self._layout.targets))
 
     def _total(self, scores: Array) -> float:
-        return float(scores @ self._importance if self._is_ridge else scores.mean())
-
-    def errors(self, values: Array | float = 0.0) -> Array:
-        """Return each target's mean squared error on the held-out rows, with these values added to the stages' sum."""
-        return np.average((self._held_out.y - self.values - values) ** 2, axis=0, weights=self._held_out.w)
-
-    def _solver(self, kernel: Kernel, alphas: Array | float) -> CellSolver:
-        shared: dict[str, Any] = {
-            "kernel": bound(self._problem, kernel),
-            "layout": self._layout,
-            "alphas": np.full((1, self._layout.targets), alphas),
-        }
-        if self._is_ridge:
-            return ValidatedRidge(**shared, may_round=cluster_count(self._records.count, self._schedule.cell_size) > 1)
-        settings = self._problem.settings
-        return ExactCells(**shared, settings=settings, prior=prior_rows(settings, self._evidence), validates=True)
-
-    def _alpha(self, noise: float) -> float:
-        """Return the penalty that goes with a learned noise."""
-        weight = float(self._evidence.row_weight[0])
-        return noise * weight * (1.0 if self._is_ridge else ridge_weight(self._problem, self._held_out))
+        return self.held_out.total(scores) if self._is_least_squares else float(scores.mean())
 
     def _best(self, penalties: Penalties) -> tuple[float, float]:
         """Return the least total score, and its penalty."""
-        return min(
-            (self._total(scores), float(alpha))
-            for scores, alpha in zip(penalties.scores, penalties.alphas, strict=True)
-        )
+        return min(zip(map(self._total, penalties.scores), penalties.alphas.tolist(), strict=True))
+
+    @property
+    def _ridge_weight(self) -> float:
+        """The mean weight of a row in the next stage's ridge problems."""
+        rows = self.held_out.rows
+        if not self._is_least_squares:
+            return self._row_weight * ridge_weight(self._problem, rows)
+        return self._row_weight * rows.w.sum() / self._held_out_weight
+
+    def _solver(self, kernel: Kernel, alpha: float) -> CellSolver:
+        settings = self._problem.settings
+        fields: dict[str, Any] = {
+            "kernel": bound(self._problem, kernel),
+            "layout": self._layout,
+            "alphas": np.full((1, self._layout.targets), alpha),
+        }
+        if not has_stages(settings):
+            return ExactCells(settings=settings, prior=prior_rows(settings, self.evidence), validates=True, **fields)
+        may_round = cluster_count(self._records.count, self._schedule.cell_size) > 1
+        return self._scoring.cell_solver(settings, self._is_first, may_round=may_round, **fields)
 
     def _learned(self, context: Context, number: int) -> StageKernel:
         def score(learned: Learned, cells: list[Array]) -> float:
-            solver = self._solver(learned.kernel, self._alpha(learned.noise))
-            return self._total(Trials(context, self._problem.settings, cells).scores(solver)[0])
+            solver = self._solver(learned.kernel, learned.noise * self._ridge_weight)
+            return self._total(trial_scores(context, solver, cells))
 
-        choice = KernelChoice(
-            self._problem,
-            self._design,
-            self._schedule,
-            self._records,
-            self._problem.seed + 1 + number,
-            number > 0,
-            score,
-        )
+        seed = self._problem.seed + 1 + number
+        choice = KernelChoice(self._problem, self._design, self._schedule, self._records, seed, number > 0, score)
         return once(context, "kernel", StageKernel, choice.learned)
 
-    def _tried(
-        self, context: Context, name: str, records: Rows, learned: StageKernel, given: PenaltyGrid | None
-    ) -> Penalties:
-        """Return the scores of some penalties on the trial cells."""
+    def _tried(self, context: Context, records: Rows, learned: StageKernel, given: PenaltyGrid | None) -> Penalties:
+        """Return the scores on the trial cells of the given penalties, or of those that a search comes to."""
 
         def tried(inner: Context) -> Penalties:
             cells = records_at(inner, records, learned.trial_rows)
-            trials = Trials(inner, self._problem.settings, cells)
 
             def score(alpha: float) -> Array:
-                return trials.scores(self._solver(learned.kernel, alpha))[0]
+                return trial_scores(inner, self._solver(learned.kernel, alpha), cells)
 
             if given is None:
-                found = searched_penalties(score, self._total, self._alpha(learned.noise))
+                found = searched(score, self._total, learned.noise * self._ridge_weight)
             else:
                 found = {alpha: score(alpha) for alpha in given.alphas}
-            rows = np.vstack(cells)
-            unexplained = np.average(rows[:, self._layout.y] ** 2, axis=0, weights=rows[:, self._layout.w])
+            rows = self._layout.block(np.vstack(cells))
+            unexplained = np.average(rows.y**2, axis=0, weights=rows.w)
             return Penalties(np.sort(list(found)), np.array([found[alpha] for alpha in sorted(found)]), unexplained)
 
         with context.progress.stage("validation"):
-            return once(context, name, Penalties, tried)
-
-    def _held_out_values(self, context: Context, stage: Stage) -> Array:
-        def predicted(inner: Context) -> _HeldOutValues:
-            X = dense(self._held_out.X)
-            # Rows of one region go to one task, which then visits few cells.
-            order = np.arange(len(X))
-            if len(stage.partition) > 1:
-                regions = stage.partition.regions
-                order = np.argsort(regions.assigned(regions.centred(stage.kernel.places(X)), order), kind="stable")
-            shared = inner.runner.share(stage)
-            tasks = ((shared, X[order[rows]]) for rows in spans(len(X), _HELD_OUT_TASK_ROWS))
-            values = np.empty(self.values.shape)
-            values[order] = np.vstack(inner.runner.map(_predicted, tasks))
-            return _HeldOutValues(values)
-
-        with context.progress.stage("validation"):
-            return once(context, "held-out", _HeldOutValues, predicted).values
-
-    def _shrinkage(self, values: Array) -> Array:
-        """Return the one weight, between zero and one, with which these values best serve the held-out rows."""
-        weighted = self._held_out.w[:, None] * self._importance * values
-        weight = np.vdot(weighted, self._held_out.y - self.values) / (np.vdot(weighted, values) or 1)
-        return np.full(self._layout.targets, np.clip(weight, 0, 1))
-
-    def _keep(self, stage: Stage, weights: Array, values: Array) -> None:
-        self.stages.append(stage)
-        self.weights.append(weights)
-        self.values = self.values + weights * values
+            return once(context, "penalties", Penalties, tried)
 
     def _solved(self, context: Context, kernel: Kernel, alpha: float, number: int) -> tuple[SolvedStage, Array]:
         """Solve a stage, and return it with its predictions of the held-out rows."""
         sizes = Sizes.of(self._problem.plan.request, self._schedule.cell_size)
-        noise = alpha / self._alpha(1.0)
-        solved = solve_stage(
-            context, self._records, self._solver(kernel, alpha), sizes, noise, self._problem.seed + number
-        )
+        solver = self._solver(kernel, alpha)
+        seed = self._problem.seed + number
+        solved = solve_stage(context, self._records, solver, sizes, alpha / self._ridge_weight, seed)
         targets = self._layout.targets
-        return solved, self._held_out_values(context, solved.stage.with_outputs(targets, targets))
+        return solved, self.held_out.predicted(context, solved.stage.with_outputs(targets, targets))
 
-    def _with_global_part(
+    def _keep(self, solved: SolvedStage, weights: Array, values: Array, definition: Kernel | None) -> None:
+        self.stages.append(replace(solved.stage.with_outputs(0, self._layout.targets), definition=definition))
+        self.weights.append(weights)
+        self.held_out = self.held_out.after(solved.solver, weights * values)
+        self._records = residual_records(solved, weights)
+
+    def _try_global_part(
         self, context: Context, learned: StageKernel, alone: Penalties, given: PenaltyGrid | None
     ) -> Penalties:
         """Fit a global part, and keep it if the trial cells gain by it. Return the scores of their penalties."""
-        problem = self._problem
-        training = replace(problem.training, kernel=bound(problem, learned.kernel))
-        stage = global_stage(
-            context, training, self._records, self._alpha(learned.noise), self._schedule.global_centers
-        )
+        solver = self._solver(learned.kernel, learned.noise * self._ridge_weight)
+        training = replace(self._problem.training, kernel=solver.kernel)
+        alpha, centers = float(solver.alphas.flat[0]), self._schedule.global_centers
+        fitted = partial(global_stage, training=training, records=self._records, alpha=alpha, components=centers)
+        stage, freedom = fitted(context.within("tried"), most_rows=TRIED_GLOBAL_ROWS)
         weights = np.ones(self._layout.targets)
-        records = less_global(self._records, stage, weights)
-        beneath = self._tried(context, "penalties-beneath", records, learned, given)
-        _log.debug(
-            "The trial cells score %.5g alone, and %.5g above a global part.",
-            self._best(alone)[0],
-            self._best(beneath)[0],
-        )
-        if self._best(beneath)[0] >= self._best(alone)[0]:
+        beneath = self._tried(context, less_global(self._records, stage, weights), learned, given)
+        # It has seen some of the trial cells' rows, which flatters it as generalised cross-validation says.
+        optimism = (1 - freedom / training.active) ** 2
+        gain = 1 - self._best(beneath)[0] / optimism / (self._best(alone)[0] or 1)
+        _log.info("A global part takes %.2f%% off the squared error of the trial cells.", 100 * gain)
+        if gain < _GLOBAL_GAIN:
             return alone
-        self._records = records
-        self._keep(stage, weights, self._held_out_values(context.within("global"), stage))
+        if training.active > TRIED_GLOBAL_ROWS:
+            stage, _ = fitted(context.within("kept"), most_rows=GLOBAL_ROWS)
+        self.stages.append(stage)
+        self.weights.append(weights)
+        self.held_out = self.held_out.after(solver, self.held_out.predicted(context, stage))
+        self._records = less_global(self._records, stage, weights)
         return beneath
 
-    def add_first(self, context: Context, given: PenaltyGrid | None) -> None:
+    def add_first(self, context: Context, given: PenaltyGrid | None) -> FirstStage:
         """Add the first stage of cells, after a global part if that helps. It is kept whatever it gains."""
         learned = self._learned(context, 0)
-        self.kernel = learned.kernel
-        self.penalties = self._tried(context, "penalties", self._records, learned, given)
+        penalties = self._tried(context, self._records, learned, given)
         if self._schedule.global_centers:
-            self.penalties = self._with_global_part(context, learned, self.penalties, given)
-        solved, values = self._solved(context, learned.kernel, self._best(self.penalties)[1], 0)
-        # Alone it is the model, and one cell is to give the exact one.
-        weights = self._shrinkage(values) if self.stages else np.ones(self._layout.targets)
-        _log.debug(
-            "Before the first stage %.5g; noise %.3g, alpha %.3g, weight %.3g",
-            self._total(self.errors()),
-            learned.noise,
-            self._best(self.penalties)[1],
-            weights[0],
-        )
-        self._keep(solved.stage.with_outputs(0, self._layout.targets), weights, values)
-        self._records = residual_records(solved, weights)
-        self.sums = solved.sums
-        self.first_errors = self.errors()
-        _log.info("The first stage leaves %.3g of the held-out variance.", self._total(self.first_errors))
+            penalties = self._try_global_part(context.within("global"), learned, penalties, given)
+        solved, values = self._solved(context, learned.kernel, self._best(penalties)[1], 0)
+        weights = self.held_out.shrinkage(values) if self.stages else np.ones(self._layout.targets)
+        self._keep(solved, weights, values, definition=None)
+        return FirstStage(learned.kernel, penalties, solved.sums, self.held_out.errors())
 
     def add_another(self, context: Context, number: int) -> bool:
         """Add a stage if it helps, and return whether yet another is worth trying."""
-        before = self._total(self.errors())
+        held_out = self.held_out
+        before = held_out.total(held_out.errors())
         if before < _NOTHING_LEFT or len(self.stages) == MOST_STAGES:
             return False
         learned = self._learned(context, number)
         if learned.noise > HOPELESS_NOISE:
             _log.info("Stage %d learns that only noise is left.", number + 1)
             return False
-        penalties = self._tried(context, "penalties", self._records, learned, None)
+        penalties = self._tried(context, self._records, learned, None)
         score, alpha = self._best(penalties)
-        _log.debug(
-            "Trial %.5g of %.5g; noise %.3g, alpha %.3g",
-            score,
-            self._total(penalties.unexplained),
-            learned.noise,
-            alpha,
-        )
         if score > (1 - _PROMISING) * self._total(penalties.unexplained):
             _log.info("Stage %d finds nothing more in its trial cells.", number + 1)
             return False
         solved, values = self._solved(context, learned.kernel, alpha, number)
-        weights = self._shrinkage(values)
-        gain = 1 - self._total(self.errors(weights * values)) / before
+        weights = held_out.shrinkage(values)
+        gain = 1 - held_out.total(held_out.errors(weights * values)) / before
         _log.info("Stage %d takes %.1f%% off the held-out squared error.", number + 1, 100 * gain)
-        if gain < _WORTH_KEEPING:
-            return False
-        stage = replace(solved.stage.with_outputs(0, self._layout.targets), definition=learned.kernel)
-        self._keep(stage, weights, values)
-        self._records = residual_records(solved, weights)
+        if gain >= _WORTH_KEEPING:
+            self._keep(solved, weights, values, learned.kernel)
         return gain >= _WORTH_ANOTHER

@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from krr_dask import _costs as costs
 from krr_dask._data.rows import Block, Rows
 from krr_dask._formats.facts import Tuning
 from krr_dask._model.model import Model
@@ -16,14 +17,13 @@ from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import sample
 from krr_dask._runtime.stages import once
-from krr_dask._settings import CALIBRATION_ROWS, Search
+from krr_dask._settings import CALIBRATION_ROWS, Search, Settings
 from krr_dask._solvers.base import Exported, Solution
 from krr_dask._solvers.local.basis import StagedBasis
-from krr_dask._solvers.local.link import Link
+from krr_dask._solvers.local.link import Link, constant_model
 from krr_dask._solvers.local.method import LocalPlan
-from krr_dask._solvers.local.posterior import CellEvidence
 from krr_dask._solvers.local.records import as_records
-from krr_dask._solvers.local.scores import Scoring, has_link, is_least_squares
+from krr_dask._solvers.local.scores import Scoring, has_link, has_stages, starts_by_newton
 from krr_dask._solvers.local.solver import solution_from
 from krr_dask._solvers.local.solving import where_files_are_seen
 from krr_dask._solvers.method import Plan
@@ -35,14 +35,17 @@ from krr_dask._tuning.learned.calibration import column_importances, conformal_s
 from krr_dask._tuning.learned.design import Design, make_design
 from krr_dask._tuning.learned.penalty import gathered
 from krr_dask._tuning.path import Path, given_grid
+from krr_dask._tuning.scores import mean_scores, metric_name
 from krr_dask._tuning.staged import schedule as scheduling
-from krr_dask._tuning.staged.fitting import StagedFit
+from krr_dask._tuning.staged.fitting import FirstStage, StagedFit
 from krr_dask._tuning.staged.schedule import HELD_OUT_ROWS, Schedule
+from krr_dask._tuning.staged.trials import Penalties
+from krr_dask._types import Array
 from krr_dask.errors import ApproximationWarning, InputError
 
 _log = logging.getLogger("krr_dask")
 _SCORING_VALUES = 1_000_000
-#: A model that takes less than this share off a constant's squared error is no better than it.
+#: A model that takes less than this share off a constant's score is no better than it.
 _LEAST_GAIN = 0.002
 
 
@@ -75,6 +78,10 @@ class _Decision(Record):
     goes_on: bool = stored("goes_on")
 
 
+def _decided(context: Context, has_time: bool) -> _Decision:
+    return _Decision(has_time)
+
+
 def _design(context: Context, problem: Problem, search: Search, scheme: Scheme) -> Design:
     """Return a design whose last fold is the one that is held out."""
     if search.cv is None:
@@ -105,29 +112,59 @@ def _records(problem: Problem, design: Design, scoring: Scoring, share: float) -
     return as_records(rows, design.folds.train[-1], grouped=design.grouped or bool(design.repeats))
 
 
-def _add_later_stages(
-    context: Context, fit: StagedFit, schedule: Schedule, deadline: float, first_seconds: float
-) -> bool:
-    """Add stages while they help, and return whether the time ran out before they had stopped helping."""
-    seconds = first_seconds
-    for number in range(1, schedule.stages):
+def _add_later_stages(context: Context, fit: StagedFit, stages: int, deadline: float, seconds: float) -> bool:
+    """Add stages while they help, and return whether the last one that there was time for still did.
+
+    ``seconds`` is the time that the first one took.
+    """
+    for number in range(1, stages):
         inner = context.within(f"stage{number}")
         started = time.monotonic()
-        if not once(inner, "decision", _Decision, lambda _, end=started + seconds: _Decision(end < deadline)).goes_on:
+        decided = partial(_decided, has_time=started + seconds < deadline)
+        if not once(inner, "decision", _Decision, decided).goes_on:
             return True
         if not fit.add_another(inner, number):
             return False
         seconds = time.monotonic() - started
-    return False
+    return True
 
 
-def _solution(problem: Problem, fit: StagedFit, intercept: np.ndarray) -> Solution:
+def _solution(problem: Problem, fit: StagedFit, first: FirstStage, intercept: Array) -> Solution:
     weights = np.array(fit.weights)
-    if not is_least_squares(problem.settings):
-        return solution_from(fit.sums, intercept).replace(coefficients=weights)
+    if not has_stages(problem.settings):
+        return solution_from(first.sums, intercept).replace(coefficients=weights)
     # Later stages shrink the errors, and with them the deviations of the first.
-    shrinking = np.divide(fit.errors(), fit.first_errors, out=np.ones(len(intercept)), where=fit.first_errors > 0)
-    return Solution.exact(weights, intercept, fit.sums["signal"] * shrinking)
+    shrinking = np.divide(fit.held_out.errors(), first.errors, out=np.ones(len(intercept)), where=first.errors > 0)
+    return Solution.exact(weights, intercept, first.sums["signal"] * shrinking)
+
+
+def _warn_if_no_better_than_a_constant(settings: Settings, held_out: Block, f: Array, constants: Array) -> None:
+    """Compare f with the constant model, unless the loss is one that has no natural zero."""
+    if not has_stages(settings) or settings.loss_traits.link:
+        return
+    model, constant = (
+        mean_scores(settings, held_out.replace(f=values)).mean() for values in (f, np.broadcast_to(constants, f.shape))
+    )
+    if model >= (1 - _LEAST_GAIN) * constant:
+        outcome.warn(
+            "On held-out rows the model is no better than a constant. The columns say little about the target, or the "
+            "rows are too few to show it."
+        )
+
+
+def _account(problem: Problem, design: Design, penalties: Penalties) -> Tuning:
+    """Return the first stage's scores on its trial cells, as the account of the tuning."""
+    settings = problem.settings
+    converged = np.ones(penalties.scores.shape, bool)
+    path = Path(penalties.scores[None], converged, alphas=penalties.alphas, grid=penalties.alphas)
+    metric = "mse" if has_stages(settings) else "loss"
+    if starts_by_newton(settings, problem.rows.targets):
+        metric = "log_loss"
+    results = outcome.results_table([path], [{}], metric, problem.survey.weight)
+    # The column that this loss has on the exact solvers is there too, so that no program misses it.
+    for suffix in ("", "_std", "_per_target"):
+        results.setdefault(metric_name(settings) + suffix, results[metric + suffix])
+    return Tuning(metric=metric, cv=f"trial cells, and {design.folds.description}", results=results, width={})
 
 
 def _warn_of_limit(left_out: list[str], limit: object) -> None:
@@ -139,60 +176,53 @@ def _warn_of_limit(left_out: list[str], limit: object) -> None:
         )
 
 
+def _model(
+    context: Context, problem: Problem, fit: StagedFit, first: FirstStage, basis: StagedBasis, search: Search
+) -> Model:
+    assert basis.scoring is not None
+    alphas = basis.first_of_cells.alphas
+    problem = outcome.with_penalties(problem, alphas, search.alpha_per_target)
+    intercept = basis.scoring.constants if basis.link is None else np.zeros(len(alphas))
+    solution = _solution(problem, fit, first, intercept)
+    exported = Exported(basis.lasting(context), solution.coefficients, (fit.evidence,))
+    return model_of(context, problem, solution, exported, alphas)
+
+
 def fit_in_stages(
     context: Context, problem: Problem, search: Search, scheme: Scheme, columns: list[list[int]] | None
 ) -> tuple[Model, Tuning]:
     """Return the model and the account of its tuning. ``columns`` lists the features of each input column."""
     settings = problem.settings
     context = where_files_are_seen(context)
-    deadline = context.progress.began + settings.seconds_allowed
+    deadline = context.progress.began + settings.seconds_allowed - costs.STAGED_FIT
     design = _design(context, problem, search, scheme)
     held_out = _held_out_rows(context, problem, design)
     scoring = _scoring(context, problem)
     schedule = once(context, "schedule", Schedule, lambda _: schedule_of(problem.plan, deadline - time.monotonic()))
-    evidence = CellEvidence(scoring.target_means, np.array([problem.survey.weight / problem.survey.active]))
     records = _records(problem, design, scoring, schedule.share)
-    fit = StagedFit(problem, design, schedule, records, scoring.scored(held_out, settings), evidence)
-    constant_errors = fit.errors()
+    fit = StagedFit(problem, design, schedule, scoring, records, scoring.scored(held_out, settings))
 
     started = time.monotonic()
     given = given_grid(problem, search)
-    fit.add_first(context.within("stage0"), given)
-    ran_out = _add_later_stages(context, fit, schedule, deadline, time.monotonic() - started)
-    full = Schedule.by_default(problem.plan.request)
-    fewer = ran_out or (
-        schedule.stages < full.stages and sum(not stage.is_global for stage in fit.stages) == schedule.stages
-    )
-    _warn_of_limit(schedule.left_out(full) + ["further stages"] * fewer, settings.time_limit)
-    if is_least_squares(settings) and np.all(fit.errors() >= (1 - _LEAST_GAIN) * constant_errors):
-        outcome.warn(
-            "On held-out rows the model is no better than a constant. The columns say little about the target, or the "
-            "rows are too few to show it."
-        )
+    first = fit.add_first(context.within("stage0"), given)
+    was_helping = _add_later_stages(context, fit, schedule.stages, deadline, time.monotonic() - started)
+    usual = Schedule.by_default(problem.plan.request)
+    lacks_stages = was_helping and sum(not stage.is_global for stage in fit.stages) < usual.stages
+    _warn_of_limit(schedule.left_out(usual) + ["further stages"] * lacks_stages, settings.time_limit)
 
-    f = fit.values + scoring.score_means
-    intercept = scoring.score_means
+    f = fit.held_out.values + scoring.constants
+    constants = scoring.constants
     link = None
     if has_link(settings):
         link = Link.fitted(f, held_out, settings, scoring.target_means)
-        f, intercept = link(f), np.zeros(len(intercept))
-    basis = StagedBasis(tuple(fit.stages), scoring, link).lasting(context)
-    alphas = basis.first_of_cells.alphas
-    problem = replace(problem, settings=settings.replace(kernel=fit.kernel), learned=True)
-    problem = outcome.with_penalties(problem, alphas, search.alpha_per_target)
-    solution = _solution(problem, fit, intercept)
-    model = model_of(context, problem, solution, Exported(basis, solution.coefficients, (evidence,)), alphas)
+        f, constants = link(f), constant_model(settings, scoring.target_means)
+    _warn_if_no_better_than_a_constant(settings, held_out, f, constants)
+    problem = replace(problem, settings=settings.replace(kernel=first.kernel), learned=True)
+    model = _model(context, problem, fit, first, StagedBasis(tuple(fit.stages), scoring, link), search)
+    if given:
+        outcome.warn_of_edge("alpha", model.alpha, first.penalties.alphas)
     model = model.with_parts(Importances(column_importances(context, problem, model, columns)))
     if problem.calibrates:
         few = np.unique(np.linspace(0, len(f) - 1, CALIBRATION_ROWS).astype(int))
         model = model.with_parts(conformal_scale(context, design, model, held_out.take(few), f[few]))
-
-    penalties = fit.penalties
-    path = Path(
-        penalties.scores[None], np.ones(penalties.scores.shape, bool), alphas=penalties.alphas, grid=penalties.alphas
-    )
-    if given:
-        outcome.warn_of_edge("alpha", alphas, path.grid)
-    metric = "mse" if is_least_squares(settings) else "loss"
-    results = outcome.results_table([path], [{}], metric, problem.survey.weight)
-    return model, Tuning(metric=metric, cv=f"trial cells, and {design.folds.description}", results=results, width={})
+    return model, _account(problem, design, first.penalties)

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from krr_dask import _costs as costs
 from krr_dask._plan.shape import Request
 from krr_dask._records import Record, stored
-from krr_dask._solvers.local import global_part
-from krr_dask._solvers.local.scores import is_least_squares
+from krr_dask._solvers.local.scores import has_stages, starts_by_newton
 from krr_dask._solvers.local.sizes import Sizes, default_cell_size, prediction_seconds
 from krr_dask._tuning.learned import planning
 from krr_dask._tuning.learned.adam import ROUND
@@ -15,10 +14,14 @@ from krr_dask._tuning.learned.effort import EFFORTS
 from krr_dask._tuning.learned.pool import pool_rows
 
 #: The rows that are held out: at most this share, and this many.
-_HELD_OUT_SHARE, HELD_OUT_ROWS = 0.15, 10_000
+_HELD_OUT_SHARE, HELD_OUT_ROWS = 0.15, 6000
 #: Penalties are tried on so many cells of so many rows.
 TRIAL_CELLS, TRIAL_ROWS = 12, 500
-_GLOBAL_CENTERS = 500
+#: A global part is tried on the first number of rows. If it helps it is fitted on the second, which is all that so few
+#: centres gain from.
+_GLOBAL_CENTERS, TRIED_GLOBAL_ROWS, GLOBAL_ROWS = 500, 80_000, 400_000
+#: Fewer cells than this see far enough without it.
+_CELLS_FOR_GLOBAL_PART = 16
 #: A table is learned from at its full density once it has this many times the rows of the sample.
 _DENSER = 2
 #: Under a time limit, the first stage is planned to take at most this share of it, and all the stages this share.
@@ -43,7 +46,7 @@ class Schedule(Record):
 
     @property
     def trial_cells(self) -> int:
-        return TRIAL_CELLS * (3 if self.dense_steps else 1)
+        return TRIAL_CELLS * (2 if self.dense_steps else 1)
 
     @classmethod
     def by_default(cls, request: Request) -> "Schedule":
@@ -51,11 +54,11 @@ class Schedule(Record):
         effort = EFFORTS[settings.effort]
         cell_size = settings.cell_size or default_cell_size(shape)
         is_denser = shape.rows > _DENSER * pool_rows(shape.rows, shape.features) >= 20 * TRIAL_ROWS
-        has_stages = is_least_squares(settings)
-        has_global_part = has_stages and shape.rows > 2 * cell_size
+        is_least_squares = has_stages(settings) and not starts_by_newton(settings, shape.outputs)
+        has_global_part = is_least_squares and shape.rows > _CELLS_FOR_GLOBAL_PART * cell_size
         return cls(
             cell_size=cell_size,
-            stages=effort.stages if has_stages else 1,
+            stages=effort.stages if has_stages(settings) else 1,
             global_centers=(settings.n_components or _GLOBAL_CENTERS) if has_global_part else 0,
             steps=_whole_rounds(effort.steps / 2) if is_denser else effort.steps,
             dense_steps=effort.steps if is_denser else 0,
@@ -68,8 +71,10 @@ class Schedule(Record):
         fitted = replace(shape, rows=max(1, round(self.share * shape.rows)))
         reading = (0 if shape.in_memory else 4) * shape.rows * shape.row_bytes * costs.ROW_BYTE
         searching = shape.rows * shape.kernel.place_width * costs.PLACE
-        is_ridge = is_least_squares(request.settings)
+        is_ridge = has_stages(request.settings)
         factorisations = 2 if is_ridge else 2 * shape.work.final_solves
+        if starts_by_newton(request.settings, shape.outputs):
+            factorisations += costs.SMOOTH_SOLVES / min(self.stages, costs.EXPECTED_STAGES)
         trials = Sizes(replace(shape, rows=self.trial_cells * TRIAL_ROWS), TRIAL_ROWS, 1).seconds(5 * factorisations)
         cells = Sizes(fitted, self.cell_size, 1).seconds(factorisations)
         if not is_ridge:
@@ -87,7 +92,7 @@ class Schedule(Record):
         shape = request.shape
         m = self.global_centers
         entries = m * shape.kernel.entry_seconds
-        summed = min(shape.rows, global_part.MOST_ROWS) * (entries + 2 * m * m / costs.FLOPS)
+        summed = min(shape.rows, (TRIED_GLOBAL_ROWS + GLOBAL_ROWS) / 2) * (entries + 2 * m * m / costs.FLOPS)
         passes = shape.rows * (entries + shape.row_bytes * (costs.SURVEY_BYTE + 3 * costs.ROW_BYTE))
         return costs.STAGED_FIT + (summed + passes) / request.threads
 
