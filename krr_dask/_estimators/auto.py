@@ -17,7 +17,6 @@ from krr_dask._estimators.docstrings import (
     documented,
 )
 from krr_dask._estimators.features import Features
-from krr_dask._estimators.partial_fit import Incremental
 from krr_dask._estimators.signatures import (
     ClassificationLoss,
     ClassWeights,
@@ -102,7 +101,7 @@ class _Auto(Tuned):
 
 
 @documented(FOR_LEARNED, attributes=(*LEARNED_ATTRIBUTES, "signal_variance_"))
-class AutoKernelRegressor(_Auto, Regressor, Uncertain, Incremental):
+class AutoKernelRegressor(_Auto, Regressor, Uncertain):
     """Regression on a raw table, with a kernel that is learned from it.
 
     It learns a warp and a scale for each feature, in a sum of Matérn and Laplacian terms, at a cost that does not grow

@@ -9,11 +9,13 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any, TypeVar, cast
 
+from sklearn.base import is_classifier
+
 from krr_dask._model.conformal import ConformalScale
 from krr_dask._settings import Settings
 from krr_dask._solvers.capabilities import Capability
 from krr_dask._solvers.choice import METHODS
-from krr_dask._training.added_rows import growth_of
+from krr_dask._training.added_rows import growth_of, require_growable
 from krr_dask.errors import InputError
 from krr_dask.kernels._base import Builtin, Kernel
 from krr_dask.kernels._similarity import FeatureMap
@@ -65,7 +67,7 @@ def _settings_of(estimator: Any) -> Settings:
     """Return the fitted settings, or else the deciding parameters, unchecked since only ``fit`` may refuse them."""
     if estimator.__sklearn_is_fitted__():
         return estimator._model.settings
-    names = ("kernel", "degree", "coef0", "loss", "solver", "route")
+    names = ("kernel", "degree", "coef0", "loss", "solver", "route", "class_weight")
     return Settings.model_construct(**{name: getattr(estimator, name) for name in names if hasattr(estimator, name)})
 
 
@@ -147,16 +149,22 @@ def require_intervals(estimator: Any) -> None:
         require_posterior(estimator)
 
 
+def _require_added_rows_of_any_loss(settings: Settings) -> None:
+    capability = Capability.ADDED_ROWS_OF_ANY_LOSS
+    able = [name for name, method in METHODS.items() if any(capability in route.supports for route in method.routes)]
+    is_left_to_auto = settings.solver == "auto" and settings.family.learned
+    if settings.solver not in able and not is_left_to_auto:
+        raise InputError(f"{capability.refusal.format(subject=f'solver={settings.solver!r}')} Use solver={able[0]!r}.")
+
+
 def require_added_rows(estimator: Any) -> None:
     if estimator.__sklearn_is_fitted__():
         growth_of(estimator._model)
         return
     settings = _settings_of(estimator)
-    if not settings.is_ridge or settings.family.precomputed or _is_banded(estimator):
-        raise InputError(
-            "Adding rows needs the squared loss, and neither a precomputed kernel nor weights_per_target. Call fit "
-            "with all the rows."
-        )
+    require_growable(settings, _is_banded(estimator))
+    if is_classifier(estimator) or not settings.is_ridge:
+        _require_added_rows_of_any_loss(settings)
     if getattr(estimator, "trend", None) is not None:
         _require_of_route(estimator, Capability.TREND_AND_ADDED_ROWS)
     _require_of_route(estimator, Capability.ADDED_ROWS)

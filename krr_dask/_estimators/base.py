@@ -60,8 +60,6 @@ def working(settings: Settings) -> Iterator[Context]:
 class KernelEstimator(BaseEstimator):
     """The base of the estimators. A subclass says how its input is checked and its model is trained."""
 
-    #: Whether rows can be added to its model.
-    _grows = False
     _model: Model
     #: JSON data that is stored with the model: whether y was one-dimensional, and what a job adds.
     _interface: dict[str, Any]
@@ -90,8 +88,8 @@ class KernelEstimator(BaseEstimator):
     def _features(self, X: Any) -> Features:
         return Features.of(inputs.features(self, X, reset=True))
 
-    def _targets(self, y: Any) -> tuple[Array | None, Any]:
-        """Return the classes, which a regression does not have, and y as numbers."""
+    def _targets(self, y: Any, classes: Any) -> tuple[Array | None, Any]:
+        """Return the classes, which a regression does not have, and y as numbers. ``classes`` may be known already."""
         return None, inputs.numbers(y, "y")
 
     def _train(
@@ -111,7 +109,9 @@ class KernelEstimator(BaseEstimator):
         values = aligned(values, converts, budget.threads, limit)
         return values if features.is_lazy else values | {"X": features.X}
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any, groups: Any = None, rows_follow: bool = False) -> Self:
+    def _fit(
+        self, X: Any, y: Any, sample_weight: Any, groups: Any = None, rows_follow: bool = False, classes: Any = None
+    ) -> Self:
         """Fit from scratch. With ``rows_follow``, do so in a way that lets ``partial_fit`` add to the model."""
         before = dict(vars(self))
         try:
@@ -125,11 +125,11 @@ class KernelEstimator(BaseEstimator):
                 factor_cache.pop(self._model)
             with working(settings) as context:
                 given = self._aligned(context, features, given)
-                classes, y = self._targets(given["y"])
+                classes, y = self._targets(given["y"], classes)
                 rows = rows_from_arrays(given["X"], y, inputs.weights(given["sample_weight"]))
                 feature_names = getattr(self, "feature_names_in_", names.get("features"))
                 column_groups = list(features.coding.groups().values()) if features.coding else None
-                data = Data(rows, classes, find=finder(feature_names), groups=column_groups, grows=self._grows)
+                data = Data(rows, classes, find=finder(feature_names), groups=column_groups, grows=classes is None)
                 settings = self._with_penalties_by_class(settings, data)
                 if rows_follow:
                     settings = on_growable_route(context, data, settings)

@@ -10,6 +10,7 @@ from krr_dask._estimators.availability import available_with, require_probabilit
 from krr_dask._estimators.base import KernelEstimator
 from krr_dask._estimators.docstrings import FOR_CLASSIFIERS, REGRESSION_ATTRIBUTES, documented
 from krr_dask._estimators.gradients import Differentiable
+from krr_dask._estimators.partial_fit import IncrementalClassifier, IncrementalRegressor
 from krr_dask._estimators.signatures import (
     CentersChoice,
     ClassificationLoss,
@@ -38,7 +39,7 @@ from krr_dask._settings import (
 from krr_dask._types import Array
 
 
-class Regressor(MultiOutputMixin, RegressorMixin, Differentiable):
+class Regressor(MultiOutputMixin, RegressorMixin, Differentiable, IncrementalRegressor):
     """The predictions of a regression with any loss."""
 
     loss: Any
@@ -55,14 +56,14 @@ class Regressor(MultiOutputMixin, RegressorMixin, Differentiable):
     score = KernelEstimator.score
 
 
-class Classifier(ClassifierMixin, KernelEstimator):
+class Classifier(ClassifierMixin, IncrementalClassifier):
     """The labels and the predictions of a classifier."""
 
     def _settings(self, parameters: dict[str, Any]) -> Settings:
         return super()._settings(parameters | {"task": "classification"})
 
-    def _targets(self, y: Any) -> tuple[Array | None, Any]:
-        return inputs.labels(y)
+    def _targets(self, y: Any, classes: Any) -> tuple[Array | None, Any]:
+        return inputs.labels(y, classes)
 
     def _adopt(self, model: Model, interface: dict[str, Any], X: Any = None) -> Self:
         self.classes_ = model.classes

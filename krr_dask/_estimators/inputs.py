@@ -142,11 +142,24 @@ def _distinct(labels: Any) -> Array:
     return np.unique(distinct)
 
 
-def labels(y: Any) -> tuple[Array, Any]:
-    """Return the sorted classes, and each row's position among them."""
+def _all_classes(found: Array, known: Any) -> Array:
+    """Return the classes that are known, once it is clear that they include those found; or else the latter."""
+    if known is None:
+        return found
+    known = _distinct(known)
+    if unknown := [label for label in found.tolist() if label not in set(known.tolist())]:
+        raise InputError(
+            f"y has the label {unknown[0]!r}, which is not among the classes {known.tolist()}. Give every class as "
+            "classes to the first call of partial_fit, or call fit with all the rows."
+        )
+    return known
+
+
+def labels(y: Any, known: Any = None) -> tuple[Array, Any]:
+    """Return the sorted classes, and each row's position among them. ``known`` lists them, if y may lack some."""
     if not is_lazy(y):
         y = column_or_1d(y, warn=True)
-        classes = _distinct(y)
+        classes = _all_classes(_distinct(y), known)
         return classes, np.searchsorted(classes, y)
     import dask
 
@@ -154,5 +167,5 @@ def labels(y: Any) -> tuple[Array, Any]:
     if y.ndim != 1 and y.shape[1:] != (1,):
         raise InputError(f"y must hold one label for each row; got shape {y.shape}.")
     by_block = dask.compute(*map(dask.delayed(_distinct), y.to_delayed().ravel()))
-    classes = np.unique(np.concatenate([found for found in by_block if len(found)]))
+    classes = _all_classes(np.unique(np.concatenate([found for found in by_block if len(found)])), known)
     return classes, y.map_blocks(partial(np.searchsorted, classes), meta=np.empty((0,) * y.ndim, np.intp))

@@ -1,9 +1,11 @@
-"""Adding rows to a fitted ridge model."""
+"""Adding rows to a fitted model."""
 
 import copy
 import warnings
 from collections.abc import Sequence
 from typing import Any, Self
+
+import numpy as np
 
 from krr_dask._data import named
 from krr_dask._data.arrays import is_lazy, large_blocks_explained, rows_from_arrays
@@ -15,16 +17,15 @@ from krr_dask._model.model import Model
 from krr_dask._settings import OPERATIONAL, Settings
 from krr_dask._training.added_rows import grown
 from krr_dask._training.added_rows_warnings import warn_of_kept_basis, warn_of_rows_beyond_warps
-from krr_dask.errors import SettingWarning
+from krr_dask.errors import InputError, SettingWarning
 
 #: Parameters whose later changes draw no warning. Most take effect; ``cv`` may be a generator, which cannot be kept.
 _FREE_TO_CHANGE = OPERATIONAL | {"deviations", "cv"}
 
 
-class Incremental(KernelEstimator):
+class _Incremental(KernelEstimator):
     """An estimator to whose model rows can be added."""
 
-    _grows = True
     #: The parameters when the model was fitted or loaded. A pickle of an earlier release has none.
     _fitted_parameters: dict[str, Any] | None = None
 
@@ -63,22 +64,12 @@ class Incremental(KernelEstimator):
 
         return Coding.from_json(self._interface["coding"]).feature_names()
 
-    @available_with(require_added_rows)
-    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Add rows, to get the model of all the rows so far with the kernel, alpha, scaling and centres kept.
-
-        The first call is ``fit``, on a route that can add rows. A failed call leaves the model as it was. A warning
-        says when what is kept falls short: a parameter has changed since, the first rows were too few for the centres,
-        or the new ones lie outside the range that the kernel was learned on.
-
-        The method is absent for losses other than the squared one, a precomputed kernel, ``weights_per_target``, and
-        approximations that keep no sums of their rows.
-        """
+    def _add_rows(self, X: Any, y: Any, sample_weight: Any, classes: Any = None) -> Self:
         if not self.__sklearn_is_fitted__():
             X, y, sample_weight = (
                 value if is_lazy(named.bare(value)) else copy.deepcopy(value) for value in (X, y, sample_weight)
             )
-            self._fit(X, y, sample_weight, rows_follow=True)
+            self._fit(X, y, sample_weight, rows_follow=True, classes=classes)
             warn_of_kept_basis(self._model)
             return self
         inputs.require_targets(self, y)
@@ -90,7 +81,8 @@ class Incremental(KernelEstimator):
         features = self._coded(given["X"])
         with working(settings) as context:
             given = self._aligned(context, features, given)
-            rows = rows_from_arrays(given["X"], inputs.numbers(given["y"], "y"), inputs.weights(given["sample_weight"]))
+            _, y = self._targets(given["y"], self._model.classes)
+            rows = rows_from_arrays(given["X"], y, inputs.weights(given["sample_weight"]))
             with large_blocks_explained(rows):
                 model = grown(context, self._model, rows, {name: getattr(settings, name) for name in operational})
             warn_of_rows_beyond_warps(context, model, rows, self._feature_names())
@@ -101,3 +93,34 @@ class Incremental(KernelEstimator):
         self._adopt(model, interface)
         self._fitted_parameters = fitted_parameters
         return self
+
+
+class IncrementalRegressor(_Incremental):
+    @available_with(require_added_rows)
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Add rows, to get the model of all the rows so far with the kernel, alpha, scaling and centres kept.
+
+        The first call is ``fit``, on a route that can add rows. A local model solves only the cells that gain rows. A
+        failed call leaves the model as it was. A warning says when what is kept falls short: a parameter has changed
+        since, the first rows were too few for the centres, or the new ones lie outside the range that the kernel was
+        learned on.
+
+        Losses other than the squared one need the local solver. The method is absent for a precomputed kernel,
+        ``weights_per_target``, and approximations that keep no sums of their rows.
+        """
+        return self._add_rows(X, y, sample_weight)
+
+
+class IncrementalClassifier(_Incremental):
+    @available_with(require_added_rows)
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """Add rows to a local model, solving only the cells that gain some. The kernel and alpha are kept.
+
+        The first call is ``fit``, and needs ``classes`` if later rows will have labels that its y lacks. A failed call
+        leaves the model as it was. The method is absent with other solvers, and with ``class_weight="balanced"``.
+        """
+        if classes is not None and self.__sklearn_is_fitted__():
+            fitted = np.asarray(self._model.classes)
+            if not np.array_equal(np.unique(classes), fitted):
+                raise InputError(f"classes differs from the model's, {fitted.tolist()}. Leave it out, or call fit.")
+        return self._add_rows(X, y, sample_weight, classes)

@@ -17,7 +17,7 @@ from krr_dask._estimators.docstrings import (
     documented,
 )
 from krr_dask._estimators.gradients import Differentiable
-from krr_dask._estimators.partial_fit import Incremental
+from krr_dask._estimators.partial_fit import IncrementalRegressor
 from krr_dask._estimators.signatures import (
     CentersChoice,
     Folder,
@@ -73,7 +73,7 @@ def _warn_of_latent_units(model: Model) -> None:
     )
 
 
-class _Ridge(MultiOutputMixin, RegressorMixin, Uncertain, Differentiable, Incremental):
+class _Ridge(MultiOutputMixin, RegressorMixin, Uncertain, Differentiable, IncrementalRegressor):
     """The predictions of a ridge regression."""
 
     @overload

@@ -113,11 +113,11 @@ def _around_the_fit(job: Job, plan: Plan, source: Source) -> float:
     share = job.keys.data.test_fraction or 0
     rows = shape.rows / (1 - share)
     cell = costs.TEXT_CELL if source.table.files[0].delimiter else costs.TYPED_CELL
-    entry = costs.entry(shape.kernel.entry_seconds, shape.outputs) / plan.request.threads
     if is_large(source, source.layout([])):
         cell /= plan.request.threads
     reading = (shape.row_bytes / 8 + shape.outputs) * cell + shape.row_bytes * costs.SURVEY_BYTE / plan.request.threads
-    return costs.JOB + rows * (reading + share * (costs.TEST_ROW + (plan.components or shape.rows) * entry))
+    predicting = plan.prediction_seconds(share * rows) / plan.request.threads
+    return costs.JOB + rows * (reading + share * costs.TEST_ROW) + predicting
 
 
 def plan_job(context: Context, job: Job, data: Data, source: Source, solver: str | None = None) -> list[Plan]:

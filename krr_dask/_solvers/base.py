@@ -133,7 +133,7 @@ class Solver(ABC):
         return self.solved(context, f"rows{size}", problem)
 
     def minimise_all(self, context: Context, rows: Rows, settings: Settings, alphas: Array) -> Solution | None:
-        """Minimise another loss for every penalty and target, if the solver does so without Newton's method outside it."""
+        """Minimise another loss for every penalty and target, if the solver needs no Newton's method around it."""
         return None
 
     def minimise_directly(self, context: Context, rows: Rows, settings: Settings, alphas: Array) -> Solution | None:

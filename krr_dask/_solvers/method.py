@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
+from krr_dask import _costs as costs
 from krr_dask._data.rows import Rows
 from krr_dask._formats.facts import Facts
 from krr_dask._model.basis import Basis
@@ -72,6 +73,8 @@ class Plan(ABC):
     iterates: ClassVar[bool] = False
     #: Whether its solver has ``leave_one_out``.
     leaves_one_out: ClassVar[bool] = False
+    #: Whether the learned kernel's fit on it is scheduled to end within ``time_limit``.
+    keeps_time: ClassVar[bool] = False
 
     method: "Method"
     request: Request
@@ -100,6 +103,11 @@ class Plan(ABC):
     def chose_to_store(self) -> bool:
         """Whether it keeps tiles on disk without having been asked to."""
         return False
+
+    def prediction_seconds(self, rows: float) -> float:
+        """Return one core's time for its model to predict so many rows."""
+        shape = self.request.shape
+        return rows * (self.components or shape.rows) * costs.entry(shape.kernel.entry_seconds, shape.outputs)
 
     def longer_by(self, seconds: float) -> "Plan":
         return replace(self, cost=replace(self.cost, seconds=self.cost.seconds + seconds))
@@ -135,6 +143,10 @@ class Method(ABC):
     basis_keys: ClassVar[frozenset[str]] = frozenset()
     tables: ClassVar[tuple[str, ...]] = ()
     streams_tables: ClassVar[bool] = False
+
+    def takes_with(self, settings: Settings) -> tuple[str, ...]:
+        """Return the settings that it takes in this fit, of those that only some methods take."""
+        return self.takes
 
     def routes_asked_for(self, settings: Settings) -> list[Route]:
         """Return the routes that the ``route`` setting leaves open."""

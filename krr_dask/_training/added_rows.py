@@ -1,4 +1,4 @@
-"""Adding rows to a ridge model, with its kernel, penalty, scaling and any centres kept."""
+"""Adding rows to a model, with its kernel, penalty, scaling and any centres kept."""
 
 import math
 from dataclasses import replace
@@ -9,6 +9,7 @@ from krr_dask._model.basis import BandedBasis
 from krr_dask._model.model import Model
 from krr_dask._runtime.context import Context, digest
 from krr_dask._settings import Settings
+from krr_dask._solvers.capabilities import Capability
 from krr_dask._solvers.choice import METHODS, serving_route
 from krr_dask._solvers.growth import Growth
 from krr_dask._training import factor_cache
@@ -26,21 +27,36 @@ def on_growable_route(context: Context, data: Data, settings: Settings) -> Setti
     return settings if route == settings.route else settings.replace(route=route)
 
 
+def require_growable(settings: Settings, is_banded: bool) -> None:
+    """Refuse the settings under which no solver can add rows."""
+    if settings.family.precomputed or is_banded:
+        raise InputError(
+            "Rows cannot be added with a precomputed kernel or weights_per_target. Call fit with all the rows."
+        )
+    if settings.class_weight == "balanced":
+        raise InputError(
+            "class_weight='balanced' would change with every added row. Give each class a weight, or call fit with all "
+            "the rows."
+        )
+
+
 def growth_of(model: Model) -> Growth:
     """Return the solver's way to add rows to the model, or raise an ``InputError`` that says what to do instead."""
-    if not model.settings.is_ridge or model.kernel.traits.precomputed or isinstance(model.basis, BandedBasis):
-        raise InputError(
-            "partial_fit needs the squared loss, and neither a precomputed kernel nor weights_per_target. Call fit "
-            "with all the rows."
-        )
-    return METHODS[model.facts.solver].growth(model)
+    settings, facts = model.settings, model.facts
+    require_growable(settings, isinstance(model.basis, BandedBasis))
+    method = METHODS[facts.solver]
+    is_plain_ridge = settings.is_ridge and not settings.classifies
+    if not (is_plain_ridge or method.supports(facts.route, Capability.ADDED_ROWS_OF_ANY_LOSS)):
+        cause = Capability.ADDED_ROWS_OF_ANY_LOSS.refusal.format(subject=f"the {method.name} solver")
+        raise InputError(f"{cause} Call fit with all the rows, or fit with solver='local'.")
+    return method.growth(model)
 
 
 def _refitted(context: Context, model: Model, added: Rows, settings: Settings) -> Model:
     growth = growth_of(model)
     growth.cached_factor = factor_cache.pop(model)
     settings = growth.settings(settings)
-    data = Data(growth.rows(added), grows=True, space=Space(model.features, model.scaler))
+    data = Data(growth.rows(added), model.classes, grows=True, space=Space(model.features, model.scaler))
     plans = growth.plans(partial(plan_fit, context, data), settings, data.rows.count)
     stride = math.ceil(len(model.coefficients) / 500)
     model_name = digest(model.facts.n_train, model.coefficients[::stride, 0].tolist())
@@ -53,7 +69,7 @@ def _refitted(context: Context, model: Model, added: Rows, settings: Settings) -
 
 def grown(context: Context, model: Model, rows: Rows, operational: dict[str, object]) -> Model:
     """Return the model with the rows added. ``operational`` has the settings that say how that fit runs."""
-    if rows.targets != len(model.alpha):
+    if model.classes is None and rows.targets != len(model.alpha):
         raise InputError(f"y has {rows.targets} targets, but the model has {len(model.alpha)}. Give it the same.")
     settings = model.settings.replace(**operational, lam=None, alpha=model.alpha.tolist())
     later = _refitted(context, model, rows, settings)

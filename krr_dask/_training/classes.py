@@ -43,11 +43,14 @@ def _class_factors(class_weight: Any, classes: Array, totals: Array) -> Array:
     return factors
 
 
-def as_signs(rows: Rows, facts: Survey, classes: Array, class_weight: Any) -> tuple[Rows, Survey]:
-    """Return the rows and their survey with signs as targets, from rows whose y is a position in ``classes``."""
+def as_signs(rows: Rows, facts: Survey, classes: Array, class_weight: Any, are_added: bool) -> tuple[Rows, Survey]:
+    """Return the rows and their survey with signs as targets, from rows whose y is a position in ``classes``.
+
+    Rows that ``are_added`` to a model may all be of one class.
+    """
     factors = _class_factors(class_weight, classes, facts.class_totals)
     ones = np.ones(output_count(classes))
-    if np.count_nonzero(factors * facts.class_totals) < 2:
+    if np.count_nonzero(factors * facts.class_totals) < 2 and not are_added:
         raise InputError("A classifier needs at least two classes with weight, but y has only one class.")
     facts = dataclasses.replace(facts, weight=float(factors @ facts.class_totals), y_mean=0 * ones, y_deviation=ones)
     return rows.map(partial(_signed, factors=factors), targets=len(ones)), facts

@@ -42,7 +42,7 @@ def _warn_of_idle_settings(settings: Settings, plan: Plan, refits: bool) -> None
     solver = f"the {plan.method.name} solver, which was chosen because {plan.reason}"
     idle = dict[str, str]()
     for name in dict.fromkeys(name for method in METHODS.values() for name in method.takes):
-        if name not in plan.method.takes:
+        if name not in plan.method.takes_with(settings):
             takers = " or ".join(repr(method.name) for method in METHODS.values() if name in method.takes)
             idle[name] = f"{solver}. Set solver to {takers}, or leave it out"
     if settings.is_ridge and not plan.iterates:
@@ -51,7 +51,10 @@ def _warn_of_idle_settings(settings: Settings, plan: Plan, refits: bool) -> None
         if traits.parameter and traits.parameter != settings.loss_traits.parameter:
             idle[traits.parameter] = f"the loss {settings.loss!r}. Set loss to {loss!r}, or leave it out"
     if not settings.family.learned:
-        idle["effort"] = "a kernel that is given. Set kernel to 'learned', or leave it out"
+        for name in ("effort", "time_limit"):
+            idle[name] = "a kernel that is given. Set kernel to 'learned', or leave it out"
+    elif not plan.keeps_time and plan.cost.seconds > settings.seconds_allowed:
+        idle["time_limit"] = f"{solver}, and will take about {plan.cost.seconds:,.0f} s. Set solver to 'local'"
     for name, why in idle.items():
         if _is_set(settings, name) and (name in OPERATIONAL or not refits):
             warnings.warn(f"{name} has no effect with {why}.", SettingWarning, stacklevel=2)

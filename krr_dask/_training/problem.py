@@ -56,6 +56,11 @@ class Data:
     refits: bool = False
 
     @property
+    def are_added(self) -> bool:
+        """Whether the rows are being added to a model."""
+        return self.space is not None
+
+    @property
     def outputs(self) -> int:
         return self.rows.targets if self.classes is None else output_count(self.classes)
 
@@ -239,8 +244,8 @@ def prepared(
         facts, scaler = _surveyed(context, data, plan, settings, needs_folder)
         scaler = data.space.scaler if data.space else scaler
         if data.classes is not None:
-            rows, facts = as_signs(rows, facts, data.classes, settings.class_weight)
-        elif settings.fit_intercept:
+            rows, facts = as_signs(rows, facts, data.classes, settings.class_weight, data.are_added)
+        elif settings.fit_intercept and not data.are_added:
             settings.loss_traits.check_means(facts.y_mean)
         if settings.family.precomputed:
             rows = rows.map(_numbered, features=rows.features + 1)
@@ -258,7 +263,7 @@ def prepared(
         trend = None
         if settings.trend is not None:
             context, trend = _placed_trend(context, rows, settings, facts)
-        announce(plan, settings, refits=data.refits or data.space is not None)
+        announce(plan, settings, refits=data.refits or data.are_added)
         space = Space(data.rows.features, scaler, rows.sparse_width)
         seed = _seed(context, settings)
         yield (

@@ -54,7 +54,7 @@ class Scheme:
         return self.split == "group" or self.grouping is not None
 
     def with_hold_out(self, share: float, rows: int) -> "Scheme":
-        """Return the scheme that holds out this share of so many rows, by chance, by group or by time as this one does."""
+        """Return the scheme that holds out this share of so many rows, and splits them as this one does."""
 
         def make(sample: Callable[[], Block]) -> Folds:
             if self.split == "random":

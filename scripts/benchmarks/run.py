@@ -28,6 +28,7 @@ for module in (
     "spatial",
     "tables",
     "small_tables",
+    "large_tables",
     "working",
 ):
     importlib.import_module(module)

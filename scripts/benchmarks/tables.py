@@ -70,8 +70,9 @@ def contender(who, classifies, X, X_test, warm=True):
 
     kind = krr_dask.AutoKernelClassifier if classifies else krr_dask.AutoKernelRegressor
     if warm:
-        kind("fast", solver="cg").fit(X[:400], np.arange(len(X[:400])) % 2)  # loads the compiled loops
-    return kind(loss="squared") if who == "squared" else kind(who), X, X_test
+        for solver in ("cg", "local"):  # loads the compiled loops
+            kind("fast", solver=solver).fit(X[:400], np.arange(len(X[:400])) % 2)
+    return kind(who), X, X_test
 
 
 def class_scores(model, X, y):
@@ -90,8 +91,6 @@ def scored(who, name, rows=None):
     seconds, _ = timed(lambda: model.fit(X, y))
     if name not in CLASSES:
         return {"seconds": seconds, "error": rmse(model.predict(X_test), y_test)}
-    if who == "squared":
-        return {"seconds": seconds, "error": 1 - model.score(X_test, y_test)}
     return {"seconds": seconds, **class_scores(model, X_test, y_test)}
 
 
@@ -132,13 +131,7 @@ def whole_tables(report):
     """80% of the rows of those tables, and of magic."""
     if ratios := compared(report, (*SEVEN, "magic"), ("standard",)):
         report.target("error over CatBoost's", mean(ratios("error", "standard", "CatBoost")), most=1)
-
-
-@case
-def forest_cover(report):
-    """80% of covtype_sub: 74,369 rows in seven classes, with the squared loss, since the softmax is too slow."""
-    if ratios := compared(report, ("covtype_sub",), ("squared",)):
-        report.target("error over CatBoost's", mean(ratios("error", "squared", "CatBoost")), most=1)
+        report.target("time over CatBoost's", mean(ratios("seconds", "standard", "CatBoost")), most=1.5)
 
 
 @case

@@ -6,13 +6,13 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 MEASURE = """
 import json, re, sys
 import numpy as np, zarr
 from krr_dask import KernelRidge
 from krr_dask._training import fit
-
-pytestmark = pytest.mark.slow
 
 rows, features, settings = json.loads(sys.argv[1])
 chunks = (min(2000, 500_000 // features), features)

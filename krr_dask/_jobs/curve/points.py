@@ -83,6 +83,14 @@ class Fitting:
         data = self._data(size)
         return data, job_plan.plan_job(self.context, self.job, data, self.source)
 
+    def can_share(self, size: int) -> bool:
+        """Tell whether the solver of a set of this size can serve the smaller sets too."""
+        _, plans = self.plans_alone(size)
+        method = plans[0].method
+        if not method.shares_nested_fits:
+            _log.info("Each size is fitted as a job of its own, since the %s solver shares no work.", method.name)
+        return method.shares_nested_fits
+
     def alone(self, size: int) -> tuple[Model, Point]:
         """Run the job itself on one training set, and return the model with its scores."""
         data, plans = self.plans_alone(size)

@@ -93,6 +93,7 @@ def _made(
         context = stack.enter_context(beside_readers(base, reader_bytes))
         fitting = Fitting(context, job, inputs.train, dataset, job_identity(job, inputs))
         _warn_of_repeats(context, dataset, job.work / f"data-{identity['data']}" / f"repeats-{digest(identity)}")
+        separate = separate or not fitting.can_share(sizes[-1])
         curve = Curve(
             format=FORMAT,
             version=__version__,

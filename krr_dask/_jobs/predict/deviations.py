@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from krr_dask._model.basis import KernelBasis
-from krr_dask._model.model import Model
+from krr_dask._model.model import Model, ModelKind
 from krr_dask._model.posterior import posterior_kind
 from krr_dask._model.posterior.base import Posterior
 from krr_dask._model.posterior.local import TreeCoresetPosterior
@@ -44,6 +44,8 @@ def _held_bytes(model: Model, method: DeviationMethod) -> float:
 
 def affordable_method(model: Model) -> DeviationMethod | None:
     """Choose how to get the model's deviations, or return None if it has none that are cheap."""
+    if model.kind is ModelKind.STAGES:  # each deviation would factorise several cells
+        return None
     try:
         posterior_kind(model, kriging=True, memory=0)
     except InputError:

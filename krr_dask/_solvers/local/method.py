@@ -9,6 +9,7 @@ from krr_dask._model.model import Model, ModelKind
 from krr_dask._plan.memory import Needs
 from krr_dask._plan.shape import Request
 from krr_dask._runtime.context import Context
+from krr_dask._settings import Settings
 from krr_dask._solvers.base import Solver
 from krr_dask._solvers.capabilities import Capability, Route
 from krr_dask._solvers.growth import Growth
@@ -16,7 +17,7 @@ from krr_dask._solvers.local.basis import HELD_SHARE, KEYS, MOST_STAGES, TABLES,
 from krr_dask._solvers.local.growth import LocalGrowth
 from krr_dask._solvers.local.posterior import CellEvidence
 from krr_dask._solvers.local.scores import has_stages, starts_by_newton
-from krr_dask._solvers.local.sizes import Sizes, default_cell_size, prediction_seconds
+from krr_dask._solvers.local.sizes import Sizes, default_cell_size
 from krr_dask._solvers.local.solver import LocalSolver
 from krr_dask._solvers.method import Cost, Method, Plan, StoredBasis, Training
 
@@ -31,7 +32,11 @@ _UNSUPPORTED = {
 
 @dataclass(frozen=True, kw_only=True)
 class LocalPlan(Plan):
+    keeps_time = True
+
     sizes: Sizes
+    #: The stages that its model is expected to have.
+    stages: float = 1
 
     @property
     def largest_cell_size(self) -> int:
@@ -48,6 +53,9 @@ class LocalPlan(Plan):
     @property
     def approximation(self) -> str:
         return f"a local approximation in {self.detail}"
+
+    def prediction_seconds(self, rows: float) -> float:
+        return self.stages * self.sizes.prediction_seconds(rows)
 
     def prepare(self, context: Context, training: Training) -> Solver:
         return LocalSolver(training, self.sizes)
@@ -75,8 +83,7 @@ def _seconds(request: Request, sizes: Sizes) -> float:
     def fit(solves: float) -> float:
         return (sizes.seconds(solves) + solves * steps) * (2 if shape.terms else 1)
 
-    tested = (1 - work.share) * shape.block_rows
-    scoring = prediction_seconds(cells, sizes.cell_size, shape.kernel.entry_seconds, shape.features, tested)
+    scoring = sizes.prediction_seconds((1 - work.share) * shape.block_rows)
     fold = work.share * fit(work.fold_solves * work.penalties) + scoring * shape.rows / shape.block_rows
     return (work.widths * work.folds * fold + fit(work.final_solves)) / request.threads
 
@@ -88,11 +95,15 @@ class Local(Method):
     fits_trend = True
     shares_nested_fits = False
     routes = (Route(None, frozenset(Capability) - _UNSUPPORTED),)
-    takes = ("cell_size", "time_limit")
+    takes = ("cell_size",)
     parts = (CellEvidence,)
     basis_keys = KEYS
     tables = TABLES
     streams_tables = True
+
+    def takes_with(self, settings: Settings) -> tuple[str, ...]:
+        """The learned kernel's global part has ``n_components`` centres."""
+        return (*self.takes, "n_components") if settings.family.learned else self.takes
 
     def growth(self, model: Model) -> Growth:
         return LocalGrowth(model)

@@ -170,7 +170,7 @@ class Partition:
         return Partition(self.regions, self.cells.replace(reach=np.array([reach])))
 
     def shares(self, places: Array) -> Iterator[tuple[int, Array, Array]]:
-        """Yield each cell that has a share at some places, their positions, and its shares, which are not normalised."""
+        """Yield each cell that has a share at some places, with their positions and its unnormalised shares."""
         reach = self.cells.reach[0]
         for rows, cells, excesses in self._excesses(self.regions.centred(places)):
             by_cell = np.ascontiguousarray(excesses.T)

@@ -103,6 +103,13 @@ class Sizes:
         solving = factorisations * size * (size / 3 + 4 * shape.outputs) / costs.FLOPS
         return shape.rows * (placing + searching + moving + entries + solving + costs.CELL / size)
 
+    def prediction_seconds(self, rows: float) -> float:
+        """Return one core's time to predict so many rows together from such a stage."""
+        shape = self.shape
+        cells = max(1, shape.rows / self.cell_size)
+        size = min(shape.rows, self.cell_size)
+        return prediction_seconds(cells, size, shape.kernel.entry_seconds, shape.features, rows)
+
 
 def prediction_seconds(cells: float, cell_size: float, entry_seconds: float, features: int, rows: float) -> float:
     """Return one core's time to predict so many rows together from one stage."""

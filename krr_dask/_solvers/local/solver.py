@@ -68,7 +68,7 @@ def _with_values(block: Block, stage: Stage, solver: ExactCells, intercept: Arra
 
 
 class LocalSolver(Solver):
-    """Its solutions only sum up a stage. The stage itself is that of the last solve, and its files are its checkpoint."""
+    """Its solutions only sum up a stage. It keeps the stage of the last solve, whose files are its checkpoint."""
 
     size = 1
     _stage: Stage

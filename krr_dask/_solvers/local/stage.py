@@ -20,8 +20,8 @@ from krr_dask.kernels._bound import BoundKernel
 #: this share of the noise. That stands in for the posterior variance, which would need the cell's factor.
 _DOUBT_POWER, _NOISE_SHARE = 2.0, 0.1
 _ENTRIES_AT_ONCE = 1 << 19
-#: With fewer rows for each cell than this, setting up a fused tile costs more than it saves. The places of several cells
-#: are then computed together, about so many values at a time.
+#: With fewer rows for each cell than this, setting up a fused tile costs more than it saves. The places of several
+#: cells are then computed together, about so many values at a time.
 _FEW_ROWS, _PLACED_VALUES = 100, 1 << 16
 
 Entries = Callable[[Array], Array]

@@ -32,6 +32,10 @@ def _factorised(matrix: Array, noise: Array) -> Array:
     return matrix
 
 
+def _trained_count(records: Array) -> int:
+    return int(np.count_nonzero(records[:, HELD_OUT] == 0))
+
+
 def _left_out_errors(root: Array, coefficients: Array, groups: Array | None) -> Array:
     """Return each row's error when it is left out with its group. ``root' root`` is the inverse of the system."""
     errors = coefficients / np.einsum("ij,ij->j", root, root)[:, None]
@@ -85,7 +89,7 @@ class ValidatedRidge(CellSolver):
 
     def __call__(self, records: Array) -> CellFit:
         block = self.layout.block(records)
-        return self._solved(self._matrix(block.X, block.w.sum()), block, np.count_nonzero(records[:, HELD_OUT] == 0))
+        return self._solved(self._matrix(block.X, block.w.sum()), block, _trained_count(records))
 
     def losses(self, y: Array, f: Array) -> Array:
         return (y - f) ** 2
@@ -142,7 +146,7 @@ class ValidatedLogistic(ValidatedRidge):
 
     def __call__(self, records: Array) -> CellFit:
         block = self.layout.block(records)
-        trained = np.count_nonzero(records[:, HELD_OUT] == 0)
+        trained = _trained_count(records)
         lower = self._matrix(block.X, block.w.sum() / 8)
         lapack.clear_upper(lower)
         coefficients = np.zeros((len(block), 1))

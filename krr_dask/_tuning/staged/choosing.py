@@ -89,7 +89,7 @@ class KernelChoice:
         return nearest_rows(context, self.records, bound(self.problem, learned.kernel), self._layout, anchors, size)
 
     def _refined(self, context: Context, descent: Descent, coarse: Learned, anchors: Array) -> Learned:
-        """Learn on from the neighbourhoods of some anchors, and return the kernel that is the better on a few others."""
+        """Learn on from some anchors' neighbourhoods, and return the kernel that is the better on a few others."""
         near = self._around(context, coarse, anchors, _NEIGHBORHOOD_ROWS)
         tried = near[:TRIAL_CELLS, :TRIAL_ROWS]
         studied = np.setdiff1d(near[TRIAL_CELLS:], np.append(tried, -1))

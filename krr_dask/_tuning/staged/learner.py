@@ -68,7 +68,7 @@ def planned(plan: Plan) -> Plan:
     sizes = replace(plan.sizes, cell_size=schedule.cell_size)
     disk = schedule.share * plan.request.shape.rows * (sizes.record_bytes + schedule.stages * sizes.solved_bytes)
     cost = replace(plan.cost, seconds=schedule.seconds(plan.request), disk=disk, passes=4 + 5 * min(schedule.stages, 2))
-    return replace(plan, cost=cost, sizes=sizes)
+    return replace(plan, cost=cost, sizes=sizes, stages=schedule.expected_stages(plan.request))
 
 
 @dataclass(frozen=True)
@@ -168,9 +168,10 @@ def _account(problem: Problem, design: Design, penalties: Penalties) -> Tuning:
 
 
 def _warn_of_limit(left_out: list[str], limit: object) -> None:
-    if left_out:
+    if left_out and limit is not None:
         warnings.warn(
-            f"To end within time_limit={limit!r}, the fit left out {'; '.join(left_out)}. Allow more time for a better model.",
+            f"To end within time_limit={limit!r}, the fit left out {'; '.join(left_out)}. Allow more time for a "
+            "better model.",
             ApproximationWarning,
             stacklevel=2,
         )

@@ -7,7 +7,7 @@ from krr_dask import _costs as costs
 from krr_dask._plan.shape import Request
 from krr_dask._records import Record, stored
 from krr_dask._solvers.local.scores import has_stages, starts_by_newton
-from krr_dask._solvers.local.sizes import Sizes, default_cell_size, prediction_seconds
+from krr_dask._solvers.local.sizes import Sizes, default_cell_size
 from krr_dask._tuning.learned import planning
 from krr_dask._tuning.learned.adam import ROUND
 from krr_dask._tuning.learned.effort import EFFORTS
@@ -76,16 +76,12 @@ class Schedule(Record):
         if starts_by_newton(request.settings, shape.outputs):
             factorisations += costs.SMOOTH_SOLVES / min(self.stages, costs.EXPECTED_STAGES)
         trials = Sizes(replace(shape, rows=self.trial_cells * TRIAL_ROWS), TRIAL_ROWS, 1).seconds(5 * factorisations)
-        cells = Sizes(fitted, self.cell_size, 1).seconds(factorisations)
+        sizes = Sizes(fitted, self.cell_size, 1)
+        cells = sizes.seconds(factorisations)
         if not is_ridge:
             cells += factorisations * fitted.rows / self.cell_size * costs.CELL_NEWTON_STEP
-        scoring = self._prediction_seconds(request, held_out_share(shape.rows) * shape.rows)
+        scoring = sizes.prediction_seconds(held_out_share(shape.rows) * shape.rows)
         return learning + trials / request.budget.threads + (reading + searching + cells + scoring) / request.threads
-
-    def _prediction_seconds(self, request: Request, rows: float) -> float:
-        shape = request.shape
-        cells = max(1, self.share * shape.rows / self.cell_size)
-        return prediction_seconds(cells, self.cell_size, shape.kernel.entry_seconds, shape.features, rows)
 
     def other_seconds(self, request: Request) -> float:
         """Return the time of the global part, and of what precedes and follows the stages."""
@@ -96,10 +92,12 @@ class Schedule(Record):
         passes = shape.rows * (entries + shape.row_bytes * (costs.SURVEY_BYTE + 3 * costs.ROW_BYTE))
         return costs.STAGED_FIT + (summed + passes) / request.threads
 
+    def expected_stages(self, request: Request) -> float:
+        """Return the stages to plan for. Most tables stop after one or two, and the last that is tried costs too."""
+        return min(self.stages, costs.EXPECTED_STAGES) if request.settings.time_limit is None else self.stages
+
     def seconds(self, request: Request) -> float:
-        """Return the expected time. Most tables stop after one stage or two, and the last that is tried costs too."""
-        expected = min(self.stages, costs.EXPECTED_STAGES) if request.settings.time_limit is None else self.stages
-        return self.other_seconds(request) + expected * self.stage_seconds(request)
+        return self.other_seconds(request) + self.expected_stages(request) * self.stage_seconds(request)
 
     def left_out(self, full: "Schedule") -> list[str]:
         """Return what this schedule leaves out of another, in words."""
