@@ -127,7 +127,8 @@ def print_forecast(name: str, forecast: "Forecast") -> None:
         if isinstance(plan, str):
             rows.append([label, "-", "-", "-", "-", plan])
             continue
-        details = [f"approximate, {plan.components:,} components" if plan.method.approximate else "exact"]
+        kind = "approximate" if plan.method.approximate else "exact"
+        details = [f"{kind}, {plan.components:,} components" if plan.components and plan.method.approximate else kind]
         details.append(plan.detail)
         if plan.cost.worker_memory:
             details.append(f"{size_text(plan.cost.worker_memory)} on each worker")

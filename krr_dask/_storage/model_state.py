@@ -152,6 +152,7 @@ def upgraded(pickled: Model) -> Model:
     """Return a model that release 0.2 pickled as an object, when one dictionary held the arrays of all its parts."""
     fields = dict(vars(pickled))
     arrays = fields.pop("arrays")
+    fields["settings"] = Settings.model_construct(**vars(pickled.settings))  # with the defaults of later settings
     return Model(
         **fields,
         signal_variance=arrays["signal_variance"],

@@ -22,8 +22,7 @@ from krr_dask.kernels._bound import Space
 
 def on_growable_route(context: Context, data: Data, settings: Settings) -> Settings:
     """Return the settings for a first fit to which rows will be added, or refuse if its route cannot add them."""
-    request = replace(request_for(context, data, settings), rows_follow=True)
-    route = serving_route(request)
+    route = serving_route(request_for(context, data, settings))
     return settings if route == settings.route else settings.replace(route=route)
 
 

@@ -93,7 +93,8 @@ def _scratch(context: Context, settings: Settings) -> Location:
 
 def request_for(context: Context, data: Data, settings: Settings, work: Work | None = None) -> Request:
     shape = shape_of(data, data.located(settings), work or Work())
-    return Request(shape, settings, context.budget, context.budget.disk(_scratch(context, settings)))
+    free_disk = context.budget.disk(_scratch(context, settings))
+    return Request(shape, settings, context.budget, free_disk, rows_follow=data.rows_follow)
 
 
 def plan_fit(context: Context, data: Data, settings: Settings, work: Work | None = None) -> list[Plan]:

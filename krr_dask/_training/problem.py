@@ -52,6 +52,8 @@ class Data:
     #: Whether more rows may be added to the model; and if these are such rows, the space that it was fitted in.
     grows: bool = False
     space: Space | None = None
+    #: Whether they are known to follow, so that the solver must be able to add them.
+    rows_follow: bool = False
     #: Whether the settings are those of a fitted model, so that some have done their work already.
     refits: bool = False
 

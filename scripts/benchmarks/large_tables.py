@@ -5,6 +5,7 @@ Rows are shuffled; the first train and the last 20,000 test. Every contender has
 
 import time
 import warnings
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -73,6 +74,8 @@ class _XRFM:
             targets = ((y - self._mean) / self._deviation).astype(np.float32)[:, None]
         cut = len(y) - _stopping_rows(len(y))
         self._model = xRFM(max_leaf_size=XRFM_LEAF_ROWS, device="cpu", n_threads=1, random_state=0, verbose=False)
+        # Each split fits a model of its own, by default on 50,000 rows, which would take a CPU days.
+        self._model._get_agop_on_subset = partial(self._model._get_agop_on_subset, subset_size=XRFM_LEAF_ROWS)
         self._model.fit(self.X[:cut], targets[:cut], self.X[cut:], targets[cut:])
 
     def predict(self, X):

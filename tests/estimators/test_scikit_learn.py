@@ -82,7 +82,7 @@ def test_constructors_follow_the_declared_settings(kind):
     absent, own = CONSTRUCTORS[kind]
     declared = Settings.model_fields | (Search.model_fields if kind.__name__.endswith("CV") else {})
     expected = {
-        name: field.default for name, field in declared.items() if name not in {"task", "effort", *absent}
+        name: field.default for name, field in declared.items() if name not in {"task", "effort", "time_limit", *absent}
     } | own
     assert kind().get_params() == expected
 

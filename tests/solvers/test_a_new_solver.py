@@ -76,7 +76,7 @@ class BinPlan(Plan):
 class Binned(Method):
     name = "binned"
     model_kind = ModelKind.FEATURES
-    routes = (Route(None, frozenset({Capability.KERNEL_WITHOUT_SPECTRUM})),)
+    routes = (Route(None, frozenset({Capability.KERNEL_WITHOUT_SPECTRUM, Capability.KERNEL_WITHOUT_DISTANCE})),)
     takes = ("n_components",)
     parts = (BinWeights,)
     basis_keys = Bins.stored_keys()

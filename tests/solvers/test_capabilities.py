@@ -95,20 +95,45 @@ def globe(solver):
     return model.fit(places, Y).predict(new), dense(kernel, places, Y, new)
 
 
-def kernel_without_spectrum(solver):
+def linear_kernel(solver):
     model = configured(KernelRidge, solver, kernel="linear").fit(X, Y)
     return model.predict(NEW), dense(kernel_of(model))
 
 
-def other_losses(solver):
-    """Huber's loss, against iteratively reweighted least squares."""
-    model = configured(KernelRegressor, solver, loss="huber", delta=0.3, tol=1e-13).fit(X, Y)
+def kernel_without_spectrum(solver):
+    if solver["solver"] != "local":
+        return linear_kernel(solver)
+    model = configured(KernelRidge, solver, kernel=kernels.RBF((2 * GAMMA) ** -0.5) + kernels.Linear()).fit(X, Y)
+    return model.predict(NEW), dense(lambda A, B: rbf(A, B, GAMMA) + A @ B.T)
+
+
+def kernel_without_distance(solver):
+    if solver["solver"] != "random_features" and solver.get("route") != "sampled":
+        return linear_kernel(solver)
+    # Kernels with a spectrum measure no distance on very many features.
+    wide, new = (np.tile(rows, 700) / 700**0.5 for rows in (X, NEW))
+    model = configured(KernelRidge, solver, wide).fit(wide, Y)
+    return model.predict(new), dense(kernel_of(model), wide, Y, new)
+
+
+def beside_reweighted_least_squares(model):
+    """Return the predictions of a model with Huber's loss, and their reference."""
     kernel, weights = kernel_of(model), np.ones(len(X))
     matrix = kernel(X, X)
     for _ in range(300):
         coefficients = np.linalg.solve(matrix + np.diag(ALPHA / weights), Y)
         weights = 0.3 / np.maximum(np.abs(Y - matrix @ coefficients), 0.3)
     return model.predict(NEW), kernel(NEW, X) @ coefficients
+
+
+def other_losses(solver):
+    model = configured(KernelRegressor, solver, loss="huber", delta=0.3, tol=1e-13)
+    return beside_reweighted_least_squares(model.fit(X, Y))
+
+
+def added_rows_of_any_loss(solver):
+    model = configured(KernelRegressor, solver | {"route": "auto"}, loss="huber", delta=0.3, tol=1e-13)
+    return beside_reweighted_least_squares(model.partial_fit(X[:30], Y[:30]).partial_fit(X[30:], Y[30:]))
 
 
 def repeated_fits(solver):
@@ -157,6 +182,8 @@ USES = {
     Capability.TREND: trend,
     Capability.PRECOMPUTED_KERNEL: precomputed_kernel,
     Capability.KERNEL_WITHOUT_MAP: kernel_without_map,
+    Capability.KERNEL_WITHOUT_DISTANCE: kernel_without_distance,
+    Capability.ADDED_ROWS_OF_ANY_LOSS: added_rows_of_any_loss,
     Capability.GLOBE: globe,
     Capability.KERNEL_WITHOUT_SPECTRUM: kernel_without_spectrum,
     Capability.OTHER_LOSSES: other_losses,

@@ -144,6 +144,17 @@ class Partition:
     def _spreads(self) -> Array:
         return _floored(self.cells.spreads)
 
+    @cached_property
+    def _copies(self) -> Array:
+        """For each cell, how many cells lie at its place. Only those of equal rows have company."""
+        unit = self._spreads.min()
+        is_point = self.cells.spreads < 1e-6 * unit
+        rounded = np.round(self.cells.centers[is_point] / np.sqrt(unit), 2)
+        _, places, counts = np.unique(rounded, axis=0, return_inverse=True, return_counts=True)
+        copies = np.ones(len(self))
+        copies[is_point] = counts[places.ravel()]
+        return copies
+
     def cells_of(self, region: int) -> slice:
         return slice(*self._offsets[region : region + 2].tolist())
 
@@ -164,7 +175,8 @@ class Partition:
 
     def calibrated(self, places: Array) -> "Partition":
         """Return the partition with the reach at which places like these blend ``BLENDED_CELLS`` on average."""
-        points = self.regions.centred(places[:: -(-len(places) // _CALIBRATING_PLACES)])
+        distinct = np.unique(places, axis=0)  # equal rows have many cells at no distance, and would take all the reach
+        points = self.regions.centred(distinct[:: -(-len(distinct) // _CALIBRATING_PLACES)])
         excesses = np.concatenate([values.ravel() for *_, values in self._excesses(points)])
         reach = _reach_for(excesses, len(points), BLENDED_CELLS)
         return Partition(self.regions, self.cells.replace(reach=np.array([reach])))
@@ -176,4 +188,5 @@ class Partition:
             by_cell = np.ascontiguousarray(excesses.T)
             for number in np.flatnonzero(by_cell.min(axis=1) < reach).tolist():
                 near = by_cell[number] < reach
-                yield cells.start + number, rows[near], (1 - by_cell[number, near] / reach) ** 2
+                cell = cells.start + number
+                yield cell, rows[near], (1 - by_cell[number, near] / reach) ** 2 / self._copies[cell]
