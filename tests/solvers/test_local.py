@@ -95,13 +95,14 @@ def test_the_model_does_not_depend_on_how_the_rows_are_held(model):
         np.testing.assert_allclose(other.predict(NEW), model.predict(NEW), atol=1e-8)
 
 
-def test_thousands_of_equal_rows_do_no_harm():
+def test_thousands_of_equal_rows_do_no_harm(model):
+    error_without = error_over_exact(model)
     copies = np.tile(X[:1], (5000, 1))
     y = Y[0] + 0.1 * np.random.default_rng(0).normal(size=5000)
     model = KernelRidge(ALPHA, **LOCAL).fit(np.vstack([X, copies]), np.append(Y, y))
     assert cell_sizes(model).max() < 300
     assert abs(model.predict(X[:1])[0] - y.mean()) < 0.01
-    assert error_over_exact(model) < 1.15
+    assert error_over_exact(model) < 1.1 * error_without
 
 
 @pytest.mark.parametrize("far", [1e4, 1e15, -1e100])

@@ -144,17 +144,6 @@ class Partition:
     def _spreads(self) -> Array:
         return _floored(self.cells.spreads)
 
-    @cached_property
-    def _copies(self) -> Array:
-        """For each cell, how many cells lie at its place. Only those of equal rows have company."""
-        unit = self._spreads.min()
-        is_point = self.cells.spreads < 1e-6 * unit
-        rounded = np.round(self.cells.centers[is_point] / np.sqrt(unit), 2)
-        _, places, counts = np.unique(rounded, axis=0, return_inverse=True, return_counts=True)
-        copies = np.ones(len(self))
-        copies[is_point] = counts[places.ravel()]
-        return copies
-
     def cells_of(self, region: int) -> slice:
         return slice(*self._offsets[region : region + 2].tolist())
 
@@ -188,5 +177,4 @@ class Partition:
             by_cell = np.ascontiguousarray(excesses.T)
             for number in np.flatnonzero(by_cell.min(axis=1) < reach).tolist():
                 near = by_cell[number] < reach
-                cell = cells.start + number
-                yield cell, rows[near], (1 - by_cell[number, near] / reach) ** 2 / self._copies[cell]
+                yield cells.start + number, rows[near], (1 - by_cell[number, near] / reach) ** 2
