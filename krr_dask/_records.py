@@ -37,5 +37,10 @@ class Record:
     def from_state(cls, state: State) -> Self:
         return cls(**{name: state[key] for name, key in cls._keys_by_field().items() if key in state})
 
+    @classmethod
+    def if_in(cls, state: State) -> Self | None:
+        """Return the record that the state holds among other things, or None if it holds none."""
+        return cls.from_state(state) if cls.is_in(state) else None
+
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)

@@ -26,7 +26,7 @@ from krr_dask._estimators.signatures import (
 )
 from krr_dask._estimators.tuned import Tuned
 from krr_dask._estimators.uncertainty import Uncertain
-from krr_dask._model.model import Model, ModelKind
+from krr_dask._model.model import Model
 from krr_dask._model.parts import Importances
 from krr_dask._settings import (
     EffortName,
@@ -92,7 +92,7 @@ class _Auto(Tuned):
     def _adopt(self, model: Model, interface: dict[str, Any], X: Any = None) -> Self:
         super()._adopt(model, interface, X)
         self.feature_importances_ = model.required(Importances).shares
-        self.stages_ = len(model.coefficients) if model.kind is ModelKind.STAGES else 1
+        self.stages_ = model.basis.stage_count
         self.n_features_in_ = len(self.feature_importances_)
         return self
 

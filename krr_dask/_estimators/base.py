@@ -129,7 +129,14 @@ class KernelEstimator(BaseEstimator):
                 rows = rows_from_arrays(given["X"], y, inputs.weights(given["sample_weight"]))
                 feature_names = getattr(self, "feature_names_in_", names.get("features"))
                 column_groups = list(features.coding.groups().values()) if features.coding else None
-                data = Data(rows, classes, find=finder(feature_names), groups=column_groups, grows=classes is None, rows_follow=rows_follow)
+                data = Data(
+                    rows,
+                    classes,
+                    find=finder(feature_names),
+                    groups=column_groups,
+                    grows=classes is None,
+                    rows_follow=rows_follow,
+                )
                 settings = self._with_penalties_by_class(settings, data)
                 if rows_follow:
                     settings = on_growable_route(context, data, settings)

@@ -89,6 +89,11 @@ class Basis(ABC):
         """The rows that a task should have at least, where each call has a cost of its own."""
         return 64
 
+    @property
+    def stage_count(self) -> int:
+        """How many models it adds up, each of which was fitted to what the earlier ones left."""
+        return 1
+
     def dual_form(self) -> DualForm | None:
         """Return the training rows with their coefficients, if the basis holds those and the model does not."""
         return None

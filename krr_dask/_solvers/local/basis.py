@@ -10,6 +10,7 @@ from krr_dask._data.rows import Rows, dense
 from krr_dask._model.basis import Basis, DualForm
 from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context
+from krr_dask._solvers.local.additive import AdditivePart
 from krr_dask._solvers.local.link import Link
 from krr_dask._solvers.local.partition import Cells, Partition, Regions
 from krr_dask._solvers.local.records import Layout
@@ -50,7 +51,9 @@ def _prefix(number: int) -> str:
 TABLES = tuple(f"{_prefix(number)}rows" for number in range(MOST_STAGES))
 _STAGE_KEYS = _StageArrays.stored_keys() | Regions.stored_keys() | Cells.stored_keys()
 KEYS = Link.stored_keys().union(
-    Scoring.stored_keys(), (_prefix(number) + key for number in range(MOST_STAGES) for key in _STAGE_KEYS)
+    Scoring.stored_keys(),
+    AdditivePart.stored_keys(),
+    (_prefix(number) + key for number in range(MOST_STAGES) for key in _STAGE_KEYS),
 )
 
 
@@ -89,6 +92,8 @@ class StagedBasis(Basis):
     #: With the learned kernel: what made the first stage's targets, and any link from the stages' sum to f.
     scoring: Scoring | None = None
     link: Link | None = None
+    #: What was fitted beside the first stage of cells, if it helped.
+    additive: AdditivePart | None = None
 
     @classmethod
     def loaded(cls, source: StoredBasis) -> "StagedBasis":
@@ -97,14 +102,15 @@ class StagedBasis(Basis):
             prefix = _prefix(number)
             state = {key.removeprefix(prefix): array for key, array in source.arrays.items() if key.startswith(prefix)}
             stages.append(_stage_from(state, source.tables[name], source))
-        scoring = Scoring.from_state(source.arrays) if Scoring.is_in(source.arrays) else None
-        return cls(tuple(stages), scoring, Link.from_state(source.arrays) if Link.is_in(source.arrays) else None)
+        return cls(
+            tuple(stages), Scoring.if_in(source.arrays), Link.if_in(source.arrays), AdditivePart.if_in(source.arrays)
+        )
 
     def arrays(self) -> dict[str, Array]:
         arrays: State = {}
         for number, stage in enumerate(self.stages):
             arrays |= {_prefix(number) + key: array for key, array in _stage_state(stage).items()}
-        for record in filter(None, (self.scoring, self.link)):
+        for record in filter(None, (self.scoring, self.link, self.additive)):
             arrays |= record.to_state()
         return arrays
 
@@ -132,6 +138,10 @@ class StagedBasis(Basis):
         """The first stage after any global part. It has the model's own kernel and penalty."""
         return next(stage for stage in self.stages if not stage.is_global)
 
+    @property
+    def stage_count(self) -> int:
+        return len(self.stages) + (0 if self.additive is None else 1)
+
     def dual_form(self) -> DualForm:
         stage = self.first_of_cells
         return DualForm(
@@ -143,7 +153,7 @@ class StagedBasis(Basis):
 
     def product(self, X: Matrix, coefficients: Array) -> Array:
         X = dense(X)
-        scores = np.zeros((len(X), coefficients.shape[1]))
+        scores = np.zeros((len(X), coefficients.shape[1])) if self.additive is None else self.additive(X)
         for stage, weights in zip(self.stages, coefficients, strict=True):
             if weights.any():
                 scores += weights * stage.predict(X)

@@ -21,9 +21,13 @@ from krr_dask._solvers.local.records import HELD_OUT, Layout
 from krr_dask._solvers.local.stage import Stage
 from krr_dask._solvers.local.table import CellTable
 from krr_dask._solvers.method import Training
-from krr_dask._types import Array
+from krr_dask._tiles.base import spans
+from krr_dask._types import Array, Precision
 
 _TOLERANCE = 1e-4
+#: With more noise than this, float32's rounding of the part's values is far below their error.
+_FLOAT32_NOISE = 1e-2
+_ROWS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
@@ -59,11 +63,11 @@ def _fitted(context: Context, training: Training, alpha: float, components: int)
 
 
 def global_stage(
-    context: Context, training: Training, records: Rows, alpha: float, components: int, most_rows: int
+    context: Context, training: Training, records: Rows, alpha: float, noise: float, components: int, most_rows: int
 ) -> tuple[Stage, float]:
     """Return a stage whose one cell holds the centres, and its degrees of freedom.
 
-    It is fitted on about ``most_rows`` records that are not held out.
+    It is fitted on about ``most_rows`` records that are not held out. ``noise`` is alpha over the mean weight.
     """
     layout = Layout(training.rows.features, training.rows.targets)
     step = partial(_training_rows, layout=layout, share=min(1.0, most_rows / training.active))
@@ -82,22 +86,29 @@ def global_stage(
         table=CellTable.over(held(table), np.array([len(table)])),
         intercepts=fit.intercept[None],
         alphas=np.full(layout.targets, alpha),
-        noise=1.0,
+        noise=noise,
         cell_size=0,
     )
     return stage, fit.freedom
 
 
-def _less_global(block: Block, stage: Stage, weights: Array) -> Block:
+def less_global(records: Array, stage: Stage) -> Array:
+    """Return the records with what a global part leaves of their targets."""
     layout = stage.layout
-    records = block.X.copy()
+    records = records.copy()
     centers = next(stage.table.cells([0]))
     coefficients = centers[:, layout.after_targets(0, layout.targets)]
-    values = stage.kernel.tile(records[:, layout.X], centers[:, layout.X]).product(coefficients) + stage.intercepts
-    records[:, layout.y] -= weights * values
-    return block.replace(X=records)
+    precision: Precision = np.float32 if stage.noise > _FLOAT32_NOISE else np.float64
+    for rows in spans(len(records), _ROWS_AT_ONCE):
+        tile = stage.kernel.tile(records[rows, layout.X], centers[:, layout.X], precision)
+        units = np.maximum(np.abs(coefficients).max(axis=0), 1e-300)  # so that float32 has the range
+        records[rows, layout.y] -= units * tile.product(coefficients / units) + stage.intercepts
+    return records
 
 
-def less_global(records: Rows, stage: Stage, weights: Array) -> Rows:
-    """Return the records with what a global part of these weights leaves of their targets."""
-    return records.map(partial(_less_global, stage=stage, weights=weights))
+def _block_less_global(block: Block, stage: Stage) -> Block:
+    return block.replace(X=less_global(block.X, stage))
+
+
+def all_less_global(records: Rows, stage: Stage) -> Rows:
+    return records.map(partial(_block_less_global, stage=stage))

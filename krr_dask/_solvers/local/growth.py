@@ -1,6 +1,6 @@
 """Adding rows to a local model. They join their nearest cells, and only those are solved again, stage after stage.
 
-The kernels, the penalties, the stages' weights, any global part and any link stay as they are.
+The kernels, the penalties, the stages' weights, any global or additive part and any link stay as they are.
 """
 
 from dataclasses import replace
@@ -18,7 +18,7 @@ from krr_dask._solvers.growth import Growth, Planner
 from krr_dask._solvers.local.basis import StagedBasis
 from krr_dask._solvers.local.cell_solvers import CellSolver, ExactCells
 from krr_dask._solvers.local.clustering import cluster_count
-from krr_dask._solvers.local.global_part import less_global
+from krr_dask._solvers.local.global_part import all_less_global
 from krr_dask._solvers.local.posterior import CellEvidence
 from krr_dask._solvers.local.records import as_records, none_of
 from krr_dask._solvers.local.scores import has_stages
@@ -63,16 +63,17 @@ class _GrowingSolver(Solver):
         for number, (stage, weights) in enumerate(zip(self._basis.stages, model.coefficients, strict=True)):
             if stage.is_global:
                 stages.append(stage)
-                records = less_global(records, stage, weights)
+                records = all_less_global(records, stage)
                 continue
             solver = self._cell_solver(stage, settings)
             # The cells of a given kernel keep their intercepts as differences from the model's.
             shift = 0 if solver.validates else model.intercept
+            additive = self._basis.additive if stage is self._basis.first_of_cells else None
             stage = replace(stage, intercepts=stage.intercepts + shift)
             grown = grow_stage(context.within(f"stage{number}"), stage, records, solver, self._sizes)
             stages.append(replace(grown.stage, intercepts=grown.stage.intercepts - shift))
             if solver.validates:
-                records = residual_records(grown, weights, only_held_out=True)
+                records = residual_records(grown, weights, additive, only_held_out=True)
             else:
                 solution = solution_from(grown.sums, model.intercept)
         self._basis = replace(self._basis, stages=tuple(stages))

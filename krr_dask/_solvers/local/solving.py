@@ -17,6 +17,7 @@ from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import add_states, sample
 from krr_dask._runtime.stages import once, resumed
+from krr_dask._solvers.local.additive import AdditivePart
 from krr_dask._solvers.local.cell_solvers import CellSolver
 from krr_dask._solvers.local.clustering import clustered, members_of, nearest
 from krr_dask._solvers.local.partition import Cells, Partition, Regions
@@ -155,20 +156,26 @@ class SolvedStage:
     solved: CellTable
 
 
-def _next_records(block: Block, solver: CellSolver, weights: Array, only_held_out: bool) -> Block:
+def _next_records(
+    block: Block, solver: CellSolver, weights: Array, additive: AdditivePart | None, only_held_out: bool
+) -> Block:
     """Return solved records as input records whose targets are what the weighted left-out predictions leave."""
     solved, layout = block.X, solver.layout
     records = np.hstack([solved[:, : layout.labelled], solved[:, GROUP:]])
     f = weights * solved[:, GROUP - layout.targets : GROUP]
+    if additive is not None:
+        f += additive(solved[:, layout.X])
     records[:, layout.y], records[:, layout.w] = solver.unexplained(solved[:, layout.y], solved[:, layout.w], f)
     if only_held_out:
         records[:, layout.w] *= records[:, HELD_OUT]
     return block.replace(X=records, w=records[:, layout.w])
 
 
-def residual_records(solved: SolvedStage, weights: Array, only_held_out: bool = False) -> Rows:
-    """Return the input of the next stage, after one that validates and has these weights in the model."""
-    step = partial(_next_records, solver=solved.solver, weights=weights, only_held_out=only_held_out)
+def residual_records(
+    solved: SolvedStage, weights: Array, additive: AdditivePart | None, only_held_out: bool = False
+) -> Rows:
+    """Return the next stage's input, after one that validates and has these weights, and any part beside it."""
+    step = partial(_next_records, solver=solved.solver, weights=weights, additive=additive, only_held_out=only_held_out)
     return solved.solved.as_rows().map(step, features=solved.stage.layout.input_width)
 
 

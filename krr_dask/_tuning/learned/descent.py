@@ -86,21 +86,21 @@ class Descent:
         gradient = np.hstack([*(term.prior_gradient(parameters) for term, parameters in pairs), 0.0])
         return gradient * self._batch_rows / len(self._pool)
 
+    def _batches(self, steps: int, number: int, neighborhoods: NearestRows) -> Array:
+        """Return the positions of the first or the second batch of each step of the round after so many steps."""
+        count, size = len(self._pool), self._batch_rows
+        generators = [np.random.default_rng([self._seed, steps + step, number]) for step in range(ROUND)]
+        if not self._are_near[number]:
+            return np.array([random.choice(count, size, replace=False) for random in generators])
+        return neighborhoods.around_each([int(random.integers(count)) for random in generators], size)
+
     def round(self, context: Context, state: AdamState) -> AdamState:
         """Take the steps between two checkpoints."""
-        count, size = len(self._pool), self._batch_rows
         neighborhoods = NearestRows(self.sum.places(state.point, self._pool.rows.X))
-
-        def batch(number: int) -> tuple[float, Array]:
-            random = np.random.default_rng([self._seed, state.steps, number])
-            if self._are_near[number]:
-                index = neighborhoods.around(int(random.integers(count)), size)
-            else:
-                index = random.choice(count, size, replace=False)
-            return self.gradient(state.point, index, _USUAL_SHARE * state.usual_error)
-
-        for _ in range(ROUND):
-            batches = context.runner.local.map(batch, [(0,), (1,)]) if size < count else [batch(0)]
+        numbers = (0, 1) if self._batch_rows < len(self._pool) else (0,)
+        for positions in zip(*(self._batches(state.steps, number, neighborhoods) for number in numbers), strict=True):
+            offset = _USUAL_SHARE * state.usual_error
+            batches = context.runner.local.map(self.gradient, [(state.point, index, offset) for index in positions])
             errors, gradients = zip(*batches, strict=True)
             gradient = np.mean(gradients, axis=0) + self._prior_gradient(state.point)
             state = self._adam.advanced(state, gradient, float(np.mean(errors)))

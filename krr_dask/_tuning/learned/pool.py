@@ -91,3 +91,8 @@ class NearestRows:
         """Return the positions of the ``size`` nearest rows."""
         ranks = self._half_norms - self._places @ self._places[row]
         return np.argpartition(ranks, size - 1)[:size]
+
+    def around_each(self, rows: list[int], size: int) -> Array:
+        """Return a line of such positions for each of several rows, from one pass over the places."""
+        ranks = self._half_norms - self._places[rows] @ self._places.T
+        return np.argpartition(ranks, size - 1)[:, :size]

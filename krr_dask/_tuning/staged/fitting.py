@@ -5,19 +5,21 @@ and calibrate the model, and are still part of it.
 """
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from krr_dask._data.rows import Block, Rows
+from krr_dask._data.rows import Block, Rows, dense
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.stages import once
+from krr_dask._solvers.local.additive import AdditiveFit, AdditivePart, fit_additive, stepped
 from krr_dask._solvers.local.basis import MOST_STAGES
 from krr_dask._solvers.local.cell_solvers import CellSolver, ExactCells
 from krr_dask._solvers.local.clustering import cluster_count
-from krr_dask._solvers.local.global_part import global_stage, less_global
+from krr_dask._solvers.local.global_part import all_less_global, global_stage, less_global
 from krr_dask._solvers.local.posterior import CellEvidence
 from krr_dask._solvers.local.records import Layout
 from krr_dask._solvers.local.scores import Scoring, has_stages, starts_by_newton
@@ -44,6 +46,7 @@ _PROMISING, _WORTH_KEEPING, _WORTH_ANOTHER = 0.005, 0.003, 0.03
 _GLOBAL_GAIN = 0.002
 #: Under this share of the targets' variance, what a stage leaves is too little to look for structure in.
 _NOTHING_LEFT = 1e-6
+_ADDITIVE_NEWTON_STEPS = 2
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,7 @@ class StagedFit:
         self.held_out = HeldOut.of(held_out, problem.settings.classifies)
         self.stages: list[Stage] = []
         self.weights: list[Array] = []
+        self.additive: AdditivePart | None = None
 
     @property
     def _is_first(self) -> bool:
@@ -122,11 +126,17 @@ class StagedFit:
         choice = KernelChoice(self._problem, self._design, self._schedule, self._records, seed, number > 0, score)
         return once(context, "kernel", StageKernel, choice.learned)
 
-    def _tried(self, context: Context, records: Rows, learned: StageKernel, given: PenaltyGrid | None) -> Penalties:
+    def _trial_cells(self, context: Context, learned: StageKernel) -> Callable[[], list[Array]]:
+        """Return a function that gives the records of the trial cells, and reads them when it is first called."""
+        return cache(partial(records_at, context, self._records, learned.trial_rows))
+
+    def _tried(
+        self, context: Context, trial_cells: Callable[[], list[Array]], learned: StageKernel, given: PenaltyGrid | None
+    ) -> Penalties:
         """Return the scores on the trial cells of the given penalties, or of those that a search comes to."""
 
         def tried(inner: Context) -> Penalties:
-            cells = records_at(inner, records, learned.trial_rows)
+            cells = trial_cells()
 
             def score(alpha: float) -> Array:
                 return trial_scores(inner, self._solver(learned.kernel, alpha), cells)
@@ -152,22 +162,30 @@ class StagedFit:
         return solved, self.held_out.predicted(context, solved.stage.with_outputs(targets, targets))
 
     def _keep(self, solved: SolvedStage, weights: Array, values: Array, definition: Kernel | None) -> None:
+        """Add a stage of these weights. ``values`` are what it adds at the held-out rows."""
+        additive = self.additive if self._is_first else None
         self.stages.append(replace(solved.stage.with_outputs(0, self._layout.targets), definition=definition))
         self.weights.append(weights)
-        self.held_out = self.held_out.after(solved.solver, weights * values)
-        self._records = residual_records(solved, weights)
+        self.held_out = self.held_out.after(solved.solver, values)
+        self._records = residual_records(solved, weights, additive)
 
     def _try_global_part(
-        self, context: Context, learned: StageKernel, alone: Penalties, given: PenaltyGrid | None
+        self,
+        context: Context,
+        trial_cells: Callable[[], list[Array]],
+        learned: StageKernel,
+        alone: Penalties,
+        given: PenaltyGrid | None,
     ) -> Penalties:
         """Fit a global part, and keep it if the trial cells gain by it. Return the scores of their penalties."""
         solver = self._solver(learned.kernel, learned.noise * self._ridge_weight)
         training = replace(self._problem.training, kernel=solver.kernel)
         alpha, centers = float(solver.alphas.flat[0]), self._schedule.global_centers
-        fitted = partial(global_stage, training=training, records=self._records, alpha=alpha, components=centers)
+        fitted = partial(
+            global_stage, training=training, records=self._records, alpha=alpha, noise=learned.noise, components=centers
+        )
         stage, freedom = fitted(context.within("tried"), most_rows=TRIED_GLOBAL_ROWS)
-        weights = np.ones(self._layout.targets)
-        beneath = self._tried(context, less_global(self._records, stage, weights), learned, given)
+        beneath = self._tried(context, lambda: [less_global(cell, stage) for cell in trial_cells()], learned, given)
         # It has seen some of the trial cells' rows, which flatters it as generalised cross-validation says.
         optimism = (1 - freedom / training.active) ** 2
         gain = 1 - self._best(beneath)[0] / optimism / (self._best(alone)[0] or 1)
@@ -177,19 +195,46 @@ class StagedFit:
         if training.active > TRIED_GLOBAL_ROWS:
             stage, _ = fitted(context.within("kept"), most_rows=GLOBAL_ROWS)
         self.stages.append(stage)
-        self.weights.append(weights)
+        self.weights.append(np.ones(self._layout.targets))
         self.held_out = self.held_out.after(solver, self.held_out.predicted(context, stage))
-        self._records = less_global(self._records, stage, weights)
+        self._records = all_less_global(self._records, stage)
         return beneath
+
+    def _try_additive_part(
+        self, context: Context, solved: SolvedStage, weights: Array, values: Array
+    ) -> tuple[Array, Array]:
+        """Fit an additive part beside the first stage, and keep it if it helps.
+
+        Return that stage's weights, and what both add at the held-out rows, where the stage alone has the ``values``.
+        """
+        cells: dict[str, Any] = {"solved": solved.solved, "solver": solved.solver}
+        steps = 1 if self._is_least_squares else _ADDITIVE_NEWTON_STEPS
+        fit = once(context, "tried", AdditiveFit, partial(fit_additive, **cells, steps=steps, seed=self._problem.seed))
+        change = (fit.cell_weight - weights) * values + fit(dense(self.held_out.rows.X))
+        without = self.held_out.after(solved.solver, weights * values)
+        shrinkage = float(without.shrinkage(change)[0])
+        if not without.is_clearly_better(shrinkage * change):
+            _log.info("An additive part does not clearly help the held-out rows.")
+            return weights, weights * values
+        _log.info("An additive part helps the held-out rows.")
+        fit = once(context, "kept", AdditiveFit, partial(stepped, **cells, fit=fit, with_held_out=True))
+        self.additive = fit.part(shrinkage)
+        return weights + shrinkage * (fit.cell_weight - weights), weights * values + shrinkage * change
 
     def add_first(self, context: Context, given: PenaltyGrid | None) -> FirstStage:
         """Add the first stage of cells, after a global part if that helps. It is kept whatever it gains."""
         learned = self._learned(context, 0)
-        penalties = self._tried(context, self._records, learned, given)
+        trial_cells = self._trial_cells(context, learned)
+        penalties = self._tried(context, trial_cells, learned, given)
         if self._schedule.global_centers:
-            penalties = self._try_global_part(context.within("global"), learned, penalties, given)
+            penalties = self._try_global_part(context.within("global"), trial_cells, learned, penalties, given)
         solved, values = self._solved(context, learned.kernel, self._best(penalties)[1], 0)
         weights = self.held_out.shrinkage(values) if self.stages else np.ones(self._layout.targets)
+        if self._schedule.has_additive_part:
+            with context.progress.stage("additive part"):
+                weights, values = self._try_additive_part(context.within("additive"), solved, weights, values)
+        else:
+            values = weights * values
         self._keep(solved, weights, values, definition=None)
         return FirstStage(learned.kernel, penalties, solved.sums, self.held_out.errors())
 
@@ -203,7 +248,7 @@ class StagedFit:
         if learned.noise > HOPELESS_NOISE:
             _log.info("Stage %d learns that only noise is left.", number + 1)
             return False
-        penalties = self._tried(context, self._records, learned, None)
+        penalties = self._tried(context, self._trial_cells(context, learned), learned, None)
         score, alpha = self._best(penalties)
         if score > (1 - _PROMISING) * self._total(penalties.unexplained):
             _log.info("Stage %d finds nothing more in its trial cells.", number + 1)
@@ -213,5 +258,5 @@ class StagedFit:
         gain = 1 - held_out.total(held_out.errors(weights * values)) / before
         _log.info("Stage %d takes %.1f%% off the held-out squared error.", number + 1, 100 * gain)
         if gain >= _WORTH_KEEPING:
-            self._keep(solved, weights, values, learned.kernel)
+            self._keep(solved, weights, weights * values, learned.kernel)
         return gain >= _WORTH_ANOTHER

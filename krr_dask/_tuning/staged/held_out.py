@@ -57,6 +57,11 @@ class HeldOut:
         weight = np.vdot(weighted, self.rows.y) / (np.vdot(weighted, values) or 1)
         return np.full(len(self.factors), np.clip(weight, 0, 1))
 
+    def is_clearly_better(self, values: Array) -> bool:
+        """Tell whether these values lower the squared error by twice the standard error of that gain."""
+        gains = self.rows.w * ((self.rows.y**2 - (self.rows.y - values) ** 2) @ self.factors)
+        return bool(gains.sum() > 2 * np.linalg.norm(gains - gains.mean()))
+
     def after(self, solver: CellSolver, values: Array) -> "HeldOut":
         """Return the rows after a stage of this solver, whose weighted values these are."""
         y, w = solver.unexplained(self.rows.y, self.rows.w, values)

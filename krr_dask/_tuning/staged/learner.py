@@ -219,7 +219,7 @@ def fit_in_stages(
         f, constants = link(f), constant_model(settings, scoring.target_means)
     _warn_if_no_better_than_a_constant(settings, held_out, f, constants)
     problem = replace(problem, settings=settings.replace(kernel=first.kernel), learned=True)
-    model = _model(context, problem, fit, first, StagedBasis(tuple(fit.stages), scoring, link), search)
+    model = _model(context, problem, fit, first, StagedBasis(tuple(fit.stages), scoring, link, fit.additive), search)
     if given:
         outcome.warn_of_edge("alpha", model.alpha, first.penalties.alphas)
     model = model.with_parts(Importances(column_importances(context, problem, model, columns)))

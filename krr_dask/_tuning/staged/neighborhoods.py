@@ -14,38 +14,33 @@ from krr_dask._tiles.base import spans
 from krr_dask._types import Array, State
 from krr_dask.kernels._bound import BoundKernel
 
-_ROWS_AT_ONCE = 8192
+_VALUES_AT_ONCE = 1 << 18
 
 
 def _nearest_of(first: State, second: State, size: int) -> State:
-    """Return the nearer rows of two findings, for each anchor. Rows at equal distances go by their positions."""
+    """Return the nearer rows of two findings, along their last axis. At equal distances the first's go first."""
     distances, index = (np.hstack([first[name], second[name]]) for name in ("distances", "index"))
-    order = np.lexsort((index, distances))[:, :size]
-    return {"distances": np.take_along_axis(distances, order, 1), "index": np.take_along_axis(index, order, 1)}
+    order = np.argsort(distances, kind="stable")[..., :size]
+    return {"distances": np.take_along_axis(distances, order, -1), "index": np.take_along_axis(index, order, -1)}
 
 
 def _search(blocks: Iterable[Block], kernel: BoundKernel, layout: Layout, anchors: Array, size: int) -> State:
-    found = {"distances": np.full((len(anchors), size), np.inf), "index": np.full((len(anchors), size), -1)}
+    found: list[State] = [{"distances": np.full(size, np.inf), "index": np.full(size, -1)} for _ in anchors]
     origin = anchors[0]
     anchors = anchors - origin
     for block in blocks:
-        for rows in spans(len(block), _ROWS_AT_ONCE):
+        for rows in spans(len(block), max(256, _VALUES_AT_ONCE // len(origin))):
             records = block.X[rows]
             places = kernel.places(records[:, layout.X]) - origin
-            distances = np.einsum("ij,ij->i", places, places) - 2 * anchors @ places.T
-            distances[:, (block.w[rows] == 0) | (records[:, HELD_OUT] > 0)] = np.inf
-            is_nearer = distances < found["distances"][:, -1:]
-            most = min(size, int(is_nearer.sum(axis=1).max()))
-            if most:
-                # A stable sort of the flags brings each anchor's few candidates to the front.
-                keys = distances if most == size else ~is_nearer
-                chosen = np.argsort(keys, axis=1, kind="stable")[:, :most]
-                nearer = {
-                    "distances": np.take_along_axis(distances, chosen, 1),
-                    "index": block.start + rows.start + chosen,
-                }
-                found = _nearest_of(found, nearer, size)
-    return found
+            norms = np.einsum("ij,ij->i", places, places)
+            norms[(block.w[rows] == 0) | (records[:, HELD_OUT] > 0)] = np.inf
+            distances = norms - 2 * anchors @ places.T
+            for anchor, line in enumerate(distances):
+                nearer = np.flatnonzero(line < found[anchor]["distances"][-1])
+                if len(nearer):
+                    candidates = {"distances": line[nearer], "index": block.start + rows.start + nearer}
+                    found[anchor] = _nearest_of(found[anchor], candidates, size)
+    return {name: np.array([nearest[name] for nearest in found]) for name in ("distances", "index")}
 
 
 def nearest_rows(

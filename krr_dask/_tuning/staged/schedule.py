@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from krr_dask import _costs as costs
 from krr_dask._plan.shape import Request
 from krr_dask._records import Record, stored
+from krr_dask._solvers.local.additive import MOST_FEATURES
 from krr_dask._solvers.local.scores import has_stages, starts_by_newton
 from krr_dask._solvers.local.sizes import Sizes, default_cell_size
 from krr_dask._tuning.learned import planning
@@ -41,6 +42,7 @@ class Schedule(Record):
     #: The steps of learning each kernel: on a uniform sample, and then on neighbourhoods at the full density.
     steps: int = stored("steps")
     dense_steps: int = stored("dense_steps")
+    has_additive_part: bool = stored("has_additive_part")
     #: The share of the rows that is fitted.
     share: float = stored("share", 1.0)
 
@@ -62,6 +64,7 @@ class Schedule(Record):
             global_centers=(settings.n_components or _GLOBAL_CENTERS) if has_global_part else 0,
             steps=_whole_rounds(effort.steps / 2) if is_denser else effort.steps,
             dense_steps=effort.steps if is_denser else 0,
+            has_additive_part=has_stages(settings) and shape.rows > cell_size and shape.features <= MOST_FEATURES,
         )
 
     def stage_seconds(self, request: Request) -> float:
