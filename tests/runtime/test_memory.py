@@ -11,8 +11,9 @@ pytestmark = pytest.mark.slow
 MEASURE = """
 import json, re, sys
 import numpy as np, zarr
-from krr_dask import KernelRidge
+from krr_dask import AutoKernelRegressor, KernelRidge
 from krr_dask._training import fit
+from krr_dask._tuning.learned import learner
 
 rows, features, settings = json.loads(sys.argv[1])
 chunks = (min(2000, 500_000 // features), features)
@@ -20,11 +21,14 @@ X = zarr.create_array(sys.argv[2], shape=(rows, features), chunks=chunks, dtype=
 for start in range(0, rows, 2000):
     X[start : start + 2000] = np.random.default_rng(start).random((2000, features))
 y = np.random.default_rng(0).normal(size=rows)
-model = KernelRidge(**{"kernel": "rbf", "fit_intercept": True, "tol": 1e-3} | settings)
+if "effort" in settings:
+    model = AutoKernelRegressor(**settings)
+else:
+    model = KernelRidge(**{"kernel": "rbf", "fit_intercept": True, "tol": 1e-3} | settings)
 model.fit(X[:600], y[:600])  # loads the compiled loops
 
 plans, plan_fit = [], fit.plan_fit
-fit.plan_fit = lambda *arguments: plans.append(plan_fit(*arguments)) or plans[-1]
+fit.plan_fit = learner.plan_fit = lambda *arguments: plans.append(plan_fit(*arguments)) or plans[-1]
 
 def kilobytes(name):
     return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
@@ -61,6 +65,8 @@ print(1024 * (kilobytes("VmHWM") - before), plans[0][0].cost.memory)
             },
             420e6,
         ),
+        (400_000, 40, {"solver": "local", "cell_size": 200}, 330e6),
+        (200_000, 8, {"solver": "local", "effort": "fast"}, 250e6),
     ],
     ids=[
         "dense",
@@ -72,6 +78,8 @@ print(1024 * (kilobytes("VmHWM") - before), plans[0][0].cost.memory)
         "random_features",
         "primal",
         "tree",
+        "local",
+        "stages",
     ],
 )
 @pytest.mark.heavy

@@ -27,7 +27,7 @@ from krr_dask._types import Array, Precision
 _TOLERANCE = 1e-4
 #: With more noise than this, float32's rounding of the part's values is far below their error.
 _FLOAT32_NOISE = 1e-2
-_ROWS_AT_ONCE = 4096
+_ROWS_AT_ONCE = 4000
 
 
 @dataclass(frozen=True)
