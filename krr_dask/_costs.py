@@ -90,6 +90,8 @@ LEARNED_ENTRY = 30e-9
 
 #: In the local solver: computing and clustering one coordinate of a place, and what a cell costs however small it is.
 PLACE, CELL = 25e-9, 1e-3
+#: One row in the sums of an additive part.
+ADDITIVE_ROW = 2e-6
 #: One step of Newton's method in a cell, beside its factorisation.
 CELL_NEWTON_STEP = 3e-3
 #: What a staged fit takes to calibrate and to find importances, and the stages that it usually pays for.

@@ -66,6 +66,10 @@ class Basis(ABC):
     def gradient(self, X: Array, coefficients: Array) -> Array:
         """Return the gradient of ``product``, by row, output and feature."""
 
+    def rough_gradient(self, X: Array, coefficients: Array) -> Array | None:
+        """Return slopes that rank the features about as the gradient does, if it has any that cost far less."""
+        return None
+
     @property
     def entry_seconds(self) -> float:
         return costs.FUSED_ENTRY

@@ -14,6 +14,7 @@ from krr_dask._types import Array, Matrix
 #: Rows are fewer where their predictions would take one thread longer than this.
 _SECONDS, _FEWEST_ROWS, _MOST_ROWS = 0.12, 48, 1000
 _STACKED_VALUES = 1 << 20
+_TOO_SLOW_SECONDS = 10
 
 
 def affordable_rows(model: Model, copies: int) -> int:
@@ -56,14 +57,33 @@ def outcomes(context: Context, model: Model, X: Array, changes: Iterable[tuple[l
         yield from np.split(values, len(values) // len(X))
 
 
+def _first_order_changes(model: Model, X: Array, groups: list[list[int]]) -> Array | None:
+    """Return each group's squared change of f to first order, if the true changes are too slow to find."""
+    if len(X) * len(groups) * Predictor(model).row_seconds < _TOO_SLOW_SECONDS:
+        return None
+    slopes = model.basis.rough_gradient(X, model.coefficients)
+    if slopes is None:
+        return None
+    changes = slopes * (np.roll(X, 1, axis=0) - X)[:, None]
+    if model.classes is None:
+        changes /= np.maximum(changes.sum(axis=2).std(axis=0), 1e-300)[:, None]
+    return np.array([np.sum(changes[:, :, group].sum(axis=2) ** 2) for group in groups])
+
+
+def _changes(context: Context, model: Model, X: Array, groups: list[list[int]]) -> Array:
+    # The first change is none, and gives the baseline.
+    changes = ((group, np.roll(X[:, group], 1, axis=0)) for group in ([], *groups))
+    predictions = outcomes(context, model, X, changes)
+    baseline = next(predictions)
+    units = np.where(baseline.std(axis=0) > 0, baseline.std(axis=0), 1) if model.classes is None else 1
+    return np.array([np.sum(((permuted - baseline) / units) ** 2) for permuted in predictions])
+
+
 def importances(context: Context, model: Model, pool: Matrix, groups: list[list[int]]) -> Array:
     """Return each group's share of the squared change in the predictions when its values are permuted."""
     X = dense(pool[: affordable_rows(model, len(groups))])
-    # The first change is none, and gives the baseline.
-    changes = ((group, np.roll(X[:, group], 1, axis=0)) for group in ([], *groups))
     with context.progress.stage("importances"):
-        predictions = outcomes(context, model, X, changes)
-        baseline = next(predictions)
-        units = np.where(baseline.std(axis=0) > 0, baseline.std(axis=0), 1) if model.classes is None else 1
-        moved = np.array([np.sum(((permuted - baseline) / units) ** 2) for permuted in predictions])
+        moved = _first_order_changes(model, X, groups)
+        if moved is None:
+            moved = _changes(context, model, X, groups)
     return moved / (moved.sum() or 1)

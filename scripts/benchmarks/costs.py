@@ -74,6 +74,13 @@ JOBS = {
     "no hints, cg": ("kin40k", 12_000, {}, None),
     "a scale for each feature": ("elevators", 6000, {"kernel": "matern"}, {"length_scale": "per_feature"}),
     "folds and widths": ("protein", 5000, {}, {"gammas": [0.1, 0.5], "alphas": [0.01, 0.1, 1], "cv": 3}),
+    "local": ("flights3m", 600_000, {"solver": "local", "alpha": 1, "gamma": 0.25}, None),
+    "local, logistic": ("magic", 19_000, {"solver": "local", "task": "classification", "alpha": 0.1}, None),
+    "learned, exact": ("elevators", 7000, {"kernel": "learned"}, None),
+    "learned, local": ("protein", 45_000, {"kernel": "learned"}, None),
+    "learned, many rows": ("flights3m", 500_000, {"kernel": "learned"}, None),
+    "learned, two classes": ("magic", 19_000, {"kernel": "learned", "task": "classification"}, None),
+    "learned, seven classes": ("covtype", 200_000, {"kernel": "learned", "task": "classification"}, None),
     "tuned nystrom": ("flights3m", 150_000, {"solver": "nystrom", "n_components": 1000}, None),
 }
 
@@ -99,7 +106,7 @@ def forecast_and_run(folder, names):
 
 @case
 def plan_times(report):
-    """The time that 'krr-dask plan' gives beside the real one, start-up aside, for fourteen jobs."""
+    """The time that 'krr-dask plan' gives beside the real one, start-up aside, for 21 jobs."""
     with tempfile.TemporaryDirectory() as folder:
         found = report.run("krr_dask", forecast_and_run, folder=folder, names=list(JOBS))
     for name in JOBS:

@@ -34,7 +34,7 @@ class Meter:
         self.counts, self._client, self._stage = collections.Counter(), client, "rest"
         before = time.process_time()
         time.sleep(3)
-        self._idle = (time.process_time() - before) / 3
+        self.idle_share = (time.process_time() - before) / 3
         submit, fetch = ClusterRunner._submit, ClusterRunner._fetch
 
         def submitting(runner, function, tasks, spread=False):
@@ -78,7 +78,7 @@ class Meter:
             self._stage, links, own, whole = stage, self._links(), time.thread_time(), time.process_time()
             started, result = time.perf_counter(), function(*arguments)
             self._add(serial=time.thread_time() - own, cpu=time.process_time() - whole)
-            self._add(heartbeats=self._idle * (time.perf_counter() - started))
+            self._add(heartbeats=self.idle_share * (time.perf_counter() - started))
             self._add(busiest=max((self._links() - links).values(), default=0))
             self._stage = "rest"
             return result

@@ -46,9 +46,9 @@ def _lightgbm(name, X, y, X_test, is_strong):
 
 
 def _catboost(name, X, y, X_test):
-    """Its defaults, and the rows that strong LightGBM stops by."""
+    """Its defaults with early stopping, and with one-hot text: its target statistics take ten times as long."""
     model, X, X_test = contender("CatBoost", name in CLASSES, X, X_test)
-    model.set_params(thread_count=1, **({"loss_function": "Poisson"} if name in COUNTS else {}))
+    model.set_params(thread_count=1, one_hot_max_size=255, **({"loss_function": "Poisson"} if name in COUNTS else {}))
     cut = len(X) - _stopping_rows(len(X))
     return model, lambda: model.fit(X[:cut], y[:cut], eval_set=(X[cut:], y[cut:]), early_stopping_rounds=30), X_test
 

@@ -29,6 +29,7 @@ for module in (
     "tables",
     "small_tables",
     "large_tables",
+    "large_jobs",
     "working",
 ):
     importlib.import_module(module)

@@ -12,6 +12,7 @@ from sklearn.model_selection import TimeSeriesSplit
 
 from krr_dask import AutoKernelClassifier, AutoKernelRegressor, kernels, load_model
 from krr_dask._data.arrays import rows_from_arrays
+from krr_dask._model import effects
 from krr_dask._plan.shape import Request, Work
 from krr_dask._runtime.budget import Budget
 from krr_dask._settings import Settings
@@ -85,6 +86,29 @@ def test_it_fits_a_smooth_function_with_calibrated_intervals(model):
     lower, upper = model.predict_interval(NEW)
     assert 0.86 < np.mean((lower < fresh) & (fresh < upper)) < 0.94
     assert 0.8 * NOISE < np.median(model.predict_std(NEW[:50], noise=True)) < 1.25 * NOISE
+
+
+def test_importances_of_a_wide_table_come_from_slopes(model, monkeypatch):
+    monkeypatch.setattr(effects, "_TOO_SLOW_SECONDS", 0)
+    monkeypatch.delattr(effects, "outcomes")
+    shares = AutoKernelRegressor(**LOCAL).fit(X, Y).feature_importances_
+    assert np.argsort(shares).tolist() == np.argsort(model.feature_importances_).tolist() and shares[1] < 0.02
+
+
+def test_an_additive_part_finds_a_sharp_effect_in_noise(tmp_path):
+    def table(rows, seed):
+        random = np.random.default_rng(seed)
+        X = np.column_stack([random.integers(100, size=rows), random.random((rows, 4))])
+        f = np.random.default_rng(9).normal(size=100)[X[:, 0].astype(int)] / 2 + np.sin(5 * X[:, 1] * X[:, 2])
+        return X, f, f + random.normal(size=rows)
+
+    (X, _, y), (new, truth, _) = table(8000, 0), table(500, 1)
+    for kind, target in ((AutoKernelRegressor, y), (AutoKernelClassifier, y > 0.5)):
+        model = kind(**LOCAL).partial_fit(X[:7500], target[:7500]).partial_fit(X[7500:], target[7500:])
+        assert model._model.basis.additive is not None
+        assert np.corrcoef(model._values(new)[:, 0], truth)[0, 1] > 0.9
+        model.save(tmp_path / "model")
+        np.testing.assert_array_equal(load_model(tmp_path / "model")._values(new), model._values(new))
 
 
 def test_it_keeps_what_programs_use_of_an_exact_model(model, tmp_path):

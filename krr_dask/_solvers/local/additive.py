@@ -11,6 +11,7 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg import block_diag
 
+from krr_dask import _costs as costs
 from krr_dask._data.rows import Block
 from krr_dask._data.shuffle import mix
 from krr_dask._linalg.threads import serial_blas
@@ -139,7 +140,9 @@ def stepped(
 ) -> AdditiveFit:
     """Take one step of Newton's method, which for least squares is the whole way."""
     rows = solved.as_rows()
-    sums = sum_blocks(context, rows, _moments, solver, fit, MOST_ROWS / rows.count, with_held_out, row_seconds=2e-6)
+    sums = sum_blocks(
+        context, rows, _moments, solver, fit, MOST_ROWS / rows.count, with_held_out, row_seconds=costs.ADDITIVE_ROW
+    )
     with serial_blas():
         return _solved(sums, fit)
 

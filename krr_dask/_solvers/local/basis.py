@@ -185,6 +185,11 @@ class StagedBasis(Basis):
             out[start : start + count] = ((above - below) / lengths[:, :, None]).swapaxes(1, 2)
         return out
 
+    def rough_gradient(self, X: Array, coefficients: Array) -> Array:
+        """Return the slopes of the stages' cells, with their blend held fixed and with no link."""
+        pairs = zip(self.stages, coefficients, strict=True)
+        return np.sum([weights[:, None] * stage.slopes(X) for stage, weights in pairs], axis=0)
+
     def seconds(self, rows: float, coefficients: Array) -> float:
         return sum(
             prediction_seconds(

@@ -1,16 +1,15 @@
 """One division of the rows into solved cells, and its predictions."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 
 from krr_dask._solvers.local.partition import Partition
 from krr_dask._solvers.local.records import Layout
 from krr_dask._solvers.local.table import CellTable
-from krr_dask._tiles.base import spans
+from krr_dask._tiles.base import FunctionTile, Tile, spans
 from krr_dask._tiles.place_sums import PlaceSums
 from krr_dask._types import Array
 from krr_dask.kernels._base import Kernel
@@ -19,20 +18,16 @@ from krr_dask.kernels._bound import BoundKernel
 #: A cell's weight is its share over this power of its *doubt*: the prior variance that its nearest row leaves, plus
 #: this share of the noise. That stands in for the posterior variance, which would need the cell's factor.
 _DOUBT_POWER, _NOISE_SHARE = 2.0, 0.1
-_ENTRIES_AT_ONCE = 1 << 19
+_ENTRIES_AT_ONCE, _GRADIENT_VALUES = 1 << 19, 1 << 20
 #: With fewer rows for each cell than this, setting up a fused tile costs more than it saves. The places of several
 #: cells are then computed together, about so many values at a time.
 _FEW_ROWS, _PLACED_VALUES = 100, 1 << 16
-
-Entries = Callable[[Array], Array]
-
-
-def _by_tile(kernel: BoundKernel, X: Array, Z: Array, rows: Array) -> Array:
-    return kernel.tile(X[rows], Z).matrix()
+#: The same number of rows for a cell whose places are too many to stay in the cache.
+_FEW_ROWS_UNCACHED, _CACHED_VALUES = 12, 1 << 17
 
 
-def _by_places(sums: PlaceSums, places: Array, first: int, count: int, rows: Array) -> Array:
-    return sums.matrix(places[rows], first, count)
+def _tile_of_places(sums: PlaceSums, places: Array, first: int, count: int) -> Tile:
+    return FunctionTile(lambda rows: sums.matrix(places[rows], first, count), len(places), count, np.float64)
 
 
 @dataclass(frozen=True)
@@ -69,20 +64,26 @@ class Stage:
     def is_global(self) -> bool:
         return self.cell_size == 0
 
+    @property
+    def _coefficient_columns(self) -> slice:
+        return self.layout.after_targets(self.first_coefficient, self.intercepts.shape[1])
+
     def with_outputs(self, first: int, count: int) -> "Stage":
         """Return the stage with only some of its outputs, and with no columns after their coefficients."""
         table = replace(self.table, width=self.layout.after_targets(first, count).stop)
         return replace(self, table=table, intercepts=self.intercepts[:, first : first + count], first_coefficient=first)
 
-    def _matrix_makers(self, X: Array, places: Array, cells: list[Array], are_few: bool) -> list[Entries]:
-        """Return for each cell the function from some positions of X to their kernel matrix with the cell's rows."""
+    def _tiles(self, X: Array, places: Array, cells: list[Array], rows: list[Array], are_few: bool) -> Iterator[Tile]:
+        """Yield for each cell the tile between its positions of X and its own rows."""
         terms = self.kernel.traits.place_terms
         features = [records[:, self.layout.X] for records in cells]
         if terms is None or not are_few:
-            return [partial(_by_tile, self.kernel, X, Z) for Z in features]
+            yield from (self.kernel.tile(X[positions], Z) for positions, Z in zip(rows, features, strict=True))
+            return
         sums = PlaceSums(terms, self.kernel.places(np.vstack(features)))
         firsts = np.cumsum([0, *map(len, features)]).tolist()
-        return [partial(_by_places, sums, places, first, len(Z)) for first, Z in zip(firsts, features, strict=False)]
+        for positions, first, Z in zip(rows, firsts, features, strict=False):
+            yield _tile_of_places(sums, places[positions], first, len(Z))
 
     def visits(self, X: Array) -> Iterator[Visit]:
         """Yield each cell that has a share in the prediction at some of these rows."""
@@ -92,19 +93,20 @@ class Stage:
             shares = list(self.partition.shares(places))
         priors = self.kernel.diagonal(X)
         floors = _NOISE_SHARE * self.noise + 1e-9 * priors
-        columns = self.layout.after_targets(self.first_coefficient, self.intercepts.shape[1])
         all_cells = self.table.cells(cell for cell, *_ in shares)
-        together = max(1, _PLACED_VALUES // (max(self.cell_size, 1) * places.shape[1]))
+        cell_values = max(self.cell_size, 1) * places.shape[1]
+        together = max(1, _PLACED_VALUES // cell_values)
+        few_rows = _FEW_ROWS if cell_values <= _CACHED_VALUES else _FEW_ROWS_UNCACHED
         for group in spans(len(shares), together):
             cells = list(itertools.islice(all_cells, together))
-            are_few = sum(len(rows) for _, rows, _ in shares[group]) < _FEW_ROWS * len(cells)
-            makers = self._matrix_makers(X, places, cells, are_few)
-            for (cell, rows, share), records, entries in zip(shares[group], cells, makers, strict=True):
+            positions = [rows for _, rows, _ in shares[group]]
+            tiles = self._tiles(X, places, cells, positions, sum(map(len, positions)) < few_rows * len(cells))
+            for (cell, rows, share), records, tile in zip(shares[group], cells, tiles, strict=True):
                 values = np.empty((len(rows), self.intercepts.shape[1]))
                 nearest = np.empty(len(rows))
                 for part in spans(len(rows), max(64, _ENTRIES_AT_ONCE // len(records))):
-                    matrix = entries(rows[part])
-                    values[part] = matrix @ records[:, columns]
+                    matrix = tile.piece(part)
+                    values[part] = matrix @ records[:, self._coefficient_columns]
                     nearest[part] = matrix.max(axis=1)
                 doubts = np.maximum(priors[rows] - nearest, 0) + floors[rows]
                 yield Visit(cell, records, rows, share / doubts**_DOUBT_POWER, values + self.intercepts[cell])
@@ -117,3 +119,15 @@ class Stage:
             totals[visit.rows] += visit.weights[:, None] * visit.values
             weights[visit.rows] += visit.weights
         return totals / weights[:, None]
+
+    def slopes(self, X: Array) -> Array:
+        """Return the weighted mean of the cells' gradients, by row, output and feature."""
+        totals = np.zeros((len(X), self.intercepts.shape[1], X.shape[1]))
+        weights = np.zeros(len(X))
+        for visit in self.visits(X):
+            for part in spans(len(visit.records), _GRADIENT_VALUES // totals[0].size + 1):
+                Z = np.ascontiguousarray(visit.records[part, self.layout.X])
+                gradient = self.kernel.gradient(X[visit.rows], Z, visit.records[part, self._coefficient_columns])
+                totals[visit.rows] += visit.weights[:, None, None] * gradient
+            weights[visit.rows] += visit.weights
+        return totals / weights[:, None, None]

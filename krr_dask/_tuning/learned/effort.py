@@ -1,7 +1,8 @@
 """What each value of the ``effort`` setting spends on learning the kernel."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from krr_dask._tiles.distance import WIDE_FEATURES
 from krr_dask._tuning.learned.terms import Form
 from krr_dask.kernels._distance import Laplacian, Matern
 
@@ -19,6 +20,15 @@ class Effort:
     others: tuple[float, float]
     #: The most stages of cells on the local solver.
     stages: int
+
+    def in_stages(self, features: int, numeric_features: int) -> "Effort":
+        """Return the effort on the local solver, for so many features, of which some have more than two values.
+
+        Very wide rows get one term, whose distances are matrix products. Very many numbers get simple warps.
+        """
+        if features < WIDE_FEATURES:
+            return self
+        return replace(self, forms=(Form(Matern(), 8 if numeric_features < WIDE_FEATURES else 2),))
 
 
 TWO_FORMS = Form(Matern(), 8, mixes=True), Form(Laplacian(), 24)

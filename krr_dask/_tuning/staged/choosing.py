@@ -107,7 +107,10 @@ class KernelChoice:
         drawn = drawn[drawn[:, HELD_OUT] == 0]
         anchors = drawn[np.random.default_rng(self.seed).permutation(len(drawn))[:_MOST_ANCHORS], self._layout.X]
         pool = self._pool(drawn)
-        effort = replace(EFFORTS[self.problem.settings.effort], steps=self.schedule.steps)
+        X = pool.rows.X
+        is_numeric = np.any((X.min(axis=0) < X) & (X.max(axis=0) > X), axis=0)
+        effort = EFFORTS[self.problem.settings.effort].in_stages(len(is_numeric), int(is_numeric.sum()))
+        effort = replace(effort, steps=self.schedule.steps)
         with context.progress.stage("learning the kernel"), serial_blas():
             if self.design.small_pool:
                 (learned,) = run_together(context, [Variational(pool, effort, [self.seed, 0])])

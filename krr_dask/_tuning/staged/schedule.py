@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from krr_dask import _costs as costs
-from krr_dask._plan.shape import Request
+from krr_dask._plan.shape import Request, Shape
 from krr_dask._records import Record, stored
-from krr_dask._solvers.local.additive import MOST_FEATURES
+from krr_dask._solvers.local.additive import MOST_FEATURES, MOST_ROWS
 from krr_dask._solvers.local.scores import has_stages, starts_by_newton
 from krr_dask._solvers.local.sizes import Sizes, default_cell_size
 from krr_dask._tuning.learned import planning
 from krr_dask._tuning.learned.adam import ROUND
-from krr_dask._tuning.learned.effort import EFFORTS
+from krr_dask._tuning.learned.effort import EFFORTS, THREE_FORMS
 from krr_dask._tuning.learned.pool import pool_rows
 
 #: The rows that are held out: at most this share, and this many.
@@ -25,12 +25,24 @@ _GLOBAL_CENTERS, TRIED_GLOBAL_ROWS, GLOBAL_ROWS = 500, 80_000, 400_000
 _CELLS_FOR_GLOBAL_PART = 16
 #: A table is learned from at its full density once it has this many times the rows of the sample.
 _DENSER = 2
-#: Under a time limit, the first stage is planned to take at most this share of it, and all the stages this share.
-_FIRST_SHARE, _WHOLE_SHARE = 0.8, 0.8
+#: Under a time limit, the fit is planned to take at most this share of it.
+_PLANNED_SHARE = 0.8
 
 
 def held_out_share(rows: int) -> float:
     return min(_HELD_OUT_SHARE, HELD_OUT_ROWS / rows)
+
+
+def _term_count(request: Request) -> int:
+    return len(EFFORTS[request.settings.effort].in_stages(request.shape.features, 0).forms)
+
+
+def with_learned_terms(request: Request) -> Shape:
+    """Return the shape with the costs of the terms that will be learned. The kernel that stands in has three."""
+    kernel = request.shape.kernel
+    share = _term_count(request) / len(THREE_FORMS)
+    kernel = replace(kernel, entry_seconds=share * kernel.entry_seconds, place_width=round(share * kernel.place_width))
+    return replace(request.shape, kernel=kernel)
 
 
 @dataclass(frozen=True)
@@ -69,8 +81,10 @@ class Schedule(Record):
 
     def stage_seconds(self, request: Request) -> float:
         """Return the time of one stage, from learning its kernel to scoring it."""
-        shape = request.shape
-        learning = planning.step_seconds(request) * (self.steps + self.dense_steps)
+        shape = with_learned_terms(request)
+        batches = planning.step_seconds(request, _term_count(request)) * 2 / min(2, request.budget.threads)
+        placing = pool_rows(shape.rows, shape.features) * shape.kernel.place_width * costs.PLACE / 2 / ROUND
+        learning = (batches + placing) * (self.steps + self.dense_steps)
         fitted = replace(shape, rows=max(1, round(self.share * shape.rows)))
         reading = (0 if shape.in_memory else 4) * shape.rows * shape.row_bytes * costs.ROW_BYTE
         searching = shape.rows * shape.kernel.place_width * costs.PLACE
@@ -88,12 +102,13 @@ class Schedule(Record):
 
     def other_seconds(self, request: Request) -> float:
         """Return the time of the global part, and of what precedes and follows the stages."""
-        shape = request.shape
+        shape = with_learned_terms(request)
         m = self.global_centers
         entries = m * shape.kernel.entry_seconds
         summed = min(shape.rows, (TRIED_GLOBAL_ROWS + GLOBAL_ROWS) / 2) * (entries + 2 * m * m / costs.FLOPS)
         passes = shape.rows * (entries + shape.row_bytes * (costs.SURVEY_BYTE + 3 * costs.ROW_BYTE))
-        return costs.STAGED_FIT + (summed + passes) / request.threads
+        additive = min(shape.rows, MOST_ROWS) * costs.ADDITIVE_ROW if self.has_additive_part else 0
+        return costs.STAGED_FIT + (summed + passes + additive) / request.threads
 
     def expected_stages(self, request: Request) -> float:
         """Return the stages to plan for. Most tables stop after one or two, and the last that is tried costs too."""
@@ -145,6 +160,6 @@ def _from_most_to_least(request: Request, largest_cell: int) -> Iterator[Schedul
 def within(request: Request, seconds: float, largest_cell: int) -> Schedule:
     """Return the richest schedule that is expected to end in so many seconds, or else the poorest."""
     for schedule in _from_most_to_least(request, largest_cell):
-        if schedule.seconds(request) <= _WHOLE_SHARE * seconds:
+        if schedule.seconds(request) <= _PLANNED_SHARE * seconds:
             break
     return schedule
