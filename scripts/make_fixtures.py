@@ -12,7 +12,15 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from krr_dask import AutoKernelRegressor, KernelClassifier, KernelRidge, KernelRidgeCV, kernels, load_model
+from krr_dask import (
+    AutoKernelClassifier,
+    AutoKernelRegressor,
+    KernelClassifier,
+    KernelRidge,
+    KernelRidgeCV,
+    kernels,
+    load_model,
+)
 from krr_dask._jobs import run
 from krr_dask._jobs.batch import run_batch
 
@@ -29,6 +37,7 @@ MODELS = {
         0.1, kernel="matern", length_scale=300, coordinates="lonlat", trend="linear", solver="cg", summation="tree"
     ),
     "centred": KernelRidge(0.1, fit_intercept=True),
+    "local": KernelRidge(0.1, kernel="rbf", solver="local", cell_size=5, fit_intercept=True, random_state=0),
     "classifier": KernelClassifier(0.1),
 }
 
@@ -46,6 +55,8 @@ def later_models(folder, table):
         ("banded", banded.fit(X, np.column_stack([y, X[:, 0]])), "predict"),
         ("softmax", KernelClassifier(0.1, multi_class="softmax").fit(X, np.arange(20) % 3), "predict_proba"),
         ("empty", AutoKernelRegressor("fast", cv=0.5).fit(raw.assign(b=np.nan), y), "predict"),
+        ("stages", AutoKernelRegressor("fast", cv=0.3, solver="local", cell_size=8).fit(raw, y), "predict_interval"),
+        ("link", AutoKernelClassifier("fast", solver="local", cell_size=8).fit(X, np.arange(20) % 3), "predict_proba"),
         ("sphere", on_sphere.fit(round_the_globe, y), "predict"),
     ):
         model.save(folder / f"{label}.zarr")

@@ -35,6 +35,7 @@ NYSTROM = RBF | {"solver": "nystrom", "n_components": 12, "fit_intercept": True}
 KRIGING = {"alpha": 0.1, "kernel": "matern", "length_scale": 300, "coordinates": "lonlat", "trend": "linear"}
 COMPOSED = 2 * kernels.Matern(1.5, columns=[0, 1]) * kernels.Periodic(columns=[2]) + kernels.Linear()
 BANDS = kernels.Linear(columns=[0]) + kernels.RBF(2)
+STAGES = {"effort": "fast", "solver": "local", "cell_size": 20}
 ERROR_BARS = ["predict", "predict_std", "predict_interval", "predict_gradient"]
 #: The estimator, its parameters, its input and targets, and the methods whose answers are kept.
 CASES = {
@@ -45,6 +46,8 @@ CASES = {
     "nystrom-tiled": ("KernelRidge", NYSTROM | {"route": "tiled"}, "array", "number", ["predict"]),
     "fourier": ("KernelRidge", NYSTROM | {"solver": "random_features"}, "array", "number", ERROR_BARS),
     "primal": ("KernelRidge", {"alpha": 0.1, "fit_intercept": True}, "array", "number", ERROR_BARS),
+    "local": ("KernelRidge", RBF | {"solver": "local", "cell_size": 20}, "array", "number", ERROR_BARS[:3]),
+    "stages": ("AutoKernelClassifier", STAGES, "table", "binary", ["predict_proba"]),
     "polynomial": ("KernelRidge", {"alpha": 0.1, "kernel": "poly", "degree": 2}, "array", "number", ["predict"]),
     "sparse": ("KernelRidge", {"alpha": 0.1, "kernel": "tanimoto"}, "sparse", "number", ["predict"]),
     "precomputed": ("KernelRidge", {"alpha": 0.1, "kernel": "precomputed"}, "gram", "number", ["predict"]),
@@ -62,7 +65,7 @@ CASES = {
     "learned-classes": ("AutoKernelClassifier", {"effort": "fast"}, "table", "classes", ["predict_proba"]),
 }
 #: Those that are also given their first ten rows again, by ``partial_fit``, after they were pickled.
-GROWN = ("dense", "cg", "nystrom", "primal", "learned-array")
+GROWN = ("dense", "cg", "nystrom", "primal", "learned-array", "local")
 
 
 def main(archive):

@@ -28,7 +28,7 @@ def keep_fit(context: Context, model: Model, interface: dict[str, Any], notes: l
     """Save the model, and the warnings that its fit gave."""
     with context.progress.stage("writing"):
         (context.scratch / _FOLDER).remove()
-        save_model(context.scratch / _FOLDER, model, interface)
+        save_model(context.scratch / _FOLDER, model, interface, context.runner)
         context.record(_CHECKPOINT, _Fitted(json.dumps(notes)).to_state())
         context.journal.flush()
 

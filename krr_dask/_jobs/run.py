@@ -257,7 +257,7 @@ def _write_model_and_predictions(context: Context, output: Location, result: _Jo
     with context.progress.stage("writing"):
         lease.confirm()
         context.journal.flush()
-        save_model(output / "model.zarr", result.model, result.interface.to_json())
+        save_model(output / "model.zarr", result.model, result.interface.to_json(), context.runner)
         # metrics.json marks a finished job, so it goes before the other files change, and comes back last.
         for name in ("metrics.json", "predictions.parquet"):
             (output / name).remove()

@@ -51,8 +51,8 @@ class Basis(ABC):
 
     #: The first model format whose readers know it.
     first_format: ClassVar[int] = 1
-    #: The size of its tables' stored chunks.
-    table_chunk_bytes: ClassVar[int] = 8 << 20
+    #: Whether a prediction reads only some rows of its tables, which may then be very long.
+    reads_tables_in_part: ClassVar[bool] = False
 
     def tile(self, X: Matrix, precision: Precision = np.float64) -> Tile:
         """Return the values of the basis functions at the rows of X. The solvers of features need them."""

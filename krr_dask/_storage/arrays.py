@@ -16,6 +16,9 @@ from krr_dask._data.rows import Deferred
 from krr_dask._types import Array
 from krr_dask.errors import StorageError
 
+#: Marks the digest of an array that tasks wrote. It is that of its chunks' digests, in hexadecimal and end to end.
+OF_CHUNKS = "chunks:"
+
 
 def damaged(location: Any, why: Any) -> StorageError:
     return StorageError(
@@ -23,15 +26,12 @@ def damaged(location: Any, why: Any) -> StorageError:
     )
 
 
-def write_array(
-    location: Location, shape: tuple[int, ...], dtype: Any, pieces: Iterable[Array], chunk_bytes: int = 8 << 20
-) -> str:
-    """Write consecutive pieces of rows, holding about one chunk at a time. Return the digest."""
+def create_array(location: Location, shape: tuple[int, ...], dtype: Any, chunk_bytes: int = 8 << 20) -> Any:
     import zarr
     from zarr.codecs import Crc32cCodec
 
     step = max(1, min(shape[0], chunk_bytes // max(8 * int(np.prod(shape[1:])), 8)))
-    array = zarr.create_array(
+    return zarr.create_array(
         location.zarr_store(),
         shape=shape,
         chunks=(step, *(max(size, 1) for size in shape[1:])),
@@ -40,17 +40,28 @@ def write_array(
         compressors=[Crc32cCodec()],
         config={"write_empty_chunks": True},
     )
-    hasher = hashlib.sha256()
-    waiting = np.empty((0, *shape[1:]), dtype)
-    written = 0
+
+
+def written_chunks(array: Any, pieces: Iterable[Array], first_row: int = 0) -> Iterator[Array]:
+    """Write consecutive pieces of rows from the start of a chunk on, and yield each chunk once it is written."""
+    step = array.chunks[0]
+    waiting = np.empty((0, *array.shape[1:]), array.dtype)
+    written = first_row
     for piece in pieces:
         for start in range(0, len(piece), step):
-            waiting = np.concatenate([waiting, piece[start : start + step]], dtype=dtype)
-            while len(waiting) and (len(waiting) >= step or written + len(waiting) == shape[0]):
+            waiting = np.concatenate([waiting, piece[start : start + step]], dtype=array.dtype)
+            while len(waiting) and (len(waiting) >= step or written + len(waiting) == array.shape[0]):
                 chunk, waiting = waiting[:step], waiting[step:]
                 array[written : written + len(chunk)] = chunk
-                hasher.update(np.ascontiguousarray(chunk).data)
                 written += len(chunk)
+                yield np.ascontiguousarray(chunk)
+
+
+def write_array(location: Location, shape: tuple[int, ...], dtype: Any, pieces: Iterable[Array]) -> str:
+    """Write consecutive pieces of rows, holding about one chunk at a time. Return the digest."""
+    hasher = hashlib.sha256()
+    for chunk in written_chunks(create_array(location, shape, dtype), pieces):
+        hasher.update(chunk.data)
     return hasher.hexdigest()
 
 
@@ -76,9 +87,9 @@ def _checked_chunks(location: Location, array: Any, digest: str) -> Iterator[tup
             chunk = np.ascontiguousarray(array[rows])
         except ValueError as error:
             raise damaged(location.parent.parent, f"{location.name} fails its checksum") from error
-        hasher.update(chunk.data)
+        hasher.update(array_digest(chunk).encode() if digest.startswith(OF_CHUNKS) else chunk.data)
         yield rows, chunk
-    if hasher.hexdigest() != digest:
+    if hasher.hexdigest() != digest.removeprefix(OF_CHUNKS):
         raise damaged(location.parent.parent, f"part of {location.name} is missing")
 
 

@@ -7,6 +7,7 @@ import os
 import re
 import uuid
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from krr_dask._data.location import Location
@@ -14,6 +15,7 @@ from krr_dask._formats.identity import MODEL_KEYS
 from krr_dask._model.model import Model
 from krr_dask._runtime.claim import Claim
 from krr_dask._runtime.context import full_disk_explained
+from krr_dask._runtime.runner import Runner, SerialRunner
 from krr_dask._solvers.choice import METHODS
 from krr_dask._specs import describe
 from krr_dask._storage.arrays import array_digest, verify_array, write_array
@@ -29,7 +31,7 @@ from krr_dask._storage.manifest import (
 )
 from krr_dask._storage.model_arrays import known_keys, named_arrays
 from krr_dask._storage.model_settings import describe_settings
-from krr_dask._storage.tables import write_table
+from krr_dask._storage.tables import write_table, write_table_by_tasks
 from krr_dask._version import __version__
 from krr_dask.errors import InputError, StorageError
 
@@ -103,7 +105,7 @@ def _new_manifest(model: Model, interface: dict[str, Any]) -> Manifest:
     )
 
 
-def _write_arrays(location: Location, model: Model, manifest: Manifest) -> Manifest:
+def _write_arrays(location: Location, model: Model, manifest: Manifest, runner: Runner) -> Manifest:
     """Write the manifest's generation of arrays, and return the manifest with their digests."""
     folder = location / manifest.generation
     try:
@@ -112,7 +114,8 @@ def _write_arrays(location: Location, model: Model, manifest: Manifest) -> Manif
             for name, array in named_arrays(model).items()
         }
         for name, table in model.basis.tables().items():
-            digests |= write_table(folder, name, table, model.basis.table_chunk_bytes)
+            write = partial(write_table_by_tasks, runner) if model.basis.reads_tables_in_part else write_table
+            digests |= write(folder, name, table)
         write_group(folder, {})
         folder.sync()  # a power cut must not leave a manifest without its arrays
     except BaseException:
@@ -141,7 +144,7 @@ def _already_there(location: Location, model: Model, manifest: Manifest) -> Mani
     return None
 
 
-def _save_aside(location: Location, model: Model, manifest: Manifest) -> bool:
+def _save_aside(location: Location, model: Model, manifest: Manifest, runner: Runner) -> bool:
     """Write a first model beside its place and rename it. Return False if a rival's got there first."""
     folder = location.parent / f".{location.name}.draft"
     draft = folder / "unfinished-model"
@@ -152,7 +155,7 @@ def _save_aside(location: Location, model: Model, manifest: Manifest) -> bool:
             for name in (draft.name, *_generations(folder)):
                 (folder / name).remove()
             try:
-                write_manifest(draft, _write_arrays(draft, model, manifest))
+                write_manifest(draft, _write_arrays(draft, model, manifest, runner))
                 claim.confirm()
                 os.replace(draft.url, location.url)
             finally:
@@ -162,25 +165,29 @@ def _save_aside(location: Location, model: Model, manifest: Manifest) -> bool:
     return True
 
 
-def _save_in_place(location: Location, model: Model, manifest: Manifest) -> None:
+def _save_in_place(location: Location, model: Model, manifest: Manifest, runner: Runner) -> None:
     with Claim(location, wait=True) as claim:
-        manifest = _already_there(location, model, manifest) or _write_arrays(location, model, manifest)
+        manifest = _already_there(location, model, manifest) or _write_arrays(location, model, manifest, runner)
         claim.confirm()
         write_manifest(location, manifest)
         for name in set(_generations(location)) - {manifest.generation, _generation_in_use(model)}:
             (location / name).remove()
 
 
-def save_model(location: Location, model: Model, interface: dict[str, Any]) -> None:
+def save_model(location: Location, model: Model, interface: dict[str, Any], runner: Runner | None = None) -> None:
     """Store the model, in place of any that is there. Saves to one location take turns.
 
-    ``interface`` is JSON data for the layer above: the estimator, the column names and a job's coding.
+    ``interface`` is JSON data for the layer above: the estimator, the column names and a job's coding. The
+    ``runner``'s tasks write a local model's rows, if they see the location.
     """
     manifest = _new_manifest(model, interface)
     location = location.resolved()
     require_replaceable(location)
+    runner = runner or SerialRunner()
+    if not (model.basis.reads_tables_in_part and runner.sees(location.parent)):
+        runner = runner.local
     with full_disk_explained(), location.named_in_errors():
         is_first = location.local and not location.exists()
-        if is_first and _save_aside(location, model, manifest):
+        if is_first and _save_aside(location, model, manifest, runner):
             return
-        _save_in_place(location, model, manifest)
+        _save_in_place(location, model, manifest, runner)

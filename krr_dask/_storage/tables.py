@@ -3,7 +3,9 @@
 A dense table is one array. A sparse one is the three arrays of the CSR format.
 """
 
+import hashlib
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -11,10 +13,23 @@ from scipy import sparse
 from krr_dask._data.arrays import rows_from_arrays
 from krr_dask._data.location import Location
 from krr_dask._data.rows import Rows, even_offsets
-from krr_dask._storage.arrays import StoredChunk, damaged, open_array, read_array, write_array
+from krr_dask._runtime.runner import Runner
+from krr_dask._storage.arrays import (
+    OF_CHUNKS,
+    StoredChunk,
+    array_digest,
+    create_array,
+    damaged,
+    open_array,
+    read_array,
+    write_array,
+    written_chunks,
+)
+from krr_dask._tiles.base import spans
 from krr_dask._types import Matrix
 
 _CSR_ARRAYS = ("data", "indices", "indptr")
+_SMALL_CHUNK_BYTES, _TASK_CHUNKS = 1 << 20, 48
 
 
 def table_keys(name: str) -> set[str]:
@@ -26,12 +41,10 @@ def _blocks(table: Rows) -> Iterator[Matrix]:
     return (table.block(number).X for number in range(len(table.parts)))
 
 
-def write_table(folder: Location, name: str, table: Rows, chunk_bytes: int) -> dict[str, str]:
+def write_table(folder: Location, name: str, table: Rows) -> dict[str, str]:
     """Write the table, and return the digest of each array that holds it."""
     if not sparse.issparse(table.block(0).X):
-        return {
-            name: write_array(folder / name, (table.count, table.features), np.float64, _blocks(table), chunk_bytes)
-        }
+        return {name: write_array(folder / name, (table.count, table.features), np.float64, _blocks(table))}
     row_lengths = np.concatenate([np.diff(block.indptr) for block in _blocks(table)])
     entries = int(row_lengths.sum())
     contents = {
@@ -40,6 +53,30 @@ def write_table(folder: Location, name: str, table: Rows, chunk_bytes: int) -> d
         f"{name}_data": (entries, np.float64, (block.data for block in _blocks(table))),
     }
     return {key: write_array(folder / key, (size,), dtype, pieces) for key, (size, dtype, pieces) in contents.items()}
+
+
+def _write_run(array: Any, blocks: Rows, rows: slice) -> str:
+    """Write some whole chunks from the blocks that hold their rows, and return the chunks' digests."""
+    pieces = (
+        block[max(rows.start - first, 0) : rows.stop - first]
+        for block, first in zip(_blocks(blocks), blocks.offsets.tolist(), strict=False)
+    )
+    return "".join(map(array_digest, written_chunks(array, pieces, rows.start)))
+
+
+def write_table_by_tasks(runner: Runner, folder: Location, name: str, table: Rows) -> dict[str, str]:
+    """Write a dense table in small chunks, of which a prediction reads few. Return its digest by its name."""
+    array = create_array(folder / name, (table.count, table.features), np.float64, _SMALL_CHUNK_BYTES)
+
+    def task(rows: slice) -> tuple[Any, Rows, slice]:
+        first, last = np.searchsorted(table.offsets, [rows.start, rows.stop - 1], side="right") - 1
+        return array, table.replace(parts=table.parts[first : last + 1], offsets=table.offsets[first : last + 2]), rows
+
+    runner = runner.local if table.in_memory else runner
+    hasher = hashlib.sha256()
+    for digests in runner.stream(_write_run, map(task, spans(table.count, _TASK_CHUNKS * array.chunks[0]))):
+        hasher.update(digests.encode())
+    return {name: OF_CHUNKS + hasher.hexdigest()}
 
 
 def read_table(folder: Location, name: str, digests: dict[str, str], features: int, most_bytes: float) -> Rows | None:

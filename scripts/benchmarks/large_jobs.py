@@ -1,5 +1,6 @@
 """The local solver as a job on very many rows: the flights, repeated and jittered."""
 
+import math
 import tempfile
 import time
 import warnings
@@ -9,7 +10,7 @@ import datasets
 import numpy as np
 import pandas as pd
 import psutil
-from driver import Meter
+from driver import LINK_BYTES, WORKERS, Meter
 from harness import case, krr_dask, measured, write_job
 
 FILE_ROWS, TEST_ROWS, MOST_ROWS = 1_000_000, 20_000, 100_000_000

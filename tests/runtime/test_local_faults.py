@@ -15,10 +15,11 @@ import pytest
 from distributed import Client, LocalCluster, WorkerPlugin
 
 from krr_dask import AutoKernelClassifier, AutoKernelRegressor, KernelRidge, load_model
-from krr_dask._solvers.local import solving, table
+from krr_dask._solvers.local import basis, solving, table
 from krr_dask._solvers.local.row_files import RowFile
-from krr_dask._storage import model_reading
+from krr_dask._storage import model_reading, tables
 from krr_dask._tuning.learned import pool
+from krr_dask.errors import StorageError
 from tests.runtime.test_cluster import LOOPBACK
 from tests.runtime.test_resume import Recorder, bucket  # noqa: F401
 
@@ -162,12 +163,34 @@ def test_a_model_left_in_storage_reads_only_the_cells_that_it_needs(tmp_path, mo
     rows = np.random.default_rng(1).random((160_000, 2))
     model = KernelRidge(**GIVEN).fit(rows, rows[:, 0])
     model.save(tmp_path / "model")
-    monkeypatch.setattr(model_reading.open_model, "__defaults__", (1e5, *model_reading.open_model.__defaults__[1:]))
+    monkeypatch.setattr(model_reading, "HELD_BYTES", 1e5)
     stored, read, loaded = load_model(tmp_path / "model"), [], table.loaded
     monkeypatch.setattr(table, "loaded", lambda part: read.append(loaded(part)) or read[-1])
     np.testing.assert_array_equal(stored.predict([[0.01, 0.01]]), model.predict([[0.01, 0.01]]))
     assert not stored._model.basis.stages[0].table.in_memory
     assert 0 < sum(len(block) for block in read if len(block) < len(rows)) < len(rows) / 2
+
+
+def test_tasks_write_the_rows_of_a_model_and_a_lost_chunk_is_noticed(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "_SMALL_CHUNK_BYTES", 9000)
+    monkeypatch.setattr(table, "BLOCK_BYTES", 50_000)
+    model = KernelRidge(**GIVEN).fit(X, Y)
+    model.save(tmp_path)
+    np.testing.assert_array_equal(load_model(tmp_path).dual_coef_, model.dual_coef_)
+    next(tmp_path.glob("*/stage0_rows/c/60/0")).unlink()
+    with pytest.raises(StorageError, match="part of stage0_rows is missing"):
+        load_model(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_job_on_workers_gives_the_same_model_when_that_outgrows_memory(space, monkeypatch):
+    model = {"solver": "local", "cell_size": 40}
+    space.run(model=model)
+    expected = space.predictions
+    monkeypatch.setattr(basis, "HELD_SHARE", 0)
+    space.run("--force", model=model, cluster={"workers": 2})
+    np.testing.assert_allclose(space.predictions["prediction"], expected["prediction"], rtol=1e-10)
+    assert len(load_model(space.out / "model.zarr").dual_coef_) == 240 and not (space.out / "work").exists()
 
 
 @pytest.mark.slow

@@ -86,7 +86,7 @@ def _stage_from(state: State, rows: Rows, source: StoredBasis) -> Stage:
 @dataclass(frozen=True)
 class StagedBasis(Basis):
     first_format = 3
-    table_chunk_bytes = 1 << 20
+    reads_tables_in_part = True
 
     stages: tuple[Stage, ...]
     #: With the learned kernel: what made the first stage's targets, and any link from the stages' sum to f.
