@@ -26,7 +26,10 @@ def test_the_worked_examples_at_a_small_size(name, space, monkeypatch):
     monkeypatch.chdir(space.folder)
     pd.read_csv(ROOT / "configs/data/diamonds.csv.gz")[::150].to_csv("diamonds.csv.gz", index=False)
     blocks = [
-        (language, re.sub(r"rows = [\d_]+", "rows = 1600", code).replace("n_components: 1500", "n_components: 500"))
+        (
+            language,
+            re.sub(r"rows = [\d_]+", "rows = 1600", code).replace("effort: fast", "effort: fast, cell_size: 200"),
+        )
         for language, code in make_pictures.examples()[name]
     ]
     make_pictures.follow(blocks, space.command)

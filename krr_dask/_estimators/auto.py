@@ -107,8 +107,8 @@ class AutoKernelRegressor(_Auto, Regressor, Uncertain):
     It learns a warp and a scale for each feature, in a sum of Matérn and Laplacian terms, at a cost that does not grow
     with the rows. On few or noisy rows it holds back, down to a linear model or a constant. Held-out rows choose the
     penalty and calibrate ``predict_interval``; repeated rows, and any ``groups`` given to ``fit``, are held out
-    together. Then it fits all the rows as :class:`KernelRegressor` would. A job with ``kernel: learned`` makes the
-    same model.
+    together. Then it fits all the rows: as :class:`KernelRegressor` would, or past 6,000 rows in stages of local
+    cells. A job with ``kernel: learned`` makes the same model.
 
     Examples
     --------
@@ -155,8 +155,8 @@ class AutoKernelRegressor(_Auto, Regressor, Uncertain):
 class AutoKernelClassifier(_Auto, Classifier):
     """Classification on a raw table, with a kernel that is learned from it.
 
-    It learns the kernel as :class:`AutoKernelRegressor` does, and then fits all the rows as :class:`KernelClassifier`
-    would.
+    It learns the kernel as :class:`AutoKernelRegressor` does, and then fits all the rows: as :class:`KernelClassifier`
+    would, or past a few thousand rows in stages of local cells.
 
     Examples
     --------

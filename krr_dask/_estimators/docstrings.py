@@ -107,7 +107,9 @@ PARAMETERS = {
         "with the learned kernel 'local', with a warning.",
     ),
     "n_components": Description(
-        "int", "The centres or random features of an approximation. None means about 4 sqrt(n), from 500 to 4,000."
+        "int",
+        "The centres or random features of an approximation. None means about 4 sqrt(n), from 500 to 4,000; or 500 "
+        "for the global part of a local model.",
     ),
     "cell_size": Description(
         "int",
@@ -232,7 +234,8 @@ ATTRIBUTES = {
         "Each input column's share of the squared change in the predictions when it is shuffled.",
     ),
     "stages_": Description(
-        "int", "How many models were fitted, each to what the earlier ones left. A global part counts as one."
+        "int",
+        "How many models were fitted, each to what the earlier ones left. A global or an additive part counts as one.",
     ),
     "alpha_": Description(_FLOAT_PER_TARGET, "The penalty that was chosen."),
     "gamma_": Description("float or None", "The gamma that was used, if the width is one."),

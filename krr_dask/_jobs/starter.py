@@ -80,6 +80,7 @@ _PLAIN = {
 _LEARNED = """\
   kernel: learned         # or rbf, matern, laplacian, linear, ...
   # effort: fast          # or standard, or best
+  # time_limit: 10m       # for a large table
 """
 _SKEWED = "  # target_transform: log # the target is skewed; this predicts its median, with less relative error\n"
 _ON_GLOBE = """\

@@ -38,7 +38,7 @@ class Capability(Enum):
         "Distances on the globe (coordinates='lonlat') cannot be followed by {subject}.",
     )
     KERNEL_WITHOUT_SPECTRUM = (
-        "Kernels with no spectrum, such as linear",
+        "Kernels with no spectrum, such as a sum with a linear term",
         "The kernel {kernel!r} has no spectrum, which {subject} needs; rbf, laplacian, matern and periodic kernels "
         "have one, as do their sums and products.",
     )
