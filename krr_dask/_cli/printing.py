@@ -129,7 +129,8 @@ def print_forecast(name: str, forecast: "Forecast") -> None:
             continue
         kind = "approximate" if plan.method.approximate else "exact"
         details = [f"{kind}, {plan.components:,} components" if plan.components and plan.method.approximate else kind]
-        details.append(plan.detail)
+        if plan.detail:
+            details.append(plan.detail)
         if plan.cost.worker_memory:
             details.append(f"{size_text(plan.cost.worker_memory)} on each worker")
         rows.append(

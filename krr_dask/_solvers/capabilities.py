@@ -30,8 +30,8 @@ class Capability(Enum):
     )
     KERNEL_WITHOUT_DISTANCE = (
         "Kernels with no term of distance, such as linear",
-        "The kernel {kernel!r} measures no distance between these rows, which {subject} needs; rbf, laplacian, matern "
-        "and periodic kernels do, on up to 2,048 features.",
+        "The kernel {kernel!r} has no distance that {subject} can divide these rows by; rbf, laplacian, matern and "
+        "periodic kernels have one, on up to 2,048 features.",
     )
     GLOBE = (
         "Distances on the globe",

@@ -91,8 +91,11 @@ class Plan(ABC):
         return None
 
     @property
-    def detail(self) -> str:
-        return f"tiles: {self.tiles}" if self.tiles else f"route: {self.route}"
+    def detail(self) -> str | None:
+        """The choice within its solver that ``krr-dask plan`` shows, if it made any."""
+        if self.tiles:
+            return f"tiles: {self.tiles}"
+        return None if self.route is None else f"route: {self.route}"
 
     @property
     def approximation(self) -> str:

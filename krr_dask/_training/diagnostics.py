@@ -101,7 +101,8 @@ def warn_of_unsuited_width(context: Context, rows: Rows, kernel: BoundKernel, se
 def _log_lost_deviations(plan: Plan, settings: Settings) -> None:
     """Say so if a want of memory has put the fit on a route that gives up ``predict_std``."""
     could_have_them = settings.route == "auto" and not settings.classifies and (plan.components or 0) <= MOST_COMPONENTS
-    if could_have_them and not plan.method.supports(plan.route, Capability.DEVIATIONS):
+    other_routes_do = any(Capability.DEVIATIONS in route.supports for route in plan.method.routes)
+    if could_have_them and other_routes_do and not plan.method.supports(plan.route, Capability.DEVIATIONS):
         cause = Capability.DEVIATIONS.refusal.format(subject="that route")
         _log.info("Only the %s route fits in memory. %s Raise memory_limit to have them.", plan.route, cause)
 

@@ -242,7 +242,8 @@ def _scales(context: Context, problem: Problem, sample: Block) -> Width:
     settings, scaler, features = problem.settings, problem.space.scaler, problem.space.features
     per_feature, threads = settings.length_scale == "per_feature", context.budget.threads
     kernel = settings.replace(length_scale=1.0).bound_kernel(Space(features))
-    assert isinstance(kernel, Radial)
+    if not isinstance(kernel, Radial):
+        raise InputError(f"The kernel {settings.kernel!r} cannot learn its length_scale. Give a number.")
     X = sample.X if scaler is None else scaler.apply(sample.X)
     if per_feature and features > MOST_FEATURES:
         raise InputError(

@@ -69,11 +69,13 @@ BANDS = kernels.Linear(columns=[0]) + kernels.RBF(2)
         (KernelRidge(**NYSTROM, route="tiled"), ERROR_BARS | {"partial_fit"}),
         (KernelRidgeCV(kernel=BANDS, weights_per_target=True), ERROR_BARS | {"partial_fit"}),
         (KernelRegressor(kernel=kernels.FeatureMap(user_code.squares)), {"predict_gradient"}),
-        (KernelClassifier(), set()),
-        (KernelClassifier(loss="squared"), {"predict_proba"}),
-        (AutoKernelRegressor("fast", loss="huber"), {"predict_std", "predict_cov", "partial_fit"}),
+        (KernelClassifier(), {"partial_fit"}),
+        (KernelClassifier(loss="squared"), {"predict_proba", "partial_fit"}),
+        (KernelClassifier(solver="local"), set()),
+        (AutoKernelRegressor("fast", loss="huber", solver="exact"), {"predict_std", "predict_cov", "partial_fit"}),
+        (AutoKernelRegressor("fast", loss="huber", solver="local"), {"predict_std", "predict_cov"}),
     ],
-    ids=range(15),
+    ids=range(17),
 )
 def test_a_method_works_or_is_absent_both_before_and_after_the_fit(model, absent):
     offered = {name for name in CONDITIONAL if hasattr(type(model), name)}

@@ -14,6 +14,7 @@ from krr_dask import KernelRegressor, KernelRidge, load_model
 from krr_dask._model.basis import Basis
 from krr_dask._model.model import ModelKind
 from krr_dask._model.parts import Part
+from krr_dask._plan.memory import Needs
 from krr_dask._records import Record, stored
 from krr_dask._runtime.passes import sum_blocks
 from krr_dask._solvers.base import Exported, Solution, Solver, per_column
@@ -53,15 +54,20 @@ def bin_sums(block, bins):
 class BinSolver(Solver):
     def __init__(self, training, count):
         self.rows, self.size, self.bins = training.rows, count, Bins(np.arange(1.0, count))
+        self.has_intercept = training.settings.fit_intercept
 
     def solve(self, context, problem):
         sums = sum_blocks(context, problem.rows, bin_sums, self.bins)
         self.weights = sums["weights"]
-        means = per_column(sums["targets"], problem.alphas) / (self.weights[:, None] + problem.alphas.ravel())
-        return Solution.exact(means, intercept=np.zeros(means.shape[1]))
+        weights, targets = self.weights[:, None], per_column(sums["targets"], problem.alphas)
+        shifted = weights + problem.alphas.ravel()
+        intercept = np.zeros(targets.shape[1])
+        if self.has_intercept:
+            intercept = np.sum(targets / shifted, axis=0) / np.sum(weights / shifted, axis=0)
+        return Solution.exact((targets - weights * intercept) / shifted, intercept)
 
     def scored(self, context, rows, image, intercept, keep=False):
-        return rows.map(partial(lambda block: block.replace(f=self.bins.product(block.X, image))))
+        return rows.map(partial(lambda block: block.replace(f=self.bins.product(block.X, image) + intercept)))
 
     def export(self, context, coefficients, with_posterior):
         return Exported(self.bins, coefficients, (BinWeights(self.weights),))
@@ -82,7 +88,10 @@ class Binned(Method):
     basis_keys = Bins.stored_keys()
 
     def plans(self, request):
-        cost = Cost(memory=request.shape.reading_bytes, passes=1, seconds=0)
+        needs, budget = Needs(driver=0, task=request.shape.reading_bytes), request.budget
+        if not needs.fits(budget, request.threads):
+            raise needs.refusal(budget, request.threads, "The binned solver", "Use smaller chunks")
+        cost = Cost(memory=needs.on_driver(budget, request.threads) + budget.reserved, passes=1, seconds=0)
         return [BinPlan(method=self, request=request, cost=cost, components=request.settings.n_components)]
 
     def load_basis(self, stored):
@@ -109,7 +118,8 @@ def test_it_fits_saves_loads_and_pickles(tmp_path):
 
 def test_it_runs_as_a_job(space):
     space.run(model={"solver": "binned", "n_components": 200, "kernel": "linear", "gamma": None})
-    assert space.metrics["solver"] == "binned" and len(space.predictions) == 60
+    assert space.metrics["solver"] == "binned" and space.metrics["test"]["r2"] > 0
+    assert "None" not in space.command("plan", space.folder / "job.yaml")
 
 
 def test_what_it_does_not_declare_is_refused_for_it():

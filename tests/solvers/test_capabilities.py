@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from krr_dask import KernelRegressor, KernelRidge, KernelRidgeCV, _costs, kernel
 from krr_dask._data.arrays import rows_from_arrays
 from krr_dask._plan.shape import Request, Work
 from krr_dask._runtime.budget import Budget
-from krr_dask._settings import Settings
+from krr_dask._settings import Settings, SolverName
 from krr_dask._solvers.capabilities import Capability
 from krr_dask._solvers.choice import METHODS, choose
 from krr_dask._training.fit_plan import shape_of
@@ -211,6 +212,18 @@ def test_a_route_matches_the_reference_or_is_refused_with_advice_that_works(meth
     # The posterior of the cg route comes from a sketch of the rows.
     is_sketched = capability is Capability.DEVIATIONS and solver.get("route") == "cg"
     np.testing.assert_allclose(*USES[capability](solver), atol=1e-5, rtol=0.05 if is_sketched else 0)
+
+
+@pytest.mark.parametrize(("method", "route"), ROUTES, ids=[f"{method.name}-{route.name}" for method, route in ROUTES])
+def test_every_route_fits_an_intercept(method, route):
+    solver = {"solver": method.name} | ({"route": route.name} if "route" in method.takes else {})
+    model = configured(KernelRidge, solver, fit_intercept=True).fit(X, Y + 100)
+    mean, *_ = kriging(kernel_of(model), lambda A: np.ones((len(A), 1)), X, Y + 100, ALPHA, NEW)
+    np.testing.assert_allclose(model.predict(NEW), mean, atol=1e-5)
+
+
+def test_the_solver_settings_type_lists_every_solver():
+    assert set(get_args(SolverName)) == {"auto", "exact", *METHODS}
 
 
 @pytest.mark.parametrize("route", ["cg", "sampled", "tiled"])
