@@ -164,6 +164,6 @@ class ConformalScale(Part):
             count = len(self.scores)
             raise InputError(
                 f"The {count:,} held-out rows support a level of at most {math.floor(1e4 * count / (count + 1)) / 1e4}"
-                f", not {level}. Ask for a lower level, or fit more rows."
+                f", not {level}. Ask for a lower level, or hold out more rows."
             )
         return self.scores[conformal_rank(len(self.scores), level) - 1]

@@ -115,6 +115,7 @@ class FusedTile(Tile):
         return aligned(loops.STRIP_ROWS * self._operands.span, self._type)
 
     def piece(self, rows: slice) -> Array:
+        assert rows.start % loops.STRIP_ROWS == 0, "the loops start at a whole strip"
         out = np.empty((rows.stop - rows.start, self.shape[1]), self._type)
         loops.fill_matrix(self._operands, self._strip(), rows.start, False, out)
         return out.astype(self.precision, copy=False)

@@ -89,6 +89,12 @@ def test_a_row_alone_is_predicted_as_among_others(model, monkeypatch):
     np.testing.assert_allclose(model.predict(NEW), together, atol=1e-9)
 
 
+def test_many_rows_at_once_are_predicted_exactly_from_a_large_cell():
+    many, _ = field(1000, seed=3)
+    model = KernelRidge(ALPHA, **LOCAL | {"cell_size": 3000}).fit(X[:2307], Y[:2307])
+    np.testing.assert_allclose(model.predict(many), exact(X[:2307], Y[:2307], many), atol=1e-7)
+
+
 def test_the_model_does_not_depend_on_how_the_rows_are_held(model):
     for rows in (da.from_array(X, chunks=(170, -1)), sparse.csr_matrix(X)):
         other = KernelRidge(ALPHA, **LOCAL).fit(rows, Y)

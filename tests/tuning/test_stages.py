@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy.special import expit, softmax
 from sklearn.metrics import log_loss
-from sklearn.model_selection import TimeSeriesSplit
+from sklearn.model_selection import KFold, TimeSeriesSplit
 
 from krr_dask import AutoKernelClassifier, AutoKernelRegressor, kernels, load_model
 from krr_dask._data.arrays import rows_from_arrays
@@ -26,6 +26,8 @@ from krr_dask.errors import ApproximationWarning, SettingWarning, TuningWarning
 from krr_dask.kernels._binding import bind
 from krr_dask.kernels._bound import Space
 from tests.reference import field, rbf
+
+pytestmark = pytest.mark.heavy
 
 X, F = field(4000, 3, noise=0)
 NEW, NEW_F = field(1500, 3, seed=1, noise=0)
@@ -95,6 +97,7 @@ def test_importances_of_a_wide_table_come_from_slopes(model, monkeypatch):
     assert np.argsort(shares).tolist() == np.argsort(model.feature_importances_).tolist() and shares[1] < 0.02
 
 
+@pytest.mark.slow
 def test_an_additive_part_finds_a_sharp_effect_in_noise(tmp_path):
     def table(rows, seed):
         random = np.random.default_rng(seed)
@@ -124,6 +127,7 @@ def test_it_keeps_what_programs_use_of_an_exact_model(model, tmp_path):
         np.testing.assert_array_equal(copy.predict_interval(NEW), model.predict_interval(NEW))
 
 
+@pytest.mark.slow
 def test_a_second_stage_finds_what_the_first_cut_through(tmp_path):
     def two_patterns(rows, seed):
         X = np.random.default_rng(seed).random((rows, 4))
@@ -155,6 +159,7 @@ def test_probabilities_are_near_the_true_ones(classes):
     assert log_loss(drawn(NEW_F), model.predict_proba(NEW)) < log_loss(drawn(NEW_F), chances(NEW_F)) + 0.04
 
 
+@pytest.mark.slow
 def test_counts_and_quantiles_mean_what_their_losses_do():
     counts = np.random.default_rng(0).poisson(np.exp(F - 2))
     predicted = AutoKernelRegressor(**LOCAL, loss="poisson").fit(X, counts).predict(NEW)
@@ -172,6 +177,7 @@ def test_weights_and_several_targets():
     assert rms(errors[:, 0]) < 0.7 * NOISE and rms(errors[:, 1]) < 20
 
 
+@pytest.mark.slow
 def test_groups_are_held_out_together():
     random = np.random.default_rng(0)
 
@@ -185,6 +191,32 @@ def test_groups_are_held_out_together():
     rows, y, _ = grouped(400)
     lower, upper = model.predict_interval(rows)
     assert 0.85 < np.mean((lower < y) & (y < upper)) < 0.95 and rms(model.predict(rows) - y) < 0.33
+
+
+@pytest.mark.parametrize("edges", [[1.5], [1, 2]])
+def test_folds_of_rows_that_are_sorted_by_class_do_not_calibrate_the_model(edges):
+    order = np.argsort(F)
+    with pytest.warns(TuningWarning, match="classes of the held-out rows .* are unlike the table's"):
+        model = AutoKernelClassifier(**LOCAL, cv=KFold(5)).fit(X[order], np.digitize(F[order], edges))
+    assert model.score(NEW, np.digitize(NEW_F, edges)) > 0.93
+
+
+def test_probabilities_follow_the_tables_classes_and_not_those_of_the_held_out_rows():
+    labels = np.random.default_rng(0).random(len(X)) < np.where(np.arange(len(X)) < 3200, 0.55, 0.3)
+    with pytest.warns(TuningWarning, match="no better than a constant"):
+        model = AutoKernelClassifier(**LOCAL, cv=KFold(5)).fit(X, labels)
+    assert abs(model.predict_proba(NEW)[:, 1].mean() - 0.5) < 0.05  # the held-out rows have 0.3
+
+
+def test_many_small_folds_still_calibrate_the_intervals():
+    model = AutoKernelRegressor("fast", solver="local", cv=70).fit(X[:3100], Y[:3100])
+    lower, upper = model.predict_interval(X[3100:], level=0.99)
+    assert np.mean((lower < Y[3100:]) & (upper > Y[3100:])) > 0.97
+
+
+def test_deviations_are_not_too_small_above_a_global_part(model):
+    assert model._model.basis.stages[0].is_global
+    assert np.mean(np.abs(model.predict(NEW) - NEW_F) < 2 * model.predict_std(NEW)) > 0.9
 
 
 def test_time_is_held_out_from_the_end():

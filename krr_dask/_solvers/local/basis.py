@@ -135,7 +135,7 @@ class StagedBasis(Basis):
 
     @property
     def first_of_cells(self) -> Stage:
-        """The first stage after any global part. It has the model's own kernel and penalty."""
+        """The first stage after any global part. It has the model's own kernel."""
         return next(stage for stage in self.stages if not stage.is_global)
 
     @property

@@ -104,7 +104,7 @@ class Stage:
             for (cell, rows, share), records, tile in zip(shares[group], cells, tiles, strict=True):
                 values = np.empty((len(rows), self.intercepts.shape[1]))
                 nearest = np.empty(len(rows))
-                for part in spans(len(rows), max(64, _ENTRIES_AT_ONCE // len(records))):
+                for part in spans(len(rows), max(64, _ENTRIES_AT_ONCE // len(records) // 16 * 16)):
                     matrix = tile.piece(part)
                     values[part] = matrix @ records[:, self._coefficient_columns]
                     nearest[part] = matrix.max(axis=1)

@@ -54,7 +54,10 @@ class FirstStage:
     """What the model reports of its first stage of cells."""
 
     kernel: Kernel
+    #: The scores and the best penalty of the cells alone, and the penalty that they have above any global part.
     penalties: Penalties
+    alpha: float
+    solved_alpha: float
     sums: State
     #: The held-out rows' squared errors after it.
     errors: Array
@@ -225,10 +228,11 @@ class StagedFit:
         """Add the first stage of cells, after a global part if that helps. It is kept whatever it gains."""
         learned = self._learned(context, 0)
         trial_cells = self._trial_cells(context, learned)
-        penalties = self._tried(context, trial_cells, learned, given)
+        penalties = alone = self._tried(context, trial_cells, learned, given)
         if self._schedule.global_centers:
-            penalties = self._try_global_part(context.within("global"), trial_cells, learned, penalties, given)
-        solved, values = self._solved(context, learned.kernel, self._best(penalties)[1], 0)
+            penalties = self._try_global_part(context.within("global"), trial_cells, learned, alone, given)
+        (_, alpha), (_, solved_alpha) = self._best(alone), self._best(penalties)
+        solved, values = self._solved(context, learned.kernel, solved_alpha, 0)
         weights = self.held_out.shrinkage(values) if self.stages else np.ones(self._layout.targets)
         if self._schedule.has_additive_part:
             with context.progress.stage("additive part"):
@@ -236,7 +240,7 @@ class StagedFit:
         else:
             values = weights * values
         self._keep(solved, weights, values, definition=None)
-        return FirstStage(learned.kernel, penalties, solved.sums, self.held_out.errors())
+        return FirstStage(learned.kernel, alone, alpha, solved_alpha, solved.sums, self.held_out.errors())
 
     def add_another(self, context: Context, number: int) -> bool:
         """Add a stage if it helps, and return whether yet another is worth trying."""

@@ -32,16 +32,16 @@ from krr_dask._training.problem import Problem
 from krr_dask._tuning import outcome
 from krr_dask._tuning.folds import Scheme, thinned
 from krr_dask._tuning.learned.calibration import column_importances, conformal_scale
-from krr_dask._tuning.learned.design import Design, make_design
-from krr_dask._tuning.learned.penalty import gathered
+from krr_dask._tuning.learned.design import Design
 from krr_dask._tuning.path import Path, given_grid
 from krr_dask._tuning.scores import mean_scores, metric_name
 from krr_dask._tuning.staged import schedule as scheduling
 from krr_dask._tuning.staged.fitting import FirstStage, StagedFit
-from krr_dask._tuning.staged.schedule import HELD_OUT_ROWS, Schedule
+from krr_dask._tuning.staged.schedule import Schedule
+from krr_dask._tuning.staged.splitting import in_proportion, split
 from krr_dask._tuning.staged.trials import Penalties
 from krr_dask._types import Array
-from krr_dask.errors import ApproximationWarning, InputError
+from krr_dask.errors import ApproximationWarning
 
 _log = logging.getLogger("krr_dask")
 _SCORING_VALUES = 1_000_000
@@ -82,24 +82,6 @@ def _decided(context: Context, has_time: bool) -> _Decision:
     return _Decision(has_time)
 
 
-def _design(context: Context, problem: Problem, search: Search, scheme: Scheme) -> Design:
-    """Return a design whose last fold is the one that is held out."""
-    if search.cv is None:
-        share = scheduling.held_out_share(problem.rows.count)
-        search = search.model_copy(update={"cv": share})
-        scheme = scheme.with_hold_out(share, problem.rows.count)
-    return make_design(context, problem, search, scheme)
-
-
-def _held_out_rows(context: Context, problem: Problem, design: Design) -> Block:
-    expected = design.held_out / (len(design.folds.test) if design.small_pool else 1)
-    rows = design.rows.map(partial(thinned, share=1.1 * HELD_OUT_ROWS / max(expected, 1))).map(design.folds.test[-1])
-    block = gathered(context, rows)
-    if len(block) == 0:
-        raise InputError("No held-out row has weight. Remove the rows of weight zero, or use another cv.")
-    return block
-
-
 def _scoring(context: Context, problem: Problem) -> Scoring:
     rows = problem.rows.map(Block.without_features)
     drawn = sample(context, rows, max(1000, _SCORING_VALUES // rows.targets), problem.seed)
@@ -135,7 +117,9 @@ def _solution(problem: Problem, fit: StagedFit, first: FirstStage, intercept: Ar
         return solution_from(first.sums, intercept).replace(coefficients=weights)
     # Later stages shrink the errors, and with them the deviations of the first.
     shrinking = np.divide(fit.held_out.errors(), first.errors, out=np.ones(len(intercept)), where=first.errors > 0)
-    return Solution.exact(weights, intercept, first.sums["signal"] * shrinking)
+    # The noise stays as the cells found it. Their signal is what it would be with no global part beneath them.
+    signal = first.sums["signal"] * first.solved_alpha / first.alpha
+    return Solution.exact(weights, intercept, signal * shrinking)
 
 
 def _warn_if_no_better_than_a_constant(settings: Settings, held_out: Block, f: Array, constants: Array) -> None:
@@ -181,7 +165,7 @@ def _model(
     context: Context, problem: Problem, fit: StagedFit, first: FirstStage, basis: StagedBasis, search: Search
 ) -> Model:
     assert basis.scoring is not None
-    alphas = basis.first_of_cells.alphas
+    alphas = np.full(problem.rows.targets, first.alpha)
     problem = outcome.with_penalties(problem, alphas, search.alpha_per_target)
     intercept = basis.scoring.constants if basis.link is None else np.zeros(len(alphas))
     solution = _solution(problem, fit, first, intercept)
@@ -196,9 +180,8 @@ def fit_in_stages(
     settings = problem.settings
     context = where_files_are_seen(context)
     deadline = context.progress.began + settings.seconds_allowed - costs.STAGED_FIT
-    design = _design(context, problem, search, scheme)
-    held_out = _held_out_rows(context, problem, design)
     scoring = _scoring(context, problem)
+    design, held_out = split(context, problem, search, scheme, scoring.target_means)
     schedule = once(context, "schedule", Schedule, lambda _: schedule_of(problem.plan, deadline - time.monotonic()))
     records = _records(problem, design, scoring, schedule.share)
     fit = StagedFit(problem, design, schedule, scoring, records, scoring.scored(held_out, settings))
@@ -215,6 +198,7 @@ def fit_in_stages(
     constants = scoring.constants
     link = None
     if has_link(settings):
+        held_out = in_proportion(held_out, settings, scoring.target_means)
         link = Link.fitted(f, held_out, settings, scoring.target_means)
         f, constants = link(f), constant_model(settings, scoring.target_means)
     _warn_if_no_better_than_a_constant(settings, held_out, f, constants)
