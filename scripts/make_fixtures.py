@@ -55,7 +55,7 @@ def later_models(folder, table):
         ("banded", banded.fit(X, np.column_stack([y, X[:, 0]])), "predict"),
         ("softmax", KernelClassifier(0.1, multi_class="softmax").fit(X, np.arange(20) % 3), "predict_proba"),
         ("empty", AutoKernelRegressor("fast", cv=0.5).fit(raw.assign(b=np.nan), y), "predict"),
-        ("stages", AutoKernelRegressor("fast", cv=0.3, solver="local", cell_size=8).fit(raw, y), "predict_interval"),
+        ("stages", AutoKernelRegressor("fast", cv=0.5, solver="local", cell_size=8).fit(raw, y), "predict_interval"),
         ("link", AutoKernelClassifier("fast", solver="local", cell_size=8).fit(X, np.arange(20) % 3), "predict_proba"),
         ("sphere", on_sphere.fit(round_the_globe, y), "predict"),
     ):
