@@ -205,10 +205,12 @@ def within_limit(name, rows, limit):
 
 @case
 def time_limits(report):
-    """2.98 million flights within 30 seconds to ten minutes. Wall time on all cores."""
+    """2.98 million flights within 30 seconds to ten minutes. Wall time on one core."""
     errors = []
     for limit in (30, 120, 600):
-        found = report.run(f"{OURS}, {limit} s", within_limit, name="flights3m", rows=2_980_000, limit=limit)
+        found = report.run(
+            f"{OURS}, {limit} s", within_limit, ONE_THREAD, name="flights3m", rows=2_980_000, limit=limit
+        )
         report.target(f"time over the limit of {limit} s", found["seconds"] / limit, most=1.15)
         errors.append(found["error"])
     worst = float(np.max(np.divide(errors[1:], errors[:-1])))

@@ -120,13 +120,15 @@ def test_one_far_value_does_no_harm(far):
     assert Y.min() < model.predict([[-far, 0.5]])[0] < Y.max()
 
 
-@pytest.mark.parametrize("settings", [{}, {"multi_class": "softmax"}, {"loss": "squared_hinge"}, {"loss": "hinge"}])
+@pytest.mark.parametrize(
+    "settings", [{"tol": 1e-6}, {"multi_class": "softmax"}, {"loss": "squared_hinge"}, {"loss": "hinge"}]
+)
 def test_cells_of_one_class_do_no_harm(settings):
     def labels(rows):
         return np.digitize(rows[:, 0], [0.5, 0.9])
 
-    model = KernelClassifier(ALPHA, **LOCAL | settings, tol=1e-3).fit(X[:1200], labels(X[:1200]))
-    assert model.converged_ and np.abs(model.decision_function(NEW)).max() < 50
+    model = KernelClassifier(ALPHA, **LOCAL | {"tol": 1e-3} | settings).fit(X[:1200], labels(X[:1200]))
+    assert model.converged_ and np.abs(model.decision_function(NEW)).max() < 25
     assert model.score(NEW, labels(NEW)) > 0.96
 
 
