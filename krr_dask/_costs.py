@@ -89,7 +89,7 @@ ONE_SCALE_EVALUATIONS, EACH_SCALE_EVALUATIONS = 18, 30
 LEARNED_ENTRY = 30e-9
 
 #: In the local solver: computing and clustering one coordinate of a place, and what a cell costs however small it is.
-PLACE, CELL = 25e-9, 1e-3
+PLACE, CELL = 25e-9, 0.5e-3
 #: One row in the sums of an additive part.
 ADDITIVE_ROW = 2e-6
 #: One step of Newton's method in a cell, beside its factorisation.

@@ -19,7 +19,7 @@ _TOO_SLOW_SECONDS = 10
 
 def affordable_rows(model: Model, copies: int) -> int:
     """Return how many rows can be predicted ``copies`` times over in the time allowed."""
-    affordable = _SECONDS * np.clip(model.facts.n_train / 5000, 1, 20) / (copies * Predictor(model).row_seconds)
+    affordable = _SECONDS * np.clip(model.facts.n_train / 5000, 1, 8) / (copies * Predictor(model).row_seconds)
     return int(np.clip(affordable, _FEWEST_ROWS, _MOST_ROWS))
 
 

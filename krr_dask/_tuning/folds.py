@@ -58,7 +58,7 @@ class Scheme:
 
         def make(sample: Callable[[], Block]) -> Folds:
             if self.split == "random":
-                return by_position(share, rows, self.seed, shuffle=True)
+                return random_hold_out(share, rows, self.seed)
             keys = sample().key
             assert keys is not None
             return (
@@ -141,6 +141,19 @@ def by_position(cv: Any, rows: int, seed: int, shuffle: bool) -> Folds:
     return _partition(
         partial(_by_position, bounds=np.array([held, rows]), seed=seed), 1, 2, f"a hold-out of {held:,} rows"
     )
+
+
+def _by_chance(block: Block, share: float, seed: int) -> Array:
+    return (mix(block.index, seed) >= share * 2.0**64).astype(np.intp)
+
+
+def random_hold_out(share: float, rows: int, seed: int) -> Folds:
+    """Return one hold-out of this share. Of many rows it takes about so many, by a hash that is quick to compute."""
+    if rows <= _KEY_ROWS:
+        return by_position(share, rows, seed, shuffle=True)
+    # Other draws hash the positions with small seeds, and must not choose the same rows.
+    label = partial(_by_chance, share=share, seed=seed + (1 << 32))
+    return _partition(label, 1, 2, f"a hold-out of about {share * rows:,.0f} rows")
 
 
 def by_key(cv: float | None, keys: Array, seed: int, in_time: bool) -> Folds:

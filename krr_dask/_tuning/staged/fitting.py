@@ -41,7 +41,7 @@ from krr_dask.kernels._base import Kernel
 _log = logging.getLogger("krr_dask")
 #: A later stage is solved if it takes this share off the squared error of the trial cells, and kept if it takes this
 #: share off that of the held-out rows. Another is tried only after one that gains the third share.
-_PROMISING, _WORTH_KEEPING, _WORTH_ANOTHER = 0.005, 0.003, 0.03
+_PROMISING, _WORTH_KEEPING, _WORTH_ANOTHER = 0.005, 0.003, 0.05
 #: A global part is kept if it takes this share off the squared error of the trial cells.
 _GLOBAL_GAIN = 0.002
 #: Under this share of the targets' variance, what a stage leaves is too little to look for structure in.

@@ -179,7 +179,7 @@ def fit_in_stages(
     """Return the model and the account of its tuning. ``columns`` lists the features of each input column."""
     settings = problem.settings
     context = where_files_are_seen(context)
-    deadline = context.progress.began + settings.seconds_allowed - costs.STAGED_FIT
+    deadline = context.progress.began + settings.seconds_allowed
     scoring = _scoring(context, problem)
     design, held_out = split(context, problem, search, scheme, scoring.target_means)
     schedule = once(context, "schedule", Schedule, lambda _: schedule_of(problem.plan, deadline - time.monotonic()))
@@ -189,7 +189,9 @@ def fit_in_stages(
     started = time.monotonic()
     given = given_grid(problem, search)
     first = fit.add_first(context.within("stage0"), given)
-    was_helping = _add_later_stages(context, fit, schedule.stages, deadline, time.monotonic() - started)
+    was_helping = _add_later_stages(
+        context, fit, schedule.stages, deadline - costs.STAGED_FIT, time.monotonic() - started
+    )
     usual = Schedule.by_default(problem.plan.request)
     lacks_stages = was_helping and sum(not stage.is_global for stage in fit.stages) < usual.stages
     _warn_of_limit(schedule.left_out(usual) + ["further stages"] * lacks_stages, settings.time_limit)

@@ -107,7 +107,7 @@ class Schedule(Record):
         entries = m * shape.kernel.entry_seconds
         summed = min(shape.rows, (TRIED_GLOBAL_ROWS + GLOBAL_ROWS) / 2) * (entries + 2 * m * m / costs.FLOPS)
         passes = shape.rows * (entries + shape.row_bytes * (costs.SURVEY_BYTE + 3 * costs.ROW_BYTE))
-        additive = min(shape.rows, MOST_ROWS) * costs.ADDITIVE_ROW if self.has_additive_part else 0
+        additive = min(self.share * shape.rows, MOST_ROWS) * costs.ADDITIVE_ROW if self.has_additive_part else 0
         return costs.STAGED_FIT + (summed + passes + additive) / request.threads
 
     def expected_stages(self, request: Request) -> float:

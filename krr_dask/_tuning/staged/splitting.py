@@ -88,6 +88,6 @@ def split(
         "may be too confident on new groups or later times. Shuffle the folds, or give more groups."
     )
     share = held_out_share(problem.rows.count)
-    at_random = folds.by_position(share, problem.rows.count, scheme.seed, shuffle=True)
+    at_random = folds.random_hold_out(share, problem.rows.count, scheme.seed)
     design = replace(design, folds=at_random, held_out=share * problem.survey.active)
     return design, _rows_of(context, design)
