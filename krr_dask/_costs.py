@@ -90,14 +90,14 @@ LEARNED_ENTRY = 30e-9
 
 #: In the local solver: computing and clustering one coordinate of a place, and what a cell costs however small it is.
 PLACE, CELL = 25e-9, 0.5e-3
-#: One row in the sums of an additive part.
-ADDITIVE_ROW = 2e-6
+#: Making one row's record in a pass, and one row in the sums of an additive part.
+RECORD, ADDITIVE_ROW = 0.15e-6, 2e-6
 #: One step of Newton's method in a cell, beside its factorisation.
 CELL_NEWTON_STEP = 3e-3
 #: What a staged fit takes to calibrate and to find importances, and the stages that it usually pays for.
 STAGED_FIT, EXPECTED_STAGES = 2.0, 2.0
 #: Predicting from a cell: what that costs however few the rows are, and for each value of the cell's features.
-CELL_VISIT, VISITED_VALUE = 0.3e-3, 25e-9
+CELL_VISIT, VISITED_VALUE = 0.5e-3, 25e-9
 
 
 def entry(seconds: float, columns: float = 1, float32: bool = False) -> float:

@@ -21,6 +21,8 @@ from krr_dask._solvers.local.sizes import Sizes, default_cell_size
 from krr_dask._solvers.local.solver import LocalSolver
 from krr_dask._solvers.method import Cost, Method, Plan, StoredBasis, Training
 
+#: About the test rows of a job that are predicted in one call, which visits their cells once.
+_PREDICTED_TOGETHER = 8192
 _UNSUPPORTED = {
     Capability.INDEFINITE_KERNEL,
     Capability.PRECOMPUTED_KERNEL,
@@ -55,7 +57,8 @@ class LocalPlan(Plan):
         return f"a local approximation in {self.detail}"
 
     def prediction_seconds(self, rows: float) -> float:
-        return self.stages * self.sizes.prediction_seconds(rows)
+        calls = max(1, rows / _PREDICTED_TOGETHER)
+        return self.stages * calls * self.sizes.prediction_seconds(rows / calls)
 
     def prepare(self, context: Context, training: Training) -> Solver:
         return LocalSolver(training, self.sizes)

@@ -25,6 +25,8 @@ _GLOBAL_CENTERS, TRIED_GLOBAL_ROWS, GLOBAL_ROWS = 500, 80_000, 400_000
 _CELLS_FOR_GLOBAL_PART = 16
 #: A table is learned from at its full density once it has this many times the rows of the sample.
 _DENSER = 2
+#: The passes of a stage that only fetch a few rows, such as its sample and its trial cells.
+_PASSES = 6
 #: Under a time limit, the fit is planned to take at most this share of it.
 _PLANNED_SHARE = 0.8
 
@@ -86,7 +88,7 @@ class Schedule(Record):
         placing = pool_rows(shape.rows, shape.features) * shape.kernel.place_width * costs.PLACE / 2 / ROUND
         learning = (batches + placing) * (self.steps + self.dense_steps)
         fitted = replace(shape, rows=max(1, round(self.share * shape.rows)))
-        reading = (0 if shape.in_memory else 4) * shape.rows * shape.row_bytes * costs.ROW_BYTE
+        reading = _PASSES * shape.rows * (costs.RECORD + (0 if shape.in_memory else shape.row_bytes * costs.ROW_BYTE))
         searching = shape.rows * shape.kernel.place_width * costs.PLACE
         is_ridge = has_stages(request.settings)
         factorisations = 2 if is_ridge else 2 * shape.work.final_solves
