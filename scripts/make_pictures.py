@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 PICTURES = {
     "table": ("diamonds", ("Beside", "Importance", "Effect of carat", "Coverage"), 680),
     "map": ("map", ("Prediction", "Standard deviation"), 400),
-    "cluster": ("large", ("Beside", "Time by stage"), 560),
+    "cluster": ("large", ("Beside", "Time by stage"), 470),
 }
 
 

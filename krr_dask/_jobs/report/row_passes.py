@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from krr_dask._data.rows import Block, Rows
+from krr_dask._data.rows import BLOCK_BYTES, Block, Rows
 from krr_dask._jobs.dataset import SplitPart
 from krr_dask._jobs.predict.spool import Predicted, Spool
 from krr_dask._runtime.context import Context
+from krr_dask._runtime.passes import join
 from krr_dask._types import Array
 
 #: A few test rows in each block still take a reading of all of it.
@@ -37,17 +38,30 @@ def _shares(rows: Rows, skip: int, most: int) -> Iterator[Share]:
         yield share
 
 
+def _read(part: SplitPart, start: int, stop: int, with_ids: bool) -> tuple[Block, Any]:
+    if not with_ids:
+        return part.load().take(slice(start, stop)), None
+    block, ids = part.with_ids()
+    # A slice of the identifiers would travel with all the rows that it was cut from.
+    return block.take(slice(start, stop)), ids.take(np.arange(start, stop))
+
+
+def _batches(share: Share, with_ids: bool) -> Iterator[tuple[Block, Any]]:
+    """Yield the rows with their identifiers, joined up to a block's size, since a local model pays for each call."""
+    waiting: list[tuple[Block, Any]] = []
+    for number, (part, start, stop) in enumerate(share, 1):
+        waiting.append(_read(part, start, stop, with_ids))
+        blocks, ids = zip(*waiting, strict=True)
+        if number == len(share) or sum(8 * block.X.size for block in blocks) >= BLOCK_BYTES / 2:
+            waiting = []
+            if len(blocks) == 1:
+                yield blocks[0], ids[0]
+            else:
+                yield join(blocks), pa.concat_tables(ids, promote_options="permissive") if with_ids else None
+
+
 def _on_rows(function: RowFunction, shared: Any, share: Share, with_ids: bool) -> Predicted:
-    results = []
-    for part, start, stop in share:
-        if with_ids:
-            block, ids = part.with_ids()
-            # A slice would travel with all the rows that it was cut from.
-            ids = ids.take(np.arange(start, stop))
-        else:
-            block = part.load()
-            ids = None
-        results.append(function(shared, block.take(slice(start, stop)), ids))
+    results = [function(shared, block, ids) for block, ids in _batches(share, with_ids)]
     values, tables = zip(*results, strict=True)
     return np.concatenate(values), pa.concat_tables(tables, promote_options="permissive"), None
 

@@ -22,7 +22,7 @@ from krr_dask._solvers.local.solver import LocalSolver
 from krr_dask._solvers.method import Cost, Method, Plan, StoredBasis, Training
 
 #: About the test rows of a job that are predicted in one call, which visits their cells once.
-_PREDICTED_TOGETHER = 8192
+_PREDICTED_TOGETHER = 16_384
 _UNSUPPORTED = {
     Capability.INDEFINITE_KERNEL,
     Capability.PRECOMPUTED_KERNEL,
