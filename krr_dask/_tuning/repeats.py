@@ -78,7 +78,8 @@ class Repeats:
         """Return a hash for each row, which is equal for the rows of one unit."""
         keys = row_keys(block.X)
         apart = _with_targets(keys, block.y) if self.copied_targets else mix(block.index, 2)
-        return np.where(np.isin(keys, self.by_chance), apart, keys)
+        # NumPy 2.0's other way overflows on large hashes.
+        return np.where(np.isin(keys, self.by_chance, kind="sort"), apart, keys)
 
     def keyed(self, block: Block) -> Block:
         """Return the block with each row's unit as its key."""

@@ -93,6 +93,18 @@ def level_of(cells, levels):
     return levels[X[0].argmax()] if X[0].any() else None
 
 
+MONTH = pd.Categorical(pd.period_range("2020-01", periods=1, freq="M"))
+
+
+def earlier_level_of_month():
+    """Earlier releases spelt it as its ordinal where Arrow can convert it, and otherwise as pandas does."""
+    try:
+        pa.array(pd.Series(MONTH))
+    except pa.ArrowInvalid:
+        return "2020-01"
+    return "600"
+
+
 @pytest.mark.parametrize(
     ("cells", "level"),
     [
@@ -104,7 +116,7 @@ def level_of(cells, levels):
         (["2020-01-02"], "2020-01-02 00:00:00.000000"),
         (np.array([90], "m8[s]"), "90"),
         ([Decimal("7.50")], "7.50"),
-        (pd.Categorical(pd.period_range("2020-01", periods=1, freq="M")), "600"),
+        (MONTH, earlier_level_of_month()),
         ([b"abc", b"\xff"], "616263"),
         ([b"\x01"], "\x01"),
         ([uuid.UUID(int=7)], str(uuid.UUID(int=7))),

@@ -131,7 +131,7 @@ def _warn_of_leaks(context: Context, problem: Problem, design: Design, drawn: Bl
     units = repeats.units(drawn)
     trained = _weights(context, problem, design.rows, design.folds.train[0]) > 0
     tested = _weights(context, problem, design.rows, design.folds.test[0]) > 0
-    share = np.isin(units[tested], units[trained]).sum() / max(tested.sum(), 1)
+    share = np.isin(units[tested], units[trained], kind="sort").sum() / max(tested.sum(), 1)
     if share > LEAKING_SHARE:
         warn(
             f"With these folds, {share:.0%} of the held-out rows repeat a training row, so the scores and intervals "
