@@ -22,6 +22,20 @@ Delimiter = Annotated[str | None, typer.Option(help="The separator of a text fil
 Decimal = Annotated[str | None, typer.Option(help="The decimal mark, '.' or ','.")]
 DateFormat = Annotated[str | None, typer.Option(help="The form of dates, such as %d/%m/%Y.")]
 Format = Annotated[str | None, typer.Option("--format", help="libsvm, for such a file under another suffix.")]
+Header = Annotated[
+    bool | None,
+    typer.Option(
+        "--header/--no-header", help="Whether a text file starts with names.  [default: as the training file]"
+    ),
+]
+Address = Annotated[str | None, typer.Option(help="A Dask scheduler to predict on.")]
+MemoryLimit = Annotated[str | None, typer.Option(help="The most memory for this process, such as 2GB.")]
+Trust = Annotated[bool, typer.Option("--trust", help="Import a user's kernel or loss that the model names.")]
+
+
+def _find_modules_here(trust: bool) -> None:
+    if trust:
+        sys.path.append(os.getcwd())
 
 
 def _given(**options: Any) -> dict[str, Any]:
@@ -43,7 +57,7 @@ def _top(
     """Kernel ridge regression and kernel learning for data bigger than memory.
 
     Exit status: 0 done; 1 failed while running; 2 bad job file, input or budget; 3 not converged;
-    128 + signal when stopped.
+    4 failed an evaluation; 128 + signal when stopped.
     """
 
 
@@ -126,21 +140,17 @@ def predict(
         bool, typer.Option("--std", help="Add the model's standard deviation, in the target's units.")
     ] = False,
     noise: Annotated[bool, typer.Option("--noise", help="As --std, but of a new observation.")] = False,
-    address: Annotated[str | None, typer.Option(help="A Dask scheduler to predict on.")] = None,
-    memory_limit: Annotated[str | None, typer.Option(help="The most memory for this process, such as 2GB.")] = None,
-    trust: Annotated[
-        bool, typer.Option("--trust", help="Import a user's kernel or loss that the model names.")
+    novelty: Annotated[
+        bool, typer.Option("--novelty", help="Add the share of the training rows that the model knew better.")
     ] = False,
+    address: Address = None,
+    memory_limit: MemoryLimit = None,
+    trust: Trust = False,
     encoding: Encoding = None,
     delimiter: Delimiter = None,
     decimal: Decimal = None,
     date_format: DateFormat = None,
-    header: Annotated[
-        bool | None,
-        typer.Option(
-            "--header/--no-header", help="Whether a text file starts with names.  [default: as the training file]"
-        ),
-    ] = None,
+    header: Header = None,
     form: Format = None,
     debug: Debug = False,
 ) -> None:
@@ -152,8 +162,7 @@ def predict(
         from krr_dask._jobs.config.schema import ClusterKeys
         from krr_dask._jobs.predict.file import predict_file
 
-        if trust:
-            sys.path.append(os.getcwd())
+        _find_modules_here(trust)
         dialect = TextFormat.checked(
             _given(encoding=encoding, delimiter=delimiter, decimal=decimal, date_format=date_format, format=form)
         ).dialect
@@ -164,11 +173,100 @@ def predict(
                 keep=keep or [],
                 with_std=std,
                 noise=noise,
+                with_novelty=novelty,
                 trust=trust,
                 dialect=replace(dialect, header=header),
                 memory_limit=memory_limit,
             )
     say(f"Wrote {count:,} predictions to {output}")
+
+
+@app.command()
+def evaluate(
+    model: Annotated[str, typer.Argument(metavar="MODEL")],
+    source: Annotated[str, typer.Argument(metavar="DATA")],
+    against: Annotated[str | None, typer.Option(metavar="MODEL", help="Another model, to compare with.")] = None,
+    require: Annotated[
+        list[str] | None, typer.Option(metavar="BOUND", help='Such as "rmse < 30"; may be repeated.')
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print all that is found as one JSON object.")] = False,
+    output: Annotated[str | None, typer.Option("--output", "-o", metavar="REPORT.html", help="Write a report.")] = None,
+    conditions: Annotated[
+        list[str] | None,
+        typer.Option("--filter", metavar="CONDITION", help='Such as "dt >= 2024-03-01"; may be repeated.'),
+    ] = None,
+    last: Annotated[str | None, typer.Option(metavar="COLUMN=SPAN", help="Only the latest rows, as in dt=1d.")] = None,
+    target: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="The target column.  [default: as in training]")
+    ] = None,
+    weight: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A column of weights, or '' for none.  [default: as in the job]")
+    ] = None,
+    group: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A column of groups, or '' for none.  [default: as in the job]")
+    ] = None,
+    address: Address = None,
+    memory_limit: MemoryLimit = None,
+    trust: Trust = False,
+    encoding: Encoding = None,
+    delimiter: Delimiter = None,
+    decimal: Decimal = None,
+    date_format: DateFormat = None,
+    header: Header = None,
+    form: Format = None,
+    debug: Debug = False,
+) -> None:
+    """Score a model on labelled data. Exit status 4 if a requirement fails, or the other model is clearly better."""
+    with session(debug):
+        from krr_dask._cli.printing import print_findings
+        from krr_dask._data.location import Location
+        from krr_dask._formats.facts import Roles
+        from krr_dask._ingest.keys import WindowKeys
+        from krr_dask._jobs.cluster import connected
+        from krr_dask._jobs.config.schema import ClusterKeys
+        from krr_dask._jobs.evaluation import flags, run
+        from krr_dask._jobs.evaluation.scoring import LabelledData
+
+        _find_modules_here(trust)
+        given = _given(encoding=encoding, delimiter=delimiter, decimal=decimal, date_format=date_format, format=form)
+        given["filter"] = list(map(flags.condition_from, conditions or []))
+        keys = WindowKeys.checked(given | _given(last=last and flags.span_from(last)))
+        roles = Roles(targets=target or [], weight=weight, group=group)
+        request = run.Request(
+            model=Location.of(model),
+            data=LabelledData(Location.of(source), replace(keys.dialect, header=header), keys.window, roles),
+            against=None if against is None else Location.of(against),
+            requirements=require or [],
+            report=None if output is None else Location.of(output),
+            trust=trust,
+            memory_limit=memory_limit,
+        )
+        with connected(ClusterKeys.checked({"address": address}) if address else None):
+            findings = run.evaluate(request)
+    print_findings(findings, as_json, output)
+    raise typer.Exit(0 if findings.passed else 4)
+
+
+@app.command()
+def export(
+    model: Annotated[str, typer.Argument(metavar="MODEL")],
+    output: Annotated[str, typer.Option("--output", "-o", metavar="FILE.onnx", help="The file to write.")],
+    level: Annotated[
+        float | None, typer.Option(help="The level of the learned kernel's intervals.  [default: the job's, or 0.9]")
+    ] = None,
+    trust: Trust = False,
+    debug: Debug = False,
+) -> None:
+    """Write a model with its column coding as one ONNX file, and check that in onnxruntime."""
+    with session(debug):
+        from krr_dask._data.location import Location
+        from krr_dask._export.file import export_model
+        from krr_dask._storage.model_reading import open_model
+
+        _find_modules_here(trust)
+        fitted, manifest = open_model(Location.of(model), trust)
+        export_model(fitted, manifest.interface, Location.of(output), level)
+    say(f"Wrote {output}")
 
 
 @app.command()

@@ -14,6 +14,7 @@ from krr_dask._runtime.progress import duration_text
 
 if TYPE_CHECKING:
     from krr_dask._jobs.curve.record import Curve
+    from krr_dask._jobs.evaluation.record import Findings
     from krr_dask._jobs.job_plan import Forecast
     from krr_dask._jobs.report.summary import JobSummary, NewRows
     from krr_dask._storage.manifest import Manifest
@@ -105,6 +106,16 @@ def print_outcomes(outcomes: list[Outcome]) -> None:
         _print_batch(outcomes)
     elif outcomes[0].metrics:
         _print_job(outcomes[0], outcomes[0].metrics)
+
+
+def print_findings(findings: "Findings", as_json: bool, report: str | None) -> None:
+    from krr_dask._jobs.evaluation.page import sentences
+
+    if as_json:
+        say(json.dumps(findings.to_json(), indent=2))
+        return
+    say(f"On {findings.n_test:,} rows: {_scores(findings.scores)}", *sentences(findings))
+    say(f"The report is {report}." if report else "For a report, add -o REPORT.html.")
 
 
 def print_curve(curve: "Curve", folder: object) -> None:

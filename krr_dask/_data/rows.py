@@ -18,6 +18,11 @@ def dense(X: Matrix) -> Array:
     return X.toarray() if sparse.issparse(X) else X
 
 
+def taken(values: Array, rows: Array) -> Array:
+    """Return ``values[rows]``. Unlike that, it is traceable where only the positions are traced."""
+    return values[rows] if isinstance(rows, np.ndarray) else rows.rows_of(values)
+
+
 def even_offsets(count: int, step: int) -> Array:
     """Return where blocks of ``step`` rows start, and then ``count``."""
     return np.append(np.arange(0, count, step), count)

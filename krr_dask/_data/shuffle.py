@@ -13,6 +13,11 @@ def mix(values: Array, seed: int) -> Array:
     return x ^ (x >> np.uint64(31))
 
 
+def drawn(index: Array, share: float, seed: int) -> Array:
+    """Mark about this share of the integers, each by its own hash."""
+    return mix(index, seed) < share * 2.0**64
+
+
 def permuted(index: Array, count: int, seed: int) -> Array:
     """Return where each index goes under a seeded permutation of ``range(count)``.
 

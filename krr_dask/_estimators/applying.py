@@ -1,6 +1,7 @@
 """Applying a function of rows to any input: at once for arrays in memory, and lazily for Dask and Zarr."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,6 +15,7 @@ from krr_dask._data.converted import ConvertedRows
 from krr_dask._data.rows import as_float
 from krr_dask._linalg.threads import serial_blas
 from krr_dask._model.predict import Predictor
+from krr_dask._model.ranges import Ranges
 from krr_dask._runtime.context import Context
 from krr_dask._tiles.base import spans
 from krr_dask._types import Array, Matrix
@@ -28,6 +30,8 @@ class Prediction:
     predictor: Predictor
     response: Response
     name: str = "X"
+    #: The training ranges, if rows beyond them are to draw a warning.
+    ranges: Ranges | None = None
 
     @property
     def outline(self) -> Array:
@@ -51,13 +55,24 @@ class Prediction:
                 out[rows] = self.response(self.predictor(part))
         return out
 
+    def counted(self, X: Matrix) -> Counter[str]:
+        """Count the rows that lie beyond the training ranges."""
+        return self.ranges.counted(as_float(X)) if self.ranges else Counter()
+
+    def report(self, counts: Counter[str]) -> None:
+        if self.ranges:
+            self.ranges.report(counts)
+
 
 def _on_block(prediction: Prediction, X: Matrix, first_row: int) -> Array:
     return prediction(X, first_row)
 
 
 def _on_lazy_block(X: Matrix, prediction: Prediction, block_info: Any = None) -> Array:
-    return prediction(X.tocsr() if hasattr(X, "tocsr") else X, block_info[0]["array-location"][0][0])
+    X = X.tocsr() if hasattr(X, "tocsr") else X
+    values = prediction(X, block_info[0]["array-location"][0][0])
+    prediction.report(prediction.counted(X))
+    return values
 
 
 def _pieces(X: Matrix | ConvertedRows, step: int) -> Iterator[tuple[Matrix, int]]:
@@ -70,8 +85,11 @@ def _pieces(X: Matrix | ConvertedRows, step: int) -> Iterator[tuple[Matrix, int]
 
 def _on_partition(partition: Any, prediction: Prediction, convert: Callable[[Any], Matrix]) -> Array:
     out = prediction.empty(len(partition))
+    counts = Counter[str]()
     for rows, block in ConvertedRows(partition, convert, prediction.predictor.model.features).blocks():
         out[rows] = prediction(block, rows.start)
+        counts += prediction.counted(block)
+    prediction.report(counts)
     return out
 
 
@@ -85,11 +103,18 @@ def in_memory(context: Context, prediction: Prediction, X: Matrix | ConvertedRow
     step = min(prediction.step(X.shape[1]), max(256, half_a_share))
     shared = runner.share(prediction)
     out = prediction.empty(count)
-    tasks = ((shared, piece, first_row) for piece, first_row in _pieces(X, step))
+    counts = Counter[str]()
+
+    def tasks() -> Iterator[tuple]:
+        for piece, first_row in _pieces(X, step):
+            counts.update(prediction.counted(piece))
+            yield shared, piece, first_row
+
     done = 0
-    for values in runner.stream(_on_block, tasks):
+    for values in runner.stream(_on_block, tasks()):
         out[done : done + len(values)] = values
         done += len(values)
+    prediction.report(counts)
     return out
 
 

@@ -37,6 +37,7 @@ from krr_dask._settings import (
     learned_defaults,
 )
 from krr_dask._specs import describe
+from krr_dask._tuning.learned.earlier import WarmStart
 from krr_dask.errors import InputError
 
 
@@ -46,6 +47,7 @@ class _Auto(Tuned):
     kernel = "learned"
     categorical: Any
     tol: float | None
+    warm_start: bool
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -53,7 +55,7 @@ class _Auto(Tuned):
         return tags
 
     def _settings(self, parameters: dict[str, Any]) -> Settings:
-        given = {name: value for name, value in parameters.items() if name != "categorical"}
+        given = {name: value for name, value in parameters.items() if name not in ("categorical", "warm_start")}
         for name, default in learned_defaults(given["effort"], given["loss"]).items():
             if given.get(name) is None:
                 given[name] = default
@@ -89,6 +91,15 @@ class _Auto(Tuned):
         X = inputs.features(self, named.received(X, "X"), reset=False)
         return super()._coded(X.map_partitions(named.floats) if named.is_dask_frame(X) else X)
 
+    def _start(self, features: Features, width: int) -> WarmStart | None:
+        if not isinstance(self.warm_start, bool | np.bool_):
+            raise InputError(
+                f"warm_start must be True or False; got {self.warm_start!r}. Load a model, and set it there."
+            )
+        if not (self.warm_start and self.__sklearn_is_fitted__()):
+            return None
+        return WarmStart.of(self._model, self._service.coding, features.coding, width)
+
     def _adopt(self, model: Model, interface: dict[str, Any], X: Any = None) -> Self:
         super()._adopt(model, interface, X)
         self.feature_importances_ = model.required(Importances).shares
@@ -97,7 +108,8 @@ class _Auto(Tuned):
         return self
 
     def _stored_parameters(self) -> dict[str, Any]:
-        return super()._stored_parameters() | describe({"categorical": self.categorical, "tol": self.tol})
+        later = {"warm_start": True} if self.warm_start else {}  # earlier releases refuse a parameter that they lack
+        return super()._stored_parameters() | describe({"categorical": self.categorical, "tol": self.tol}) | later
 
 
 @documented(FOR_LEARNED, attributes=(*LEARNED_ATTRIBUTES, "signal_variance_"))
@@ -147,6 +159,7 @@ class AutoKernelRegressor(_Auto, Regressor, Uncertain):
         verbose: int = 0,
         cell_size: int | None = None,
         time_limit: float | str | None = None,
+        warm_start: bool = False,
     ) -> None:
         self._keep(locals())
 
@@ -190,5 +203,6 @@ class AutoKernelClassifier(_Auto, Classifier):
         verbose: int = 0,
         cell_size: int | None = None,
         time_limit: float | str | None = None,
+        warm_start: bool = False,
     ) -> None:
         self._keep(locals())

@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 
 from sklearn.base import is_classifier
 
+from krr_dask._model import novelty
 from krr_dask._model.conformal import ConformalScale
 from krr_dask._settings import Settings
 from krr_dask._solvers.capabilities import Capability
@@ -119,6 +120,13 @@ def require_gradient(estimator: Any) -> None:
             "The gradient is not known for a precomputed kernel, a FeatureMap or a kernel of your own. Fit with other "
             "kernels of krr_dask.kernels, or take differences of predict."
         )
+
+
+def require_novelty(estimator: Any) -> None:
+    if estimator.__sklearn_is_fitted__():
+        novelty.require_novelty(estimator._model)
+    elif _settings_of(estimator).family.precomputed:
+        raise InputError("Novelty needs the rows' own features, and not a precomputed kernel. Fit those.")
 
 
 def require_posterior(estimator: Any) -> None:

@@ -18,13 +18,17 @@ from krr_dask._data.arrays import dask_rows, is_lazy, large_blocks_explained, la
 from krr_dask._data.location import Location
 from krr_dask._estimators import inputs
 from krr_dask._estimators.applying import Prediction, Response
+from krr_dask._estimators.availability import available_with, require_novelty
 from krr_dask._estimators.features import Features
-from krr_dask._estimators.signatures import Folder
+from krr_dask._estimators.service import Service, as_mappings
+from krr_dask._estimators.signatures import Folder, RowValues
+from krr_dask._formats.facts import Roles
 from krr_dask._model.basis import KernelBasis
 from krr_dask._model.conformal import ConformalScale
 from krr_dask._model.model import Model, ModelKind
 from krr_dask._model.parts import LinearCoefficients
-from krr_dask._model.predict import Predictor
+from krr_dask._model.predict import Novelties, Predictor
+from krr_dask._model.ranges import Ranges
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.notebook import notebook_bar
 from krr_dask._runtime.opening import open_context
@@ -32,6 +36,7 @@ from krr_dask._runtime.progress import shown
 from krr_dask._settings import Settings
 from krr_dask._solvers.choice import require_known_solver
 from krr_dask._specs import describe
+from krr_dask._storage.manifest import Interface
 from krr_dask._storage.model_state import Packer, model_from_state, model_state, require_readable, upgraded
 from krr_dask._training import factor_cache
 from krr_dask._training.added_rows import on_growable_route
@@ -63,6 +68,7 @@ class KernelEstimator(BaseEstimator):
     _model: Model
     #: JSON data that is stored with the model: whether y was one-dimensional, and what a job adds.
     _interface: dict[str, Any]
+    _service: Service
     kernel: Any
     memory_limit: Any
 
@@ -93,7 +99,13 @@ class KernelEstimator(BaseEstimator):
         return None, inputs.numbers(y, "y")
 
     def _train(
-        self, context: Context, data: Data, settings: Settings, parameters: dict[str, Any], given: dict[str, Any]
+        self,
+        context: Context,
+        data: Data,
+        settings: Settings,
+        parameters: dict[str, Any],
+        given: dict[str, Any],
+        features: Features,
     ) -> Model:
         return fit(context, data, settings)
 
@@ -141,7 +153,7 @@ class KernelEstimator(BaseEstimator):
                 if rows_follow:
                     settings = on_growable_route(context, data, settings)
                 with large_blocks_explained(data.rows):
-                    model = self._train(context, data, settings, parameters, given)
+                    model = self._train(context, data, settings, parameters, given, features)
         except BaseException:  # a failed fit leaves the earlier one whole
             self.__dict__ = before
             raise
@@ -170,6 +182,7 @@ class KernelEstimator(BaseEstimator):
             self.__dict__.pop(name, None)
         self._model = model
         self._interface = interface
+        self._service = Service(model, interface)
         facts = model.facts
         self.solver_ = facts.solver
         self.n_iter_ = facts.iterations
@@ -233,6 +246,17 @@ class KernelEstimator(BaseEstimator):
             X = named.columns_like(X, features, names.get("dims"), "X", "the fitted columns")
         return Features.of(inputs.features(self, X, reset=False))
 
+    def _rows_to_predict(self, X: Any) -> Features:
+        """Return what ``_coded`` does. X may also be a mapping, or a list of them."""
+        self._fitted_model()
+        features = self._service.plainly_coded(X)
+        if features is not None:
+            return Features.of(features)
+        rows = as_mappings(X)
+        return self._coded(
+            X if rows is None else self._service.as_frame(rows, getattr(self, "feature_names_in_", None))
+        )
+
     def _predictor(self, context: Context, with_std: bool, kriging: bool) -> Predictor:
         """Return a predictor. The latest one with a posterior is kept, since that is costly to prepare."""
         if not with_std:
@@ -260,17 +284,57 @@ class KernelEstimator(BaseEstimator):
         def predictor(context: Context) -> Predictor:
             return replace(self._predictor(context, with_std, kriging), spread=spread)
 
-        return self._applied(X, predictor, response)
+        features = self._rows_to_predict(X)
+        if not (with_std or features.is_lazy) and self._service.is_small(features.X):
+            return response(self._service.values(features.X, with_spread=spread is not None))
+        return self._applied(features, predictor, response, self._service.ranges)
 
-    def _applied(self, X: Any, predictor: Callable[[Context], Predictor], response: Response) -> Any:
-        """Return ``response`` of the predictor's values at the rows of X. The result is lazy if X is."""
-        features = self._coded(X)
+    def _applied(
+        self,
+        features: Features,
+        predictor: Callable[[Context], Predictor],
+        response: Response,
+        ranges: Ranges | None = None,
+    ) -> Any:
+        """Return ``response`` of the predictor's values at these rows. The result is lazy if they are."""
         with open_context(self.memory_limit) as context:
-            return features.predicted(context, Prediction(predictor(context), response))
+            return features.predicted(context, Prediction(predictor(context), response, ranges=ranges))
+
+    def _fitted_model(self) -> Model:
+        """Return the model, or raise scikit-learn's error. Its own check takes as long as a small prediction."""
+        if not self.__sklearn_is_fitted__():
+            check_is_fitted(self)
+        return self._model
 
     def _response(self) -> Response:
-        check_is_fitted(self)
-        return self._model.response
+        return self._fitted_model().response
+
+    @available_with(require_novelty)
+    def predict_novelty(self, X: Any) -> RowValues:
+        """Return for each row the share of the training rows that the model knew better, from 0 to 1.
+
+        Rows like the training rows get values all over that range. It is 1 for a level that training never saw, and for
+        a value well beyond a column's range. The result is lazy for Dask or Zarr input. The method is absent for a
+        precomputed kernel, and for primal and random-feature models of over 2,000 features.
+        """
+        features = self._rows_to_predict(X)
+        if not features.is_lazy and self._service.is_small(features.X):
+            return self._service.novelties(features.X)
+        predictor = Novelties(self._model, novelty=self._service.novelty)
+        return self._applied(features, lambda _: predictor, np.ravel)
+
+    def to_onnx(self, path: Folder, level: float | None = None, storage_options: dict[str, Any] | None = None) -> None:
+        """Write the model with its column coding as one ONNX file, which predicts without this package.
+
+        A model of an array has the float64 input ``X``, and one of a table has an input for each column. The outputs
+        are ``prediction``, and where they apply ``probabilities``, ``lower`` and ``upper``. ``level`` is that of the
+        learned kernel's intervals; None means the job's, or 0.9. It needs the ``onnx`` extra, and checks the file if
+        onnxruntime is installed.
+        """
+        from krr_dask._export.file import export_model
+
+        model, interface = self._stored_form()
+        export_model(model, Interface.model_validate(interface), Location.of(path, storage_options), level)
 
     def _like_fitted(self, X: Any, y: Any, sample_weight: Any) -> dict[str, Any]:
         """Return the inputs by name, with the targets in the fitted order."""
@@ -304,6 +368,7 @@ class KernelEstimator(BaseEstimator):
         packer = Packer()
         state = packer.pack(super().__getstate__())
         state.pop("_predictors", None)
+        state.pop("_service", None)
         for name in _NESTED_STATE:
             if state.get(name):
                 state[name] = packer.pack(state[name])
@@ -331,6 +396,8 @@ class KernelEstimator(BaseEstimator):
             parameter.name: parameter.default for parameter in declared if parameter.default is not parameter.empty
         }
         super().__setstate__(defaults | state)
+        if self.__sklearn_is_fitted__():
+            self._service = Service(self._model, self._interface)
 
     def _stored_parameters(self) -> dict[str, Any]:
         """Return the constructor's arguments that the model's settings do not hold, as JSON data."""
@@ -344,7 +411,11 @@ class KernelEstimator(BaseEstimator):
         """
         from krr_dask._storage.model_store import save_model
 
-        check_is_fitted(self)
+        save_model(Location.of(path, storage_options), *self._stored_form())
+
+    def _stored_form(self) -> tuple[Model, dict[str, Any]]:
+        """Return the model and its interface as they are stored."""
+        model = self._fitted_model()
         names = self.feature_names_in_.tolist() if hasattr(self, "feature_names_in_") else None
         interface = dict(self._interface)
         given_names = interface.pop("names", {})
@@ -357,7 +428,8 @@ class KernelEstimator(BaseEstimator):
             "parameters": self._stored_parameters() | by_name,
             "feature_names": names,
         }
-        save_model(Location.of(path, storage_options), self._model, interface)
+        targets = given_names.get("targets") or given_names.get("target")
+        return model.with_facts(roles=Roles(targets=targets)) if targets else model, interface
 
 
 def _centers_of(model: Model) -> Any:

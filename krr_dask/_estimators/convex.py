@@ -3,7 +3,6 @@
 from typing import Any, Self
 
 from sklearn.base import ClassifierMixin, MultiOutputMixin, RegressorMixin
-from sklearn.utils.validation import check_is_fitted
 
 from krr_dask._estimators import inputs
 from krr_dask._estimators.availability import available_with, require_probabilities
@@ -82,8 +81,7 @@ class Classifier(ClassifierMixin, IncrementalClassifier):
     @available_with(require_probabilities)
     def predict_proba(self, X: Any) -> RowValues:
         """Return probabilities of shape (rows, classes), in the order of ``classes_``. It needs the logistic loss."""
-        check_is_fitted(self)
-        return self._values(X, self._model.probabilities)
+        return self._values(X, self._fitted_model().probabilities)
 
 
 @documented(attributes=REGRESSION_ATTRIBUTES)

@@ -121,6 +121,11 @@ PARAMETERS = {
         "The seconds, or a duration such as '10m', within which the fit is planned to end. It uses what it is given, "
         "and warns of what it has to leave out.",
     ),
+    "warm_start": Description(
+        "bool",
+        "Whether ``fit`` starts from the kernel that this estimator has learned or was loaded with, and only adjusts "
+        "it. The rows and the levels may be others.",
+    ),
     "centers": Description(
         f"{_one_of(choices.CentersName)} or array of shape (centres, features)",
         "Nyström's centres: a uniform sample of the rows, those that randomly pivoted Cholesky picks, or your own.",

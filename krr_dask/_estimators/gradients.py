@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from sklearn.utils.validation import check_is_fitted
 
 from krr_dask._estimators.availability import available_with, require_gradient
 from krr_dask._estimators.base import KernelEstimator
@@ -31,13 +30,10 @@ class Differentiable(KernelEstimator):
         cycles held still. The result is lazy for Dask or Zarr input. The method is absent for a precomputed kernel, a
         ``FeatureMap`` and a kernel of your own.
         """
-        check_is_fitted(self)
-        model = self._model
+        model = self._fitted_model()
         model.require_gradient()
         features: list[int | None] = list(range(model.features))
-        if "coding" in self._interface:
-            from krr_dask._tables.coding import Coding
-
-            features = Coding.from_json(self._interface["coding"]).features_by_input()
+        if self._service.coding is not None:
+            features = self._service.coding.features_by_input()
         shaped = partial(_by_column, features, len(model.intercept), self._interface["flat"])
-        return self._applied(X, lambda _: Gradients(model), shaped)
+        return self._applied(self._rows_to_predict(X), lambda _: Gradients(model), shaped)

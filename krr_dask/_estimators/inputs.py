@@ -30,6 +30,8 @@ def names_of(X: Any, y: Any) -> dict[str, list[str]]:
     """Return the names that later inputs are matched to, as JSON data."""
     names = {"features": named.column_names(X), "targets": named.column_names(y)}
     names |= {"dims": list(map(str, named.dims(X))), "target_dims": list(map(str, named.dims(y)))}
+    if named.is_frame(y) and y.ndim == 1 and isinstance(y.name, str):
+        names["target"] = [y.name]
     return {kind: found for kind, found in names.items() if found}
 
 
@@ -147,7 +149,8 @@ def _all_classes(found: Array, known: Any) -> Array:
     if known is None:
         return found
     known = _distinct(known)
-    if unknown := [label for label in found.tolist() if label not in set(known.tolist())]:
+    unknown = sorted(set(found.tolist()) - set(known.tolist()))
+    if unknown:
         raise InputError(
             f"y has the label {unknown[0]!r}, which is not among the classes {known.tolist()}. Give every class as "
             "classes to the first call of partial_fit, or call fit with all the rows."

@@ -20,7 +20,7 @@ from krr_dask._training.added_rows_warnings import warn_of_kept_basis, warn_of_r
 from krr_dask.errors import InputError, SettingWarning
 
 #: Parameters whose later changes draw no warning. Most take effect; ``cv`` may be a generator, which cannot be kept.
-_FREE_TO_CHANGE = OPERATIONAL | {"deviations", "cv"}
+_FREE_TO_CHANGE = OPERATIONAL | {"deviations", "cv", "warm_start"}
 
 
 class _Incremental(KernelEstimator):
@@ -58,11 +58,8 @@ class _Incremental(KernelEstimator):
     def _feature_names(self) -> Sequence[str] | None:
         """Return the names of the features that the kernel sees, if the input had any."""
         names = getattr(self, "feature_names_in_", None)
-        if names is None or "coding" not in self._interface:
-            return names
-        from krr_dask._tables.coding import Coding
-
-        return Coding.from_json(self._interface["coding"]).feature_names()
+        coding = self._service.coding
+        return names if names is None or coding is None else coding.feature_names()
 
     def _add_rows(self, X: Any, y: Any, sample_weight: Any, classes: Any = None) -> Self:
         if not self.__sklearn_is_fitted__():

@@ -11,6 +11,7 @@ import pandas as pd
 from krr_dask._data.arrays import is_lazy
 from krr_dask._estimators import inputs
 from krr_dask._estimators.base import KernelEstimator
+from krr_dask._estimators.features import Features
 from krr_dask._formats.identity import TUNE_KEYS, counted
 from krr_dask._model.basis import BandedBasis
 from krr_dask._model.model import Model
@@ -19,6 +20,7 @@ from krr_dask._settings import Search, Settings
 from krr_dask._specs import describe
 from krr_dask._training.problem import Data
 from krr_dask._tuning import folds
+from krr_dask._tuning.learned.earlier import WarmStart
 from krr_dask._tuning.search import tune
 from krr_dask._types import Array
 from krr_dask.errors import InputError
@@ -86,11 +88,21 @@ class Tuned(KernelEstimator):
         return self._fit(X, y, sample_weight, groups)
 
     def _train(
-        self, context: Context, data: Data, settings: Settings, parameters: dict[str, Any], given: dict[str, Any]
+        self,
+        context: Context,
+        data: Data,
+        settings: Settings,
+        parameters: dict[str, Any],
+        given: dict[str, Any],
+        features: Features,
     ) -> Model:
         search = Search.checked({name: value for name, value in parameters.items() if name in Search.model_fields})
         scheme = _scheme(settings, search, data.rows.count, given["y"], given["groups"])
-        return tune(context, data, settings, search, scheme)
+        return tune(context, data, settings, search, scheme, start=self._start(features, data.rows.features))
+
+    def _start(self, features: Features, width: int) -> WarmStart | None:
+        """Return what a fit on these features, of this width once they are coded, starts from."""
+        return None
 
     def _adopt(self, model: Model, interface: dict[str, Any], X: Any = None) -> Self:
         settings = model.settings

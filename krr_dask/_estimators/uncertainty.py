@@ -75,7 +75,7 @@ class Uncertain(KernelEstimator):
         With the learned kernel they are calibrated on held-out rows. Otherwise they hold if the errors are Gaussian,
         and the method is absent where ``predict_std`` is.
         """
-        check_is_fitted(self)
+        self._fitted_model()
         if not (isinstance(level, Real) and 0 < level < 1):
             raise InputError(f"level must lie between 0 and 1, such as 0.95 for 95%; got {level!r}.")
         spread = self._model.part(ConformalScale)
@@ -92,7 +92,7 @@ class Uncertain(KernelEstimator):
 
         It is held in memory, also for lazy input. The method is absent where ``predict_std`` is.
         """
-        features = self._coded(X)
+        features = self._rows_to_predict(X)
         count = features.row_count()
         model = self._model
         _warn_of_unknown_signal(model)

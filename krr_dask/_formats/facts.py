@@ -55,6 +55,31 @@ class TreeCheck(JsonRecord):
         return f"a tree of order {self.order}, checked against direct sums on {self.rows:,} rows"
 
 
+class Profile(JsonRecord):
+    """What the training rows with weight were like. Each list but the last has an entry for each feature."""
+
+    #: The least and the greatest value among all the rows.
+    lows: list[float]
+    highs: list[float]
+    #: The size of the uniform sample that the rest is from.
+    sample_rows: int
+    means: list[Number]
+    deviations: list[Number]
+    #: The distinct values at every twentieth of the sample, and the share of the sample at or below each.
+    quantiles: list[list[float]]
+    shares: list[list[float]]
+    #: For a model that does not hold its training rows: quantiles of their remoteness, which novelty is ranked by.
+    remoteness: list[Number] | None = None
+
+
+class Roles(JsonRecord):
+    """The names of the training table's columns that were not features, as far as they are known."""
+
+    targets: list[str] = []
+    weight: str | None = None
+    group: str | None = None
+
+
 class FitSummary(JsonRecord):
     """The facts that a job's metrics repeat."""
 
@@ -80,3 +105,6 @@ class Facts(FitSummary):
     residual: list[Number]
     duality_gap: list[Number]
     history: list[Number]
+    #: Earlier releases stored neither, and a model of very many features has no profile.
+    profile: Profile | None = None
+    roles: Roles | None = None

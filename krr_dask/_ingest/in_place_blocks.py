@@ -96,7 +96,8 @@ class InputBlock(ParsedBlock):
         source = section.source.knowing(place.known)
         counts = Counts(section.above + place.above)
         levels = {name: list(known_levels) for name, known_levels in section.levels.items()}
-        block = joined([parse(source, batch, section.layout, levels, counts) for batch in cursor.until(place.stop)])
+        batches = map(source.selected, cursor.until(place.stop))
+        block = joined([parse(source, batch, section.layout, levels, counts) for batch in batches if batch.count])
         if checksum(block, section.layout, levels) != place.checksum:
             raise InputError("it has other values")
         # The main thread outlives the job, and would keep the file open.

@@ -7,7 +7,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from krr_dask._settings import Checked
+from krr_dask._tables.conditions import checked_condition
 from krr_dask._tables.dialect import Dialect
+from krr_dask._tables.window import Window, checked_span
 
 
 def _text(value: Any) -> Any:
@@ -45,6 +47,12 @@ def _encoding(name: str) -> str:
         raise ValueError(f"must name a text encoding, such as utf-8 or cp1252; got {name!r}") from None
 
 
+def _conditions(value: Any) -> Any:
+    conditions = _listed(value)
+    is_single = bool(conditions) and not isinstance(conditions[0], list)
+    return list(map(checked_condition, [conditions] if is_single else conditions))
+
+
 Name = Annotated[str, BeforeValidator(_text)]
 Names = Annotated[list[Name], BeforeValidator(_listed)]
 
@@ -66,7 +74,18 @@ class TextFormat(Checked):
         return Dialect(*conventions, self.header, self.format)
 
 
-class DataKeys(TextFormat):
+class WindowKeys(TextFormat):
+    """The keys that also say which rows are wanted, which ``evaluate`` takes as flags."""
+
+    filter: Annotated[list[Any], BeforeValidator(_conditions)] = []
+    last: Annotated[Any, AfterValidator(lambda value: value if value is None else checked_span(value))] = None
+
+    @property
+    def window(self) -> Window:
+        return Window.of(self.filter, self.last)
+
+
+class DataKeys(WindowKeys):
     """The ``data`` section."""
 
     train: Name

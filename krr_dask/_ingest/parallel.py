@@ -120,7 +120,7 @@ class _Parsing:
         tasks = self._tasks(parsed)
         if not parsed.in_place:
             left = len(tasks) / len(self.sections)
-            require_room(self._folder, left * parsed.layout.row_bytes * self._source.table.row_count())
+            require_room(self._folder, left * parsed.layout.row_bytes * self._source.expected_rows)
         results = self._readers.stream(parse_section, tasks)
         for section, (_, _, known, _, folder) in zip(self.sections[len(parsed.lines) :], tasks, strict=True):
             if known != _on_entering(section, parsed.known):

@@ -50,7 +50,7 @@ def is_worth_leaving(source: Source, layout: Layout, folder: Location) -> bool:
     """Return whether the input is typed, can be entered anywhere, and would make a large copy."""
     if any(file.parsed for table in source.tables for file in table.files):
         return False
-    if source.table.row_count() * layout.row_bytes < min(_LARGE_COPY_BYTES, folder.free_bytes()):
+    if source.expected_rows * layout.row_bytes < min(_LARGE_COPY_BYTES, folder.free_bytes()):
         return False
     names = source.require(layout)
     return all(_stride(file, names) * layout.row_bytes <= _LARGEST_STRIDE_BYTES for file in source.table.files)

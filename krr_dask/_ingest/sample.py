@@ -1,9 +1,12 @@
 """The first rows of a job's input, across its files, from which the kind of each column is judged."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from krr_dask._tables.cells import CellReader, is_text, is_vector, undictionaried
@@ -15,6 +18,30 @@ from krr_dask._tables.table import Table
 _ROWS = 2 * MOST_LEVELS + 1
 #: In a table wider than this, columns of numbers are judged by the first batch alone.
 _COLUMNS = 1000
+#: The share of the rows in a window is judged at so many places, or from so many batches in a row, of so many rows.
+_PROBES, _READ_PROBES, _PROBED_ROWS = 16, 64, 16384
+
+
+def _probes(table: Table) -> Iterator[Batch]:
+    """Yield the window's columns at places that are spread over the table. Text must be read from its start."""
+    names = table.window.columns
+    files = table.files[:: -(-len(table.files) // _PROBES)]
+    for file in files:
+        entries = file.entry_rows(names)
+        if len(entries) < 2:
+            yield from itertools.islice(file.batches(names, 0, _PROBED_ROWS), _READ_PROBES // len(files))
+            continue
+        for start in entries[:: -(-len(entries) * len(files) // _PROBES)]:
+            yield from itertools.islice(file.batches(names, start, _PROBED_ROWS), 1)
+
+
+def share_in_window(table: Table) -> float:
+    """Estimate the share of a table's rows that are in its window. It is one if no row that is looked at is."""
+    if not table.window:
+        return 1.0
+    reader = CellReader(table.dialect, lenient=True, held=[])
+    marks = [table.window.keeps(reader, batch) for batch in _probes(table)]
+    return sum(map(np.count_nonzero, marks)) / max(sum(map(len, marks)), 1) or 1.0
 
 
 class TableSample:
@@ -41,7 +68,9 @@ class TableSample:
         if not parts:
             return parts
         rows = 0
-        for batch, _ in self._table.batches(list(parts), rows=_ROWS):
+        window = self._table.window
+        for whole, _ in self._table.batches(list(dict.fromkeys([*parts, *window.columns])), rows=_ROWS):
+            batch = window.selected(self._reader, whole)
             for name, found in parts.items():
                 values = undictionaried(batch.columns[name][: _ROWS - rows])
                 if not is_vector(values):

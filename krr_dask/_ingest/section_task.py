@@ -39,8 +39,9 @@ def first_findings(source: Source, layout: Layout, known: Known) -> Findings:
     """Return the conventions and levels of the first batch, which the other sections are expected to share."""
     source = source.knowing(known)
     found = Findings(known)
-    for batch, _ in source.batches(layout):
-        if not source.misjudged(batch, layout):
+    for whole, _ in source.batches(layout):
+        batch = source.selected(whole)
+        if batch.count and not source.misjudged(batch, layout):
             parse(source, batch, layout, found.levels, found.counts)
         break
     found.known = source.reader.known_at()
@@ -64,12 +65,15 @@ def parse_section(source: Source, layout: Layout, known: Known, rows: int, folde
             write_block(block_file(folder, len(found.sizes)), block | {"levels": levels})
         found.sizes.append(size)
 
-    for batch, (file, within, done) in source.batches(layout, rows=rows):
+    for whole, (file, within, done) in source.batches(layout, rows=rows):
+        batch = source.selected(whole)
+        if batch.count == 0:
+            continue
         if misjudged := source.misjudged(batch, layout):
             return Findings(known, misjudged=misjudged)
         if not size:
             waiting.clear()
-            start = (file, within - batch.count, done - batch.count)
+            start = (file, within - whole.count, done - whole.count)
             above = found.counts.rows
             known = source.reader.known_at(batch)
         waiting.append(parse(source, batch, layout, found.levels, found.counts))

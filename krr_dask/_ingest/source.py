@@ -9,10 +9,11 @@ from itertools import starmap
 from scipy import sparse
 
 from krr_dask._data.location import Location
+from krr_dask._formats.facts import Roles
 from krr_dask._ingest.column_diagnostics import diagnose_column, is_identifier
 from krr_dask._ingest.keys import DataKeys
 from krr_dask._ingest.layout import Layout
-from krr_dask._ingest.sample import TableSample
+from krr_dask._ingest.sample import TableSample, share_in_window
 from krr_dask._tables.array_group import ArrayGroup
 from krr_dask._tables.binary import MATRIX
 from krr_dask._tables.cells import CellReader, Known
@@ -21,6 +22,7 @@ from krr_dask._tables.file import Batch, note
 from krr_dask._tables.names import is_unnamed
 from krr_dask._tables.positions import match_positions
 from krr_dask._tables.table import Table
+from krr_dask._tables.window import no_rows_in_window
 from krr_dask._tables.zarr_file import ZarrFile
 from krr_dask._types import Stream
 from krr_dask.errors import InputError
@@ -52,7 +54,11 @@ class Source:
         self._classifies = classifies
         self._is_test = like is not None
         named = [] if targets is not None else keys.target
-        self.table = Table(table, named or keys.features, keys.dialect, spare, targets is None, keys.features)
+        is_whole = targets is None  # targets in a separate file go by position, so no part can be skipped
+        window = None if self._is_test else keys.window
+        self.table = Table(
+            table, named or keys.features, keys.dialect, spare, is_whole, keys.features, window, is_whole
+        )
         plain = replace(keys.dialect, format=None)
         self._apart = None if targets is None else Table(targets, [], plain, spare, grids=False)
         header = self.table.header
@@ -85,12 +91,19 @@ class Source:
         """The table, and then that of the targets if they are in a separate file."""
         return [self.table] if self._apart is None else [self.table, self._apart]
 
+    @property
+    def roles(self) -> Roles:
+        """The columns by which a model of this table is scored."""
+        group = self.key if self.keys.split_by[0] == "group" else []
+        targets = [] if self._apart else self.targets
+        return Roles(targets=targets, weight=next(iter(self.weight), None), group=next(iter(group), None))
+
     def narrowed(self, table: Table, apart: Table | None = None) -> "Source":
         """Return the same roles on a part of the rows."""
         part = copy.copy(self)
         part.table = table
         part._apart = apart
-        for cached in ("sample", "_first_layout"):
+        for cached in ("sample", "_first_layout", "expected_rows"):
             vars(part).pop(cached, None)
         return part
 
@@ -198,7 +211,7 @@ class Source:
 
     def _names(self, layout: Layout | None) -> list[str]:
         features = self.features if layout is None else [column.name for column in layout.columns] + layout.empty
-        names = dict.fromkeys(features + self.targets + self.ids + self.weight + self.key)
+        names = dict.fromkeys(features + self.targets + self.ids + self.weight + self.key + self.table.window.columns)
         return [name for name in names if name != _APART]
 
     def require(self, layout: Layout | None = None) -> list[str]:
@@ -234,13 +247,25 @@ class Source:
         if apart is not None and (waiting.count if waiting else 0) + sum(rest.count for rest in apart) > unwanted:
             raise self._mismatch()
 
+    def selected(self, batch: Batch) -> Batch:
+        """Return the rows of a batch that are in the window. There may be none."""
+        return self.table.window.selected(self.reader, batch)
+
     @cached_property
     def sample(self) -> TableSample:
         reader = replace(self.reader)  # whose warnings do not use up those of parsing
-        for batch, _ in self.batches(None, rows=_FIRST_ROWS):
+        for whole, _ in self.batches(None, rows=_FIRST_ROWS):
+            batch = self.table.window.selected(reader, whole)
             if not reader.blank_rows(batch).all():
                 return TableSample(self.table, batch, reader)
+        if self.table.window:
+            raise no_rows_in_window(self.table.location)
         raise InputError(f"{self.table.location} has a header but no rows.")
+
+    @cached_property
+    def expected_rows(self) -> int:
+        """About how many rows are in the window."""
+        return round(self.table.row_count() * share_in_window(self.table))
 
     def _column(self, batch: Batch, name: str, kind: str | None) -> Column | None:
         if kind is None:

@@ -96,7 +96,7 @@ def _stage(context: Context, source: Source, folder: Location, state: _StagingCh
     waiting: list[State] = []
     reader.found = state.found
     reader.fallback = dict(state.conventions)
-    require_room(folder, layout.row_bytes * (total - state.position[2]))
+    require_room(folder, layout.row_bytes * source.expected_rows * (1 - state.position[2] / max(total, 1)))
 
     def save() -> None:
         _write_blocks(folder, waiting, state)
@@ -105,7 +105,10 @@ def _stage(context: Context, source: Source, folder: Location, state: _StagingCh
         state.conventions = reader.conventions
         context.record(folder.name, state.to_state())
 
-    for batch, position in source.batches(layout, state.position, block_rows(layout, {})):
+    for whole, position in source.batches(layout, state.position, block_rows(layout, {})):
+        batch = source.selected(whole)
+        if batch.count == 0:
+            continue
         if misjudged := source.misjudged(batch, layout):
             return misjudged
         waiting.append(parse(source, batch, layout, state.levels, state.counts))

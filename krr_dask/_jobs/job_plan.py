@@ -18,6 +18,7 @@ from krr_dask._ingest.sections import is_large
 from krr_dask._ingest.source import Source
 from krr_dask._jobs.cluster import local_size
 from krr_dask._jobs.config.job import Job
+from krr_dask._jobs.earlier_model import earlier_model
 from krr_dask._runtime.budget import PROCESS_BYTES, default_memory, parse_memory
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.opening import open_context
@@ -28,6 +29,7 @@ from krr_dask._tables.deriving import with_levels
 from krr_dask._training.fit_plan import plan_fit
 from krr_dask._training.problem import Data
 from krr_dask._tuning import folds
+from krr_dask._tuning.learned.earlier import WarmStart
 from krr_dask._tuning.search import plan_tuning
 from krr_dask.errors import InputError
 
@@ -97,7 +99,7 @@ def outline(job: Job, source: Source) -> Data:
         [np.minimum(code, len(column.levels) - 1) for column, code in zip(kept.texts, part["codes"].T, strict=True)],
     )
     X = X if sparse.issparse(X) else np.nan_to_num(X)
-    count = max(1, round(source.table.row_count() * (1 - (job.keys.data.test_fraction or 0))))
+    count = max(1, round(source.expected_rows * (1 - (job.keys.data.test_fraction or 0))))
     offsets = even_offsets(count, min(block_rows(layout, levels), max(2048, count // 8)))
     width = X.nnz / max(X.shape[0], 1) if sparse.issparse(X) else None
     rows = Rows(
@@ -120,14 +122,16 @@ def _around_the_fit(job: Job, plan: Plan, source: Source) -> float:
     return costs.JOB + rows * (reading + share * costs.TEST_ROW) + predicting
 
 
-def plan_job(context: Context, job: Job, data: Data, source: Source, solver: str | None = None) -> list[Plan]:
+def plan_job(
+    context: Context, job: Job, data: Data, source: Source, solver: str | None = None, start: WarmStart | None = None
+) -> list[Plan]:
     """Return the plans for a job's fit or tuning, each with the time of the job's other stages added."""
     settings = job.settings if solver is None else job.settings.replace(solver=solver)
     context = replace(context, scratch=job.work)
     if job.search is None:
         plans = plan_fit(context, data, settings)
     else:
-        plans = plan_tuning(context, data, settings, job.search, fold_scheme(job, data.rows.count))
+        plans = plan_tuning(context, data, settings, job.search, fold_scheme(job, data.rows.count), start)
     return [plan.longer_by(_around_the_fit(job, plan, source)) for plan in plans]
 
 
@@ -166,11 +170,13 @@ def forecast(job: Job) -> Forecast:
     """Plan a job with every solver, from its first rows and its size."""
     source = open_sources(job)[0]
     data = outline(job, source)
+    earlier = earlier_model(job)
+    start = earlier.start(Coding(source.layout([]).columns)) if earlier else None
     found: dict[str, Plan | InputError] = {}
     with open_context(job.settings.memory_limit, PROCESS_BYTES) as context:
         for solver in dict.fromkeys((*METHODS, job.settings.solver)):
             try:
-                found[solver] = plan_job(expected_budget(context, job), job, data, source, solver)[0]
+                found[solver] = plan_job(expected_budget(context, job), job, data, source, solver, start)[0]
             except InputError as error:
                 found[solver] = error
     requested = found[job.settings.solver]

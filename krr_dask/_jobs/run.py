@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from krr_dask._data.location import Location
-from krr_dask._formats.facts import plain
+from krr_dask._formats.facts import Roles, plain
 from krr_dask._formats.identity import DATA_KEYS, counted_keys, kernel_identity, search_identity, settings_identity
 from krr_dask._ingest.read_in_place import beside_readers
 from krr_dask._ingest.readers import Readers
@@ -20,6 +21,7 @@ from krr_dask._jobs import job_plan
 from krr_dask._jobs.config.idle import warn_of_idle_keys
 from krr_dask._jobs.config.job import Job
 from krr_dask._jobs.dataset import Dataset, make_dataset
+from krr_dask._jobs.earlier_model import EarlierModel, earlier_model
 from krr_dask._jobs.fitted import keep_fit, kept_fit
 from krr_dask._jobs.lease import Lease
 from krr_dask._jobs.outputs import finished, require_room
@@ -43,9 +45,11 @@ from krr_dask._storage.manifest import Interface
 from krr_dask._storage.model_settings import describe_settings
 from krr_dask._storage.model_store import save_model
 from krr_dask._tables.cells import note
+from krr_dask._tables.coding import Coding
 from krr_dask._tables.writers import fits_one_file, write_tables
 from krr_dask._training.fit import fit
 from krr_dask._training.problem import Data, begun
+from krr_dask._tuning.learned.earlier import WarmStart
 from krr_dask._tuning.search import tune
 from krr_dask._types import State
 from krr_dask._version import __version__
@@ -74,6 +78,11 @@ class JobInputs:
     test: Source | None
     #: Remembers digests through a batch.
     known: dict[str, str]
+    earlier: EarlierModel | None = None
+
+    def start(self, coding: Coding) -> WarmStart | None:
+        """Return what the learned kernel starts from, for rows of this coding."""
+        return self.earlier.start(coding) if self.earlier else None
 
     @property
     def sources(self) -> list[Source]:
@@ -112,7 +121,7 @@ class JobInputs:
 
 def open_inputs(job: Job, known: dict[str, str]) -> JobInputs:
     """Open a job's files, and refuse what can be refused before they are parsed."""
-    inputs = JobInputs(job, *job_plan.open_sources(job), known)
+    inputs = JobInputs(job, *job_plan.open_sources(job), known, earlier_model(job))
     describe_settings(job.settings)
     warn_of_idle_keys(job, any(source.reads_text for source in inputs.sources))
     if inputs.is_large:  # refuse a hopeless budget at once
@@ -128,10 +137,10 @@ def job_identity(job: Job, inputs: JobInputs) -> dict[str, str]:
     """Return the digests of a job's data and of its settings, by which its results are known."""
     search = job.search and search_identity(job.search)
     keys = job.keys
-    return {
-        "data": inputs.content(),
-        "settings": digest(settings_identity(job.settings), search, keys.seed, keys.data.test_fraction, keys.interval),
-    }
+    settings = [settings_identity(job.settings), search, keys.seed, keys.data.test_fraction, keys.interval]
+    # A finished job stays finished when the model that it started from is replaced or removed.
+    is_warm = ["warm start"] if job.kernel_from else []
+    return {"data": inputs.content(), "settings": digest(*settings, *is_warm)}
 
 
 def earlier_result(job: Job, inputs: JobInputs, force: bool) -> JobSummary | None:
@@ -156,17 +165,19 @@ def read_dataset(base: Context, job: Job, inputs: JobInputs, shared: Location) -
     return dataset, train.sizes.tolist(), reader_bytes
 
 
-def train_model(context: Context, job: Job, data: Data, plan: Plan) -> Model:
+def train_model(context: Context, job: Job, data: Data, plan: Plan, start: WarmStart | None = None) -> Model:
     if job.search is None:
         return fit(context, data, job.settings, [plan])
-    return tune(context, data, job.settings, job.search, job_plan.fold_scheme(job, data.rows.count), [plan])
+    return tune(context, data, job.settings, job.search, job_plan.fold_scheme(job, data.rows.count), [plan], start)
 
 
 def _plan_and_folder(
-    job: Job, identity: dict[str, str], data: Data, plans: list[Plan], sizes: list[int]
+    job: Job, identity: dict[str, str], data: Data, plans: list[Plan], sizes: list[int], start: WarmStart | None
 ) -> tuple[Plan, Location]:
     """Choose the plan, by preference one that an earlier run began, and return it with its checkpoints' folder."""
     code = job.settings.family.precomputed or kernel_identity(data.kernel(job.settings), data.rows.block(0).X)
+    if start is not None:
+        code = digest(code, start.identity)
 
     def folder(plan: Plan) -> Location:
         return job.work / f"fit-{digest(identity, code, plan.method.name, plan.route, sizes)}"
@@ -213,16 +224,16 @@ class _JobResult:
 
 
 def _fitted_model(
-    context: Context, job: Job, dataset: Dataset, plan: Plan, interface: Interface, watch: Stopwatch, notes: list[str]
+    context: Context, train: Callable[[], Model], roles: Roles, interface: Interface, watch: Stopwatch, notes: list[str]
 ) -> Model:
     """Return the model that an earlier run kept, or else fit one and keep it."""
     model = kept_fit(context)
     if model is None:
         earlier_notes = len(notes)
         with watch.fitting():
-            model = train_model(context, job, dataset.train, plan)
+            model = train()
         keep_fit(context, model, interface.to_json(), notes[earlier_notes:])
-    return model
+    return model.with_facts(roles=roles)
 
 
 def _maps(context: Context, model: Model, dataset: Dataset) -> Maps | None:
@@ -333,12 +344,14 @@ def run_job(
         base.runner.require(job.work)
         dataset, sizes, reader_bytes = read_dataset(base, job, inputs, shared)
         base = stack.enter_context(beside_readers(base, reader_bytes))
-        plans = job_plan.plan_job(base, job, dataset.train, inputs.train)
-        plan, folder = _plan_and_folder(job, identity, dataset.train, plans, sizes)
+        start = inputs.start(dataset.coding)
+        plans = job_plan.plan_job(base, job, dataset.train, inputs.train, start=start)
+        plan, folder = _plan_and_folder(job, identity, dataset.train, plans, sizes, start)
         base = dataclasses.replace(base, shared_tiles=shared / f"tiles-{inputs.content()}" if shares_tiles else None)
         with base.checkpointed(folder, keep=True) as context:
             interface = _interface(job, dataset, identity)
-            model = _fitted_model(context, job, dataset, plan, interface, watch, notes)
+            train = partial(train_model, context, job, dataset.train, plan, start)
+            model = _fitted_model(context, train, inputs.train.roles, interface, watch, notes)
             result = _tested(context, job, dataset, plan, model, interface)
             _write_model_and_predictions(context, job.output, result, lease)
         summary = _summary(base.progress, result, watch.times(), notes)

@@ -49,6 +49,8 @@ _AS_FLAGS = {
     r"data\.(encoding|delimiter|decimal|exclude)": r"--\1",
     r"^(encoding|delimiter|decimal|format|target)\b": r"--\1",
 }
+#: More test rows than this add time, but hardly any certainty.
+_MOST_TEST_ROWS = 500_000
 _TEMPLATE = """\
 # Run it with:  krr-dask run {file}
 # Relative paths start at this file's folder.
@@ -62,7 +64,7 @@ data:
   # categorical: [COLUMN] # numbers to treat as text
   # More spellings of a missing value, such as -999, go in a list under na_values.
   missing: {missing}          # error | drop | mean
-  test_fraction: 0.2
+  test_fraction: {test_fraction}
   split: random           # or {{group: COLUMN}} or {{time: COLUMN}}
 model:
   task: {task}
@@ -105,6 +107,11 @@ def _listing(names: list[str]) -> str:
     if len(names) > 12:
         return f"{shown} and {len(names) - 12:,} more"
     return shown or "none"
+
+
+def _test_fraction(rows: int) -> str:
+    """Return a fifth, or for a large table the share that gives enough test rows, to one digit."""
+    return np.format_float_positional(min(0.2, _MOST_TEST_ROWS / max(rows, 1)), precision=1, fractional=False)
 
 
 def _exactly(value: float) -> str:
@@ -289,6 +296,7 @@ def write_starter(
         text=_listing([column.name for column in used if column.kind == "text"]),
         exclude=_quoted(exclude),
         exclude_why="  # with those that look like identifiers" if identifiers else "",
+        test_fraction=_test_fraction(source.table.row_count()),
         missing="mean " if incomplete else "error",
         task="classification" if classifies else "regression        # or classification",
         output=_quoted(

@@ -2,8 +2,9 @@
 
 import hashlib
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import ClassVar
 
 import numpy as np
@@ -20,12 +21,13 @@ from krr_dask._records import Record, stored
 from krr_dask._settings import Settings
 from krr_dask._space.geometry import Geometry
 from krr_dask._space.multipole import FastMultipole, tree_of
-from krr_dask._tiles.base import FunctionTile, Tile, spans
+from krr_dask._tiles.base import PIECE_ENTRIES, FunctionTile, Tile, spans
 from krr_dask._tiles.distance import cosine_tile
 from krr_dask._types import Array, Matrix, Precision
 from krr_dask.errors import InputError
 from krr_dask.kernels._base import summands
 from krr_dask.kernels._bound import BoundKernel, Space, weighted_rows
+from krr_dask.kernels._centers import FixedCenters
 
 #: The stored name of a kernel basis's centres.
 CENTERS = "centers"
@@ -33,6 +35,8 @@ CENTERS = "centers"
 _FEWEST_FOR_TREE = 200
 #: About the most values that a gradient makes of the centres at a time.
 _GRADIENT_VALUES = 1 << 19
+#: The most values that are kept of the centres for predictions of a few rows.
+_MOST_FIXED_VALUES = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,13 @@ class Basis(ABC):
     def product(self, X: Matrix, coefficients: Array) -> Array:
         """Return the combination of the basis functions at the rows of X."""
         return self.tile(X).product(coefficients)
+
+    def for_few_rows(self, coefficients: Array) -> Callable[[Matrix], Array]:
+        """Return ``product`` as a function of a few rows, which many threads may call.
+
+        It keeps what a call would otherwise set up anew, and so may hold a few times the model's memory.
+        """
+        return partial(self.product, coefficients=coefficients)
 
     @abstractmethod
     def gradient(self, X: Array, coefficients: Array) -> Array:
@@ -132,6 +143,16 @@ class KernelBasis(Basis):
 
     def product(self, X: Matrix, coefficients: Array) -> Array:
         return self.operator.cross(X, coefficients)
+
+    def for_few_rows(self, coefficients: Array) -> Callable[[Matrix], Array]:
+        centers = self.centers
+        values = centers.count * centers.features * len(self.kernel.leaves())
+        is_held = centers.in_memory and (centers.sparse_width is None or self.kernel.traits.place_width > 0)
+        if not is_held or values > _MOST_FIXED_VALUES or self.kernel.traits.precomputed:
+            return super().for_few_rows(coefficients)
+        fixed = FixedCenters(self.kernel, dense(centers.features_in_memory()))
+        step = max(1, PIECE_ENTRIES // centers.count)
+        return lambda X: np.concatenate([fixed.matrix(X[rows]) @ coefficients for rows in spans(X.shape[0], step)])
 
     def gradient(self, X: Array, coefficients: Array) -> Array:
         rows = self.operator.rows
@@ -212,6 +233,9 @@ class BandedBasis(KernelBasis):
         parts = zip(self.terms, self.weights.T, strict=True)
         products = [Direct(term, self.operator.rows).cross(X, coefficients) * weights for term, weights in parts]
         return np.sum(products, axis=0)
+
+    def for_few_rows(self, coefficients: Array) -> Callable[[Matrix], Array]:
+        return Basis.for_few_rows(self, coefficients)
 
     def gradient(self, X: Array, coefficients: Array) -> Array:
         parts = zip(self.terms, self.weights.T, strict=True)

@@ -5,6 +5,7 @@ those rows' errors over their spreads, and an interval is a quantile of the scor
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,6 +19,7 @@ from krr_dask._tiles.base import spans
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import InputError
 from krr_dask.kernels._bound import BoundKernel, Space
+from krr_dask.kernels._centers import Centers, FixedCenters
 from krr_dask.kernels._distance import Matern
 
 #: The shares of the model's own kernel, of one on the plain features, and of one on the prediction's rank.
@@ -26,6 +28,8 @@ _PENALTIES = np.logspace(-0.5, 4, 10)
 #: An error counts as at most this many times the expected one.
 _WILD, _ROUNDS = 5.0, 4
 _ROWS_AT_ONCE = 512
+#: The level of the intervals of a model that no job has given one.
+DEFAULT_LEVEL = 0.9
 
 
 def conformal_rank(count: int, level: float) -> int:
@@ -33,32 +37,40 @@ def conformal_rank(count: int, level: float) -> int:
     return math.ceil((count + 1) * level - 1e-9)
 
 
-@dataclass(frozen=True)
-class _ErrorKernel:
-    """The kernel of the regression on errors, between any rows and the held-out ones."""
+class ErrorKernel:
+    """The kernel of the regression on errors, between any rows and the held-out ones.
 
-    kernel: BoundKernel
-    centers: Array
-    #: The centres' values of f. With several targets, a row's rank is the mean of theirs.
-    values: Array
+    ``values`` are the held-out rows' values of f. It is traceable, if what ``fixed`` makes is.
+    """
+
+    def __init__(
+        self,
+        kernel: BoundKernel,
+        Z: Array,
+        values: Array,
+        fixed: Callable[[BoundKernel, Array], Centers] = FixedCenters,
+    ) -> None:
+        features = Z.shape[1]
+        scales = np.where(np.ptp(Z, axis=0) > 0, np.maximum(Z.std(axis=0), np.ptp(Z, axis=0) / 4), 1)
+        self._sorted_values = np.sort(values.T)
+        self._steps = np.linspace(0, 1, len(values))
+        self._deviations = np.sqrt(np.maximum(kernel.diagonal(Z), 1e-300))
+        self._learned = fixed(kernel, Z)
+        self._plain = fixed(Matern((scales * math.sqrt(features)).tolist())._bound(Space(features)), Z)
+        self._level = fixed(Matern(0.4)._bound(Space(1)), self._ranks(values))
 
     def _ranks(self, f: Array) -> Array:
-        steps = np.linspace(0, 1, len(self.values))
-        ranks = [np.interp(new, np.sort(known), steps) for new, known in zip(f.T, self.values.T, strict=True)]
-        return np.mean(ranks, axis=0)[:, None]
+        """Return each row's rank among the held-out ones. With several targets it is the mean of theirs."""
+        ranks = [np.interp(f[:, target], known, self._steps) for target, known in enumerate(self._sorted_values)]
+        return sum(ranks[1:], ranks[0])[:, None] / len(ranks)
 
     def matrix(self, X: Matrix, f: Array) -> Array:
-        Z = self.centers
-        features = self.centers.shape[1]
-        scales = np.where(np.ptp(Z, axis=0) > 0, np.maximum(Z.std(axis=0), np.ptp(Z, axis=0) / 4), 1)
-        plain = Matern((scales * math.sqrt(features)).tolist())._bound(Space(features))
-        level = Matern(0.4)._bound(Space(1))
         # As a correlation, since a linear term makes the kernel grow with the features.
-        matrix = self.kernel.tile(X, Z).matrix()
-        matrix *= _LEARNED / np.sqrt(np.maximum(self.kernel.diagonal(X), 1e-300))[:, None]
-        matrix /= np.sqrt(np.maximum(self.kernel.diagonal(Z), 1e-300))
-        matrix += _PLAIN * plain.tile(X, Z).matrix()
-        matrix += _LEVEL * level.tile(self._ranks(f), self._ranks(self.values)).matrix()
+        matrix = self._learned.matrix(X)
+        matrix *= _LEARNED / np.sqrt(np.maximum(self._learned.diagonal(X), 1e-300))[:, None]
+        matrix /= self._deviations
+        matrix += _PLAIN * self._plain.matrix(X)
+        matrix += _LEVEL * self._level.matrix(self._ranks(f))
         return matrix
 
 
@@ -123,7 +135,7 @@ class ConformalScale(Part):
 
         Rows with equal ``units`` have errors that go together, so none of them helps to predict another's.
         """
-        error_kernel = _ErrorKernel(kernel, X, f)
+        error_kernel = ErrorKernel(kernel, X, f)
         matrix = np.vstack([error_kernel.matrix(X[rows], f[rows]) for rows in spans(len(f), _ROWS_AT_ONCE)])
         leave_out = _LeaveOneOut(matrix, units, budget)
         errors = errors + 1e-300
@@ -139,20 +151,23 @@ class ConformalScale(Part):
             # Fisher scoring for the mean error, which unlike the mean logarithm makes little of lucky hits.
             working = left_out + np.minimum(ratios, _WILD) - 1
         coefficients = np.vstack([solved[best, :, targets].T, mean])
-        return cls(error_kernel.centers, f, coefficients, np.sort(ratios, axis=0))
+        return cls(X, f, coefficients, np.sort(ratios, axis=0))
 
     def worth(self, count: int) -> "ConformalScale":
         """Return a copy with only ``count`` evenly spaced scores, for held-out rows that are worth only so many."""
         positions = ((np.arange(count) + 0.5) * len(self.scores) / count).astype(int)
         return replace(self, scores=self.scores[positions])
 
-    def __call__(self, kernel: BoundKernel, X: Matrix, f: Array) -> Array:
-        """Return the spread of each row and target, given the model's kernel and its values ``f`` there."""
-        error_kernel = _ErrorKernel(kernel, self.centers, self.values)
+    def at(self, error_kernel: ErrorKernel, X: Matrix, f: Array) -> Array:
+        """Return the spread of each row and target, given the values of f there. It is traceable."""
+        return np.exp(error_kernel.matrix(X, f) @ self.coefficients[:-1] + self.coefficients[-1])
+
+    def __call__(self, error_kernel: ErrorKernel, X: Matrix, f: Array) -> Array:
+        """Return the spreads of any number of rows."""
         out = np.empty(f.shape)
         for rows in spans(len(f), _ROWS_AT_ONCE):
-            out[rows] = error_kernel.matrix(X[rows], f[rows]) @ self.coefficients[:-1]
-        return np.exp(out + self.coefficients[-1])
+            out[rows] = self.at(error_kernel, X[rows], f[rows])
+        return out
 
     def serves(self, level: float) -> bool:
         """Tell whether there are enough scores for an interval at this level."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from scipy.special import log_expit, softmax
@@ -74,6 +74,9 @@ class Model:
         replaced = tuple(type(part) for part in parts)
         return replace(self, parts=(*(part for part in self.parts if not isinstance(part, replaced)), *parts))
 
+    def with_facts(self, **facts: Any) -> "Model":
+        return replace(self, facts=self.facts.model_copy(update=facts))
+
     @property
     def kernel(self) -> BoundKernel:
         """The bound kernel, which takes rows in the user's units."""
@@ -87,7 +90,11 @@ class Model:
         """Return f at the rows of X, with a column for each target or class."""
         if X.shape[0] == 0:
             return np.empty((0, len(self.intercept)))
-        f = self.basis.product(X, self.coefficients) + self.intercept
+        return self.completed(X, self.basis.product(X, self.coefficients))
+
+    def completed(self, X: Matrix, products: Array) -> Array:
+        """Return f, given the basis's products with the coefficients at the rows of X. It is traceable."""
+        f = products + self.intercept
         return f if self.trend is None else f + self.trend.terms(X) @ self.trend_coefficients
 
     def require_gradient(self) -> None:

@@ -1,5 +1,6 @@
 """Applying a model to blocks of rows, within a budget."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,14 +10,14 @@ from krr_dask import _costs as costs
 from krr_dask._data.arrays import BLOCK_BYTES
 from krr_dask._data.rows import dense
 from krr_dask._data.sizes import size_text
-from krr_dask._model.conformal import ConformalScale
+from krr_dask._model.conformal import ConformalScale, ErrorKernel
 from krr_dask._model.model import Model, ModelKind
+from krr_dask._model.novelty import Novelty
 from krr_dask._model.posterior import posterior_kind
 from krr_dask._model.posterior.base import Posterior
 from krr_dask._runtime.budget import Budget
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import BudgetError
-from krr_dask.kernels._bound import BoundKernel
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,9 @@ class Predictor:
         return cls(model, kind(model, kriging, budget.threads) if kind else None)
 
     @cached_property
-    def kernel(self) -> BoundKernel:
-        return self.model.kernel
+    def _error_kernel(self) -> ErrorKernel:
+        assert self.spread is not None
+        return ErrorKernel(self.model.kernel, self.spread.centers, self.spread.values)
 
     @property
     def row_seconds(self) -> float:
@@ -68,14 +70,17 @@ class Predictor:
         rows = max(min(1 / max(self.row_seconds, 1e-12), 65536), self.model.basis.least_task_rows)
         return int(max(1, min(rows, BLOCK_BYTES // (8 * self.width))))
 
+    def _decision(self, X: Matrix) -> Array:
+        return self.model.decision(X)
+
     def __call__(self, X: Matrix) -> Array:
         """Return values of f, followed by the latent deviations if there is a posterior, and then by any spread."""
-        f = self.model.decision(X)
+        f = self._decision(X)
         parts = [f]
         if self.posterior:
             parts.append(self.posterior.deviation(X))
         if self.spread:
-            parts.append(self.spread(self.kernel, X, f))
+            parts.append(self.spread(self._error_kernel, X, f))
         return f if len(parts) == 1 else np.hstack(parts)
 
     def split(self, values: Array) -> tuple[Array, Array, Array | float]:
@@ -84,6 +89,41 @@ class Predictor:
         latent_end = outputs if self.posterior is None else 2 * outputs
         f, latent, spread = np.split(values, [outputs, latent_end], axis=1)
         return f, latent, spread if self.spread else 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class FewRowsPredictor(Predictor):
+    """A predictor for a few rows at a time."""
+
+    #: What the basis's ``for_few_rows`` gave.
+    product: Callable[[Matrix], Array]
+
+    def _decision(self, X: Matrix) -> Array:
+        return self.model.completed(X, self.product(X))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Novelties(Predictor):
+    """Gives each row's novelty, after the values of any other predictor."""
+
+    novelty: Novelty
+    other: Predictor | None = None
+
+    @classmethod
+    def beside(cls, other: Predictor, novelty: Novelty) -> "Novelties":
+        return cls(other.model, novelty=novelty, other=other)
+
+    @property
+    def row_seconds(self) -> float:
+        return self.novelty.row_seconds + (self.other.row_seconds if self.other else 0)
+
+    @property
+    def width(self) -> int:
+        return 1 + (self.other.width if self.other else 0)
+
+    def __call__(self, X: Matrix) -> Array:
+        novelty = self.novelty(X)[:, None]
+        return novelty if self.other is None else np.hstack([self.other(X), novelty])
 
 
 @dataclass(frozen=True)

@@ -69,19 +69,19 @@ class Trend:
         positions, origin, scale = self._variables()
         if self.on_sphere:
             unit_vectors = in_space(in_radians(dense(X[:, :2]))) / EARTH_KM
-            is_feature = positions > 2
-            values = np.empty((X.shape[0], len(positions)))
-            values[:, ~is_feature] = unit_vectors[:, positions[~is_feature]]
-            values[:, is_feature] = dense(X[:, positions[is_feature] - 1])
-            return (values - origin) / scale
+            others = positions[positions > 2] - 1
+            order = np.where(positions > 2, 2 + np.cumsum(positions > 2), positions)
+            return (np.hstack([unit_vectors, dense(X[:, others])])[:, order] - origin) / scale
         centred = dense(X[:, positions]) - origin
         if self.wraps:
-            centred[:, positions == 0] -= 360 * np.round(centred[:, positions == 0] / 360)
+            centred = centred - np.where(positions == 0, 360.0, 0.0) * np.round(centred / 360)
         return centred / scale
 
     def terms(self, X: Matrix) -> Array:
-        """Return the scaled variables at the rows of X, followed by their products if the trend is quadratic."""
+        """Return the scaled variables at the rows of X, and their products if it is quadratic. It is traceable."""
         variables = self._scaled(X)
+        if not self.quadratic:
+            return variables
         first, second = self._pairs()
         return np.hstack([variables, variables[:, first] * variables[:, second]])
 

@@ -21,8 +21,12 @@ _GAUSSIAN = np.inf, 8.0
 
 
 def in_radians(degrees: Array) -> Array:
-    """Convert longitudes and latitudes from degrees to radians, with the longitudes between -pi and pi."""
-    if (worst := np.abs(degrees[:, 1]).max(initial=0)) > 90:
+    """Convert longitudes and latitudes from degrees to radians, with the longitudes between -pi and pi.
+
+    It is traceable, and then leaves the check of the latitudes to its caller.
+    """
+    worst = np.abs(degrees[:, 1]).max(initial=0) if isinstance(degrees, np.ndarray) else 0
+    if worst > 90:
         raise InputError(
             f"With coordinates='lonlat' the second feature is the latitude, but it reaches {worst:g} degrees. "
             "Give the longitude first and the latitude second, both in degrees."
@@ -38,7 +42,10 @@ def unwrapped(longitudes: Array) -> Array:
 
 
 def in_space(angles: Array) -> Array:
-    """Turn longitude and latitude, in radians, into three coordinates in km. Further columns stay as they are."""
+    """Turn longitude and latitude, in radians, into three coordinates in km. Further columns stay as they are.
+
+    It is traceable.
+    """
     across = EARTH_KM * np.cos(angles[:, 1])
     lon = angles[:, 0]
     return np.column_stack([across * np.cos(lon), across * np.sin(lon), EARTH_KM * np.sin(angles[:, 1]), angles[:, 2:]])

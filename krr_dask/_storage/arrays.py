@@ -27,8 +27,9 @@ def damaged(location: Any, why: Any) -> StorageError:
 
 
 def create_array(location: Location, shape: tuple[int, ...], dtype: Any, chunk_bytes: int = 8 << 20) -> Any:
+    """Create an array in chunks of rows. They are compressed column by column, since a column's values recur."""
     import zarr
-    from zarr.codecs import Crc32cCodec
+    from zarr.codecs import Crc32cCodec, TransposeCodec, ZstdCodec
 
     step = max(1, min(shape[0], chunk_bytes // max(8 * int(np.prod(shape[1:])), 8)))
     return zarr.create_array(
@@ -37,7 +38,8 @@ def create_array(location: Location, shape: tuple[int, ...], dtype: Any, chunk_b
         chunks=(step, *(max(size, 1) for size in shape[1:])),
         dtype=dtype,
         fill_value=np.nan if np.dtype(dtype).kind == "f" else 0,
-        compressors=[Crc32cCodec()],
+        filters=[TransposeCodec(order=(1, 0))] if len(shape) == 2 else [],
+        compressors=[ZstdCodec(level=1), Crc32cCodec()],
         config={"write_empty_chunks": True},
     )
 
@@ -124,4 +126,4 @@ class StoredChunk(Deferred):
                 "a chunk of its centres is missing: it may have been replaced since it was loaded, or be out of this "
                 "worker's sight",
             )
-        return values
+        return np.ascontiguousarray(values)

@@ -153,6 +153,7 @@ def upgraded(pickled: Model) -> Model:
     fields = dict(vars(pickled))
     arrays = fields.pop("arrays")
     fields["settings"] = Settings.model_construct(**vars(pickled.settings))  # with the defaults of later settings
+    fields["facts"] = Facts.model_construct(pickled.facts.model_fields_set, **vars(pickled.facts))
     return Model(
         **fields,
         signal_variance=arrays["signal_variance"],

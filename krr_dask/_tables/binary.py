@@ -1,5 +1,6 @@
 """Typed files: Parquet, .npy and sparse .npz, each read a batch at a time."""
 
+import copy
 import itertools
 import math
 import zipfile
@@ -27,6 +28,8 @@ from krr_dask.errors import InputError
 MATRIX = "X"
 #: Arrow's reader of one Parquet column holds a page and a dictionary, each both packed and unpacked, and buffers.
 _PAGE_BYTES, _READER_BYTES = 2 << 20, 16 << 10
+#: What follows the footer of a Parquet file: its length, and a mark.
+_TRAILER_BYTES = 8
 
 
 def as_column(values: Array, source: object) -> Any:
@@ -47,6 +50,15 @@ def saved_index(schema: Any, header: Header) -> list[str]:
 def _reader_bytes(sizes: Iterable[int]) -> int:
     """Return the memory that Arrow's readers hold for Parquet column chunks of these sizes."""
     return sum(2 * min(size, _PAGE_BYTES) + _READER_BYTES for size in sizes)
+
+
+def _has_plain_statistics(kind: Any) -> bool:
+    """Tell whether Parquet's least and greatest values of this Arrow type are values of the column as it is read."""
+    types = pa.types
+    kind = kind.value_type if types.is_dictionary(kind) else kind
+    is_number = types.is_signed_integer(kind) or types.is_float32(kind) or types.is_float64(kind)
+    is_moment = types.is_timestamp(kind) or types.is_date(kind)
+    return is_number or is_moment or types.is_boolean(kind) or types.is_string(kind) or types.is_large_string(kind)
 
 
 class TypedFile(TableFile):
@@ -107,12 +119,55 @@ class ParquetFile(TypedFile):
             schema = parquet.schema_arrow
             self._count = parquet.metadata.num_rows
             self._group_rows = [parquet.metadata.row_group(at).num_rows for at in range(parquet.num_row_groups)]
+        #: The row groups that are read, and the first row of each among all of the file's.
+        self._groups = list(range(len(self._group_rows)))
+        self._firsts = list(itertools.accumulate(self._group_rows, initial=0))
         self._names = schema.names
         self.header = Header(schema.names, location)
         self.index = saved_index(schema, self.header)
 
     def entry_rows(self, names: Sequence[str]) -> Sequence[int]:
-        return np.cumsum([0, *self._group_rows])[:-1].tolist()
+        return np.cumsum([0, *(self._group_rows[number] for number in self._groups)])[:-1].tolist()
+
+    def extremes(self, names: Sequence[str]) -> list[dict[str, Batch]]:
+        with self._open() as file:
+            metadata = pq.read_metadata(file)
+        paths = [metadata.schema.column(at).path for at in range(metadata.num_columns)]
+        stored = {name: self._names[self.header.position(name)] for name in names}
+        chunks = {name: paths.index(path) for name, path in stored.items() if paths.count(path) == 1}
+        # Where Arrow gives the stored values another meaning, as it does a duration's, the statistics lack it.
+        schema = metadata.schema.to_arrow_schema()
+        chunks = {name: at for name, at in chunks.items() if _has_plain_statistics(schema.field(stored[name]).type)}
+        found = []
+        for number in self._groups:
+            statistics = {name: metadata.row_group(number).column(at).statistics for name, at in chunks.items()}
+            found.append(
+                {
+                    name: self._batch({name: pa.array([known.min, known.max])}, self._firsts[number], 2)
+                    for name, known in statistics.items()
+                    if known is not None and known.has_min_max
+                }
+            )
+        return found
+
+    def only(self, groups: Sequence[int]) -> TableFile:
+        part = copy.copy(self)
+        part._groups = [self._groups[position] for position in groups]
+        part._count = sum(self._group_rows[number] for number in part._groups)
+        return part
+
+    def byte_ranges(self) -> list[tuple[int, int]] | None:
+        if len(self._groups) == len(self._group_rows):
+            return None
+        with self._open() as file:
+            metadata = pq.read_metadata(file)
+            size = file.seek(0, 2)
+        ranges = []
+        for group in map(metadata.row_group, self._groups):
+            for chunk in map(group.column, range(group.num_columns)):
+                start = chunk.dictionary_page_offset or chunk.data_page_offset
+                ranges.append((start, start + chunk.total_compressed_size))
+        return [*ranges, (size - metadata.serialized_size - _TRAILER_BYTES, size)]
 
     def held_bytes(self, names: Sequence[str]) -> float:
         if not self._group_rows:
@@ -133,15 +188,16 @@ class ParquetFile(TypedFile):
             # is the default, INT96 dates past 2262 wrap around.
             parquet = pq.ParquetFile(file, pre_buffer=False, buffer_size=1 << 16, coerce_int96_timestamp_unit="us")
             start = 0
-            for number in range(parquet.num_row_groups):
-                group_rows = parquet.metadata.row_group(number).num_rows
+            for number in self._groups:
+                group_rows = self._group_rows[number]
+                skipped = self._firsts[number] - start
                 if start + group_rows <= skip:
                     start += group_rows
                     continue
                 for count, table in self._row_group(parquet, number, list(dict.fromkeys(stored.values())), rows):
                     if start + count > skip:
                         columns = {name: legible(table[stored_name]) for name, stored_name in stored.items()}
-                        yield self._batch(columns, start, count).part(max(skip - start, 0), count)
+                        yield self._batch(columns, skipped + start, count).part(max(skip - start, 0), count)
                     start += count
 
     def _row_group(self, parquet: Any, number: int, names: list[str], rows: int) -> Iterator[tuple[int, dict]]:

@@ -12,10 +12,10 @@ from scipy import sparse
 from krr_dask._data.rows import as_float
 from krr_dask._tables import dates
 from krr_dask._tables.arrow_values import is_period, period_starts
+from krr_dask._tables.dialect import Dialect
 from krr_dask._tables.file import Batch, note
 from krr_dask._tables.labels import BY_VALUE, as_text, is_by_value, respelt
 from krr_dask._tables.numbers import mask, matches, parse_numbers, readable
-from krr_dask._tables.table import Dialect
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import InputError
 
@@ -144,7 +144,7 @@ class CellReader:
         damaged = batch.damaged
         if damaged.any():
             row = int(damaged.argmax())
-            problem = f"{batch.where(row)} {batch.faults[batch.first + row]}"
+            problem = f"{batch.where(row)} {batch.faults[batch.numbers[row]]}"
             self._unreadable(batch, int(damaged.sum()), problem, "Remove that line, or mend its separators and quotes")
         if self.held is None:
             for message in batch.totals.values():

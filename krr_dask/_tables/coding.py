@@ -172,7 +172,10 @@ def level_codes(text: Any, levels: list[str], conventions: Mapping[str, str] | N
 
 
 def cycles_of(days: Array) -> Array:
-    """Return the features in ``_CYCLES`` for times in days since 1970, a year that began on a Thursday."""
+    """Return the features in ``_CYCLES`` for times in days since 1970, a year that began on a Thursday.
+
+    It is traceable.
+    """
     day = 2 * np.pi * np.round(days % 1, 9)
     year = 2 * np.pi * days / 365.2425
     return np.column_stack([np.cos(day), np.sin(day), (np.floor(days) + 3) % 7, np.cos(year), np.sin(year)])
@@ -288,7 +291,7 @@ class Coding:
         one_hot = self.one_hot()
         return 12.0 * (np.sum(~one_hot) + len(self.texts)) if self.is_sparse else 8.0 * len(one_hot)
 
-    def encode(self, numbers: Matrix, codes: list[Array]) -> Matrix:
+    def encode(self, numbers: Matrix, codes: list[Array], as_dense: bool = False) -> Matrix:
         """Return the features for these numbers and level codes.
 
         A code of -1, for a level not seen in training, gives all zeros.
@@ -302,7 +305,7 @@ class Coding:
         derived += [cycles_of(dense(numbers[:, feature : feature + 1])[:, 0]) for feature in self.cycles]
         rows = numbers.shape[0]
         blocks = [numbers, *derived]
-        if self.texts and not (self.is_sparse or sparse.issparse(numbers)):
+        if self.texts and (as_dense or not (self.is_sparse or sparse.issparse(numbers))):
             return self._dense_features(side_by_side(blocks, rows), codes)
         for column, code in zip(self.texts, codes, strict=True):
             known = np.flatnonzero(code >= 0)

@@ -24,7 +24,7 @@ def note(message: str) -> None:
 
 @dataclass(frozen=True)
 class Batch:
-    """Consecutive rows of one file. A column is an Arrow array, or a NumPy or SciPy matrix."""
+    """Rows of one file, in their order. A column is an Arrow array, or a NumPy or SciPy matrix."""
 
     columns: dict[str, Any]
     count: int
@@ -42,10 +42,17 @@ class Batch:
     filled_elsewhere: Sequence[int] = ()
     #: Text columns that stand for folder names, and so have no type of their own.
     untyped: Sequence[str] = ()
+    #: Each row's number, if the rows are not consecutive.
+    kept_numbers: Array | None = None
+
+    @property
+    def numbers(self) -> Array:
+        """The number that an error gives each row."""
+        return np.arange(self.first, self.first + self.count) if self.kept_numbers is None else self.kept_numbers
 
     def rows_among(self, numbers: Iterable[int]) -> Array:
         """Mark the rows that have one of these line or row numbers."""
-        return np.isin(np.arange(self.first, self.first + self.count), list(numbers))
+        return np.isin(self.numbers, list(numbers))
 
     @property
     def damaged(self) -> Array:
@@ -57,11 +64,24 @@ class Batch:
 
     def where(self, row: int) -> str:
         """Return a row's place as messages give it, such as ``houses.csv, line 12``."""
-        return f"{self.place} {self.first + row:,}"
+        return f"{self.place} {self.first + row if self.kept_numbers is None else self.kept_numbers[row]:,}"
 
     def part(self, start: int, stop: int) -> "Batch":
         columns = {name: values[start:stop] for name, values in self.columns.items()}
-        return replace(self, columns=columns, count=min(stop, self.count) - start, first=self.first + start)
+        kept = None if self.kept_numbers is None else self.kept_numbers[start:stop]
+        count = min(stop, self.count) - start
+        return replace(self, columns=columns, count=count, first=self.first + start, kept_numbers=kept)
+
+    def taken(self, is_kept: Array) -> "Batch":
+        """Return the marked rows. They keep their numbers in messages."""
+        if is_kept.all():
+            return self
+        rows = np.flatnonzero(is_kept)
+        columns = {
+            name: values.take(rows) if isinstance(values, pa.Array) else values[rows]
+            for name, values in self.columns.items()
+        }
+        return replace(self, columns=columns, count=len(rows), kept_numbers=self.numbers[rows])
 
 
 @dataclass(frozen=True)
@@ -100,6 +120,21 @@ class TableFile(ABC):
     def contents(self) -> list[Location]:
         """Return the files whose bytes decide what is read."""
         return [self.location]
+
+    def byte_ranges(self) -> list[tuple[int, int]] | None:
+        """Return the only bytes that are read, if those are not all."""
+        return None
+
+    def extremes(self, names: Sequence[str]) -> list[dict[str, Batch]]:
+        """Return for each group of rows that can be read alone the least and the greatest value of each column.
+
+        Columns of which the file does not state them are left out. Most files are one group, and state none.
+        """
+        return [{}]
+
+    def only(self, groups: Sequence[int]) -> "TableFile":
+        """Return some of those groups as a file."""
+        return self
 
     def require(self, names: Sequence[str]) -> None:
         """Raise unless these columns can be read together."""
@@ -166,13 +201,18 @@ class _RowRange(TableFile):
         return self._extent.stop - self._extent.start
 
 
+def folder_values(folders: Sequence[str]) -> dict[str, str]:
+    """Return the values that ``name=value`` folders give to columns. A missing one is empty."""
+    pairs = (map(unquote, folder.split("=", 1)) for folder in folders)
+    return {name: value.replace("__HIVE_DEFAULT_PARTITION__", "") for name, value in pairs}
+
+
 class PartitionedFile(TableFile):
     """A file below ``name=value`` folders, which stand for columns."""
 
     def __init__(self, file: TableFile, folders: list[str]) -> None:
         super().__init__(file.location)
-        pairs = (map(unquote, folder.split("=", 1)) for folder in folders)
-        self._values = {name: value for name, value in pairs if not file.header.has(name)}
+        self._values = {name: value for name, value in folder_values(folders).items() if not file.header.has(name)}
         self._file = file
         self.delimiter = file.delimiter
         self.index = file.index
@@ -196,11 +236,7 @@ class PartitionedFile(TableFile):
     def batches(self, names: Sequence[str], skip: int, rows: int) -> Iterator[Batch]:
         values = {name: self._value(name) for name in names}
         for batch in self._file.batches(self._stored(names), skip, rows):
-            added = {
-                name: pa.repeat(value.replace("__HIVE_DEFAULT_PARTITION__", ""), batch.count)
-                for name, value in values.items()
-                if value is not None
-            }
+            added = {name: pa.repeat(value, batch.count) for name, value in values.items() if value is not None}
             yield replace(batch, columns=batch.columns | added, untyped=list(added))
 
     def row_count(self) -> int:
@@ -208,6 +244,17 @@ class PartitionedFile(TableFile):
 
     def contents(self) -> list[Location]:
         return self._file.contents()
+
+    def byte_ranges(self) -> list[tuple[int, int]] | None:
+        return self._file.byte_ranges()
+
+    def extremes(self, names: Sequence[str]) -> list[dict[str, Batch]]:
+        return self._file.extremes(self._stored(names))
+
+    def only(self, groups: Sequence[int]) -> TableFile:
+        part = copy.copy(self)
+        part._file = self._file.only(groups)
+        return part
 
     @property
     def stored(self) -> TableFile:

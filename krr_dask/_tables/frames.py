@@ -22,9 +22,9 @@ from krr_dask._tables.arrow_values import legible
 from krr_dask._tables.cells import CellReader, Known
 from krr_dask._tables.coding import Coding, Column, Gaps, numeric_kinds, read_features
 from krr_dask._tables.deriving import report_pools, with_derived, with_levels
+from krr_dask._tables.dialect import Dialect
 from krr_dask._tables.file import Batch
 from krr_dask._tables.names import Header
-from krr_dask._tables.table import Dialect
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import InputError
 

@@ -15,8 +15,10 @@ with moves_explained():
     from numba import __version__, njit
     from numba.core.serialize import dumps
 
+#: The files whose compiled functions others may call.
+_SHARED_FILES = ("vectors.py", "loops.py", "warps.py", "place_sums.py")
 #: Numba's cache watches only the loop's own file, and has one index for all processors and versions.
-_SHARED_CODE = Path(vectors.__file__).read_bytes() + Path(__file__).with_name("loops.py").read_bytes()
+_SHARED_CODE = b"".join(Path(vectors.__file__).with_name(name).read_bytes() for name in _SHARED_FILES)
 _SUFFIX = hashlib.sha256(_SHARED_CODE + repr((PROCESSOR, __version__)).encode()).hexdigest()[:12]
 
 

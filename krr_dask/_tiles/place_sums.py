@@ -25,13 +25,19 @@ class PlaceTerm:
         return replace(self, unit=self.unit / factor**0.5, weight=self.weight * factor)
 
 
+def packed_terms(terms: tuple[PlaceTerm, ...]) -> tuple[Array, Array]:
+    """Return the terms' codes and numbers, as the compiled loop takes them."""
+    codes = np.array([(term.metric, term.profile, term.width) for term in terms], np.int64)
+    return codes, np.array([(term.unit, term.weight) for term in terms], np.float64)
+
+
 @compiled
-def _entries(codes: Array, numbers: Array, x: Array, lines: Array, first: int, scratch: Array, out: Array) -> None:
+def entries(codes: Array, numbers: Array, x: Array, lines: Array, first: int, scratch: Array, out: Array) -> None:
     """Fill ``out`` with the entries between the places x and the columns of ``lines`` from ``first`` on."""
     count = out.shape[1]
     for row in range(len(x)):
-        entries = out[row]
-        entries[:] = 0.0
+        sums = out[row]
+        sums[:] = 0.0
         coordinate = 0
         for term in range(len(codes)):
             is_manhattan = codes[term, 0] == loops.MANHATTAN
@@ -51,20 +57,19 @@ def _entries(codes: Array, numbers: Array, x: Array, lines: Array, first: int, s
             loops.apply_profile(codes[term, 1], scratch, 0, count)
             weight = numbers[term, 1]
             for j in range(count):
-                entries[j] += weight * scratch[j]
+                sums[j] += weight * scratch[j]
 
 
 class PlaceSums:
     """The kernel between any places and runs of some given ones."""
 
     def __init__(self, terms: tuple[PlaceTerm, ...], places: Array) -> None:
-        self._codes = np.array([(term.metric, term.profile, term.width) for term in terms], np.int64)
-        self._numbers = np.array([(term.unit, term.weight) for term in terms], np.float64)
+        self._codes, self._numbers = packed_terms(terms)
         self._lines = np.ascontiguousarray(places.T)
 
     def matrix(self, places: Array, first: int, count: int) -> Array:
         """Return the entries between these places and ``count`` of the given ones."""
         out = np.empty((len(places), count))
         scratch = np.empty(count + WIDE_BYTES // 8)  # the profile runs over the end
-        _entries(self._codes, self._numbers, np.ascontiguousarray(places), self._lines, first, scratch, out)
+        entries(self._codes, self._numbers, np.ascontiguousarray(places), self._lines, first, scratch, out)
         return out

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -44,21 +45,33 @@ def interpolated(values: Array, below: Array, shares: Array) -> Array:
 
 
 @compiled
-def _bend(lines: Array, knots: Array, starts: Array, values: Array, out: Array) -> None:
-    """Write the warped values into ``out``. Both it and ``lines`` have a line for each feature.
+def bend(line: Array, least: float, most: float, knots: Array, values: Array, out: Array) -> None:
+    """Write one feature's warped values into ``out``. They are known to lie between ``least`` and ``most``.
 
-    Adding up every piece's part runs on vectors, and so is quicker than searching for one piece.
+    Adding up those pieces' parts runs on vectors, and so is quicker than searching for each value's piece.
     """
+    first = 0
+    while first + 1 < len(knots) and knots[first + 1] <= least:
+        first += 1
+    start = values[first]
+    for i in range(len(line)):
+        out[i] = start
+    for piece in range(first, len(knots) - 1):
+        low = knots[piece]
+        if low >= most:
+            break
+        length = knots[piece + 1] - low
+        slope = (values[piece + 1] - values[piece]) / length
+        for i in range(len(line)):
+            along = line[i] - low if line[i] > low else 0.0
+            out[i] += slope * (along if along < length else length)
+
+
+@compiled
+def _bend_lines(lines: Array, knots: Array, starts: Array, values: Array, out: Array) -> None:
     for feature in range(len(lines)):
-        line, warped = lines[feature], out[feature]
-        warped[:] = values[starts[feature]]
-        for piece in range(starts[feature], starts[feature + 1] - 1):
-            low = knots[piece]
-            length = knots[piece + 1] - knots[piece]
-            slope = (values[piece + 1] - values[piece]) / length
-            for i in range(len(line)):
-                along = line[i] - low if line[i] > low else 0.0
-                warped[i] += slope * (along if along < length else length)
+        start, stop = starts[feature], starts[feature + 1]
+        bend(lines[feature], -np.inf, np.inf, knots[start:stop], values[start:stop], out[feature])
 
 
 @dataclass(frozen=True)
@@ -81,6 +94,22 @@ class Knots:
         _locate(X, np.array(self.places), np.array(self.starts), below, shares)
         return below, shares
 
+    @cached_property
+    def pieces(self) -> Array:
+        """The knots that begin a piece, which are all but each feature's last."""
+        return np.setdiff1d(np.arange(len(self.places)), self.starts[1:] - 1)
+
+    @cached_property
+    def _ramps(self) -> tuple[Array, Array, Array]:
+        """Each piece's feature, start and length."""
+        features = np.searchsorted(self.starts, self.pieces, "right") - 1
+        return features, self.places[self.pieces], np.diff(self.places)[self.pieces]
+
+    def ramps(self, X: Array) -> Array:
+        """Return how much of each piece lies below each row's value, from zero to one. It is traceable."""
+        features, lows, lengths = self._ramps
+        return np.minimum(np.maximum((X[:, features] - lows) / lengths, 0.0), 1.0)
+
 
 @dataclass(frozen=True)
 class Warp:
@@ -102,7 +131,7 @@ class Warp:
         lines = np.array(dense(X).T, np.float64, order="C")
         knots = self.knots
         bent = np.empty(lines.shape)
-        _bend(lines, np.array(knots.places), np.array(knots.starts), np.array(self.values), bent)
+        _bend_lines(lines, np.array(knots.places), np.array(knots.starts), np.array(self.values), bent)
         return bent.T if self.matrix is None else bent.T @ self.matrix
 
     def back(self, X: Array, gradients: Array) -> Array:

@@ -7,6 +7,7 @@ from functools import partial
 from krr_dask._data.rows import Rows
 from krr_dask._model.basis import BandedBasis
 from krr_dask._model.model import Model
+from krr_dask._model.profile import widened
 from krr_dask._runtime.context import Context, digest
 from krr_dask._settings import Settings
 from krr_dask._solvers.capabilities import Capability
@@ -75,7 +76,12 @@ def grown(context: Context, model: Model, rows: Rows, operational: dict[str, obj
     facts: dict[str, object] = {"n_train": model.facts.n_train + rows.count}
     if model.facts.tuning:
         facts["tuning"] = model.facts.tuning
+    if growth_of(model).summarised_rows:  # the survey saw only the added rows
+        earlier, added = model.facts.profile, later.facts.profile
+        facts["profile"] = widened(earlier, added) if earlier and added else None
+    if model.facts.roles:
+        facts["roles"] = model.facts.roles
     if model.settings.lam is None:
         settings = settings.replace(alpha=model.settings.alpha)
-    later = replace(later, settings=settings, facts=later.facts.model_copy(update=facts))
+    later = replace(later, settings=settings).with_facts(**facts)
     return later.with_parts(*(part for part in model.parts if part.outlives_added_rows))

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from krr_dask._formats.facts import Facts
+from krr_dask._model import novelty
 from krr_dask._model.model import Model
 from krr_dask._runtime.context import Context
 from krr_dask._settings import Settings
@@ -15,6 +16,7 @@ from krr_dask._training import factor_cache
 from krr_dask._training.diagnostics import report, warn_of_unsuited_width
 from krr_dask._training.fit_plan import plan_fit
 from krr_dask._training.problem import Data, Problem, prepared
+from krr_dask._training.survey import Survey
 from krr_dask._types import Array
 from krr_dask.errors import InputError
 
@@ -72,7 +74,7 @@ def model_of(
     freedom = problem.survey.active
     if exported.trend_coefficients is not None:
         freedom -= 1 + int(exported.trend_coefficients.any(axis=1).sum())
-    return Model(
+    model = Model(
         settings=settings,
         kind=problem.plan.method.model_kind,
         features=problem.space.features,
@@ -88,6 +90,16 @@ def model_of(
         trend=problem.trend,
         trend_coefficients=exported.trend_coefficients,
     )
+    return _with_profile(model, problem.survey)
+
+
+def _with_profile(model: Model, survey: Survey) -> Model:
+    profile = survey.profile
+    if profile is None or survey.sample is None or model.settings.family.precomputed:
+        return model
+    if not novelty.holds_training_rows(model):
+        profile = profile.model_copy(update={"remoteness": novelty.remoteness_quantiles(model, profile, survey.sample)})
+    return model.with_facts(profile=profile)
 
 
 def fit(context: Context, data: Data, settings: Settings, plans: list[Plan] | None = None) -> Model:

@@ -1,18 +1,22 @@
-"""The first pass over the rows: refuse bad values, and gather moments and a fingerprint."""
+"""The first pass over the rows: refuse bad values, and gather moments, a profile and a fingerprint."""
 
 import functools
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from krr_dask import _costs as costs
 from krr_dask._data.checks import require_finite
-from krr_dask._data.rows import Block, Rows
+from krr_dask._data.rows import Block, Rows, dense
 from krr_dask._data.scaler import Scaler
+from krr_dask._data.shuffle import drawn
+from krr_dask._formats.facts import Profile
 from krr_dask._formats.identity import hash_rows
+from krr_dask._model import profile as profiling
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import reduce_blocks
 from krr_dask._types import Array, Matrix, State
@@ -33,6 +37,9 @@ class Survey:
     x_deviation: Array
     class_totals: Array
     fingerprint: int
+    #: The profile and the rows that it is from. Very wide rows have none, nor have an earlier release's checkpoints.
+    profile: Profile | None = None
+    sample: Array | None = None
 
     def scaler(self, sparse_input: bool, unscaled: Array | None) -> Scaler:
         """Return the standardising scaler. It skips constant and ``unscaled`` columns, and centres no sparse input."""
@@ -68,10 +75,24 @@ def _merge(a: State, b: State) -> State:
         step = b[f"{name}_mean"] - a[f"{name}_mean"]
         merged[f"{name}_mean"] = a[f"{name}_mean"] + step * share
         merged[f"{name}_squares"] = a[f"{name}_squares"] + b[f"{name}_squares"] + step**2 * a["weight"] * share
+    if "sample" in a and "sample" in b:
+        merged["sample"] = np.vstack([a["sample"], b["sample"]])
+        merged["lows"] = np.minimum(a["lows"], b["lows"])
+        merged["highs"] = np.maximum(a["highs"], b["highs"])
     return merged | {"fingerprint": a["fingerprint"] ^ b["fingerprint"]}
 
 
-def _survey_block(block: Block, loss: Loss, classes: int, scaled: bool, hashed: bool) -> State:
+def _extremes_and_sample(block: Block, share: float) -> State:
+    """Return each feature's extremes over the rows with weight, and about this share of those rows."""
+    is_drawn = drawn(block.index, share, 16)
+    sample = dense(block.X[is_drawn & (block.w > 0)])
+    X = block.relevant().X
+    if X.shape[0] == 0:
+        return {"sample": sample, "lows": np.full(X.shape[1], np.inf), "highs": np.full(X.shape[1], -np.inf)}
+    return {"sample": sample, "lows": dense(X.min(axis=0)).ravel(), "highs": dense(X.max(axis=0)).ravel()}
+
+
+def _survey_block(block: Block, loss: Loss, classes: int, scaled: bool, hashed: bool, sampled: float) -> State:
     for name, values in (("X", block.X), ("y", block.y), ("sample_weight", block.w)):
         require_finite(name, values, block.start)
     if block.w.min() < 0:
@@ -90,11 +111,11 @@ def _survey_block(block: Block, loss: Loss, classes: int, scaled: bool, hashed: 
     state["class_totals"] = np.bincount(block.y[:, 0].astype(np.intp), block.w, classes) if classes else np.zeros(0)
     state["x_mean"], state["x_squares"] = _moments(block.X if scaled else np.empty((len(block), 0)), block.w)
     state["y_mean"], state["y_squares"] = _moments(block.y, block.w)
-    return state
+    return state | _extremes_and_sample(block, sampled) if sampled else state
 
 
-def _survey_blocks(blocks: Iterable[Block], loss: Loss, classes: int, scaled: bool, hashed: bool) -> State:
-    return functools.reduce(_merge, (_survey_block(block, loss, classes, scaled, hashed) for block in blocks))
+def _survey_blocks(blocks: Iterable[Block], *arguments: Any) -> State:
+    return functools.reduce(_merge, (_survey_block(block, *arguments) for block in blocks))
 
 
 def survey(
@@ -105,6 +126,8 @@ def survey(
     If ``classes`` is not zero, y holds positions among so many classes. The features' moments are taken only if
     ``scaled``, and the fingerprint covers the values only if ``hashed``.
     """
+    has_profile = rows.features <= profiling.MOST_FEATURES
+    sampled = profiling.sample_size(rows.features) / max(rows.count, 1) if has_profile else 0.0
     with context.progress.stage("reading"):
         total = reduce_blocks(
             context,
@@ -114,6 +137,7 @@ def survey(
             classes,
             scaled,
             hashed,
+            sampled,
             row_seconds=costs.SURVEY_BYTE * rows.row_bytes,
             merge=_merge,
             checkpoint=name,
@@ -123,6 +147,7 @@ def survey(
         raise InputError(
             "Every sample weight is zero, so there is nothing to fit. Give at least one row a positive weight."
         )
+    sample = total["sample"] if len(total.get("sample", ())) else None
     return Survey(
         weight,
         int(total["active"]),
@@ -132,4 +157,6 @@ def survey(
         np.sqrt(total["x_squares"] / weight),
         total["class_totals"],
         total["fingerprint"],
+        None if sample is None else profiling.profile_of(sample, total["lows"], total["highs"]),
+        sample,
     )

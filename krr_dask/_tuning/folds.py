@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from krr_dask._data.rows import Block, Rows, Step
-from krr_dask._data.shuffle import mix, permuted
+from krr_dask._data.shuffle import drawn, mix, permuted
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import sample
 from krr_dask._types import Array
@@ -85,7 +85,7 @@ def with_groups(block: Block, codes: Array) -> Block:
 
 def thinned(block: Block, share: float, seed: int = 11) -> Block:
     """Return the block with weight left on about this share of the rows, which their positions decide."""
-    return block.replace(w=block.w * (mix(block.index, seed) >> np.uint64(11) < share * 2.0**53))
+    return block.replace(w=block.w * drawn(block.index, share, seed))
 
 
 def training_share(cv: Any, count: int) -> float:

@@ -1,5 +1,6 @@
 """Column subsets, multiples, sums and products of bound kernels, each passing on the traits that survive it."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,7 @@ from krr_dask import _costs as costs
 from krr_dask._tiles import combined, loops
 from krr_dask._tiles.base import Tile
 from krr_dask._types import Array, Matrix, Precision
-from krr_dask.kernels._bound import BoundKernel, Traits, Transformed
+from krr_dask.kernels._bound import BoundKernel, Leaf, Traits, Transformed
 
 
 class OnColumns(Transformed):
@@ -66,6 +67,12 @@ class Multiple(BoundKernel):
     def places(self, X: Matrix) -> Array:
         return np.sqrt(self._factor) * self._inner.places(X)
 
+    def leaves(self) -> list[Leaf]:
+        return [leaf.times(self._factor) for leaf in self._inner.leaves()]
+
+    def combined(self, values: Iterator[Array]) -> Array:
+        return self._factor * self._inner.combined(values)
+
     def gradient(self, X: Array, Z: Array, V: Array, factor: Tile | None = None) -> Array:
         return self._factor * self._inner.gradient(X, Z, V, factor)
 
@@ -115,6 +122,12 @@ class Added(BoundKernel):
     def places(self, X: Matrix) -> Array:
         return np.hstack([part.places(X) for part in self._parts])
 
+    def leaves(self) -> list[Leaf]:
+        return [leaf for part in self._parts for leaf in part.leaves()]
+
+    def combined(self, values: Iterator[Array]) -> Array:
+        return np.add(*(part.combined(values) for part in self._parts))
+
     def gradient(self, X: Array, Z: Array, V: Array, factor: Tile | None = None) -> Array:
         return np.add(*(part.gradient(X, Z, V, factor) for part in self._parts))
 
@@ -156,6 +169,12 @@ class Multiplied(BoundKernel):
     def places(self, X: Matrix) -> Array:
         left, right = self._parts
         return np.hstack([np.sqrt(b.traits.variance) * a.places(X) for a, b in ((left, right), (right, left))])
+
+    def leaves(self) -> list[Leaf]:
+        return [leaf.times(b.traits.variance) for a, b in (self._parts, self._parts[::-1]) for leaf in a.leaves()]
+
+    def combined(self, values: Iterator[Array]) -> Array:
+        return np.multiply(*(part.combined(values) for part in self._parts))
 
     def gradient(self, X: Array, Z: Array, V: Array, factor: Tile | None = None) -> Array:
         pairs = self._parts, self._parts[::-1]

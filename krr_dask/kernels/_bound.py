@@ -1,7 +1,7 @@
 """A kernel as the solvers use it: bound to the data's width and scaling, and described by its traits."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -78,6 +78,24 @@ class Traits:
     place_terms: tuple[PlaceTerm, ...] | None = None
 
 
+@dataclass(frozen=True)
+class Leaf:
+    """A kernel that is made of no others, and what is done to the rows before it sees them."""
+
+    kernel: "BoundKernel"
+    transforms: tuple[Callable[[Matrix], Matrix], ...] = ()
+    #: The square of the factor that its places, and any features, have among those of the whole kernel.
+    weight: float = 1.0
+
+    def transformed(self, X: Matrix) -> Matrix:
+        for transform in self.transforms:
+            X = transform(X)
+        return X
+
+    def times(self, factor: float) -> "Leaf":
+        return replace(self, weight=factor * self.weight)
+
+
 class BoundKernel(ABC):
     """A kernel for rows of a known width and scaling."""
 
@@ -98,6 +116,14 @@ class BoundKernel(ABC):
     def places(self, X: Matrix) -> Array:
         """Return coordinates whose Euclidean distances rank a row's neighbours about as the kernel does."""
         return np.empty((X.shape[0], 0))
+
+    def leaves(self) -> list[Leaf]:
+        """Return the kernels that it is made of, from left to right."""
+        return [Leaf(self)]
+
+    def combined(self, values: Iterator[Array]) -> Array:
+        """Return its values, given those of each of its leaves in turn. It is traceable."""
+        return next(values)
 
     def gradient(self, X: Array, Z: Array, V: Array, factor: Tile | None = None) -> Array:
         """Return ``sum_j factor[i, j] dk(x_i, z_j)/dx_i V[j]``, by row, column of V and feature."""
@@ -174,6 +200,12 @@ class Transformed(BoundKernel):
 
     def places(self, X: Matrix) -> Array:
         return self._inner.places(self._transform(X))
+
+    def leaves(self) -> list[Leaf]:
+        return [replace(leaf, transforms=(self._transform, *leaf.transforms)) for leaf in self._inner.leaves()]
+
+    def combined(self, values: Iterator[Array]) -> Array:
+        return self._inner.combined(values)
 
     def gradient(self, X: Array, Z: Array, V: Array, factor: Tile | None = None) -> Array:
         return self._back(X, self._inner.gradient(self._transform(X), self._transform(Z), V, factor))

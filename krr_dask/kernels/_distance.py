@@ -99,7 +99,7 @@ class Radial(BoundKernel):
         if stays_sparse:
             seconds = float(np.dot(costs.SPARSE_ENTRY[self.order], [1, space.stored_width]))
         self._stretch = L1_STRETCH if self.order == 1 else 1.0
-        term = PlaceTerm(self._metric, self._profile, space.features, self._factor / self._stretch)
+        term = self.term
         geometry = None
         has_places = space.features <= _MOST_COORDINATES
         if has_places and not stays_sparse:
@@ -116,13 +116,23 @@ class Radial(BoundKernel):
             place_terms=(term,) if has_places else None,
         )
 
+    @property
+    def units(self) -> Array:
+        """What each feature is multiplied by to make a place."""
+        return self._stretch / self._scales
+
+    @property
+    def term(self) -> PlaceTerm:
+        """The kernel as a function of two places."""
+        return PlaceTerm(self._metric, self._profile, len(self._scales), self._factor / self._stretch)
+
     def _spectrum(self, count: int, random: np.random.Generator) -> Array:
         return self._kernel._spectrum(count, len(self._scales), random) / self._scales
 
     def places(self, X: Matrix) -> Array:
         if self.traits.place_width == 0:
             return super().places(X)
-        return dense(X) * (self._stretch / self._scales)
+        return dense(X) * self.units
 
     def slope(self, values: Array, distances: Array) -> Array:
         """Return -dk/d(r^2) in the L2 norm, or -dk/dr in the L1 norm, from the kernel's values and the distances."""
@@ -156,6 +166,8 @@ class Chordal(BoundKernel):
             scales[2:] *= space.scaler.scale[columns[2:]]
         self._term = Distance(metric, profile, tuple(columns), tuple(factor / scales), spherical=True)
         self._geometry = Geometry((self._term,))
+        #: The kernel as a function of two places.
+        self.term = PlaceTerm(metric, profile, space.features + 1, 1.0)
         seconds = costs.FUSED_ENTRY + costs.FEATURE * (space.features + 1)
         self.traits = Traits(
             seconds,
@@ -163,7 +175,7 @@ class Chordal(BoundKernel):
             geometry=self._geometry,
             on_globe=True,
             place_width=space.features + 1,
-            place_terms=(PlaceTerm(metric, profile, space.features + 1, 1.0),),
+            place_terms=(self.term,),
         )
 
     def places(self, X: Matrix) -> Array:

@@ -35,7 +35,7 @@ class _EqualityTile(Tile):
         return by_rows, by_columns
 
 
-class _Equality(BoundKernel):
+class Equality(BoundKernel):
     def __init__(self) -> None:
         self.traits = Traits(costs.FUSED_ENTRY / 4)
 
@@ -57,4 +57,4 @@ class Nugget(Builtin):
     """
 
     def _form(self, space: Space) -> BoundKernel:
-        return _Equality()
+        return Equality()

@@ -31,6 +31,7 @@ for module in (
     "large_tables",
     "large_jobs",
     "working",
+    "serving",
 ):
     importlib.import_module(module)
 

@@ -38,4 +38,4 @@ def small_job(report):
             report.add(label, seconds=min(measured(command)[0] for _ in range(3)))
             for label, command in commands.items()
         )
-    report.target("time over the script's", own["seconds"] / peer["seconds"], most=2)
+    report.target("time over the script's", own["seconds"] / peer["seconds"], most=1.3)

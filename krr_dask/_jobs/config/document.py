@@ -1,5 +1,6 @@
 """YAML text as plain data, with the line of each key, within stated limits."""
 
+import datetime
 import io
 from typing import Any
 
@@ -61,6 +62,8 @@ def parse(text: str, source: object) -> tuple[Any, Lines]:
             if not str(node.tag).endswith(":str"):
                 raise InputError(f"{source} uses the YAML tag {node.tag}. Write plain values.")
             return str(node.value)
+        if isinstance(node, datetime.datetime):  # ruamel's own class loses its zone when it is copied
+            return datetime.datetime.combine(node.date(), node.timetz())
         if isinstance(node, bool | ScalarBoolean):
             return bool(node)
         return next((kind(node) for kind in (int, float, str) if isinstance(node, kind)), node)

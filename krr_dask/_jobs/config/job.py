@@ -1,13 +1,14 @@
 """From a job file to checked jobs: overrides, sweeps, defaults and absolute paths."""
 
 import copy
+import datetime
 import itertools
 import math
 import os
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,8 @@ class Job:
     #: The model's settings and what to tune, with the defaults that depend on each other resolved.
     settings: Settings
     search: Search | None
+    #: The path or pattern of a model from whose learned kernel to start.
+    kernel_from: str | None = None
 
     def location(self, path: str) -> Location:
         return Location.of(path, self.keys.storage_options)
@@ -59,6 +62,8 @@ class Job:
         """Return the job as YAML, with every default filled in and without its storage options."""
         keys = self.keys
         filled: dict[str, Any] = {"data": keys.data.model_dump(), "model": describe(dict(keys.model))}
+        if self.kernel_from is not None:
+            filled["model"]["kernel"] = {"from": self.kernel_from}
         filled["tune"] = keys.tune and keys.tune.model_dump()
         filled["cluster"] = keys.cluster and keys.cluster.model_dump(by_alias=True)
         return document.dump(filled | {"interval": keys.interval, "seed": keys.seed, "output": keys.output})
@@ -110,6 +115,43 @@ def _absolute(path: Any, folder: Path) -> Any:
     if not isinstance(path, str) or "://" in path:
         return path
     return os.path.normpath(folder / os.path.expanduser(path.replace("\\", "/")))
+
+
+def _dated(value: Any, days: dict[str, str]) -> Any:
+    """Return text, or a list of any depth, with the days in place of their names in braces."""
+    if isinstance(value, list):
+        return [_dated(item, days) for item in value]
+    if isinstance(value, dict) and len(value) == 1 and None in value.values():  # what YAML makes of a bare {date}
+        return days.get(next(iter(value)), value)
+    if isinstance(value, str):
+        return re.sub(r"\{(\w+)\}", lambda found: days.get(found[1], found[0]), value)
+    return value
+
+
+def _put_in_dates(data: dict[str, Any]) -> None:
+    """Replace ``{date}`` and ``{yesterday}`` in the paths and the filter."""
+    try:
+        today = datetime.date.fromisoformat(str(data.get("date") or datetime.date.today()))
+    except ValueError:
+        raise InputError(f"date must be a day such as 2024-03-01; got {data['date']!r}.") from None
+    days = {"date": str(today), "yesterday": str(today - datetime.timedelta(1))}
+    model = data.get("model")
+    kernel = model.get("kernel") if isinstance(model, dict) else None
+    for section, keys in ((data, ["output"]), (data.get("data"), ["train", "test", "filter"]), (kernel, ["from"])):
+        if isinstance(section, dict):
+            section.update({key: _dated(section[key], days) for key in keys if key in section})
+
+
+def _kernel_from(data: dict[str, Any], folder: Path) -> str | None:
+    """Return the path in ``kernel: {from: MODEL}``, and leave the learned kernel in its place."""
+    model = data.get("model")
+    kernel = model.get("kernel") if isinstance(model, dict) else None
+    if not (isinstance(model, dict) and isinstance(kernel, dict) and "from" in kernel):
+        return None
+    if len(kernel) > 1 or not isinstance(kernel["from"], str):
+        raise InputError(f"kernel: {{from: MODEL}} takes the path of a model, and no other key; got {kernel!r}.")
+    model["kernel"] = "learned"
+    return _absolute(kernel["from"], folder)
 
 
 def _filled(data: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -283,7 +325,9 @@ def _override(data: dict[str, Any], overrides: Sequence[str]) -> list[str]:
 
 def _checked(values: dict[str, Any], folder: Path, origins: _Origins) -> Job:
     try:
-        job = _resolved(origins.name, JobKeys.model_validate(_filled(values, folder)))
+        _put_in_dates(values)
+        kernel_from = _kernel_from(values, folder)
+        job = replace(_resolved(origins.name, JobKeys.model_validate(_filled(values, folder))), kernel_from=kernel_from)
     except ValidationError as error:
         raise _explained(error, origins) from None
     except InputError as error:

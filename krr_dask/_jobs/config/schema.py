@@ -61,6 +61,8 @@ class JobKeys(Checked):
     storage_options: dict[str, Any] = Field({}, repr=False)
     interval: Share | None = 0.9
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    #: The day that ``{date}`` stands for; today if there is none.
+    date: Name | None = None
     output: Name
 
 

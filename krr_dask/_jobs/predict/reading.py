@@ -1,23 +1,30 @@
 """Turning a file's rows into a model's features: in turn, or a section at a time in the tasks that predict them."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from krr_dask._ingest.readers import Readers
-from krr_dask._jobs.predict.spool import Checkpoint, Item, Predicted, Reading
+from krr_dask._jobs.predict.spool import Checkpoint, Item, Predicted, Reading, Spool
 from krr_dask._model.predict import Predictor
+from krr_dask._model.ranges import Ranges
 from krr_dask._runtime.context import Context
 from krr_dask._tables.cells import CellReader, Known
 from krr_dask._tables.coding import Coding, add_counts, numeric_kinds
 from krr_dask._tables.dividing import Piece, divided, is_worth_dividing
+from krr_dask._tables.file import Batch
 from krr_dask._tables.packing import copied_columns
 from krr_dask._tables.table import Table
+from krr_dask._tables.window import no_rows_in_window
+from krr_dask._tiles.base import spans
 from krr_dask._types import Array, Matrix
+from krr_dask.errors import InputError
 
 #: Reading a section takes this much memory, and its predictions at most this much memory and time.
 _READING_BYTES, _RESULT_BYTES, _RESULT_SECONDS = 90e6, 50e6, 15.0
@@ -32,6 +39,18 @@ class Reader:
     names: list[str]
     keep: list[str]
     step: int
+    #: The training ranges, if rows beyond them are counted.
+    ranges: Ranges | None = None
+    #: Makes more columns to go beside those that are copied, from a batch, its features and its usable rows.
+    annotate: Callable[[CellReader, Batch, Matrix, Array], dict[str, Any]] | None = None
+
+    @classmethod
+    def of(
+        cls, coding: Coding, names: list[str], keep: list[str], predictor: Predictor, ranges: Ranges | None
+    ) -> "Reader":
+        """Return a reader whose pieces are each about one task's work for the predictor."""
+        width = sum(column.width + len(column.levels) for column in coding.columns)
+        return cls(coding, names, keep, min(predictor.task_rows(), max(64, (1 << 20) // min(width, 4096))), ranges)
 
     @property
     def row_bytes(self) -> float:
@@ -44,18 +63,32 @@ class Reader:
         self, table: Table, cells: CellReader, position: tuple[int, int], counts: Counter
     ) -> Iterator[tuple[Matrix, Any, tuple[int, int]]]:
         """Yield features, the columns that are copied beside them, and the position that follows."""
-        for batch, (file, read) in table.batches(self.names, position):
+        for whole, (file, read) in table.batches(self.names, position):
+            batch = table.window.selected(cells, whole)
             blank = cells.blank_rows(batch)
-            if batch.delimiter and read == batch.count > self.step:  # a whole batch shows the conventions best
+            if batch.delimiter and read == whole.count and batch.count > self.step:  # it shows the conventions best
                 cells.numbers(batch, numeric_kinds(self.coding.columns))
-            for start in range(0, batch.count, self.step):
-                piece = batch.part(start, start + self.step)
-                is_blank = blank[start : start + self.step]
-                X, usable = self.coding.apply(cells, piece, is_blank, counts)
-                copied = pa.table(copied_columns(piece, self.keep) | {" usable": usable}).filter(~is_blank)
-                yield X, copied, (file, read - batch.count + start + piece.count)
+            for rows in spans(batch.count, self.step):
+                piece = batch.part(rows.start, rows.stop)
+                after = read - int(whole.numbers[-1] - piece.numbers[-1])
+                yield *self._piece(cells, piece, blank[rows], counts), (file, after)
             if cells.held is not None:
                 cells.held += batch.totals.values()
+
+    def _piece(self, cells: CellReader, batch: Batch, is_blank: Array, counts: Counter) -> tuple[Matrix, Any]:
+        X, usable = self.coding.apply(cells, batch, is_blank, counts)
+        if self.ranges is not None:
+            counts.update(self.ranges.counted(X))
+        more = self.annotate(cells, batch, X, usable) if self.annotate else {}
+        return X, pa.table(copied_columns(batch, self.keep) | more | {" usable": usable}).filter(~is_blank)
+
+    def report(self, spool: Spool) -> None:
+        """Warn of the oddities among the rows that a spool holds."""
+        assert spool.done.reading is not None
+        counts = Counter(spool.done.reading.counts)
+        if self.ranges is not None:
+            self.ranges.report(counts)
+        self.coding.report(counts)
 
     def in_turn(self, table: Table, done: Checkpoint) -> Iterator[Item]:
         saved = done.reading or Reading()
@@ -101,7 +134,7 @@ def _groups(readers: Readers, table: Table, reader: Reader, predictor: Predictor
     return groups if all(sum(map(rows, group)) <= most for group in groups) else []
 
 
-def in_sections(
+def _in_sections(
     context: Context, table: Table, reader: Reader, predictor: Predictor, done: Checkpoint, spare: float
 ) -> Iterator[Predicted]:
     """Yield predictions from the checkpoint on, if the table can be divided there and the tasks have room.
@@ -152,3 +185,20 @@ def in_sections(
                     pa.concat_tables(found.copied, promote_options="permissive"),
                     reading,
                 )
+
+
+def predict_rows(
+    context: Context, spool: Spool, table: Table, reader: Reader, predictor: Predictor, spare: float
+) -> Spool:
+    """Predict the table's rows that the spool does not hold yet, and return it."""
+    total = table.row_count() or 1
+    # Reading in turn tells bad input from a file that a worker cannot see.
+    with suppress(InputError, FileNotFoundError, PermissionError):
+        spool.extend(_in_sections(context, table, reader, predictor, spool.done, spare), total)
+    spool.fill(predictor, partial(reader.in_turn, table), total)
+    table.require_unchanged()
+    if spool.done.rows == 0 and table.window:
+        raise no_rows_in_window(table.location)
+    if spool.done.rows == 0:
+        raise InputError(f"{table.location} has a header but no rows.")
+    return spool

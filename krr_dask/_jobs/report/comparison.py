@@ -58,7 +58,7 @@ def baseline_scores(
     return scores
 
 
-def _deciding_score(model: Model) -> str:
+def deciding_score(model: Model) -> str:
     """Name the score that the model aims at. One that predicts a median is not judged by its squared error."""
     settings = model.settings
     if model.classes is not None:
@@ -75,20 +75,27 @@ def _part_in_rmse(squares: Array, weights: Array) -> Array:
     return (squares / (2 * np.where(roots > 0, roots, 1))).mean(axis=1)
 
 
-def _row_parts(model: Model, score: str, sample: Scored, predicted: Array) -> Array:
-    """Return each row's part in a score, given predictions, or for classes a probability or a score for each."""
+def row_terms(model: Model, score: str, y: Array, predicted: Array) -> Array:
+    """Return by row and target the terms whose mean is a score, or for the RMSE its square.
+
+    ``predicted`` are predictions, or for classes a probability or a score for each.
+    """
     if score == "log_loss":
-        return log_losses(predicted, sample.y)
+        return log_losses(predicted, y)[:, None]
     if score == "accuracy":
-        return (predicted.argmax(axis=1) == sample.y[:, 0]).astype(float)
+        return (predicted.argmax(axis=1)[:, None] == y).astype(float)
     if score == "pinball_loss":
-        return model.settings.make_loss().value(predicted, sample.y).mean(axis=1)
-    if score == "mae":
-        return np.abs(sample.y - predicted).mean(axis=1)
-    return _part_in_rmse((sample.y - predicted) ** 2, sample.w)
+        return model.settings.make_loss().value(predicted, y)
+    return np.abs(y - predicted) if score == "mae" else (y - predicted) ** 2
 
 
-def _predictions(model: Model, f: Array) -> Array:
+def _row_parts(model: Model, score: str, sample: Scored, predicted: Array) -> Array:
+    """Return each row's part in a score."""
+    terms = row_terms(model, score, sample.y, predicted)
+    return _part_in_rmse(terms, sample.w) if score == "rmse" else terms.mean(axis=1)
+
+
+def predictions(model: Model, f: Array) -> Array:
     if model.classes is None:
         return model.response(f)
     return model.probabilities(f) if model.has_probabilities else class_scores(model, f)
@@ -129,9 +136,9 @@ def compare(
 ) -> dict[str, Comparison]:
     """Judge the model against each baseline. The scores are of all the rows, and the sample gives their error."""
     assert sample.linear is not None
-    score = _deciding_score(model)
+    score = deciding_score(model)
     comparisons = {}
-    parts = _row_parts(model, score, sample, _predictions(model, sample.f))
+    parts = _row_parts(model, score, sample, predictions(model, sample.f))
     for name, predicted in baselines.predictions(sample.linear).items():
         error = _standard_error(parts - _row_parts(model, score, sample, predicted), sample)
         comparisons[name] = Comparison(

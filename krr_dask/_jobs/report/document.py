@@ -39,6 +39,16 @@ def table(title: str, head: Iterable[str], rows: Iterable[Iterable[Any]]) -> str
     return figure(title, f'<table class="matrix">{"".join(f"<tr>{line}</tr>" for line in lines)}</table>')
 
 
+def score_cards(scores: dict[str, float], level: float | None) -> str:
+    """Return each score as a card. Without the ``level`` of intervals, a coverage is that of a quantile."""
+    cards = {name_text(name): value for name, value in scores.items()}
+    if "coverage" in cards:
+        wanted = "the quantile" if level is None else f"{100 * level:g}% intervals"
+        cards[f"coverage of {wanted}"] = cards.pop("coverage")
+    shown = "".join(f"<div><b>{value_text(value)}</b>{escape(name)}</div>" for name, value in cards.items())
+    return f'<div class="cards">{shown}</div>'
+
+
 def _folded(texts: list[str]) -> str:
     if len(texts) == 1:
         return f'<p class="warning">{texts[0]}</p>'

@@ -12,7 +12,7 @@ from krr_dask._jobs.dataset import Dataset
 from krr_dask._jobs.predict.spool import prediction_columns
 from krr_dask._jobs.report.baselines import Baselines
 from krr_dask._jobs.report.comparison import baseline_scores, compare
-from krr_dask._jobs.report.intervals import Margins, calibration_warning, conformal_margins
+from krr_dask._jobs.report.intervals import Margins, calibration_warning, conformal_margins, coverage_warning
 from krr_dask._jobs.report.metrics import Scored, model_metrics, single_scores, take_sample
 from krr_dask._jobs.report.repeats import repeats_text
 from krr_dask._jobs.report.summary import Comparison, NewRows
@@ -68,6 +68,9 @@ class Evaluation:
             elif level is not None and _has_intervals(model, level) and model.part(ConformalScale) is None:
                 self._calibrate(sample, level)
             sample = self._with_coverage(sample)
+            warning = self.interval and coverage_warning(sample, self.interval.level)
+            if warning:
+                note(warning)
             self.scores = self._scores(self._all_rows, sample)
             #: The part of the sample that the report's figures need.
             self.sample = Scored(sample.f, sample.y, sample.w, covered=sample.covered)

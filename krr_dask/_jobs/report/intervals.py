@@ -17,6 +17,8 @@ from krr_dask._types import Array
 _FOLDS = 10
 #: Below this share, rows that repeat no training row are oddities among features that take few values.
 _LEAST_NEW_SHARE = 0.01
+#: A coverage that is short of its level by this much is within the chance of the calibration itself.
+_SLIGHT_SHORTFALL = 0.03
 
 
 def _folds(cluster: Array) -> Array:
@@ -112,4 +114,21 @@ def calibration_warning(sample: Scored, level: float) -> str | None:
     return (
         f"Once groups and repeats are counted as one, the test rows give the intervals just {count} new "
         f"case{'' if count == 1 else 's'}, so they may cover less than {100 * level:g}% of new rows. Test on more."
+    )
+
+
+def coverage_warning(sample: Scored, level: float) -> str | None:
+    """Return a warning if the intervals hold clearly fewer of these rows' targets than they should."""
+    if sample.covered is None or sample.cluster is None or len(sample) == 0:
+        return None
+    covered = sample.covered.mean(axis=1)
+    coverage = np.average(covered, weights=sample.w)
+    units = cluster_sums(sample.cluster, sample.w)
+    standard_error = np.sqrt(level * (1 - level)) * np.linalg.norm(units) / units.sum()
+    if level - coverage <= _SLIGHT_SHORTFALL + 3 * standard_error:
+        return None
+    return (
+        f"The {100 * level:g}% intervals hold only {coverage:.0%} of these rows' targets, so they are too narrow for "
+        "such rows. These differ from the rows that calibrated them, as they do if they are later, or if the training "
+        "rows have near copies. Fit on rows like them, with data.split by time or by group."
     )

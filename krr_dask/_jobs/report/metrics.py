@@ -41,7 +41,7 @@ class Scored:
     def _columns(self) -> dict[str, Array]:
         return {name: values for name, values in vars(self).items() if values is not None}
 
-    def take(self, rows: Array) -> "Scored":
+    def take(self, rows: Array | slice) -> "Scored":
         return Scored(**{name: values[rows] for name, values in self._columns().items()})
 
     def replace(self, **changes: Array) -> "Scored":

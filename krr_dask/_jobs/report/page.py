@@ -11,7 +11,7 @@ from krr_dask._formats.facts import BY_LIKELIHOOD, Tuning
 from krr_dask._jobs.config.job import Job
 from krr_dask._jobs.dataset import Dataset
 from krr_dask._jobs.report.charts import Series, bars, plot
-from krr_dask._jobs.report.document import document, facts, name_text, notes, table, value_text
+from krr_dask._jobs.report.document import document, facts, name_text, notes, score_cards, table, value_text
 from krr_dask._jobs.report.explanation import Explanation
 from krr_dask._jobs.report.maps import Maps
 from krr_dask._jobs.report.metrics import Scored
@@ -143,14 +143,10 @@ def _comparisons(metrics: JobSummary) -> Iterator[str]:
 def _scores(metrics: JobSummary) -> str:
     if not metrics.test:
         return "<p>This job has no test rows. Set data.test_fraction or data.test to measure its error.</p>"
-    cards = {name_text(name): value for name, value in metrics.scores.items()}
-    if "coverage" in cards:
-        wanted = "the quantile" if metrics.interval is None else f"{100 * metrics.interval.level:g}% intervals"
-        cards[f"coverage of {wanted}"] = cards.pop("coverage")
-    shown = "".join(f"<div><b>{value_text(value)}</b>{escape(name)}</div>" for name, value in cards.items())
+    cards = score_cards(metrics.scores, None if metrics.interval is None else metrics.interval.level)
     tie = tie_remark(metrics.comparison)
     remark = f"<p>{escape(tie)}</p>" if tie else ""
-    return f'<div class="cards">{shown}</div><div class="figures">{"".join(_comparisons(metrics))}</div>{remark}'
+    return f'{cards}<div class="figures">{"".join(_comparisons(metrics))}</div>{remark}'
 
 
 def _uses(explanation: Explanation) -> list[str]:

@@ -54,10 +54,7 @@ def _batches(share: Share, with_ids: bool) -> Iterator[tuple[Block, Any]]:
         blocks, ids = zip(*waiting, strict=True)
         if number == len(share) or sum(8 * block.X.size for block in blocks) >= BLOCK_BYTES / 2:
             waiting = []
-            if len(blocks) == 1:
-                yield blocks[0], ids[0]
-            else:
-                yield join(blocks), pa.concat_tables(ids, promote_options="permissive") if with_ids else None
+            yield join(blocks), pa.concat_tables(ids, promote_options="permissive") if with_ids else None
 
 
 def _on_rows(function: RowFunction, shared: Any, share: Share, with_ids: bool) -> Predicted:

@@ -56,7 +56,7 @@ class Posterior(ABC):
     def _parts(self, X: Matrix, memory: float) -> Iterator[Parts]:
         """Yield the factors of the rows' joint covariance, for each distinct penalty."""
 
-    def _terms(self, X: Matrix) -> Array:
+    def terms(self, X: Matrix) -> Array:
         """Return the unpenalised terms whose uncertainty is counted, which without kriging are none."""
         model = self._model
         return unpenalised(model.trend if self._kriging else None, self._kriging and model.settings.fit_intercept, X)
@@ -93,21 +93,20 @@ class ConditionedProcess:
         self._posterior = posterior
         self._rows = Z
         self._scale = np.sqrt(weights)
-        matrix = self._scaled(Z)
+        matrix = posterior._kernel.tile(Z, Z).matrix()
         threads = posterior._threads
+        matrix *= self._scale
         matrix *= self._scale[:, None]
         jitter = floor * np.trace(matrix)
         self._factors = [shifted_cholesky(matrix, alpha + jitter, threads) for alpha in posterior._alphas]
         self._spans = [Span.of(whitened(factor, self._scale[:, None] * terms)) for factor in self._factors]
 
-    def _scaled(self, X: Matrix) -> Array:
-        values = self._posterior._kernel.tile(X, self._rows).matrix()
-        values *= self._scale
-        return values
-
     def parts(self, X: Matrix) -> Iterator[Parts]:
-        cross = self._scaled(X).T
-        terms = self._posterior._terms(X).T
+        return self.parts_from(self._posterior._kernel.tile(X, self._rows).matrix(), self._posterior.terms(X))
+
+    def parts_from(self, values: Array, terms: Array) -> Iterator[Parts]:
+        """Yield the parts of rows with these kernel values, which are overwritten, and these unpenalised terms."""
+        values *= self._scale
         for factor, span in zip(self._factors, self._spans, strict=True):
-            explained = whitened(factor, cross)
-            yield explained, span.mixer.T @ terms - span.basis.T @ explained
+            explained = whitened(factor, values.T)
+            yield explained, span.mixer.T @ terms.T - span.basis.T @ explained

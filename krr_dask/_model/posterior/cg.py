@@ -128,7 +128,7 @@ class CGPosterior(Posterior):
         matrix = self._kernel.tile(Z, Z).matrix()
         kept, whitener = pivoted_whitener(matrix, 1e-10 * matrix.diagonal().max(), 1)
         factor = self._cross(Z[kept], whitener.T)
-        terms = self._scale * self._rows.mapped(self._terms)
+        terms = self._scale * self._rows.mapped(self.terms)
         gram = factor.T @ factor
         cores = []
         free = []
@@ -151,4 +151,4 @@ class CGPosterior(Posterior):
 
         for alpha, core, (solved, root) in zip(self._shifts(factor), cores, free, strict=True):
             u, image = self._solved(right, alpha, factor, core, allowed)
-            yield _inverse_root(u.T @ image) @ (u.T @ right), root @ (self._terms(X).T - solved.T @ right)
+            yield _inverse_root(u.T @ image) @ (u.T @ right), root @ (self.terms(X).T - solved.T @ right)

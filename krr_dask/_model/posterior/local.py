@@ -63,7 +63,7 @@ class _LocalPosterior(Posterior):
                 stacklevel=2,
             )
         Z = self._rows.take(index)
-        return ConditionedProcess(self, Z, weights, self._terms(Z), _FLOOR).parts(X)
+        return ConditionedProcess(self, Z, weights, self.terms(Z), _FLOOR).parts(X)
 
 
 def _halving(count: int) -> list[int]:
@@ -115,7 +115,7 @@ class NeighborPosterior(_LocalPosterior):
         near = self._rows.take(wanted)
         weights = self._weights[wanted]
         X = sparse.csr_matrix(X) if sparse.issparse(near) else dense(X)
-        terms = self._terms(near)
+        terms = self.terms(near)
         out = np.repeat(self._prior(X)[:, None], len(self._alphas), axis=1)
         for row, chosen in enumerate(positions.reshape(index.shape)):
             process = ConditionedProcess(self, near[chosen], weights[chosen], terms[chosen], _FLOOR)
@@ -164,7 +164,7 @@ class TreeCoresetPosterior(_LocalPosterior):
         """Return the weighted tree, the training row of each of its points, and each row's place and terms."""
         active = np.flatnonzero(self._weights)
         units = self._geometry.embedded_units
-        values = self._rows.mapped(lambda X: np.hstack([self._geometry.places(X), self._terms(X)]))
+        values = self._rows.mapped(lambda X: np.hstack([self._geometry.places(X), self.terms(X)]))
         weighted = coreset.summarised(values[active, : len(units)] * units, self._weights[active])
         return weighted, active[weighted.tree.order], values
 
@@ -181,7 +181,7 @@ class TreeCoresetPosterior(_LocalPosterior):
         places = self._geometry.places(X)
         geometry = self._geometry
         index, weights = coreset.around_each(weighted, places * geometry.embedded_units, _CORESET_ROWS)
-        targets = np.hstack([places, self._terms(X)])[:, None]
+        targets = np.hstack([places, self.terms(X)])[:, None]
         given = np.concatenate([values[rows[index]], targets], axis=1).reshape(-1, values.shape[1])
         points, terms = np.split(given, [places.shape[1]], axis=1)
         index = np.arange(len(given)).reshape(len(targets), -1)

@@ -1,6 +1,7 @@
 """Posteriors that use all that a model knows: the dense solver's rows, or the Gram matrix of some features."""
 
 import warnings
+from abc import abstractmethod
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,27 +16,39 @@ from krr_dask._types import Array, Matrix
 from krr_dask.errors import ApproximationWarning
 
 
-class _WholePosterior(Posterior):
+class WholePosterior(Posterior):
+    """A posterior whose factors are affine in a row's values of the basis functions and of the unpenalised terms."""
+
+    #: Whether the variance starts from the kernel's, and not from zero.
+    has_prior = True
+
+    @abstractmethod
+    def parts_from(self, values: Array, terms: Array) -> Iterator[Parts]:
+        """Yield the factors for rows with these values, which may be overwritten, and these terms."""
+
     @property
     def row_seconds(self) -> float:
         size = len(self._model.coefficients)
         return size * (self._model.basis.entry_seconds + 2 * size / costs.FLOPS)
 
 
-class DensePosterior(_WholePosterior):
+class DensePosterior(WholePosterior):
     """The exact posterior, from a Cholesky factorisation over all the training rows."""
 
     def __init__(self, model: Model, kriging: bool, threads: int) -> None:
         super().__init__(model, kriging, threads)
         assert isinstance(model.basis, KernelBasis)
         rows = model.basis.centers.features_in_memory()
-        self._given = ConditionedProcess(self, rows, model.required(RowWeights).values, self._terms(rows))
+        self._given = ConditionedProcess(self, rows, model.required(RowWeights).values, self.terms(rows))
 
     def _parts(self, X: Matrix, memory: float) -> Iterator[Parts]:
         return self._given.parts(X)
 
+    def parts_from(self, values: Array, terms: Array) -> Iterator[Parts]:
+        return self._given.parts_from(values, terms)
 
-class FeaturePosterior(_WholePosterior):
+
+class FeaturePosterior(WholePosterior):
     """Bayesian linear regression on the features, whose variance is ``alpha phi' (Phi' W Phi + alpha)^-1 phi``.
 
     For Nyström, the prior variance that the centres miss is added, as in the projected process approximation.
@@ -61,29 +74,32 @@ class FeaturePosterior(_WholePosterior):
             )
             warnings.warn(message, ApproximationWarning, stacklevel=2)
         self._factors = [shifted_cholesky(gram, alpha, threads) for alpha in self._alphas]
-        self._has_centers = self._features.whitener is not None
+        self.has_prior = self._features.whitener is not None
 
     def _prior(self, X: Matrix) -> Array:
-        return super()._prior(X) if self._has_centers else np.zeros(X.shape[0])
+        return super()._prior(X) if self.has_prior else np.zeros(X.shape[0])
 
     def _joint_prior(self, X: Matrix) -> Array:
-        return super()._joint_prior(X) if self._has_centers else np.zeros((X.shape[0],) * 2)
+        return super()._joint_prior(X) if self.has_prior else np.zeros((X.shape[0],) * 2)
 
     def _parts(self, X: Matrix, memory: float) -> Iterator[Parts]:
-        features = self._model.basis.tile(X).matrix()
-        of_trend = np.empty((X.shape[0], len(self._alphas), 0))
+        return self.parts_from(self._model.basis.tile(X).matrix(), self.terms(X))
+
+    def parts_from(self, values: Array, terms: Array) -> Iterator[Parts]:
+        features = values
+        of_trend = np.empty((len(values), len(self._alphas), 0))
         if self._trend is not None:
-            of_trend = np.tensordot(self._terms(X), self._trend.by_terms, 1)
+            of_trend = np.tensordot(terms, self._trend.by_terms, 1)
             of_trend -= np.tensordot(features, self._trend.by_basis, 1)
         if self._features.whitener is not None:
             features = times_lower_transposed(features[:, self._features.kept], self._features.whitener)
         else:
             features *= self._features.amplitude
-        constant = np.full((1, X.shape[0]), self._weight**-0.5)
+        constant = np.full((1, len(values)), self._weight**-0.5)
         for number, (alpha, factor) in enumerate(zip(self._alphas, self._factors, strict=True)):
             of_features = whitened(factor, (features - self._mean).T)
             added = np.sqrt(alpha) * np.vstack([of_features, constant, of_trend[:, number].T])
-            yield features.T if self._has_centers else constant[:0], added
+            yield features.T if self.has_prior else constant[:0], added
 
     def _variance(self, X: Matrix) -> Array:
         prior = self._prior(X)

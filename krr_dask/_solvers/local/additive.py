@@ -6,6 +6,7 @@ This part is a generalised additive model. Each function has a random-walk prior
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy import sparse
@@ -13,7 +14,7 @@ from scipy.linalg import block_diag
 
 from krr_dask import _costs as costs
 from krr_dask._data.rows import Block
-from krr_dask._data.shuffle import mix
+from krr_dask._data.shuffle import drawn
 from krr_dask._linalg.threads import serial_blas
 from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context
@@ -58,6 +59,16 @@ class AdditivePart(Record):
             out[rows] = _hats(knots, X[rows]) @ self.values + self.intercept
         return out
 
+    @cached_property
+    def _rises(self) -> tuple[Knots, Array]:
+        knots = Knots(self.knots, self.starts)
+        return knots, np.diff(self.values, axis=0)[knots.pieces]
+
+    def by_ramps(self, X: Array) -> Array:
+        """Return the same values from every piece's rise, which suits a few rows. It is traceable."""
+        knots, rises = self._rises
+        return knots.ramps(X) @ rises + self.intercept
+
 
 @dataclass(frozen=True)
 class AdditiveFit(AdditivePart):
@@ -89,7 +100,7 @@ def _moments(block: Block, solver: CellSolver, fit: AdditiveFit, share: float, w
     """Return the sums of the least-squares problem whose answer is the next fit. The block has solved records."""
     layout = solver.layout
     is_used = with_held_out | (block.X[:, HELD_OUT] == 0)
-    solved = block.X[is_used & (mix(block.index, 15) < share * 2.0**64)]
+    solved = block.X[is_used & drawn(block.index, share, 15)]
     sums: State = {}
     for rows in spans(max(len(solved), 1), max(1, _VALUES_AT_ONCE // layout.features)):
         hats = _hats(Knots(fit.knots, fit.starts), solved[rows, layout.X])

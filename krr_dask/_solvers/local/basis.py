@@ -1,6 +1,7 @@
 """A local model as a basis: its functions are its stages, and a model's coefficients are their weights."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,6 +12,7 @@ from krr_dask._model.basis import Basis, DualForm
 from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context
 from krr_dask._solvers.local.additive import AdditivePart
+from krr_dask._solvers.local.few_rows import for_few_rows
 from krr_dask._solvers.local.link import Link
 from krr_dask._solvers.local.partition import Cells, Partition, Regions
 from krr_dask._solvers.local.records import Layout
@@ -29,6 +31,10 @@ HELD_SHARE, _MOST_SENT_BYTES = 0.25, 256e6
 #: A gradient is a central difference over this share of each feature's spread.
 _STEP = 1e-6
 _TASK_ROWS, _DIFFERENCED_VALUES = 1 << 17, 1 << 21
+
+Predict = Callable[[Array], Array]
+#: A stage or an additive part: its weight for each output, and its predictions.
+Term = tuple[Array, Predict]
 
 
 @dataclass(frozen=True)
@@ -151,15 +157,26 @@ class StagedBasis(Basis):
             stage.table.in_memory,
         )
 
-    def product(self, X: Matrix, coefficients: Array) -> Array:
-        X = dense(X)
-        scores = np.zeros((len(X), coefficients.shape[1])) if self.additive is None else self.additive(X)
-        for stage, weights in zip(self.stages, coefficients, strict=True):
-            if weights.any():
-                scores += weights * stage.predict(X)
+    def summed(self, X: Array, terms: list[Term]) -> Array:
+        """Return the weighted sum of the terms, through any link. It is traceable, if they are."""
+        first, *others = (weights * predict(X) for weights, predict in terms)
+        scores = sum(others, first)
         if self.link is None or self.scoring is None:
             return scores
         return self.link(scores + self.scoring.constants)
+
+    def terms(self, coefficients: Array, form: Callable[[Stage], Predict], additive: Predict | None) -> list[Term]:
+        """Return each stage that counts with its weights, in this form; and then any additive part."""
+        pairs = zip(coefficients, self.stages, strict=True)
+        terms = [(weights, form(stage)) for weights, stage in pairs if weights.any() or stage is self.stages[0]]
+        return terms if additive is None else [*terms, (np.ones(1), additive)]
+
+    def product(self, X: Matrix, coefficients: Array) -> Array:
+        return self.summed(dense(X), self.terms(coefficients, lambda stage: stage.predict, self.additive))
+
+    def for_few_rows(self, coefficients: Array) -> Callable[[Matrix], Array]:
+        terms = self.terms(coefficients, for_few_rows, self.additive and self.additive.by_ramps)
+        return lambda X: self.summed(dense(X), terms)
 
     @cached_property
     def _steps(self) -> Array:

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from krr_dask._data.rows import Block, Rows
-from krr_dask._data.shuffle import mix
+from krr_dask._data.shuffle import drawn
 from krr_dask._model.basis import KernelBasis, held
 from krr_dask._model.parts import FeatureGram
 from krr_dask._records import Record, stored
@@ -40,7 +40,7 @@ class _GlobalFit(Record):
 
 def _training_rows(block: Block, layout: Layout, share: float) -> Block:
     records = block.X
-    is_used = (records[:, HELD_OUT] == 0) & (mix(block.index, 13) < share * 2.0**64)
+    is_used = (records[:, HELD_OUT] == 0) & drawn(block.index, share, 13)
     return Block(block.start, records[:, layout.X], records[:, layout.y], block.w * is_used)
 
 
@@ -99,9 +99,9 @@ def less_global(records: Array, stage: Stage) -> Array:
     centers = next(stage.table.cells([0]))
     coefficients = centers[:, layout.after_targets(0, layout.targets)]
     precision: Precision = np.float32 if stage.noise > _FLOAT32_NOISE else np.float64
+    units = np.maximum(np.abs(coefficients).max(axis=0), 1e-300)  # so that float32 has the range
     for rows in spans(len(records), _ROWS_AT_ONCE):
         tile = stage.kernel.tile(records[rows, layout.X], centers[:, layout.X], precision)
-        units = np.maximum(np.abs(coefficients).max(axis=0), 1e-300)  # so that float32 has the range
         records[rows, layout.y] -= units * tile.product(coefficients / units) + stage.intercepts
     return records
 

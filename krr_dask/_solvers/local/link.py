@@ -6,6 +6,7 @@ estimate probabilities or counts, and a straight line where the classes are well
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy.optimize import minimize
@@ -43,11 +44,16 @@ class Link(Record):
     knots: Array = stored("link_knots")
     values: Array = stored("link_values")
 
+    @cached_property
+    def _bends(self) -> Array:
+        """The first piece's slope, and then the change of slope at each inner knot, by knot and output."""
+        return np.diff(np.diff(self.values) / np.diff(self.knots), prepend=0).T
+
     def __call__(self, scores: Array) -> Array:
-        f = np.empty(scores.shape)
-        for output, (knots, values) in enumerate(zip(self.knots, self.values, strict=True)):
-            pieces, along = _located(scores[:, output], knots)
-            f[:, output] = values[pieces] + along * np.diff(values)[pieces]
+        """Return f. The outer pieces go on for ever. It is traceable."""
+        f = self.values[:, 0] + self._bends[0] * (scores - self.knots[:, 0])
+        for bend, knot in zip(self._bends[1:], self.knots.T[1:], strict=False):
+            f += bend * np.maximum(scores - knot, 0.0)
         return f
 
     @classmethod

@@ -11,6 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
+from krr_dask._data.rows import taken
 from krr_dask._data.shuffle import mix
 from krr_dask._records import Record, stored
 from krr_dask._solvers.local.clustering import clustered, members_of, nearest
@@ -33,6 +34,15 @@ _CALIBRATING_PLACES, _DISTANCES_AT_ONCE = 1000, 1 << 20
 def _squared_distances(points: Array, centers: Array) -> Array:
     """Return the squared distances, less each point's squared norm, which no comparison between centres needs."""
     return np.einsum("ij,ij->i", centers, centers) - 2 * points @ centers.T
+
+
+def _region_shares(excesses: Array, reaches: Array) -> Array:
+    """Return the shares of regions whose squared distances exceed the least by so much. The inner half has all."""
+    return np.minimum(2 * (1 - excesses / reaches), 1.0)
+
+
+def _cell_shares(excesses: Array, reach: float) -> Array:
+    return (1 - excesses / reach) ** 2
 
 
 def _floored(spreads: Array) -> Array:
@@ -83,7 +93,7 @@ class Regions(Record):
         return len(self.centers)
 
     def centred(self, places: Array) -> Array:
-        return np.clip(places - self.origin, -self.bound, self.bound)
+        return np.minimum(np.maximum(places - self.origin, -self.bound), self.bound)
 
     @cached_property
     def _distinct(self) -> tuple[Array, Array]:
@@ -104,8 +114,7 @@ class Regions(Record):
             excesses = _squared_distances(points[rows], self.centers)
             excesses -= excesses.min(axis=1, keepdims=True)
             point, region = np.nonzero(excesses < self.reaches)
-            # The inner half of the reach has the whole share.
-            share = np.minimum(2 * (1 - excesses[point, region] / self.reaches[region]), 1)
+            share = _region_shares(excesses[point, region], self.reaches[region])
             found.append((rows.start + point, region, share))
         point, region, share = map(np.concatenate, zip(*found, strict=True))
         return point, region, share
@@ -177,4 +186,24 @@ class Partition:
             by_cell = np.ascontiguousarray(excesses.T)
             for number in np.flatnonzero(by_cell.min(axis=1) < reach).tolist():
                 near = by_cell[number] < reach
-                yield cells.start + number, rows[near], (1 - by_cell[number, near] / reach) ** 2
+                yield cells.start + number, rows[near], _cell_shares(by_cell[number, near], reach)
+
+    @cached_property
+    def _norms(self) -> tuple[Array, Array]:
+        """The squared norms of the regions' centres, and of the cells'."""
+        return np.sum(self.regions.centers**2, axis=1), np.sum(self.cells.centers**2, axis=1)
+
+    def shares_at(self, place: Array) -> tuple[Array, Array]:
+        """Return the cells that have a share at one place, and those shares, in far fewer steps. It is traceable."""
+        regions, cells = self.regions, self.cells
+        region_norms, cell_norms = self._norms
+        doubled = 2 * regions.centred(place)
+        distances = region_norms - regions.centers @ doubled
+        by_cell = _region_shares(distances - distances.min(), regions.reaches)[cells.regions]
+        searched = np.flatnonzero(by_cell > 0)
+        spreads = taken(self._spreads, searched)
+        distances = taken(cell_norms, searched) - taken(cells.centers, searched) @ doubled
+        distances = distances + (1 / by_cell[searched] - 1) * spreads
+        excesses = (distances - distances.min()) / spreads
+        near = np.flatnonzero(excesses < cells.reach[0])
+        return searched[near], _cell_shares(excesses[near], cells.reach[0])

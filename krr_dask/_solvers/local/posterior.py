@@ -59,7 +59,7 @@ class CellPosterior(Posterior):
     def _conditioned(self, visit: Visit) -> ConditionedProcess:
         layout = self._stage.layout
         Z = np.ascontiguousarray(visit.records[:, layout.X])
-        return ConditionedProcess(self, Z, visit.records[:, layout.w], self._terms(Z))
+        return ConditionedProcess(self, Z, visit.records[:, layout.w], self.terms(Z))
 
     def _variance(self, X: Matrix) -> Array:
         X = dense(X)

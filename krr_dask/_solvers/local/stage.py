@@ -65,13 +65,18 @@ class Stage:
         return self.cell_size == 0
 
     @property
-    def _coefficient_columns(self) -> slice:
+    def coefficient_columns(self) -> slice:
         return self.layout.after_targets(self.first_coefficient, self.intercepts.shape[1])
 
     def with_outputs(self, first: int, count: int) -> "Stage":
         """Return the stage with only some of its outputs, and with no columns after their coefficients."""
         table = replace(self.table, width=self.layout.after_targets(first, count).stop)
         return replace(self, table=table, intercepts=self.intercepts[:, first : first + count], first_coefficient=first)
+
+    def cell_weights(self, shares: Array, priors: Array, nearest: Array) -> Array:
+        """Return unnormalised weights, given k(x, x) and the kernel at each cell's nearest row. It is traceable."""
+        doubts = np.maximum(priors - nearest, 0.0) + (_NOISE_SHARE * self.noise + 1e-9 * priors)
+        return shares / doubts**_DOUBT_POWER
 
     def _tiles(self, X: Array, places: Array, cells: list[Array], rows: list[Array], are_few: bool) -> Iterator[Tile]:
         """Yield for each cell the tile between its positions of X and its own rows."""
@@ -92,7 +97,6 @@ class Stage:
         if len(self.partition) > 1:
             shares = list(self.partition.shares(places))
         priors = self.kernel.diagonal(X)
-        floors = _NOISE_SHARE * self.noise + 1e-9 * priors
         all_cells = self.table.cells(cell for cell, *_ in shares)
         cell_values = max(self.cell_size, 1) * places.shape[1]
         together = max(1, _PLACED_VALUES // cell_values)
@@ -106,10 +110,10 @@ class Stage:
                 nearest = np.empty(len(rows))
                 for part in spans(len(rows), max(64, _ENTRIES_AT_ONCE // len(records) // 16 * 16)):
                     matrix = tile.piece(part)
-                    values[part] = matrix @ records[:, self._coefficient_columns]
+                    values[part] = matrix @ records[:, self.coefficient_columns]
                     nearest[part] = matrix.max(axis=1)
-                doubts = np.maximum(priors[rows] - nearest, 0) + floors[rows]
-                yield Visit(cell, records, rows, share / doubts**_DOUBT_POWER, values + self.intercepts[cell])
+                weights = self.cell_weights(share, priors[rows], nearest)
+                yield Visit(cell, records, rows, weights, values + self.intercepts[cell])
 
     def predict(self, X: Array) -> Array:
         """Return the weighted mean of the cells' predictions."""
@@ -127,7 +131,7 @@ class Stage:
         for visit in self.visits(X):
             for part in spans(len(visit.records), _GRADIENT_VALUES // totals[0].size + 1):
                 Z = np.ascontiguousarray(visit.records[part, self.layout.X])
-                gradient = self.kernel.gradient(X[visit.rows], Z, visit.records[part, self._coefficient_columns])
+                gradient = self.kernel.gradient(X[visit.rows], Z, visit.records[part, self.coefficient_columns])
                 totals[visit.rows] += visit.weights[:, None, None] * gradient
             weights[visit.rows] += visit.weights
         return totals / weights[:, None, None]

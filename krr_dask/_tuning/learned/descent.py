@@ -13,6 +13,7 @@ import numpy as np
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.stages import CheckpointedLoop
 from krr_dask._tuning.learned.adam import ROUND, Adam, AdamState
+from krr_dask._tuning.learned.earlier import EarlierKernel
 from krr_dask._tuning.learned.effort import Effort
 from krr_dask._tuning.learned.objectives import held_out_error, inverted
 from krr_dask._tuning.learned.pool import NearestRows, Pool
@@ -54,6 +55,11 @@ class Descent:
             -math.log(distance + 1e-300), 0, _MOST_NARROWING
         )
         self.start[-1] = 1.0
+
+    def start_from(self, earlier: EarlierKernel) -> Learned:
+        """Start from an earlier kernel, and return that as it is on today's features."""
+        self.start = self._end = np.append(self.sum.resumed(earlier), math.log(earlier.noise))
+        return self.sum.learned(self.start, earlier.noise, 0.0)
 
     def continued(self, pool: Pool, steps: int) -> "Descent":
         """Return a descent that goes on from where ``run`` ended, with the same knots, on neighbourhoods.

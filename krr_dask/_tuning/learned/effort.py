@@ -1,10 +1,19 @@
 """What each value of the ``effort`` setting spends on learning the kernel."""
 
+import math
 from dataclasses import dataclass, replace
 
 from krr_dask._tiles.distance import WIDE_FEATURES
+from krr_dask._tuning.learned.adam import ROUND
 from krr_dask._tuning.learned.terms import Form
 from krr_dask.kernels._distance import Laplacian, Matern
+
+#: A warm start takes this share of the usual steps, at this share of the usual rate.
+_WARM_STEPS, _WARM_RATE = 1 / 12, 0.25
+
+
+def warm_steps(steps: int) -> int:
+    return ROUND * math.ceil(_WARM_STEPS * steps / ROUND)
 
 
 @dataclass(frozen=True)
@@ -20,6 +29,10 @@ class Effort:
     others: tuple[float, float]
     #: The most stages of cells on the local solver.
     stages: int
+
+    def warm(self) -> "Effort":
+        """Return the effort for a kernel that starts from an earlier one."""
+        return replace(self, steps=warm_steps(self.steps), rate=_WARM_RATE * self.rate)
 
     def in_stages(self, features: int, numeric_features: int) -> "Effort":
         """Return the effort on the local solver, for so many features, of which some have more than two values.

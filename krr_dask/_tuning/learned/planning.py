@@ -46,9 +46,10 @@ def step_seconds(request: Request, terms: int | None = None) -> float:
     return rows**2 * ((terms or len(effort.forms)) * term + 4 * rows / costs.FLOPS) + costs.STEP
 
 
-def seconds(request: Request) -> float:
+def seconds(request: Request, is_warm: bool) -> float:
     """Return the time for rows that are independent of each other."""
     shape, effort = request.shape, EFFORTS[request.settings.effort]
+    effort = effort.warm() if is_warm else effort
     if shape.rows > FEW_ROWS:
         return effort.steps * step_seconds(request)
     learners = 1 + fold_count(shape.rows)

@@ -1,6 +1,7 @@
 """The terms of the learned kernel: their parameters, their matrices on a batch, and the way back to the parameters."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import numpy as np
 from krr_dask._tiles.base import spans
 from krr_dask._tiles.signs import Signs
 from krr_dask._tiles.warps import Knots, Warp, interpolated
+from krr_dask._tuning.learned.earlier import EarlierKernel
 from krr_dask._types import Array
 from krr_dask.kernels._base import Kernel, Scaled, Sum
 from krr_dask.kernels._bound import Space
@@ -27,6 +29,8 @@ _MIXING_RATE, _FREELY_MIXED, _MOST_MIXED = 0.3, 26, 160
 _LINEAR_REACH = 3
 #: A term with less than this share of the noise's variance would only slow the solve, and is left out.
 _NEGLIGIBLE = 0.01
+#: A slope that has vanished is resumed as this share of the first one.
+_LEAST_FACTOR = 1e-12
 #: Places are worked out for about this many values at a time, and at least this many rows.
 _PLACED_VALUES, _PLACED_ROWS = 2**17, 64
 
@@ -76,6 +80,11 @@ def _first_rises(column: Array, knots: Array) -> Array:
     return np.append(np.diff(knots / unit) / (column / unit).std() + math.sqrt(12) * np.diff(ranks), 0) / 2
 
 
+def _absent_variance(earlier: EarlierKernel) -> float:
+    """Return the log variance of a term that an earlier kernel had left out."""
+    return math.log(min(_NEGLIGIBLE * earlier.noise, 1) / 2)
+
+
 class WarpedTerm:
     """A kernel of distance on warped features.
 
@@ -102,6 +111,32 @@ class WarpedTerm:
     def _rises(self, point: Array) -> Array:
         _, common, scales, slopes, _ = np.split(point, self._ends)
         return self._first * np.exp(common + scales[self._owners] + slopes)
+
+    def resumed(self, earlier: EarlierKernel) -> Array:
+        """Return the parameters that come closest to an earlier kernel. A new level gets the scale of the others."""
+        point = self.start.copy()
+        term = earlier.term(self._form.kernel)
+        if term is None:
+            point[0] = _absent_variance(earlier)
+            return point
+        variance, common, scales, slopes, mixing = np.split(point, self._ends)
+        variance[:] = math.log(term.variance)
+        starts = self._knots.starts
+        scales[:] = np.nan
+        for feature, (start, stop) in enumerate(itertools.pairwise(starts)):
+            rises = term.rises(feature, self._knots.places[start:stop])
+            if rises is not None and len(rises):
+                logs = np.log(np.maximum(rises / self._first[start : stop - 1], _LEAST_FACTOR))
+                scales[feature] = logs.mean()
+                slopes[start : stop - 1] = logs - logs.mean()
+        is_known = ~np.isnan(scales)
+        levels = scales[is_known & (np.diff(starts) == 2)]
+        common[:] = scales[is_known].mean() if is_known.any() else common
+        scales[~is_known] = np.median(levels) if len(levels) else common[0]
+        scales -= common
+        if len(mixing) and term.matrix is not None:
+            mixing[:] = (term.matrix - np.eye(len(scales))).ravel()
+        return point
 
     def warp(self, point: Array) -> Warp:
         """Return the warp that these parameters describe. Each feature's starts from zero."""
@@ -185,6 +220,21 @@ class LinearTerm:
         self.start = np.zeros(1 + X.shape[1])
         self.roles = np.repeat([Role.VARIANCE, Role.LINEAR_SCALE], [1, X.shape[1]])
 
+    def resumed(self, earlier: EarlierKernel) -> Array:
+        """Return the parameters that come closest to an earlier kernel."""
+        point = self.start.copy()
+        term = earlier.term(Linear())
+        if term is None:
+            point[0] = _absent_variance(earlier)
+            return point
+        point[0] = math.log(term.variance)
+        for feature in np.flatnonzero(self._varies).tolist():
+            rises = term.rises(feature, self._ends[feature])
+            if rises is not None:
+                factor = rises[0] / np.ptp(self._ends[feature]) / self._slopes[feature]
+                point[1 + feature] = math.log(max(factor, _LEAST_FACTOR))
+        return point
+
     def _scaled_slopes(self, point: Array) -> Array:
         return self._slopes * np.exp(point[0] / 2 + point[1:])
 
@@ -239,6 +289,10 @@ class TermSum:
     def split(self, point: Array) -> list[Array]:
         """Return each term's parameters."""
         return np.split(point, self._ends)[:-1]
+
+    def resumed(self, earlier: EarlierKernel) -> Array:
+        """Return the terms' parameters that come closest to an earlier kernel."""
+        return np.concatenate([term.resumed(earlier) for term in self._terms])
 
     def _parts(self, point: Array) -> list[tuple[WarpedTerm | LinearTerm, Array]]:
         return list(zip(self._terms, self.split(point), strict=True))

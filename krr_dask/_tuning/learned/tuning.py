@@ -21,8 +21,10 @@ from krr_dask._tuning.learned import penalty
 from krr_dask._tuning.learned.calibration import column_importances, conformal_scale
 from krr_dask._tuning.learned.descent import Descent
 from krr_dask._tuning.learned.design import Design, make_design
+from krr_dask._tuning.learned.earlier import WarmStart
 from krr_dask._tuning.learned.effort import EFFORTS
 from krr_dask._tuning.learned.nugget import SharedNoise
+from krr_dask._tuning.learned.starting import usable
 from krr_dask._tuning.learned.terms import Learned
 from krr_dask._tuning.learned.variational import Variational, run_together
 from krr_dask._tuning.marginal_likelihood import GRID_ROWS, weighted_sample
@@ -31,20 +33,33 @@ from krr_dask._tuning.scores import metric_name
 from krr_dask.kernels._base import Kernel, Scaled, Sum
 
 
-def _learn(context: Context, problem: Problem, design: Design) -> tuple[Learned, list[Kernel], SharedNoise | None]:
+def _learn(
+    context: Context, problem: Problem, design: Design, start: WarmStart | None
+) -> tuple[Learned, list[Kernel], SharedNoise | None]:
     """Return the model's kernel, the kernels of a small table's folds, and any nugget that repeats call for.
 
     A large table's kernel is learned without its first fold, and serves all the folds. A small table cannot spare
     those rows, so its kernel is learned from all, and each fold learns its own.
     """
-    settings, pool = problem.settings, design.small_pool
+    settings = problem.settings
+    pool = design.small_pool or next(design.fold_pools(context, problem))
     effort, of_folds = EFFORTS[settings.effort], []
-    if pool is None:
-        pool = next(design.fold_pools(context, problem))
-        learned = Descent(pool, effort, problem.seed).run(context)
+    start = usable(start, pool.rows.X, effort, design.small_pool is not None)
+    earlier = None
+    if start is not None:
+        effort = effort.warm()
+        earlier = start.kernel(0, _mean_weight(context, problem))
+    if design.small_pool is None:
+        descent = Descent(pool, effort, problem.seed)
+        if earlier is not None:
+            descent.start_from(earlier)
+        learned = descent.run(context)
     else:
         pools = [pool, *design.fold_pools(context, problem)]
         learners = [Variational(rows, effort, [problem.seed, number]) for number, rows in enumerate(pools)]
+        if earlier is not None:
+            for learner in learners:
+                learner.start_from(earlier)
         learned, *of_folds = run_together(context, learners)
     # So scaled, one penalty is the same multiple of every kernel's noise.
     kernels: list[Kernel] = [Scaled(fold.kernel, learned.noise / fold.noise) for fold in of_folds]
@@ -106,12 +121,17 @@ def _path(context: Context, validation: penalty.Validation, search: Search, grid
 
 
 def tune_learned(
-    context: Context, problem: Problem, search: Search, scheme: Scheme, columns: list[list[int]] | None
+    context: Context,
+    problem: Problem,
+    search: Search,
+    scheme: Scheme,
+    columns: list[list[int]] | None,
+    start: WarmStart | None,
 ) -> tuple[Model, Tuning]:
     """Return the model and the account of its tuning. ``columns`` lists the features of each input column."""
     with context.progress.stage("learning the kernel"), serial_blas():
         design = make_design(context, problem, search, scheme)
-        learned, fold_kernels, nugget = _learn(context, problem, design)
+        learned, fold_kernels, nugget = _learn(context, problem, design, start)
     problem, per_target = _with_kernel(problem, learned.kernel), search.alpha_per_target
     solvers = _Solvers(context, problem, design, fold_kernels)
     validation = penalty.Validation(problem, design, solvers.of_fold)

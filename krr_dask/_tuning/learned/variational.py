@@ -15,6 +15,7 @@ import numpy as np
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.stages import CheckpointedLoop
 from krr_dask._tuning.learned.adam import ROUND, Adam, AdamState
+from krr_dask._tuning.learned.earlier import EarlierKernel
 from krr_dask._tuning.learned.effort import TWO_FORMS, Effort
 from krr_dask._tuning.learned.objectives import (
     held_out_error,
@@ -26,6 +27,7 @@ from krr_dask._tuning.learned.objectives import (
 from krr_dask._tuning.learned.pool import NearestRows, Pool
 from krr_dask._tuning.learned.terms import Learned, LinearTerm, Role, TermSum, WarpedTerm
 from krr_dask._types import Array
+from krr_dask.kernels._similarity import Linear
 
 #: The priors' deviations. A feature's relevance is a log scale that all the terms share.
 _DEVIATIONS = {
@@ -45,6 +47,8 @@ _TERM_VARIANCE, _GROUP_VARIANCE, _NOISE = -1.5, -3.0, -1.0
 _LEAST_NOISE = 1e-6
 #: The held-out error's share of the objective, beside the likelihood: with one batch of rows, and with very many.
 _LEAST_HELD_OUT, _MOST_HELD_OUT = 0.3, 0.7
+#: The kernels that its terms warp.
+PROFILES = (*(form.kernel for form in TWO_FORMS), Linear())
 
 
 def step_count(effort: Effort, rows: int) -> int:
@@ -79,6 +83,18 @@ class Variational:
         self._adam = Adam(rates, self.steps, 0.8, 0.95)
         unseen = 1 - self._batch_rows / len(pool)
         self.held_out_share = _LEAST_HELD_OUT + (_MOST_HELD_OUT - _LEAST_HELD_OUT) * unseen
+
+    def start_from(self, earlier: EarlierKernel) -> None:
+        """Start from an earlier kernel, whose variance is scaled to suit a batch of these targets."""
+        values = np.append(self.sum.resumed(earlier), [_GROUP_VARIANCE, math.log(earlier.noise)])
+        batch = self._rows.take(slice(None, None, len(self._pool) // self._batch_rows))
+        covariance = self.sum.matrix(values, batch.X)[0] + np.diag((earlier.noise + _LEAST_NOISE) / batch.w)
+        variance = np.mean(batch.y * (inverted(covariance) @ batch.y))
+        values[[*np.flatnonzero(self._roles == Role.VARIANCE), -1]] += math.log(variance or 1)
+        self.start[: len(values)] = values - self._prior_means
+        relevances = self.start[self._scales].mean(axis=0)
+        self.start[self._scales] -= relevances
+        self.start[len(values) : len(self._roles)] = relevances
 
     def values(self, parameters: Array) -> Array:
         """Return the terms' parameters and the two log variances, with the priors' means and the relevances added."""

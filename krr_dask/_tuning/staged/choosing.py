@@ -17,9 +17,11 @@ from krr_dask._solvers.local.records import HELD_OUT, Layout
 from krr_dask._solvers.local.scores import has_stages
 from krr_dask._specs import build, describe
 from krr_dask._training.problem import Problem
+from krr_dask._tuning.learned.adam import ROUND
 from krr_dask._tuning.learned.descent import Descent
 from krr_dask._tuning.learned.design import Design
-from krr_dask._tuning.learned.effort import EFFORTS
+from krr_dask._tuning.learned.earlier import EarlierKernel
+from krr_dask._tuning.learned.effort import EFFORTS, Effort
 from krr_dask._tuning.learned.pool import Pool, pool_rows
 from krr_dask._tuning.learned.terms import Learned
 from krr_dask._tuning.learned.variational import Variational, run_together
@@ -54,6 +56,12 @@ def bound(problem: Problem, kernel: Kernel) -> BoundKernel:
     return problem.settings.replace(kernel=kernel).bound_kernel(replace(problem.space, sparse_width=None))
 
 
+def effort_for(settings: Settings, X: Array) -> Effort:
+    """Return the settings' effort, with the terms that suit rows like these."""
+    is_numeric = np.any((X.min(axis=0) < X) & (X.max(axis=0) > X), axis=0)
+    return EFFORTS[settings.effort].in_stages(len(is_numeric), int(is_numeric.sum()))
+
+
 def records_at(context: Context, records: Rows, positions: Array) -> list[Array]:
     """Return the records at each line of positions. A negative one stands for none."""
     wanted = np.unique(positions[positions >= 0])
@@ -74,6 +82,8 @@ class KernelChoice:
     is_later: bool
     #: Gives the score of a learned kernel on some cells.
     score: Callable[[Learned, list[Array]], float]
+    #: The same stage's kernel in the model that the fit starts from.
+    earlier: EarlierKernel | None
 
     @property
     def _layout(self) -> Layout:
@@ -101,27 +111,40 @@ class KernelChoice:
         # The cells follow the coarse kernel, which gives it an edge.
         return fine if self.score(fine, cells) < (1 + _COARSE_EDGE) * self.score(coarse, cells) else coarse
 
+    def _by_variational_bayes(self, context: Context, pool: Pool, effort: Effort) -> Learned:
+        learner = Variational(pool, effort, [self.seed, 0])
+        if self.earlier is not None:
+            learner.start_from(self.earlier)
+        return run_together(context, [learner])[0]
+
+    def _by_descent(self, context: Context, pool: Pool, effort: Effort, anchors: Array) -> Learned:
+        """Learn from the uniform sample, unless a warm start has no steps for that, and then at the full density."""
+        descent = Descent(pool, effort, self.seed)
+        if self.earlier is not None:
+            learned = descent.start_from(self.earlier)
+        elif self.is_later:
+            descent.start_narrow()
+        if effort.steps:
+            learned = descent.run(context)
+        if not self.schedule.dense_steps or (self.is_later and learned.noise > _HOPELESS_IN_A_SAMPLE):
+            return learned
+        return self._refined(context.within("dense"), descent, learned, anchors)
+
     def learned(self, context: Context) -> StageKernel:
         size = pool_rows(self.records.count, self._layout.features)
         drawn = sample(context, self.records, size, self.seed).relevant().X
         drawn = drawn[drawn[:, HELD_OUT] == 0]
         anchors = drawn[np.random.default_rng(self.seed).permutation(len(drawn))[:_MOST_ANCHORS], self._layout.X]
         pool = self._pool(drawn)
-        X = pool.rows.X
-        is_numeric = np.any((X.min(axis=0) < X) & (X.max(axis=0) > X), axis=0)
-        effort = EFFORTS[self.problem.settings.effort].in_stages(len(is_numeric), int(is_numeric.sum()))
-        effort = replace(effort, steps=self.schedule.steps)
+        effort = effort_for(self.problem.settings, pool.rows.X)
+        effort = replace(effort.warm() if self.earlier else effort, steps=self.schedule.steps)
         with context.progress.stage("learning the kernel"), serial_blas():
             if self.design.small_pool:
-                (learned,) = run_together(context, [Variational(pool, effort, [self.seed, 0])])
+                learned = self._by_variational_bayes(context, pool, replace(effort, steps=effort.steps or ROUND))
             else:
-                descent = Descent(pool, effort, self.seed)
-                if self.is_later:
-                    descent.start_narrow()
-                learned = descent.run(context)
-                if self.schedule.dense_steps and not (self.is_later and learned.noise > _HOPELESS_IN_A_SAMPLE):
-                    count = TRIAL_CELLS + size // _NEIGHBORHOOD_ROWS
-                    learned = self._refined(context.within("dense"), descent, learned, anchors[-count:])
+                learned = self._by_descent(
+                    context, pool, effort, anchors[-(TRIAL_CELLS + size // _NEIGHBORHOOD_ROWS) :]
+                )
             trial_rows = np.zeros((0, 0), np.intp)
             if not (self.is_later and learned.noise > HOPELESS_NOISE):
                 trial_rows = self._around(context, learned, anchors[: self.schedule.trial_cells], TRIAL_ROWS)

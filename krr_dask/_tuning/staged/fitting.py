@@ -29,6 +29,7 @@ from krr_dask._solvers.local.solving import SolvedStage, residual_records, solve
 from krr_dask._solvers.local.stage import Stage
 from krr_dask._training.problem import Problem
 from krr_dask._tuning.learned.design import Design
+from krr_dask._tuning.learned.earlier import WarmStart
 from krr_dask._tuning.learned.terms import Learned
 from krr_dask._tuning.path import PenaltyGrid, ridge_weight
 from krr_dask._tuning.staged.choosing import HOPELESS_NOISE, KernelChoice, StageKernel, bound, records_at
@@ -67,13 +68,21 @@ class StagedFit:
     """The stages so far, with what they leave of the records and of the held-out rows."""
 
     def __init__(
-        self, problem: Problem, design: Design, schedule: Schedule, scoring: Scoring, records: Rows, held_out: Block
+        self,
+        problem: Problem,
+        design: Design,
+        schedule: Schedule,
+        scoring: Scoring,
+        records: Rows,
+        held_out: Block,
+        start: WarmStart | None,
     ) -> None:
         self._problem = problem
         self._design = design
         self._schedule = schedule
         self._scoring = scoring
         self._records = records
+        self._start = start
         self._layout = Layout(problem.rows.features, problem.rows.targets)
         self._row_weight = problem.survey.weight / problem.survey.active
         self._held_out_weight = held_out.w.sum()
@@ -126,7 +135,10 @@ class StagedFit:
             return self._total(trial_scores(context, solver, cells))
 
         seed = self._problem.seed + 1 + number
-        choice = KernelChoice(self._problem, self._design, self._schedule, self._records, seed, number > 0, score)
+        earlier = self._start.kernel(number, self._ridge_weight) if self._start else None
+        choice = KernelChoice(
+            self._problem, self._design, self._schedule, self._records, seed, number > 0, score, earlier
+        )
         return once(context, "kernel", StageKernel, choice.learned)
 
     def _trial_cells(self, context: Context, learned: StageKernel) -> Callable[[], list[Array]]:

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from krr_dask import _costs as costs
-from krr_dask._data.rows import Block, Rows
+from krr_dask._data.rows import Block, Rows, dense
 from krr_dask._formats.facts import Tuning
 from krr_dask._model.model import Model
 from krr_dask._model.parts import Importances
@@ -33,9 +33,12 @@ from krr_dask._tuning import outcome
 from krr_dask._tuning.folds import Scheme, thinned
 from krr_dask._tuning.learned.calibration import column_importances, conformal_scale
 from krr_dask._tuning.learned.design import Design
+from krr_dask._tuning.learned.earlier import WarmStart
+from krr_dask._tuning.learned.starting import usable
 from krr_dask._tuning.path import Path, given_grid
 from krr_dask._tuning.scores import mean_scores, metric_name
 from krr_dask._tuning.staged import schedule as scheduling
+from krr_dask._tuning.staged.choosing import effort_for
 from krr_dask._tuning.staged.fitting import FirstStage, StagedFit
 from krr_dask._tuning.staged.schedule import Schedule
 from krr_dask._tuning.staged.splitting import in_proportion, split
@@ -53,18 +56,18 @@ def is_staged(plan: Plan) -> bool:
     return isinstance(plan, LocalPlan)
 
 
-def schedule_of(plan: Plan, seconds: float) -> Schedule:
+def schedule_of(plan: Plan, seconds: float, start: WarmStart | None) -> Schedule:
     """Return the default schedule, or under a time limit the richest that should end in so many seconds."""
     assert isinstance(plan, LocalPlan)
     if plan.request.settings.time_limit is None:
-        return Schedule.by_default(plan.request)
-    return scheduling.within(plan.request, seconds, plan.largest_cell_size)
+        return Schedule.by_default(plan.request).after(start)
+    return scheduling.within(plan.request, seconds, plan.largest_cell_size, start)
 
 
-def planned(plan: Plan) -> Plan:
+def planned(plan: Plan, start: WarmStart | None) -> Plan:
     """Return the plan with the time and the disk of all its stages."""
     assert isinstance(plan, LocalPlan)
-    schedule = schedule_of(plan, plan.request.settings.seconds_allowed)
+    schedule = schedule_of(plan, plan.request.settings.seconds_allowed, start)
     sizes = replace(plan.sizes, cell_size=schedule.cell_size)
     disk = schedule.share * plan.request.shape.rows * (sizes.record_bytes + schedule.stages * sizes.solved_bytes)
     cost = replace(plan.cost, seconds=schedule.seconds(plan.request), disk=disk, passes=4 + 5 * min(schedule.stages, 2))
@@ -174,7 +177,12 @@ def _model(
 
 
 def fit_in_stages(
-    context: Context, problem: Problem, search: Search, scheme: Scheme, columns: list[list[int]] | None
+    context: Context,
+    problem: Problem,
+    search: Search,
+    scheme: Scheme,
+    columns: list[list[int]] | None,
+    start: WarmStart | None,
 ) -> tuple[Model, Tuning]:
     """Return the model and the account of its tuning. ``columns`` lists the features of each input column."""
     settings = problem.settings
@@ -182,9 +190,14 @@ def fit_in_stages(
     deadline = context.progress.began + settings.seconds_allowed
     scoring = _scoring(context, problem)
     design, held_out = split(context, problem, search, scheme, scoring.target_means)
-    schedule = once(context, "schedule", Schedule, lambda _: schedule_of(problem.plan, deadline - time.monotonic()))
+    if start is not None:
+        X = dense(held_out.X)
+        start = usable(start, X, effort_for(settings, X), design.small_pool is not None)
+    schedule = once(
+        context, "schedule", Schedule, lambda _: schedule_of(problem.plan, deadline - time.monotonic(), start)
+    )
     records = _records(problem, design, scoring, schedule.share)
-    fit = StagedFit(problem, design, schedule, scoring, records, scoring.scored(held_out, settings))
+    fit = StagedFit(problem, design, schedule, scoring, records, scoring.scored(held_out, settings), start)
 
     started = time.monotonic()
     given = given_grid(problem, search)
@@ -192,7 +205,7 @@ def fit_in_stages(
     was_helping = _add_later_stages(
         context, fit, schedule.stages, deadline - costs.STAGED_FIT, time.monotonic() - started
     )
-    usual = Schedule.by_default(problem.plan.request)
+    usual = Schedule.by_default(problem.plan.request).after(start)
     lacks_stages = was_helping and sum(not stage.is_global for stage in fit.stages) < usual.stages
     _warn_of_limit(schedule.left_out(usual) + ["further stages"] * lacks_stages, settings.time_limit)
 

@@ -11,7 +11,8 @@ from krr_dask._solvers.local.scores import has_stages, starts_by_newton
 from krr_dask._solvers.local.sizes import Sizes, default_cell_size
 from krr_dask._tuning.learned import planning
 from krr_dask._tuning.learned.adam import ROUND
-from krr_dask._tuning.learned.effort import EFFORTS, THREE_FORMS
+from krr_dask._tuning.learned.earlier import WarmStart
+from krr_dask._tuning.learned.effort import EFFORTS, THREE_FORMS, warm_steps
 from krr_dask._tuning.learned.pool import pool_rows
 
 #: The rows that are held out: at most this share, and this many.
@@ -81,6 +82,21 @@ class Schedule(Record):
             has_additive_part=has_stages(settings) and shape.rows > cell_size and shape.features <= MOST_FEATURES,
         )
 
+    def after(self, start: WarmStart | None) -> "Schedule":
+        """Return the schedule for a warm start: a few steps, and only the parts that the earlier model had kept."""
+        if start is None:
+            return self
+        steps = 0 if self.dense_steps else warm_steps(self.steps)
+        warm = self.replace(
+            steps=steps, dense_steps=warm_steps(self.dense_steps), stages=min(self.stages, len(start.kernels))
+        )
+        if not start.is_staged:
+            return warm
+        return warm.replace(
+            global_centers=self.global_centers if start.has_global_part else 0,
+            has_additive_part=self.has_additive_part and start.has_additive_part,
+        )
+
     def stage_seconds(self, request: Request) -> float:
         """Return the time of one stage, from learning its kernel to scoring it."""
         shape = with_learned_terms(request)
@@ -90,14 +106,14 @@ class Schedule(Record):
         fitted = replace(shape, rows=max(1, round(self.share * shape.rows)))
         reading = _PASSES * shape.rows * (costs.RECORD + (0 if shape.in_memory else shape.row_bytes * costs.ROW_BYTE))
         searching = shape.rows * shape.kernel.place_width * costs.PLACE
-        is_ridge = has_stages(request.settings)
-        factorisations = 2 if is_ridge else 2 * shape.work.final_solves
+        is_validated = has_stages(request.settings)
+        factorisations = 2 if is_validated else 2 * shape.work.final_solves
         if starts_by_newton(request.settings, shape.outputs):
             factorisations += costs.SMOOTH_SOLVES / min(self.stages, costs.EXPECTED_STAGES)
         trials = Sizes(replace(shape, rows=self.trial_cells * TRIAL_ROWS), TRIAL_ROWS, 1).seconds(5 * factorisations)
         sizes = Sizes(fitted, self.cell_size, 1)
         cells = sizes.seconds(factorisations)
-        if not is_ridge:
+        if not is_validated:
             cells += factorisations * fitted.rows / self.cell_size * costs.CELL_NEWTON_STEP
         scoring = sizes.prediction_seconds(held_out_share(shape.rows) * shape.rows)
         return learning + trials / request.budget.threads + (reading + searching + cells + scoring) / request.threads
@@ -159,9 +175,10 @@ def _from_most_to_least(request: Request, largest_cell: int) -> Iterator[Schedul
             yield least.replace(share=share)
 
 
-def within(request: Request, seconds: float, largest_cell: int) -> Schedule:
+def within(request: Request, seconds: float, largest_cell: int, start: WarmStart | None = None) -> Schedule:
     """Return the richest schedule that is expected to end in so many seconds, or else the poorest."""
-    for schedule in _from_most_to_least(request, largest_cell):
+    for afresh in _from_most_to_least(request, largest_cell):
+        schedule = afresh.after(start)
         if schedule.seconds(request) <= _PLANNED_SHARE * seconds:
             break
     return schedule

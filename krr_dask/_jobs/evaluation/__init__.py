@@ -1,0 +1,1 @@
+"""Scoring a stored model on labelled data, beside another model and the profile of its training rows."""
