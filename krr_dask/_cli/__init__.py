@@ -1,5 +1,7 @@
 """The krr-dask command. The numerical libraries are imported inside the commands, so that --help is instant."""
 
+import atexit
+import gc
 import os
 import sys
 from dataclasses import replace
@@ -325,4 +327,6 @@ def init(
 def main() -> None:
     # Arrow's own allocator keeps freed memory, which would count against the limit.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    # The last collection would go through every object of the libraries, which takes a tenth of a small job's time.
+    atexit.register(gc.freeze)
     app(prog_name="krr-dask")

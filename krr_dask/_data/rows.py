@@ -18,6 +18,16 @@ def dense(X: Matrix) -> Array:
     return X.toarray() if sparse.issparse(X) else X
 
 
+def squared_norms(X: Matrix) -> Array:
+    """Return each row's squared norm."""
+    return np.asarray(X.multiply(X).sum(axis=1)).ravel() if sparse.issparse(X) else np.einsum("ij,ij->i", X, X)
+
+
+def inner_products(X: Matrix, Z: Matrix) -> Array:
+    """Return the dense matrix of the inner products between two sets of rows."""
+    return np.asarray(dense(X @ Z.T))
+
+
 def taken(values: Array, rows: Array) -> Array:
     """Return ``values[rows]``. Unlike that, it is traceable where only the positions are traced."""
     return values[rows] if isinstance(rows, np.ndarray) else rows.rows_of(values)

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
-from sklearn.utils.extmath import row_norms, safe_sparse_dot
 
 from krr_dask import _costs as costs
-from krr_dask._data.rows import Block, Rows, dense
+from krr_dask._data.rows import Block, Rows, dense, inner_products, squared_norms
 from krr_dask._formats.facts import Profile
 from krr_dask._model import profile as profiling
 from krr_dask._model.basis import KernelBasis
@@ -123,7 +122,7 @@ class _NearestKnown:
         places = self._places(self.rows)
         self._origin = middle(places) if isinstance(places, np.ndarray) else None
         self._known = self._centred(places)
-        self._norms = row_norms(self._known, squared=True)
+        self._norms = squared_norms(self._known)
         self.row_seconds = 2 * self._known.size / costs.FLOPS + 3 * len(self._norms) * costs.MOVED_ENTRY
 
     def _centred(self, places: Matrix) -> Matrix:
@@ -134,8 +133,8 @@ class _NearestKnown:
         out = np.empty(X.shape[0])
         for rows in spans(len(out), max(1, _DISTANCES_AT_ONCE // len(self._norms))):
             places = self._centred(self._places(X[rows]))
-            norms = row_norms(places, squared=True)
-            distances = self._norms - 2 * safe_sparse_dot(places, self._known.T, dense_output=True)
+            norms = squared_norms(places)
+            distances = self._norms - 2 * inner_products(places, self._known)
             if are_trained and len(self._norms) > 1:
                 least, second = np.partition(distances, 1)[:, :2].T + norms
                 least = np.where(least > _ROUNDING * norms, least, second)

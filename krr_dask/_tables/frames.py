@@ -217,7 +217,8 @@ def coded_matrix(X: Array | ConvertedRows, coding: Coding, most_bytes: float) ->
 
 
 def coded_input(stored: dict[str, Any], X: Any) -> tuple[Any, Convert]:
-    """Return the features of a frame with the job's columns. A bare matrix serves if they were all numeric.
+    """Return the features of a frame with the job's columns. A bare matrix serves if they were all numeric, and an
+    array of objects whatever they were.
 
     A Dask frame comes back as it is, for the function that is also returned to code each partition.
     """
@@ -228,6 +229,8 @@ def coded_input(stored: dict[str, Any], X: Any) -> tuple[Any, Convert]:
     width = coding.numeric_width
     convert = partial(densely_encoded, coding=coding)
     names = [column.name for column in coding.columns]
+    if isinstance(X, np.ndarray) and X.dtype == object and X.shape[1:] == (len(names),) and len(names) > 1:
+        X = pd.DataFrame(X, columns=names).infer_objects()  # a frame's values, as explainers pass them
     if isinstance(X, pd.DataFrame):
         return coded_frame(X, coding, BLOCK_BYTES), convert
     if named.is_dask_frame(X) and X.ndim == 2:

@@ -3,6 +3,7 @@
 import numpy as np
 from scipy import sparse
 
+from krr_dask._data.rows import squared_norms
 from krr_dask._tiles import loops
 from krr_dask._tiles.base import Tile
 from krr_dask._tiles.fused import aligned
@@ -61,10 +62,6 @@ class InnerProductTile(Tile):
         """Correct the values in place before the profile maps them. By default they need nothing."""
 
 
-def _squared_norms(x: Matrix) -> Array:
-    return np.asarray(x.multiply(x).sum(axis=1)).ravel()
-
-
 class SparseDistanceTile(InnerProductTile):
     """A profile of ``|scale (x - z)|^2``, for CSR blocks."""
 
@@ -76,7 +73,7 @@ class SparseDistanceTile(InnerProductTile):
             (points - sparse.csr_matrix(np.ones((points.shape[0], 1))) @ sparse.csr_matrix(origin)) @ self._scale
             for points in (x, z)
         )
-        super().__init__(profile, -2 * x, _squared_norms(x), z, _squared_norms(z))
+        super().__init__(profile, -2 * x, squared_norms(x), z, squared_norms(z))
 
     def _refine(self, rows: slice, values: Array) -> None:
         """Recompute from differences the pairs whose expansion cancelled or overflowed."""
@@ -84,7 +81,7 @@ class SparseDistanceTile(InnerProductTile):
         i, j = np.nonzero(~(values >= 1e-4 * self._x_offset[rows, None]))
         for start in range(0, len(i), 8192):
             a, b = i[start : start + 8192], j[start : start + 8192]
-            values[a, b] = _squared_norms((x[rows.start + a] - z[b]) @ self._scale)
+            values[a, b] = squared_norms((x[rows.start + a] - z[b]) @ self._scale)
 
 
 class SparseManhattanTile(Tile):

@@ -7,7 +7,6 @@ from collections.abc import Iterable
 
 import numpy as np
 from scipy.linalg import LinAlgWarning
-from sklearn.exceptions import ConvergenceWarning
 
 from krr_dask._data.rows import Block, Rows
 from krr_dask._loss_traits import LOSSES
@@ -133,6 +132,8 @@ def report(solution: Solution, plan: Plan, settings: Settings) -> None:
         )
         warnings.warn(message, LinAlgWarning, stacklevel=2)
     if not solution.converged.all():
+        from sklearn.exceptions import ConvergenceWarning
+
         measure, advice = (
             ("residual", plan.advice) if settings.is_ridge else ("gap", "Raise the penalty, tol or max_iter")
         )

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 from scipy import sparse
-from sklearn.utils import check_random_state
 
 from krr_dask._data.location import Location
 from krr_dask._data.rows import Block, Rows
@@ -212,9 +211,10 @@ def _seed(context: Context, settings: Settings) -> int:
     """Return the fit's seed. It is checkpointed, so that a fit without a random_state resumes with the same draws."""
 
     def draw(_: Context) -> _Seed:
-        if not isinstance(settings.random_state, int | np.integer):  # what a lost seed led to cannot be used
-            context.journal.discard(context.scope)
-        return _Seed(check_random_state(settings.random_state).randint(2**31 - 1))
+        if isinstance(settings.random_state, int | np.integer):
+            return _Seed(np.random.RandomState(settings.random_state).randint(2**31 - 1))
+        context.journal.discard(context.scope)  # what a lost seed led to cannot be used
+        return _Seed((settings.random_state or np.random).randint(2**31 - 1))
 
     return int(once(context, "seed", _Seed, draw).value)
 

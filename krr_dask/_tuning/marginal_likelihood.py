@@ -10,9 +10,6 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 from scipy.linalg import solve_triangular
-from scipy.optimize import minimize
-from sklearn.metrics import pairwise_distances
-from sklearn.utils.sparsefuncs import mean_variance_axis
 
 from krr_dask import _costs as costs
 from krr_dask._data.rows import Block, dense
@@ -181,6 +178,8 @@ class _MarginalLikelihood:
         noise = np.exp(point[-1]) * self._noise
         X = self._X / scales[0] if sparse.issparse(self._X) else self._X / scales
         with blas_threads(self._threads):
+            from sklearn.metrics import pairwise_distances
+
             distances = pairwise_distances(X, metric="manhattan" if self._manhattan else "euclidean")
             values = self._kernel.tile(X, X).matrix()
             slope = self._kernel.slope(values, distances)
@@ -223,6 +222,8 @@ def minimised(
     start = min(starts, key=lambda point: evaluated(point)[0])
     bounds = [(min(-7.0, log_scale - 4), 9.0) for log_scale in start[:-1]] + [(np.log(LEAST_NOISE), 5.0)]
     options = {"maxiter": 60, "ftol": gain, "gtol": max(10 * gain, 1e-6)}
+    from scipy.optimize import minimize
+
     point = minimize(evaluated, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options).x
     context.record(name, _Search(point, True).to_state())
     return point
@@ -250,6 +251,8 @@ def _scales(context: Context, problem: Problem, sample: Block) -> Width:
             f"length_scale='per_feature' handles up to {MOST_FEATURES:,} features, not {features:,}. Use 'auto'."
         )
     if sparse.issparse(X) and not per_feature:
+        from sklearn.utils.sparsefuncs import mean_variance_axis
+
         spread = np.sqrt(mean_variance_axis(X, axis=0)[1])
     else:
         X = dense(X) - dense(X[:1])

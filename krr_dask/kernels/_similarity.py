@@ -8,12 +8,9 @@ from typing import ClassVar
 import numpy as np
 from scipy import sparse
 from scipy.special import comb
-from sklearn.metrics.pairwise import additive_chi2_kernel
-from sklearn.preprocessing import normalize
-from sklearn.utils.extmath import row_norms, safe_sparse_dot
 
 from krr_dask import _costs as costs
-from krr_dask._data.rows import dense
+from krr_dask._data.rows import dense, inner_products, squared_norms
 from krr_dask._tiles.base import Tile, spans
 from krr_dask._tiles.inner import FactoredTile
 from krr_dask._types import Array, Matrix, Precision
@@ -22,8 +19,10 @@ from krr_dask.kernels._base import Builtin
 from krr_dask.kernels._bound import Blockwise, BoundKernel, Space, Traits, standardized, weighted_rows
 
 
-def _inner(X: Matrix, Z: Matrix) -> Array:
-    return safe_sparse_dot(X, Z.T, dense_output=True)
+def _unit_rows(X: Matrix) -> Matrix:
+    from sklearn.preprocessing import normalize
+
+    return normalize(X)
 
 
 def _unchanged(X: Matrix) -> Matrix:
@@ -43,7 +42,7 @@ class _Factored(BoundKernel):
         return FactoredTile(X, Z, precision)
 
     def diagonal(self, X: Matrix) -> Array:
-        return row_norms(X, squared=True)
+        return squared_norms(X)
 
     def gradient(self, X: Array, Z: Array, V: Array, factor: Tile | None = None) -> Array:
         return self.map_gradient(X, Z.T @ V) if factor is None else weighted_rows(factor, V, Z)
@@ -74,7 +73,7 @@ class FeatureMap(Builtin):
         return features
 
     def _values(self, X: Matrix, Z: Matrix) -> Array:
-        return _inner(self._features(X), self._features(Z))
+        return inner_products(self._features(X), self._features(Z))
 
     def _form(self, space: Space) -> BoundKernel:
         seconds = costs.BLOCK_ENTRY + costs.FEATURE * space.stored_width
@@ -126,12 +125,12 @@ class Cosine(_Formula):
     """``x . z / (|x| |z|)``, and 0 for a row of zeros."""
 
     def _values(self, X: Matrix, Z: Matrix) -> Array:
-        return _inner(normalize(X), normalize(Z))
+        return inner_products(_unit_rows(X), _unit_rows(Z))
 
     def _gradient(self, X: Array, Z: Array, V: Array, factor: Array | float) -> Array:
-        units = normalize(X)[:, None]
-        norms = row_norms(X)[:, None, None]
-        pull = _by_inner(factor * np.ones((len(X), len(Z))), normalize(Z), V)
+        units = _unit_rows(X)[:, None]
+        norms = np.sqrt(squared_norms(X))[:, None, None]
+        pull = _by_inner(factor * np.ones((len(X), len(Z))), _unit_rows(Z), V)
         return (pull - units * np.sum(pull * units, axis=2, keepdims=True)) / np.where(norms > 0, norms, np.inf)
 
 
@@ -144,7 +143,7 @@ class Polynomial(_Formula):
     coef0: float = 1.0
 
     def _values(self, X: Matrix, Z: Matrix) -> Array:
-        base = self.gamma * _inner(X, Z) + self.coef0
+        base = self.gamma * inner_products(X, Z) + self.coef0
         with np.errstate(invalid="ignore", over="ignore"):
             if self.degree not in (2, 3, 4):
                 return base**self.degree
@@ -171,7 +170,7 @@ class Sigmoid(_Formula):
     coef0: float = 1.0
 
     def _values(self, X: Matrix, Z: Matrix) -> Array:
-        return np.tanh(self.gamma * _inner(X, Z) + self.coef0)
+        return np.tanh(self.gamma * inner_products(X, Z) + self.coef0)
 
     def _gradient(self, X: Array, Z: Array, V: Array, factor: Array | float) -> Array:
         return self.gamma * _by_inner(factor * (1 - self._values(X, Z) ** 2), Z, V)
@@ -185,13 +184,13 @@ class Tanimoto(_Formula):
     """``x . z / (|x|^2 + |z|^2 - x . z)``, and 1 between two rows of zeros."""
 
     def _values(self, X: Matrix, Z: Matrix) -> Array:
-        inner = _inner(X, Z)
-        union = row_norms(X, squared=True)[:, None] + row_norms(Z, squared=True) - inner
+        inner = inner_products(X, Z)
+        union = squared_norms(X)[:, None] + squared_norms(Z) - inner
         return np.divide(inner, union, out=np.ones(inner.shape), where=union > 0)
 
     def _gradient(self, X: Array, Z: Array, V: Array, factor: Array | float) -> Array:
         values = self._values(X, Z)
-        squares = row_norms(X, squared=True)[:, None] + row_norms(Z, squared=True)
+        squares = squared_norms(X)[:, None] + squared_norms(Z)
         shares = factor * (1 + values) / np.where(squares > 0, squares, np.inf)  # over the union
         return _by_inner(shares * (1 + values), Z, V) - _by_norm(shares * values, X, V)
 
@@ -202,6 +201,8 @@ class AdditiveChi2(_Formula):
     _FEATURE_SECONDS = costs.CHI2_FEATURE
 
     def _values(self, X: Matrix, Z: Matrix) -> Array:
+        from sklearn.metrics.pairwise import additive_chi2_kernel
+
         X, Z = np.array(dense(X)), np.array(dense(Z))
         if min(X.min(), Z.min()) < 0:
             raise InputError(

@@ -328,3 +328,9 @@ def test_a_loss_object_tunes_and_scores_as_its_name(space, named):
         space.run("--force", model=model | {"alpha": None, "tol": 1e-3}, tune={"cv": 0.3})
         found.append((space.metrics["alpha"], space.metrics["test"]))
     assert found[0] == found[1]
+
+
+def test_a_plain_regression_starts_without_the_slowest_imports(space):
+    code = "import sys; from krr_dask._cli import app; app(sys.argv[1:], standalone_mode=False); print(*sys.modules)"
+    output = subprocess.run([sys.executable, "-c", code, "run", space.job()], capture_output=True, text=True).stdout
+    assert "zarr" in output.split() and not {"sklearn", "scipy.stats", "scipy.optimize"}.intersection(output.split())

@@ -61,6 +61,10 @@ def test_a_mapping_is_read_as_a_frame_of_it_is(model, change):
     assert len(of_mapping) == len(of_frame)
 
 
+def test_a_frames_values_serve_in_its_place(model):
+    np.testing.assert_allclose(model.predict(NEW.to_numpy()), model.predict(NEW))
+
+
 def test_faults_of_a_mapping_are_named(model):
     misspelt = {name.replace("area", "aera"): value for name, value in ROW.items()}
     for rows, message in [

@@ -50,6 +50,17 @@ def test_models(stored, space):
         )
 
 
+@pytest.mark.filterwarnings("ignore::krr_dask.errors.DataWarning")
+def test_a_jobs_model_goes_into_service(stored, space):
+    path, table = space.folder / "finished/model.zarr", pd.read_csv(space.folder / "table.csv")
+    model, row = load_model(path), table.iloc[0].to_dict()
+    assert model.predict(row) == pytest.approx(stored["answers"]["job"][0])
+    assert model.predict_novelty(row | {"a": 1e7}) == 1
+    rmse = np.sqrt(np.mean((table.y - stored["answers"]["job"]) ** 2))
+    assert f"rmse {rmse:.4g}" in space.command("evaluate", path, space.folder / "table.csv")
+    assert "differ from the model's" in space.command("export", path, "-o", space.folder / "m.onnx")
+
+
 def test_the_tile_store_is_reused(stored, space):
     def tiles():
         return {path: path.stat().st_mtime_ns for path in space.folder.glob("tiles/*/c/*/*")}

@@ -6,11 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 from scipy.special import softmax
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.preprocessing import StandardScaler
 
-from krr_dask._data.rows import Block
+from krr_dask._data.rows import Block, dense
 from krr_dask._model.model import Model
 from krr_dask._records import Record, stored
 from krr_dask._types import Array, Matrix
@@ -76,22 +73,28 @@ def _constant(model: Model, train: Block) -> Array:
     return np.average(train.y, axis=0, weights=train.w) if quantile is None else _quantiles(train.y, train.w, quantile)
 
 
-def _ridge(X: Matrix, train: Block, quantile: float | None) -> tuple[Array, Array]:
+def _ridge(X: Array, train: Block, quantile: float | None) -> tuple[Array, Array]:
     """Return the coefficients and the intercept of linear ridge regression.
 
     For a quantile, the line is moved until that share of the targets lies below it.
     """
-    ridge = Ridge().fit(X, train.y, train.w / train.w.mean())
-    coefficients = np.atleast_2d(ridge.coef_).T
-    intercept = np.atleast_1d(ridge.intercept_)
+    w = train.w / train.w.mean()
+    means, target_means = w @ X / len(w), w @ train.y / len(w)
+    weighted = (X - means) * w[:, None]
+    coefficients = np.linalg.solve(weighted.T @ (X - means) + np.eye(X.shape[1]), weighted.T @ (train.y - target_means))
+    intercept = target_means - means @ coefficients
     if quantile is not None:
         intercept = _quantiles(train.y - X @ coefficients, train.w, quantile)
     return coefficients, intercept
 
 
-def _logistic(X: Matrix, train: Block, classes: int) -> tuple[Array, Array]:
-    """Return a softmax over all the classes, in which those that the sample lacks have no chance."""
-    fitted = LogisticRegression(max_iter=_STEPS).fit(X, train.y[:, 0].astype(np.intp), train.w / train.w.mean())
+def _logistic(X: Array, train: Block, classes: int) -> tuple[Array, Array, bool]:
+    """Return a softmax over all the classes, and whether it converged. Those that the sample lacks have no chance."""
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.linear_model import LogisticRegression
+
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        fitted = LogisticRegression(max_iter=_STEPS).fit(X, train.y[:, 0].astype(np.intp), train.w / train.w.mean())
     coefficients = np.zeros((X.shape[1], classes))
     intercept = np.full(classes, -np.inf)
     intercept[fitted.classes_] = 0
@@ -99,7 +102,7 @@ def _logistic(X: Matrix, train: Block, classes: int) -> tuple[Array, Array]:
     columns = fitted.classes_[-len(fitted.coef_) :]
     coefficients[:, columns] = fitted.coef_.T
     intercept[columns] = fitted.intercept_
-    return coefficients, intercept
+    return coefficients, intercept, not any(issubclass(warning.category, ConvergenceWarning) for warning in caught)
 
 
 def fit_baselines(model: Model, train: Block) -> Baselines:
@@ -117,16 +120,16 @@ def fit_baselines(model: Model, train: Block) -> Baselines:
     baselines = baselines.replace(rows=len(train), constant=_constant(model, train))
     if not 0 < outputs * train.X.shape[1] <= _MOST_COEFFICIENTS:
         return baselines
-    scaler = StandardScaler(with_mean=not sparse.issparse(train.X))
-    X = scaler.fit_transform(train.X)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        if model.classes is None:
-            coefficients, intercept = _ridge(X, train, wanted_quantile(model))
-        else:
-            coefficients, intercept = _logistic(X, train, len(model.classes))
+    X = dense(train.X)
+    means, deviations = X.mean(axis=0), X.std(axis=0)
+    deviations[deviations <= 1e-14 * np.abs(means)] = 1
+    origin = 0 * means if sparse.issparse(train.X) else means
+    X = (X - origin) / deviations
+    converged = True
+    if model.classes is None:
+        coefficients, intercept = _ridge(X, train, wanted_quantile(model))
+    else:
+        coefficients, intercept, converged = _logistic(X, train, len(model.classes))
     return baselines.replace(
-        coefficients=coefficients / scaler.scale_[:, None],
-        intercept=intercept,
-        origin=scaler.mean_,
-        converged=not any(issubclass(warning.category, ConvergenceWarning) for warning in caught),
+        coefficients=coefficients / deviations[:, None], intercept=intercept, origin=origin, converged=converged
     )

@@ -7,7 +7,6 @@ whole. Each fold gets its margin from the others, so the coverage that a job rep
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.stats import rankdata
 
 from krr_dask._data.shuffle import mix
 from krr_dask._jobs.report.metrics import Scored, cluster_sums
@@ -50,6 +49,8 @@ def _design_effect(scores: Array, cluster: Array) -> Array:
     sizes = np.unique(cluster, return_counts=True)[1]
     if len(sizes) in (1, len(scores)):
         return np.full(scores.shape[1], sizes[0])
+    from scipy.stats import rankdata
+
     ranks = rankdata(scores, axis=0) - (len(scores) + 1) / 2
     apart = (ranks**2).sum(axis=0)
     together = (cluster_sums(cluster, ranks) ** 2).sum(axis=0)

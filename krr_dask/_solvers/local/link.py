@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.optimize import minimize
 from scipy.special import log_softmax
 
 from krr_dask._data.rows import Block
@@ -92,6 +91,8 @@ def _knots(scores: Array, is_positive: Array) -> Array:
 
 def _fitted_function(scores: Array, is_positive: Array, objective: Objective, constants: Array) -> tuple[Array, Array]:
     """Return the knots and values, by output, of one function that the outputs share but for an offset."""
+    from scipy.optimize import minimize
+
     knots = _knots(scores, is_positive)
     pieces, along = _located(scores, knots)
     widths = np.diff(knots) / np.ptp(knots) * 4

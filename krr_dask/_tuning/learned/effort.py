@@ -8,12 +8,14 @@ from krr_dask._tuning.learned.adam import ROUND
 from krr_dask._tuning.learned.terms import Form
 from krr_dask.kernels._distance import Laplacian, Matern
 
-#: A warm start takes this share of the usual steps, at this share of the usual rate.
-_WARM_STEPS, _WARM_RATE = 1 / 12, 0.25
+#: A warm start takes the first share of the usual steps, at the second of the usual rate. A small table's kernel
+#: follows its rows more closely, and so has more to unlearn.
+_WARM_SHARES, _WARM_SHARES_IF_SMALL = (1 / 12, 0.25), (1 / 4, 0.5)
 
 
-def warm_steps(steps: int) -> int:
-    return ROUND * math.ceil(_WARM_STEPS * steps / ROUND)
+def warm_steps(steps: int, is_small: bool) -> int:
+    share, _ = _WARM_SHARES_IF_SMALL if is_small else _WARM_SHARES
+    return ROUND * math.ceil(share * steps / ROUND)
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,10 @@ class Effort:
     #: The most stages of cells on the local solver.
     stages: int
 
-    def warm(self) -> "Effort":
+    def warm(self, is_small: bool) -> "Effort":
         """Return the effort for a kernel that starts from an earlier one."""
-        return replace(self, steps=warm_steps(self.steps), rate=_WARM_RATE * self.rate)
+        _, share = _WARM_SHARES_IF_SMALL if is_small else _WARM_SHARES
+        return replace(self, steps=warm_steps(self.steps, is_small), rate=share * self.rate)
 
     def in_stages(self, features: int, numeric_features: int) -> "Effort":
         """Return the effort on the local solver, for so many features, of which some have more than two values.

@@ -49,7 +49,7 @@ def step_seconds(request: Request, terms: int | None = None) -> float:
 def seconds(request: Request, is_warm: bool) -> float:
     """Return the time for rows that are independent of each other."""
     shape, effort = request.shape, EFFORTS[request.settings.effort]
-    effort = effort.warm() if is_warm else effort
+    effort = effort.warm(shape.rows <= FEW_ROWS) if is_warm else effort
     if shape.rows > FEW_ROWS:
         return effort.steps * step_seconds(request)
     learners = 1 + fold_count(shape.rows)

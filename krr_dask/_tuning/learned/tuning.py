@@ -47,7 +47,7 @@ def _learn(
     start = usable(start, pool.rows.X, effort, design.small_pool is not None)
     earlier = None
     if start is not None:
-        effort = effort.warm()
+        effort = effort.warm(design.small_pool is not None)
         earlier = start.kernel(0, _mean_weight(context, problem))
     if design.small_pool is None:
         descent = Descent(pool, effort, problem.seed)

@@ -137,7 +137,9 @@ class KernelChoice:
         anchors = drawn[np.random.default_rng(self.seed).permutation(len(drawn))[:_MOST_ANCHORS], self._layout.X]
         pool = self._pool(drawn)
         effort = effort_for(self.problem.settings, pool.rows.X)
-        effort = replace(effort.warm() if self.earlier else effort, steps=self.schedule.steps)
+        effort = replace(
+            effort.warm(self.design.small_pool is not None) if self.earlier else effort, steps=self.schedule.steps
+        )
         with context.progress.stage("learning the kernel"), serial_blas():
             if self.design.small_pool:
                 learned = self._by_variational_bayes(context, pool, replace(effort, steps=effort.steps or ROUND))

@@ -60,7 +60,7 @@ def schedule_of(plan: Plan, seconds: float, start: WarmStart | None) -> Schedule
     """Return the default schedule, or under a time limit the richest that should end in so many seconds."""
     assert isinstance(plan, LocalPlan)
     if plan.request.settings.time_limit is None:
-        return Schedule.by_default(plan.request).after(start)
+        return Schedule.by_default(plan.request).after(start, plan.request)
     return scheduling.within(plan.request, seconds, plan.largest_cell_size, start)
 
 
@@ -205,7 +205,7 @@ def fit_in_stages(
     was_helping = _add_later_stages(
         context, fit, schedule.stages, deadline - costs.STAGED_FIT, time.monotonic() - started
     )
-    usual = Schedule.by_default(problem.plan.request).after(start)
+    usual = Schedule.by_default(problem.plan.request).after(start, problem.plan.request)
     lacks_stages = was_helping and sum(not stage.is_global for stage in fit.stages) < usual.stages
     _warn_of_limit(schedule.left_out(usual) + ["further stages"] * lacks_stages, settings.time_limit)
 

@@ -11,6 +11,7 @@ from krr_dask._solvers.local.scores import has_stages, starts_by_newton
 from krr_dask._solvers.local.sizes import Sizes, default_cell_size
 from krr_dask._tuning.learned import planning
 from krr_dask._tuning.learned.adam import ROUND
+from krr_dask._tuning.learned.design import FEW_ROWS
 from krr_dask._tuning.learned.earlier import WarmStart
 from krr_dask._tuning.learned.effort import EFFORTS, THREE_FORMS, warm_steps
 from krr_dask._tuning.learned.pool import pool_rows
@@ -82,13 +83,15 @@ class Schedule(Record):
             has_additive_part=has_stages(settings) and shape.rows > cell_size and shape.features <= MOST_FEATURES,
         )
 
-    def after(self, start: WarmStart | None) -> "Schedule":
+    def after(self, start: WarmStart | None, request: Request) -> "Schedule":
         """Return the schedule for a warm start: a few steps, and only the parts that the earlier model had kept."""
         if start is None:
             return self
-        steps = 0 if self.dense_steps else warm_steps(self.steps)
+        steps = 0 if self.dense_steps else warm_steps(self.steps, request.shape.rows <= FEW_ROWS)
         warm = self.replace(
-            steps=steps, dense_steps=warm_steps(self.dense_steps), stages=min(self.stages, len(start.kernels))
+            steps=steps,
+            dense_steps=warm_steps(self.dense_steps, is_small=False),
+            stages=min(self.stages, len(start.kernels)),
         )
         if not start.is_staged:
             return warm
@@ -178,7 +181,7 @@ def _from_most_to_least(request: Request, largest_cell: int) -> Iterator[Schedul
 def within(request: Request, seconds: float, largest_cell: int, start: WarmStart | None = None) -> Schedule:
     """Return the richest schedule that is expected to end in so many seconds, or else the poorest."""
     for afresh in _from_most_to_least(request, largest_cell):
-        schedule = afresh.after(start)
+        schedule = afresh.after(start, request)
         if schedule.seconds(request) <= _PLANNED_SHARE * seconds:
             break
     return schedule
