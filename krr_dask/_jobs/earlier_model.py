@@ -1,5 +1,6 @@
 """The model whose kernel a job starts from."""
 
+import fnmatch
 import glob
 import logging
 from dataclasses import dataclass
@@ -34,12 +35,12 @@ def _model_in(folder: Location) -> Location:
 
 
 def _last_match(job: Job, pattern: Location) -> Location | None:
-    """Return the last model in the order of the names, before the job's own if they lie beside that."""
+    """Return the last model in the order of the names, before the job's own if that will match too."""
     paths = pattern.fs.glob(pattern.url)
     folders = [job.location(path if pattern.local else pattern.fs.unstrip_protocol(path)) for path in paths]
     models = [model for model in map(_model_in, folders) if (model / "zarr.json").exists()]
     own = job.output / "model.zarr"
-    if job.output.parent in {model.parent.parent for model in models}:
+    if any(fnmatch.fnmatchcase(location.url, pattern.url) for location in (job.output, own)):
         models = [model for model in models if natural_sort_key(model.url) < natural_sort_key(own.url)]
     return max(models, key=lambda model: natural_sort_key(model.url), default=None)
 

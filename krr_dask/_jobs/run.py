@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from krr_dask._data.location import Location
-from krr_dask._formats.facts import Roles, plain
+from krr_dask._formats.facts import plain
 from krr_dask._formats.identity import DATA_KEYS, counted_keys, kernel_identity, search_identity, settings_identity
 from krr_dask._ingest.read_in_place import beside_readers
 from krr_dask._ingest.readers import Readers
@@ -224,7 +224,7 @@ class _JobResult:
 
 
 def _fitted_model(
-    context: Context, train: Callable[[], Model], roles: Roles, interface: Interface, watch: Stopwatch, notes: list[str]
+    context: Context, train: Callable[[], Model], interface: Interface, watch: Stopwatch, notes: list[str]
 ) -> Model:
     """Return the model that an earlier run kept, or else fit one and keep it."""
     model = kept_fit(context)
@@ -233,7 +233,7 @@ def _fitted_model(
         with watch.fitting():
             model = train()
         keep_fit(context, model, interface.to_json(), notes[earlier_notes:])
-    return model.with_facts(roles=roles)
+    return model
 
 
 def _maps(context: Context, model: Model, dataset: Dataset) -> Maps | None:
@@ -350,8 +350,10 @@ def run_job(
         base = dataclasses.replace(base, shared_tiles=shared / f"tiles-{inputs.content()}" if shares_tiles else None)
         with base.checkpointed(folder, keep=True) as context:
             interface = _interface(job, dataset, identity)
-            train = partial(train_model, context, job, dataset.train, plan, start)
-            model = _fitted_model(context, train, inputs.train.roles, interface, watch, notes)
+            model = _fitted_model(
+                context, lambda: train_model(context, job, dataset.train, plan, start), interface, watch, notes
+            )
+            model = model.with_facts(roles=inputs.train.roles)
             result = _tested(context, job, dataset, plan, model, interface)
             _write_model_and_predictions(context, job.output, result, lease)
         summary = _summary(base.progress, result, watch.times(), notes)

@@ -42,6 +42,11 @@ def holds_training_rows(model: Model) -> bool:
     return model.kind.is_dual or model.kind is ModelKind.STAGES
 
 
+def is_own_profile(model: Model) -> bool:
+    """Tell whether a model holds so few training rows that ``known_profile`` reads them all. It then stores none."""
+    return model.kind.is_dual and len(model.coefficients) * model.features <= _KNOWN_VALUES
+
+
 def has_novelty(model: Model) -> bool:
     has_rows = model.kind is not ModelKind.FEATURES
     return not model.settings.family.precomputed and (has_rows or model.facts.profile is not None)
@@ -77,7 +82,7 @@ def _drawn(context: Context, rows: Rows, count: int) -> Block:
 
 
 def known_profile(context: Context, model: Model) -> Profile | None:
-    """Return the model's profile. One from an earlier release gets it from a sample of the rows that it holds."""
+    """Return the model's profile. If none was stored, it is that of a sample of the rows that the model holds."""
     if model.facts.profile is not None or not has_novelty(model) or model.features > profiling.MOST_FEATURES:
         return model.facts.profile
     rows = dense(own_rows(context, model, _KNOWN_VALUES // model.features))
@@ -154,6 +159,11 @@ def remoteness_quantiles(model: Model, profile: Profile, trained: Array) -> list
     return ranked[:: -(-len(ranked) // _KEPT_QUANTILES)].tolist()
 
 
+def _features_of_two_answers(coding: "Coding") -> list[int]:
+    features = (coding.features_of(column.name)[0] for column in coding.numeric if column.kind == "boolean")
+    return [feature for feature in features if feature not in coding.flags]
+
+
 class Novelty:
     """Gives each row's novelty, from zero to one."""
 
@@ -167,6 +177,8 @@ class Novelty:
             self._ranked = np.array(profile.remoteness, float)
         self._ranges = None if profile is None else Ranges.of(model, profile, coding)
         self._levels = [] if coding is None else [coding.features_of(column.name) for column in coding.texts]
+        #: The features of yes and no that had no other answer in training. One is given as the mean, between them.
+        self._answers = [] if coding is None else _features_of_two_answers(coding)
         #: The feature of each pool of rare and unseen levels, with the share of the training rows outside it.
         self._pools = {
             features[-1]: 0.0 if profile is None else profiling.share_of_zeros(profile, features[-1])
@@ -187,4 +199,5 @@ class Novelty:
         for features in self._levels:
             is_unseen = np.asarray(X[:, features].sum(axis=1)).ravel() == 0
             novelty[is_unseen] = 1
+        novelty[(dense(X[:, self._answers]) % 1 > 0).any(axis=1)] = 1
         return novelty

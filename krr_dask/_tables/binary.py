@@ -138,12 +138,15 @@ class ParquetFile(TypedFile):
         # Where Arrow gives the stored values another meaning, as it does a duration's, the statistics lack it.
         schema = metadata.schema.to_arrow_schema()
         chunks = {name: at for name, at in chunks.items() if _has_plain_statistics(schema.field(stored[name]).type)}
+        narrow = {name: pa.float32() for name in chunks if schema.field(stored[name]).type == pa.float32()}
         found = []
         for number in self._groups:
             statistics = {name: metadata.row_group(number).column(at).statistics for name, at in chunks.items()}
             found.append(
                 {
-                    name: self._batch({name: pa.array([known.min, known.max])}, self._firsts[number], 2)
+                    name: self._batch(
+                        {name: pa.array([known.min, known.max], narrow.get(name))}, self._firsts[number], 2
+                    )
                     for name, known in statistics.items()
                     if known is not None and known.has_min_max
                 }

@@ -37,6 +37,8 @@ _COMPARISONS: dict[str, tuple[Callable[[Any, Any], Any], str]] = {
 _MEMBERSHIPS = ("in", "not in")
 OPERATORS = (*_COMPARISONS, *_MEMBERSHIPS)
 _DATE = re.compile(r"\d{4}-\d\d-\d\d([ T]\d.*)?")
+_MONTH = re.compile(r"\d{4}-(0[1-9]|1[0-2])")
+_DATE_IN_ANOTHER_FORM = re.compile(r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3\d{4})([ T].*)?")
 #: Dates are compared in whole ticks of ten microseconds, which a float holds exactly, however they were stored.
 DAY_TICKS = 8.64e9
 
@@ -51,6 +53,8 @@ def _plain(value: Any) -> Any:
         raise ValueError(f"compares with numbers, dates, booleans and text; got {value!r}")
     if _kind(value) == "date" and not dates.reads_all([str(value)], dates.ISO):
         raise ValueError(f"has {value!r}, which is no date")
+    if _kind(value) == "text" and _DATE_IN_ANOTHER_FORM.fullmatch(str(value)):
+        raise ValueError(f"has the date {value!r}. Write it as 2024-03-01, however the file writes its dates")
     return value
 
 
@@ -89,8 +93,8 @@ def comparable(reader: CellReader, batch: Batch, column: str, kind: str) -> Arra
         if "date_format" in cause or "decimal one" in cause:
             raise
         raise InputError(
-            f"A condition takes the column {column!r} for a {kind}, but {cause}. Give the condition a value of the "
-            "column's kind: a date as 2024-03-01, and text in quotes."
+            f"A condition takes the column {column!r} for a {kind}, but {cause}. Correct that cell, or give the "
+            "condition a value of the column's kind: a date as 2024-03-01, and text in quotes."
         ) from error
     return np.round(values * DAY_TICKS) if kind == "date" else values
 
@@ -108,6 +112,8 @@ class Condition:
         """Make a condition from what ``checked_condition`` gave."""
         values = value if isinstance(value, list) else [value]
         kind = _kind(values[0])
+        if name[0] in "<>" and _MONTH.fullmatch(str(value)):
+            kind = "date"
         if kind == "date":
             values = np.round(dates.parse_dates(values, dates.ISO) * DAY_TICKS).tolist()
         elif kind == "text":
@@ -116,26 +122,33 @@ class Condition:
         return cls(column, name, kind, tuple(values))
 
     def _holds_of_text(self, reader: CellReader, batch: Batch) -> Array:
-        cells = undictionaried(batch.columns[self.column])
-        is_ordered = self.operator[0] in "<>"
-        if is_ordered and not is_vector(cells) and not is_text(cells) and cells.null_count < len(cells):
+        kind = reader.kind(batch, self.column) if self.operator[0] in "<>" else None
+        if kind not in (None, "text"):
             raise InputError(
                 f"A condition puts the column {self.column!r} in order with the text {self.values[0]!r}, but it holds "
-                f"{cells.type} values. Give a number without quotes, or a date as 2024-03-01."
+                f"{kind}s. Give one number without quotes and with a decimal point, or one date as 2024-03-01."
             )
         labels = reader.labels(batch, self.column, literal=True)
         if self.operator in _MEMBERSHIPS:
             return mask(pc.is_in(labels, pa.array(self.values))) == (self.operator == "in")
         return mask(pc.call_function(_COMPARISONS[self.operator][1], [labels, pa.scalar(self.values[0])]))
 
+    def _as_stored(self, batch: Batch) -> Array:
+        """Return its numbers as the column would hold them, so that 0.1 is a float32's 0.1."""
+        stored = undictionaried(batch.columns[self.column]).type
+        precision = stored.to_pandas_dtype() if pa.types.is_floating(stored) else np.float64
+        with np.errstate(over="ignore"):
+            return np.array(self.values, precision).astype(np.float64)
+
     def holds(self, reader: CellReader, batch: Batch) -> Array:
         """Mark the rows that meet it. As in Arrow, a missing value meets none but ``not in``."""
         if self.kind == "text":
             return self._holds_of_text(reader, batch)
         values = comparable(reader, batch, self.column, self.kind)
+        bounds = self._as_stored(batch)
         if self.operator in _MEMBERSHIPS:
-            return np.isin(values, self.values) == (self.operator == "in")
-        return _COMPARISONS[self.operator][0](values, self.values[0]) & ~np.isnan(values)
+            return np.isin(values, bounds) == (self.operator == "in")
+        return _COMPARISONS[self.operator][0](values, bounds[0]) & ~np.isnan(values)
 
     def may_hold(self, reader: CellReader, ends: Batch) -> bool:
         """Tell whether it can hold of a value between the two in this batch, or of a missing one."""
@@ -148,4 +161,4 @@ class Condition:
         least, most = comparable(reader, ends, self.column, self.kind)
         if self.operator[0] in "<>":
             return bool(self.holds(reader, ends).any() or np.isnan(least + most))
-        return not all(value < least or value > most for value in self.values)
+        return not all(value < least or value > most for value in self._as_stored(ends))

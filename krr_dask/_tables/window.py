@@ -22,6 +22,8 @@ from krr_dask.errors import InputError
 _log = logging.getLogger("krr_dask")
 _SPAN = re.compile(r"[\d.]+ ?(s|seconds?|minutes?|h|hours?|d|days?|w|weeks?)", re.IGNORECASE)
 _SCANNED_ROWS = 65536
+#: About the files from which it is judged whether the folders' names stand for their rows.
+_EXAMPLE_FILES = 8
 
 
 def checked_span(given: Any) -> Any:
@@ -205,7 +207,8 @@ class Pruning:
         if self._given.last is not None:
             self._settle(self._given.last)
         members = [member for member, is_kept in zip(self._folders, self._candidates(), strict=True) if is_kept]
-        if self._trusts_folders and not self._folders_speak_for((members or list(self._folders))[-1]):
+        examples = (members or list(self._folders)[-1:])[:: 1 + len(members) // _EXAMPLE_FILES]
+        if self._trusts_folders and not all(map(self._folders_speak_for, examples)):
             self._trusts_folders = False
             return self.members()
         return members

@@ -7,6 +7,7 @@ import numpy as np
 from krr_dask._formats.facts import Facts
 from krr_dask._model import novelty
 from krr_dask._model.model import Model
+from krr_dask._model.profile import profile_of
 from krr_dask._runtime.context import Context
 from krr_dask._settings import Settings
 from krr_dask._solvers.base import Exported, Solution, Solver
@@ -94,11 +95,12 @@ def model_of(
 
 
 def _with_profile(model: Model, survey: Survey) -> Model:
-    profile = survey.profile
-    if profile is None or survey.sample is None or model.settings.family.precomputed:
+    if survey.outline is None or model.settings.family.precomputed or novelty.is_own_profile(model):
         return model
+    sample, lows, highs = survey.outline
+    profile = profile_of(sample, lows, highs)
     if not novelty.holds_training_rows(model):
-        profile = profile.model_copy(update={"remoteness": novelty.remoteness_quantiles(model, profile, survey.sample)})
+        profile = profile.model_copy(update={"remoteness": novelty.remoteness_quantiles(model, profile, sample)})
     return model.with_facts(profile=profile)
 
 

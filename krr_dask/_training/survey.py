@@ -14,7 +14,6 @@ from krr_dask._data.checks import require_finite
 from krr_dask._data.rows import Block, Rows, dense
 from krr_dask._data.scaler import Scaler
 from krr_dask._data.shuffle import drawn
-from krr_dask._formats.facts import Profile
 from krr_dask._formats.identity import hash_rows
 from krr_dask._model import profile as profiling
 from krr_dask._runtime.context import Context
@@ -37,9 +36,9 @@ class Survey:
     x_deviation: Array
     class_totals: Array
     fingerprint: int
-    #: The profile and the rows that it is from. Very wide rows have none, nor have an earlier release's checkpoints.
-    profile: Profile | None = None
-    sample: Array | None = None
+    #: A sample of the features, and their least and greatest values, from which a profile is made. Very wide rows
+    #: have none, nor have an earlier release's checkpoints.
+    outline: tuple[Array, Array, Array] | None = None
 
     def scaler(self, sparse_input: bool, unscaled: Array | None) -> Scaler:
         """Return the standardising scaler. It skips constant and ``unscaled`` columns, and centres no sparse input."""
@@ -147,7 +146,6 @@ def survey(
         raise InputError(
             "Every sample weight is zero, so there is nothing to fit. Give at least one row a positive weight."
         )
-    sample = total["sample"] if len(total.get("sample", ())) else None
     return Survey(
         weight,
         int(total["active"]),
@@ -157,6 +155,5 @@ def survey(
         np.sqrt(total["x_squares"] / weight),
         total["class_totals"],
         total["fingerprint"],
-        None if sample is None else profiling.profile_of(sample, total["lows"], total["highs"]),
-        sample,
+        (total["sample"], total["lows"], total["highs"]) if len(total.get("sample", ())) else None,
     )

@@ -42,6 +42,5 @@ elif not SERVED.exists():
 session = onnxruntime.InferenceSession(SERVED)
 order = {"km": np.array([4.0]), "vehicle": np.array(["bike"])}
 minutes, lower, upper = session.run(["prediction", "lower", "upper"], order)
-print(
-    f"{SOURCE.read_text()} is in service: 4 km by bike takes {minutes[0]:.0f} minutes, {lower[0]:.0f} to {upper[0]:.0f}."
-)
+bounds = f"{lower[0]:.0f} to {upper[0]:.0f}"
+print(f"{SOURCE.read_text()} is in service: 4 km by bike takes {minutes[0]:.0f} minutes, {bounds}.")

@@ -81,8 +81,10 @@ def test_an_asynchronous_client_is_refused_with_advice_that_works():
             for features, targets in ((X, Y), (da.from_array(X), da.from_array(Y))):
                 with pytest.raises(ClusterError, match="asynchronous"):
                     KernelRidge().fit(features, targets)
+            for features in (np.tile(X, (10, 1)), da.from_array(X)):
                 with pytest.raises(ClusterError, match="asynchronous"):
                     fitted.predict(features)
+            assert fitted.predict(X[:5]).shape == (5,)  # a small batch needs no cluster
             return await asyncio.to_thread(KernelRidge().fit, X, Y)
 
     np.testing.assert_allclose(asyncio.run(session()).predict(X), fitted.predict(X))

@@ -111,7 +111,9 @@ def test_a_window_and_rows_without_a_target(evaluated, tmp_path):
     assert found["test"]["r2"] == pytest.approx(load_model("good/model.zarr").score(kept, kept.price, kept.w))
 
 
-@pytest.mark.parametrize("labels", [("cheap", "dear", "odd"), (3, 10, 11), (False, True, None)], ids=str)
+@pytest.mark.parametrize(
+    "labels", [("cheap", "dear", "odd"), (3, 10, 11), (2**60, 2**60 + 1, 2**60 + 2), (False, True, None)], ids=str
+)
 def test_classes(labels, space, evaluated):
     def classed(frame):
         return frame.assign(price=[labels[int(price > 2500)] for price in frame.price])
@@ -140,6 +142,8 @@ def test_models_that_were_fitted_in_python(evaluated, tmp_path):
     two.save(tmp_path / "two")
     test = evaluated(model=tmp_path / "two")["test"]
     assert test["r2"] == pytest.approx(two.score(NEW[["area"]], NEW[["price", "rooms"]])) and "per_target" in test
+    KernelRidge().fit(train[["area"]], train[["rooms", "price"]]).save(tmp_path / "swapped")
+    assert evaluated("--against", tmp_path / "swapped", model=tmp_path / "two")["against"]["verdict"] == "tie"
     KernelRidge().fit(train[["area"]], train.price.to_numpy()).save(tmp_path / "bare")
     assert "--target" in evaluated(model=tmp_path / "bare", status=2)
     assert "but the other one" in evaluated("--against", tmp_path / "two", status=2)
@@ -152,6 +156,7 @@ def test_models_that_were_fitted_in_python(evaluated, tmp_path):
         (["--require", "rmse is small"], "one of < <= > >="),
         (["--group", "town"], "no group column 'town'"),
         (["--filter", "rooms"], "takes a condition"),
+        (["--filter", "district != north and rooms > 2"], "Repeat the flag"),
         (["--filter", "rooms > 99"], "No row of"),
         (["-o", "report.json"], "must end in .html"),
     ],

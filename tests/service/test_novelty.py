@@ -53,9 +53,9 @@ def test_it_sees_past_flat_warps_and_among_levels():
     )
     model = AutoKernelRegressor("fast").fit(frame.drop(columns="price"), frame.price)
     row = frame.iloc[100].to_dict()
-    changes = [{}, {"rooms": 7}, {"rooms": 1e7}, {"district": "west"}, {"street": "new"}]
-    known, near, far, unseen, pooled = model.predict_novelty([row | change for change in changes])
-    assert known == 0 and far == unseen == 1 and 0.9 < pooled <= 1 and near > 0.9
+    changes = [{}, {"rooms": 7}, {"rooms": 1e7}, {"district": "west"}, {"street": "new"}, {"garden": "maybe"}]
+    known, near, far, unseen, pooled, third = model.predict_novelty([row | change for change in changes])
+    assert known == 0 and far == unseen == third == 1 and 0.9 < pooled <= 1 and near > 0.9
 
 
 def test_the_range_is_that_of_all_rows_with_weight_and_grows_with_added_rows():

@@ -74,13 +74,13 @@ def test_a_new_numeric_column_is_learned_afresh():
 
 
 def test_a_job_starts_from_the_last_night_before_it(space, steps):
-    model = {"kernel": {"from": "runs/*"}, "effort": "fast", "alpha": None, "gamma": None}
-    assert "No earlier model matches" in space.run("--set", "date=2024-03-02", model=model, output="runs/{date}")
+    model = {"kernel": {"from": "runs/*/m"}, "effort": "fast", "alpha": None, "gamma": None}
+    assert "No earlier model matches" in space.run("--set", "date=2024-03-02", model=model, output="runs/{date}/m")
     usual = len(steps)
     for day, earlier in [("2024-03-04", "2024-03-02"), ("2024-03-03", "2024-03-02"), ("2024-03-05", "2024-03-04")]:
-        assert f"runs/{earlier}/model.zarr" in space.command("run", space.folder / "job.yaml", "--set", f"date={day}")
+        assert f"runs/{earlier}/m/model.zarr" in space.command("run", space.folder / "job.yaml", "--set", f"date={day}")
     assert len(steps) - usual <= 3 * usual / 2
-    assert "from: " in (space.folder / "runs/2024-03-05/job.yaml").read_text()
+    assert "from: " in (space.folder / "runs/2024-03-05/m/job.yaml").read_text()
     assert "Already finished" in space.command("run", space.folder / "job.yaml", "--set", "date=2024-03-02")
     assert "Solver" in space.command("plan", space.folder / "job.yaml")
 

@@ -69,6 +69,14 @@ def test_every_format(name, space):
     assert_rows(trained_on(space, name, WINDOW), IN_WINDOW)
 
 
+def test_a_value_is_read_as_the_column_is(space):
+    FRAME.assign(n=FRAME.n.astype(np.float32) / 10).to_parquet(space.folder / "t.parquet", row_group_size=100)
+    assert_rows(trained_on(space, "t.parquet", "filter: [[n, '>', 0.2], [n, '<=', 0.4]]"), FRAME.n.isin([3, 4]))
+    FRAME.to_csv(space.folder / "t.csv", index=False)
+    assert_rows(trained_on(space, "t.csv", "filter: [[dt, '>=', 2024-02]]"), FRAME.dt >= "2024-02-01")
+    assert "decimal point" in trained_on(space, "t.csv", "filter: [[x, '>', '0,5']]", status=2)
+
+
 def test_a_grid(space):
     grid = FRAME.assign(place=np.arange(800) % 20).set_index(["dt", "place"])[["x", "y"]]
     xr.Dataset.from_dataframe(grid).to_netcdf(space.folder / "t.nc")
@@ -113,6 +121,9 @@ def test_a_days_folder_may_hold_times(space):
         rows.to_parquet(space.folder / f"days/dt={day.date()}/part.parquet", index=False)
     assert_rows(trained_on(space, "days", "last: {dt: 30h}"), times.dt > times.dt.max() - pd.Timedelta("30h"))
     assert_rows(trained_on(space, "days", "filter: [[dt, '>', 2024-02-09 10:00:00]]"), times.dt > "2024-02-09 10:00")
+    times[780:781].to_parquet(space.folder / "days/dt=2024-02-09/part.parquet", index=False)  # it has only begun
+    wanted = (times.dt > "2024-02-07 10:00") & (times.index <= 780)
+    assert_rows(trained_on(space, "days", "filter: [[dt, '>', 2024-02-07 10:00:00]]"), wanted)
 
 
 def test_other_row_groups_are_not_read(space):
@@ -166,6 +177,7 @@ def test_targets_in_a_file_of_their_own_keep_their_rows(space):
         ("filter: [[dt, '>', 20240101]]", "takes the column 'dt' for a number"),
         ("filter: [[country, '>', 2024-01-01]]", "takes the column 'country' for a date"),
         ("filter: [[x, '>', '0.5']]", "without quotes"),
+        ("filter: [[dt, '<', 2024/03/01]]", "Write it as 2024-03-01"),
         ("filter: [[x, like, 1]]", "has the operator 'like'"),
         ("filter: [[x, in, 1]]", "needs a list"),
         ("filter: x > 1", "must list conditions"),
@@ -188,3 +200,4 @@ def test_one_file_serves_every_night(space):
     assert job.keys.data.filter == [["sold", "<", "2024-03-01"], ["sold", "!=", "2024-02-29"]]
     assert (job.output.name, job.kernel_from) == ("2024-03-01", str(space.folder / "runs/2024-02-29"))
     assert load_jobs(file)[0].output.name == str(datetime.date.today())
+    assert "keeps its braces" in space.run(output="{today}")

@@ -1,5 +1,6 @@
 """Keys of a job that can be given to no effect. Those under ``model`` are judged with the solver."""
 
+import re
 import warnings
 
 from krr_dask._jobs.config.job import Job
@@ -31,5 +32,8 @@ def warn_of_idle_keys(job: Job, reads_text: bool) -> None:
             idle[f"data.{key}"] = "on files that are not text"
     if cluster and cluster.options and not cluster.manager:
         idle["cluster.options"] = "without cluster.class"
+    if re.search(r"\{.*\}", keys.output):
+        message = f"The output {keys.output} keeps its braces, since only {{date}} and {{yesterday}} stand for days."
+        warnings.warn(message, SettingWarning, stacklevel=2)
     for key, why in idle.items():
         warnings.warn(f"{key} has no effect {why}; or leave it out.", SettingWarning, stacklevel=2)

@@ -16,6 +16,8 @@ def condition_from(text: str) -> list[Any]:
         raise InputError(
             f'--filter takes a condition such as "dt >= 2024-03-01" or "country in [de, fr]"; got {text!r}.'
         )
+    if re.search(r"\s(and|or|&+|\|+)\s.*([<>=]|\sin\s)", found[3]):
+        raise InputError(f"--filter takes one condition; got {text!r}. Repeat the flag for several that must all hold.")
     return [found[1], found[2].strip(), document.parse(found[3], "--filter")[0]]
 
 

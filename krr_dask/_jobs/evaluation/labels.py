@@ -68,7 +68,8 @@ class Labels:
         """Return each row's position among the classes: -1 for another label, and NaN for none."""
         assert self.classes is not None
         (name,) = self.roles.targets
-        if self.classes.dtype.kind in "bf" or (self.classes.dtype.kind in "iu" and cells.kind(batch, name) != "text"):
+        fits_floats = self.classes.dtype.kind in "iu" and np.abs(self.classes).max() < 2**53
+        if self.classes.dtype.kind in "bf" or (fits_floats and cells.kind(batch, name) != "text"):
             values = cells.numbers(batch, {name: "boolean" if self.classes.dtype == bool else "number"})[0][:, 0]
             return np.where(np.isnan(values), np.nan, pd.Index(self.classes.astype(float)).get_indexer(values))
         spelt = Batch({name: pa.array(self.classes.tolist())}, len(self.classes), 0, "")

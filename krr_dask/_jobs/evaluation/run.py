@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from krr_dask._jobs.evaluation.scoring import Candidate, LabelledData
 from krr_dask._jobs.outcome import noted
 from krr_dask._jobs.predict.opening import spare_bytes, work_beside
 from krr_dask._jobs.report.intervals import coverage_warning
-from krr_dask._jobs.report.metrics import Scored
+from krr_dask._jobs.report.metrics import Scored, single_scores
 from krr_dask._runtime.budget import PROCESS_BYTES
 from krr_dask._runtime.context import Context, digest
 from krr_dask._runtime.opening import open_context
@@ -44,7 +45,10 @@ def _roles(request: Request) -> Roles:
     given = request.data.roles
     known = roles_of(read_manifest(request.model), request.model)
     if not (given.targets or known.targets):
-        raise InputError(f"The model at {request.model} does not know its target's name. Give that with --target.")
+        raise InputError(
+            f"The model at {request.model} does not know its target's name. Name a column of the data with "
+            "--target. For a matrix, save it with its targets in one .npz file, as X and y."
+        )
     weight = known.weight if given.weight is None else given.weight
     group = known.group if given.group is None else given.group
     return Roles(targets=given.targets or known.targets, weight=weight or None, group=group or None)
@@ -53,7 +57,7 @@ def _roles(request: Request) -> Roles:
 def _require_same_targets(request: Request, roles: Roles) -> None:
     assert request.against is not None
     theirs = roles_of(read_manifest(request.against), request.against).targets
-    if theirs and theirs != roles.targets and not request.data.roles.targets:
+    if theirs and sorted(theirs) != sorted(roles.targets) and not request.data.roles.targets:
         raise InputError(
             f"The model predicts {roles.targets}, but the other one {theirs}. If those are the same, name the data's "
             "columns with --target."
@@ -97,7 +101,9 @@ def _drift(ours: Candidate) -> dict[str, Drift]:
     return drift_by_column(ours.profile, ours.coding, sample)
 
 
-def _warn(ours: Candidate, sample: Scored, dropped: int) -> None:
+def _warn(ours: Candidate, test: dict[str, Any], sample: Scored, dropped: int) -> None:
+    for name in [name for name, value in single_scores(test).items() if not np.isfinite(value)]:
+        note(f"These rows give no {name}. Their targets may be all alike, or outside the range of the model's loss.")
     if dropped:
         note(f"Left out {dropped:,} rows that lack their target, their weight or a prediction.")
     if ours.model.classes is not None and np.any(sample.y < 0):
@@ -131,7 +137,7 @@ def evaluate(request: Request) -> Findings:
                 candidate.predict(context, f"predictions{number}", warns=candidate is ours)
             test, sample = ours.scores()
             count, dropped = ours.counts()
-            _warn(ours, sample, dropped)
+            _warn(ours, test, sample, dropped)
             against = _difference(ours, others[0], score, data.roles.group) if others else None
             drift = _drift(ours)
             figures = plain(test) | {

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from krr_dask._data.checks import nearest
 from krr_dask._data.location import Location
 from krr_dask._formats.facts import Roles
 from krr_dask._ingest.sample import share_in_window
 from krr_dask._jobs.evaluation import drift
-from krr_dask._jobs.evaluation.labels import FEATURES, GROUP, TARGETS, WEIGHT, Labels, matrix_of
+from krr_dask._jobs.evaluation.labels import FEATURES, GROUP, TARGETS, WEIGHT, Labels, matrix_of, roles_of
 from krr_dask._jobs.predict.deviations import ScaledPredictor
 from krr_dask._jobs.predict.matching import match_columns, named_coding
 from krr_dask._jobs.predict.opening import open_predictor, open_table
@@ -59,6 +60,9 @@ class Candidate:
         self._predictor, manifest = open_predictor(context.budget, spare, location, trust, False, False)
         self.model = model = self._predictor.model
         interface = manifest.interface
+        trained_on = roles_of(manifest, location).targets
+        if sorted(trained_on) == sorted(data.roles.targets):  # they go by name
+            data = replace(data, roles=data.roles.model_copy(update={"targets": trained_on}))
         self.targets = interface.targets or data.roles.targets
         interval = interface.interval
         if interval is None and interface.job is None:  # it was fitted in Python
@@ -99,7 +103,8 @@ class Candidate:
             if name is not None and not header.has(name):
                 without = "" if flag == "target" else f", or do without by --{flag} ''"
                 raise InputError(
-                    f"{self._table.location} has no {flag} column {name!r}. Name another with --{flag}{without}."
+                    f"{self._table.location} has no {flag} column {name!r}. {nearest(name, header.names)} "
+                    f"Name another with --{flag}{without}."
                 )
 
     def identity(self) -> str:
@@ -135,7 +140,7 @@ class Candidate:
     def counts(self) -> tuple[int, int]:
         """Return the numbers of rows that are scored, and of those that lack a label or a prediction."""
         dropped = sum(int(np.isnan(rows.w).sum()) for rows in self.all_rows())
-        return self._spool.done.rows - dropped, dropped
+        return sum(map(len, self._scored_rows())), dropped
 
     def scores(self) -> tuple[dict[str, Any], Scored]:
         """Return the scores that a job would give, and the sample of rows for plots."""
