@@ -16,6 +16,8 @@ FLOAT32_SHARE = 0.45
 #: One kernel entry on the fused loops, and what each feature adds to it, there or in BLAS.
 FUSED_ENTRY = 1.2e-9
 FEATURE = 0.06e-9
+#: The same for a profile that is read from a table.
+TABULATED_ENTRY = 2.4e-9
 #: One entry from a kernel that works on NumPy blocks, from a function of two rows, and from a matrix that is given.
 BLOCK_ENTRY = 12e-9
 ROW_FUNCTION_ENTRY = 5e-6

@@ -1,6 +1,7 @@
 """Every setting of a fit, declared once. Estimators and job files are both checked against these."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from numbers import Integral, Real
 from typing import Annotated, Any, Literal, Self, get_args
@@ -38,7 +39,7 @@ EffortName = Literal["fast", "standard", "best"]
 MultiClassName = Literal["ovr", "softmax"]
 CentersName = Literal["uniform", "rpcholesky"]
 TrendName = Literal["linear", "quadratic"]
-LearnedScaleName = Literal["auto", "per_feature"]
+LearnedScaleName = Literal["auto", "per_feature", "full"]
 # These three repeat the keys of FAMILIES and LOSSES for type checkers, and a test holds them to those tables.
 KernelName = Literal[
     "linear",
@@ -88,6 +89,17 @@ def _scale_or_word(value: Any) -> Any:
     if isinstance(value, str) and value in get_args(LearnedScaleName):
         return value
     return _numbers(True, None).func(value)  # type: ignore[call-arg]
+
+
+def _smoothness(value: Any) -> Any:
+    if isinstance(value, str) and value == "auto":
+        return value
+    with suppress(ValueError):
+        if value is not None:
+            return _numbers(True, False).func(value)  # type: ignore[call-arg]
+    raise ValueError(
+        f"must be a positive number, or 'auto' to learn it; got {value!r}. An infinite one is the rbf kernel"
+    )
 
 
 def _centers(value: Any) -> Any:
@@ -185,7 +197,7 @@ class Settings(Checked):
     coef0: float = 1.0
     kernel_params: dict[str, Any] | None = None
     length_scale: Scale = None
-    nu: Literal[0.5, 1.5, 2.5] = 1.5  # type: ignore[valid-type]
+    nu: Annotated[Any, BeforeValidator(_smoothness)] = 1.5
     fit_intercept: bool = True
     standardize: bool = False
     #: The planner knows the choices, which ``SolverName`` repeats for type checkers.
@@ -211,6 +223,7 @@ class Settings(Checked):
     effort: EffortName = "standard"
     cell_size: Annotated[int, Field(ge=2, le=20_000)] | None = None
     time_limit: Annotated[Any, AfterValidator(_duration)] = None
+    signal_variance: Annotated[float | None, _numbers(True, False)] = None
 
     task: Literal["regression", "classification"] = "regression"
     loss: Any = "squared"
@@ -265,6 +278,10 @@ class Settings(Checked):
             raise ValueError("A target_transform suits neither classes nor the Poisson loss. Leave it out")
         if self.family.learned and (self.coordinates or self.trend is not None):
             raise ValueError("The learned kernel takes no coordinates or trend. For kriging, use the matern kernel")
+        if self.signal_variance is not None and not self.is_gaussian_process:
+            raise ValueError(
+                "A signal_variance needs a regression with the squared loss and a given kernel, such as matern"
+            )
         return self
 
     @property
@@ -293,6 +310,11 @@ class Settings(Checked):
         return self.loss_traits.ridge
 
     @property
+    def is_gaussian_process(self) -> bool:
+        """Whether the model is a Gaussian process with a given covariance, whose variances may be known."""
+        return self.is_ridge and not self.classifies and not self.family.learned
+
+    @property
     def transform(self) -> Transform | None:
         return TRANSFORMS.get(self.target_transform or "")
 
@@ -304,10 +326,9 @@ class Settings(Checked):
         return self.model_copy(update=changes)
 
     def make_kernel(self, features: int) -> Kernel:
-        """Return the kernel, whose columns must go by position. The default width stands in for one to be learned."""
+        """Return the kernel, whose columns must go by position. Defaults stand in for what is to be learned."""
         arguments = {name: getattr(self, name) for name in ARGUMENTS}
-        if isinstance(self.length_scale, str):
-            arguments["length_scale"] = None
+        arguments |= {name: ARGUMENTS[name] for name in ("length_scale", "nu") if isinstance(arguments[name], str)}
         return make_kernel(self.kernel, features, planning=True, **arguments)
 
     def bound_kernel(self, space: Space) -> BoundKernel:
@@ -361,8 +382,8 @@ class Search(Checked):
             return min(max(_LEARNED_HOLD_OUT, min(20 / rows, 0.3)), CALIBRATION_ROWS / rows)
         return None if self.by_likelihood else self.cv
 
-    def resolved(self, settings: Settings) -> tuple["Search", Settings]:
-        """Fill in what is left open, and move a single width into the settings."""
+    def resolved(self, settings: Settings, has_noise: bool = False) -> tuple["Search", Settings]:
+        """Fill in what is left open, and move a single width into the settings. ``has_noise`` is of known noise."""
         changes: dict[str, Any] = {}
         grids = self.alphas, self.lams, self.gammas, self.length_scales, settings.penalty, self.alpha_per_target or None
         has_grid = any(grid is not None for grid in grids)
@@ -371,6 +392,15 @@ class Search(Checked):
                 "cv='likelihood' learns one penalty for a regression with the squared loss. Leave out the penalties, "
                 "the grids and alpha_per_target, or use another cv."
             )
+        if has_noise and (self.alpha_per_target or self.weights_per_target):
+            raise InputError(
+                "With noise_variance all the targets share one penalty and one kernel. Leave out alpha_per_target and "
+                "weights_per_target, or fit each target alone."
+            )
+        if has_noise and self.cv is None and not has_grid and settings.is_gaussian_process:
+            changes["cv"] = "likelihood"
+        if settings.nu == "auto" and (self.gammas or self.length_scales):
+            raise InputError("nu='auto' is learned together with the scale. Leave out the grid of widths, or give nu.")
         if settings.family.learned and (self.by_likelihood or self.weights_per_target):
             raise InputError(
                 "The learned kernel needs held-out rows. Leave out cv='likelihood' and weights_per_target."

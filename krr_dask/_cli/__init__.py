@@ -145,6 +145,10 @@ def predict(
     novelty: Annotated[
         bool, typer.Option("--novelty", help="Add the share of the training rows that the model knew better.")
     ] = False,
+    samples: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Add N joint draws of the latent function.", show_default=False)
+    ] = 0,
+    seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The seed of the draws.")] = 0,
     address: Address = None,
     memory_limit: MemoryLimit = None,
     trust: Trust = False,
@@ -176,6 +180,8 @@ def predict(
                 with_std=std,
                 noise=noise,
                 with_novelty=novelty,
+                samples=samples,
+                seed=seed,
                 trust=trust,
                 dialect=replace(dialect, header=header),
                 memory_limit=memory_limit,

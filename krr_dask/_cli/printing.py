@@ -166,6 +166,14 @@ def _value(value: Any) -> str:
     return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
+def _feature_names(manifest: "Manifest") -> list[str]:
+    from krr_dask._tables.coding import Coding
+
+    if manifest.interface.coding is not None:
+        return Coding.from_json(manifest.interface.coding).feature_names()
+    return manifest.interface.feature_names or [f"x{number}" for number in range(manifest.features)]
+
+
 def print_manifest(manifest: "Manifest", as_json: bool) -> None:
     if as_json:
         say(json.dumps(manifest.to_json(), indent=2))
@@ -210,7 +218,11 @@ def print_manifest(manifest: "Manifest", as_json: bool) -> None:
             "duality_gap",
         )
     }
+    if facts.field is not None:
+        rows |= facts.field.rows(_feature_names(manifest))
     rows |= {
+        "known noise": facts.known_noise or None,
+        "log likelihood": facts.tuning and facts.tuning.log_likelihood,
         "summation": facts.tree_check and facts.tree_check.text,
         "tuned by": facts.tuning and facts.tuning.cv,
         "interval": interface.interval and f"{interface.interval.level:g}",

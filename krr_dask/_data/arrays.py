@@ -146,18 +146,19 @@ def _pieces(array: Any, offsets: Array) -> list[Any]:
     return [array[start:stop] for start, stop in bounds]
 
 
-def _triple(*computed: Any, others: dict[int, Any]) -> tuple[Any, ...]:
+def _in_order(*computed: Any, others: dict[int, Any]) -> tuple[Any, ...]:
     blocks = iter(computed)
-    return tuple(loaded(others[position]) if position in others else next(blocks) for position in range(3))
+    positions = range(len(computed) + len(others))
+    return tuple(loaded(others[position]) if position in others else next(blocks) for position in positions)
 
 
-def _parts(arrays: tuple[Any, Any, Any], offsets: Array) -> list[Any]:
-    """Return x, y and the weights by block.
+def _parts(arrays: tuple[Any, ...], offsets: Array) -> list[Any]:
+    """Return x, y, the weights and any known noise by block.
 
     One run of a graph makes all of a block that is Dask's, so its rows agree.
     """
     pieces = {position: _pieces(array, offsets) for position, array in enumerate(arrays) if not is_dask(array)}
-    if len(pieces) == 3:
+    if len(pieces) == len(arrays):
         return list(zip(*pieces.values(), strict=True))
     from dask.core import flatten
 
@@ -170,7 +171,7 @@ def _parts(arrays: tuple[Any, Any, Any], offsets: Array) -> list[Any]:
         graph.update(array.__dask_graph__())
         keys.append(flatten(array.__dask_keys__()))
     for number, block_keys in enumerate(zip(*keys, strict=True)):
-        join = partial(_triple, others={position: blocks[number] for position, blocks in pieces.items()})
+        join = partial(_in_order, others={position: blocks[number] for position, blocks in pieces.items()})
         parts.append(
             GraphBlock(graphs.culled(graph, block_keys) | {(name, number): (join, *block_keys)}, (name, number))
         )
@@ -183,7 +184,7 @@ def _sparse_width(X: Any) -> float | None:
     return X.nnz / X.shape[0] if sparse.issparse(X) else None
 
 
-def rows_from_arrays(X: Any, y: Any = None, weights: Any = None) -> Rows:
+def rows_from_arrays(X: Any, y: Any = None, weights: Any = None, noise: Any = None) -> Rows:
     """Return the arrays as blocked rows.
 
     Lazy arrays must have been through ``opened`` and ``aligned``. Values are checked later, block by block.
@@ -191,7 +192,7 @@ def rows_from_arrays(X: Any, y: Any = None, weights: Any = None) -> Rows:
     if len(X.shape) != 2 or 0 in X.shape:
         raise InputError(f"X must have at least one row and one column, as (rows, features); got shape {X.shape}.")
     count, features = X.shape
-    for name, array, most in (("y", y, 2), ("sample_weight", weights, 1)):
+    for name, array, most in (("y", y, 2), ("sample_weight", weights, 1), ("noise_variance", noise, 1)):
         if array is not None and not np.isscalar(array):
             if not 1 <= len(array.shape) <= most:
                 raise InputError(f"{name} has shape {array.shape}; it must have one entry for each row of X.")
@@ -210,9 +211,10 @@ def rows_from_arrays(X: Any, y: Any = None, weights: Any = None) -> Rows:
     else:
         step = zarr_block_rows(X) if is_lazy(X) else block_rows(count, 8 * features if width is None else 12 * width)
         offsets = even_offsets(count, step)
-    parts = _parts((X, y, weights), offsets)
+    arrays = (X, y, weights) if noise is None else (X, y, weights, noise)
+    parts = _parts(arrays, offsets)
     targets = 0 if y is None else int(np.prod(y.shape[1:]))
-    in_memory = not (isinstance(X, ConvertedRows) or any(map(is_lazy, (X, y, weights))))
+    in_memory = not (isinstance(X, ConvertedRows) or any(map(is_lazy, arrays)))
     return Rows(parts, offsets, features, targets, width, in_memory)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 from scipy import sparse
 
-from krr_dask._types import Matrix
+from krr_dask._types import Array, Matrix
 from krr_dask.errors import InputError
 
 
@@ -25,8 +25,8 @@ def nearest(name: str, choices: Iterable[str]) -> str:
     return f"The choices are {', '.join(choices[:30])}{', ...' if len(choices) > 30 else ''}."
 
 
-def require_finite(name: str, values: Matrix, first_row: int = 0) -> None:
-    """Raise an error that names the first NaN or infinity. The rows are counted from ``first_row``."""
+def require_finite(name: str, values: Matrix, first_row: int = 0, first_column: int = 0) -> None:
+    """Raise an error that names the first NaN or infinity, in a part of an array that starts at this row and column."""
     if np.isfinite(values.data if sparse.issparse(values) else values).all():
         return
     if sparse.issparse(values):
@@ -37,8 +37,16 @@ def require_finite(name: str, values: Matrix, first_row: int = 0) -> None:
     else:
         place = tuple(np.argwhere(~np.isfinite(values))[0])
         value = values[place]
-    where = f"row {first_row + place[0]}" + (f", column {place[1]}" if len(place) > 1 else "")
+    where = f"row {first_row + place[0]}" + (f", column {first_column + place[1]}" if len(place) > 1 else "")
     raise InputError(
         f"{name} contains {'NaN' if np.isnan(value) else 'infinity'} at {where} (counted from 0). "
         "Remove that row or fill in the value."
     )
+
+
+def require_variances(values: Array, first_row: int = 0, name: str = "noise_variance") -> None:
+    """Raise unless each row's variance is finite and not negative."""
+    require_finite(name, values, first_row)
+    if values.min(initial=0) < 0:
+        row = int(values.argmin())
+        raise InputError(f"{name} is negative ({values[row]:g}) at row {first_row + row}. Variances are zero or more.")

@@ -82,6 +82,8 @@ class Block:
     f: Array | None = None
     #: A hashed group or a time, for folds that must respect it.
     key: Array | None = None
+    #: The known variances of the targets, until they have been turned into weights.
+    noise: Array | None = None
 
     def __len__(self) -> int:
         return len(self.w)
@@ -95,7 +97,7 @@ class Block:
 
     def take(self, rows: Array | slice) -> "Block":
         """Return some of the rows. The result no longer knows their positions."""
-        values = {name: getattr(self, name) for name in ("X", "y", "w", "linear", "f", "key")}
+        values = {name: getattr(self, name) for name in ("X", "y", "w", "linear", "f", "key", "noise")}
         return self.replace(**{name: value[rows] for name, value in values.items() if value is not None})
 
     def without_features(self) -> "Block":
@@ -110,18 +112,23 @@ class Block:
 Step = Callable[[Block], Block]
 
 
+def _by_row(values: Any, count: int) -> Array:
+    return np.full(count, values) if np.ndim(values) == 0 else np.asarray(values, dtype=np.float64)
+
+
 def read_block(start: int, part: Any, steps: Sequence[Step]) -> Block:
     """Load a part and apply the steps to it.
 
-    A part is a block or an ``(X, y, w)`` triple. It, or each of the three, may be deferred.
+    A part is a block, or ``(X, y, w)`` and perhaps the known noise. It, or each of those, may be deferred.
     """
     block = loaded(part)
     if not isinstance(block, Block):
-        X, y, w = (loaded(piece) for piece in block)
+        X, y, w, *known = (loaded(piece) for piece in block)
         count = X.shape[0]
         y = np.empty((count, 0)) if y is None else np.asarray(y, dtype=np.float64)
-        w = np.full(count, 1.0 if w is None else w) if np.ndim(w) == 0 else np.asarray(w, dtype=np.float64)
-        block = Block(start, as_float(X), y[:, None] if y.ndim == 1 else y, w)
+        block = Block(start, as_float(X), y[:, None] if y.ndim == 1 else y, _by_row(1.0 if w is None else w, count))
+        if known:
+            block = block.replace(noise=_by_row(known[0], count))
     for step in steps:
         block = step(block)
     return block

@@ -21,7 +21,10 @@ class Transform:
     floor: float
 
     def applied(self, block: Block) -> Block:
-        """Return the block with transformed targets. Rows without weight may hold anything."""
+        """Return the block with transformed targets, and known noise to first order.
+
+        Rows without weight may hold anything.
+        """
         low = block.y <= self.floor
         wrong = low & (block.w[:, None] > 0)
         if wrong.any():
@@ -30,7 +33,8 @@ class Transform:
                 f"target_transform={self.name!r} needs targets above {self.floor:g}, but y is {block.y[wrong][0]:g} "
                 f"at training row {block.start + int(wrong.any(axis=1).argmax())}. {fix}."
             )
-        return block.replace(y=self.forward(np.where(low, 1, block.y)))
+        y = self.forward(np.where(low, 1, block.y))
+        return block.replace(y=y, noise=None if block.noise is None else block.noise * np.exp(-2 * y[:, 0]))
 
 
 TRANSFORMS = {"log": Transform("log", np.log, np.exp, 0), "log1p": Transform("log1p", np.log1p, np.expm1, -1)}

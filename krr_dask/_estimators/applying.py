@@ -9,16 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from krr_dask._data.arrays import BLOCK_BYTES, dask_rows, is_dask, zarr_block_rows
+from krr_dask._data import named
+from krr_dask._data.arrays import BLOCK_BYTES, dask_rows, is_dask, is_lazy, opened, zarr_block_rows
 from krr_dask._data.checks import require_finite
 from krr_dask._data.converted import ConvertedRows
 from krr_dask._data.rows import as_float
+from krr_dask._data.stored_matrix import piece_shape
 from krr_dask._linalg.threads import serial_blas
 from krr_dask._model.predict import Predictor
 from krr_dask._model.ranges import Ranges
 from krr_dask._runtime.context import Context
 from krr_dask._tiles.base import spans
 from krr_dask._types import Array, Matrix
+from krr_dask.errors import InputError
 
 Response = Callable[[Array], Array]
 
@@ -118,18 +121,46 @@ def in_memory(context: Context, prediction: Prediction, X: Matrix | ConvertedRow
     return out
 
 
+def _tile_products(tile: Matrix, coefficients: Array, block_info: Any = None) -> Array:
+    (first_row, _), (first_column, stop) = block_info[0]["array-location"]
+    tile = as_float(tile)
+    require_finite("X", tile, first_row, first_column)
+    with serial_blas():
+        return (tile @ coefficients[first_column:stop])[:, None]
+
+
+def _on_tiles(prediction: Prediction, K: Any) -> Any:
+    """Return the lazy result for a precomputed kernel, whose rows may be too long to hold many of them."""
+    import dask
+    import dask.array as da
+
+    model = prediction.predictor.model
+    shape = piece_shape(K)
+    K = K.rechunk(shape) if is_dask(K) else da.from_array(K, chunks=shape, name=False)
+    chunks = K.chunks[0], (1,) * K.numblocks[1], (len(model.intercept),)
+    coefficients = dask.delayed(model.coefficients)
+    products = K.map_blocks(_tile_products, coefficients, chunks=chunks, new_axis=[2], meta=np.empty((0, 0, 0)))
+    f = products.sum(axis=1) + model.intercept
+    return _by_blocks(prediction.response, f, prediction.outline)
+
+
+def _by_blocks(function: Callable[..., Array], X: Any, outline: Array, *arguments: Any) -> Any:
+    """Map a function over a Dask array's blocks of whole rows. ``outline`` is its result for no rows."""
+    chunks = (X.chunks[0], *((size,) for size in outline.shape[1:]))
+    axes = {"drop_axis": [1] if outline.ndim == 1 else [], "new_axis": [2] if outline.ndim == 3 else None}
+    return X.map_blocks(function, *arguments, chunks=chunks, meta=outline, **axes)
+
+
 def on_lazy_array(context: Context, prediction: Prediction, X: Any) -> Any:
     """Return the result for a Dask or Zarr array, as a lazy Dask array."""
     import dask
 
+    if prediction.predictor.model.settings.family.precomputed:
+        return _on_tiles(prediction, X)
     # A Zarr chunk may span all the rows, but a block need not.
     most_rows = max(1, int(context.budget.driver / (4 * context.budget.threads * 8 * X.shape[1])))
     X = dask_rows(X, None if is_dask(X) else min(zarr_block_rows(X), most_rows))
-    outline = prediction.outline
-    chunks = (X.chunks[0], *((size,) for size in outline.shape[1:]))
-    shared = dask.delayed(prediction, traverse=False)
-    axes = {"drop_axis": [1] if outline.ndim == 1 else [], "new_axis": [2] if outline.ndim == 3 else None}
-    return X.map_blocks(_on_lazy_block, shared, chunks=chunks, meta=outline, **axes)
+    return _by_blocks(_on_lazy_block, X, prediction.outline, dask.delayed(prediction, traverse=False))
 
 
 def on_dask_frame(context: Context, prediction: Prediction, frame: Any, convert: Callable[[Any], Matrix]) -> Any:
@@ -138,3 +169,22 @@ def on_dask_frame(context: Context, prediction: Prediction, frame: Any, convert:
 
     function = partial(_on_partition, prediction=replace(prediction, name="A partition of X"), convert=convert)
     return FrameArray.of(frame, function, prediction.outline, context.budget.threads)
+
+
+def beside(response: Response, values: Any, column: Any, name: str) -> Any:
+    """Return ``response`` of some rows' values with one more column, which is one number or has one for each row."""
+    column = named.bare(named.received(column, name))
+    column = column.to_dask_array(lengths=True) if named.is_dask_frame(column) else opened(column, name)
+    if not is_lazy(column):
+        column = np.asarray(column, float)
+    if is_dask(values) and np.isnan(values.shape[0]):
+        values = values.map_blocks(np.asarray, meta=values._meta).compute_chunk_sizes()
+    if column.shape not in ((), values.shape[:1]):
+        raise InputError(f"{name} must be one number, or one for each of the {len(values):,} rows; got {column.shape}.")
+    if not is_dask(values):
+        return response(np.column_stack([values, np.broadcast_to(np.asarray(column), len(values))]))
+    import dask.array as da
+
+    column = da.broadcast_to(da.asarray(column), values.shape[:1]).rechunk(values.chunks[:1])
+    outline = response(np.zeros((1, values.shape[1] + 1)))[:0]
+    return _by_blocks(response, da.hstack([values, column[:, None]]).rechunk({1: -1}), outline)

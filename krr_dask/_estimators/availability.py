@@ -129,7 +129,7 @@ def require_novelty(estimator: Any) -> None:
         raise InputError("Novelty needs the rows' own features, and not a precomputed kernel. Fit those.")
 
 
-def require_posterior(estimator: Any) -> None:
+def require_deviations(estimator: Any) -> None:
     settings = _settings_of(estimator)
     if not settings.is_ridge:
         raise InputError("A standard deviation is defined only for regression with the squared loss. Fit with that.")
@@ -138,12 +138,18 @@ def require_posterior(estimator: Any) -> None:
             "With weights_per_target each target has a kernel of its own, and there are no standard deviations. Fit "
             "one target with its weighted sum to get them."
         )
-    if settings.family.precomputed or _is_indefinite(settings):
-        raise InputError(
-            "A standard deviation needs k(x, x) from a positive definite kernel, and not a precomputed one. Fit the "
-            "features with a kernel such as rbf."
-        )
+    if _is_indefinite(settings):
+        raise InputError("A standard deviation needs a positive definite kernel. Fit with one such as rbf.")
     _require_of_route(estimator, Capability.DEVIATIONS)
+
+
+def require_posterior(estimator: Any) -> None:
+    require_deviations(estimator)
+    if _settings_of(estimator).family.precomputed:
+        raise InputError(
+            "It needs the kernel between the new rows, which a precomputed one does not give. Fit the features with a "
+            "kernel such as rbf, or use predict_std."
+        )
 
 
 def require_intervals(estimator: Any) -> None:
@@ -154,7 +160,7 @@ def require_intervals(estimator: Any) -> None:
         settings = _settings_of(estimator)
         is_calibrated = settings.family.learned and settings.loss_traits.central
     if not is_calibrated:
-        require_posterior(estimator)
+        require_deviations(estimator)
 
 
 def _require_added_rows_of_any_loss(settings: Settings) -> None:

@@ -14,12 +14,13 @@ from sklearn.utils.validation import check_is_fitted
 
 from krr_dask._data import named
 from krr_dask._data.aligned import Convert, aligned
-from krr_dask._data.arrays import dask_rows, is_lazy, large_blocks_explained, lazy_features, opened, rows_from_arrays
+from krr_dask._data.arrays import dask_rows, is_lazy, large_blocks_explained, lazy_features, opened
 from krr_dask._data.location import Location
 from krr_dask._estimators import inputs
 from krr_dask._estimators.applying import Prediction, Response
 from krr_dask._estimators.availability import available_with, require_novelty
 from krr_dask._estimators.features import Features
+from krr_dask._estimators.precomputed import row_numbers, stored_matrix
 from krr_dask._estimators.service import Service, as_mappings
 from krr_dask._estimators.signatures import Folder, RowValues
 from krr_dask._formats.facts import Roles
@@ -40,8 +41,8 @@ from krr_dask._storage.manifest import Interface
 from krr_dask._storage.model_state import Packer, model_from_state, model_state, require_readable, upgraded
 from krr_dask._training import factor_cache
 from krr_dask._training.added_rows import on_growable_route
-from krr_dask._training.fit import fit
-from krr_dask._training.problem import Data
+from krr_dask._training.problem import Data, reads_in_place
+from krr_dask._tuning.known_noise import fit
 from krr_dask._types import Array
 from krr_dask.kernels._base import Builtin
 from krr_dask.kernels._composed import finder
@@ -112,6 +113,7 @@ class KernelEstimator(BaseEstimator):
     def _aligned(self, context: Context, features: Features, given: dict[str, Any]) -> dict[str, Any]:
         """Return the inputs, with Dask's as arrays whose rows belong together. ``features`` is the checked X."""
         converts: dict[str, Convert] = {"X": features.convert, "sample_weight": named.floats, "groups": np.asarray}
+        converts["noise_variance"] = named.floats
         converts["y"] = np.asarray if is_classifier(self) else named.floats
         # A pandas X goes in as it came, because its index can show that a lazy y is in another order.
         values = {"X": features.X if features.is_lazy else given["X"]}
@@ -122,12 +124,19 @@ class KernelEstimator(BaseEstimator):
         return values if features.is_lazy else values | {"X": features.X}
 
     def _fit(
-        self, X: Any, y: Any, sample_weight: Any, groups: Any = None, rows_follow: bool = False, classes: Any = None
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any,
+        groups: Any = None,
+        rows_follow: bool = False,
+        classes: Any = None,
+        noise_variance: Any = None,
     ) -> Self:
         """Fit from scratch. With ``rows_follow``, do so in a way that lets ``partial_fit`` add to the model."""
         before = dict(vars(self))
         try:
-            given = inputs.received(X=X, y=y, sample_weight=sample_weight, groups=groups)
+            given = inputs.received(X=X, y=y, sample_weight=sample_weight, groups=groups, noise_variance=noise_variance)
             names = inputs.names_of(given["X"], given["y"])
             parameters = inputs.named_parameters(self.get_params(deep=False), names)
             settings = self._settings(parameters)
@@ -136,9 +145,14 @@ class KernelEstimator(BaseEstimator):
             if "_model" in before:
                 factor_cache.pop(self._model)
             with working(settings) as context:
+                K = features.X if is_lazy(features.X) and not named.is_frame(features.X) else None
+                matrix = stored_matrix(K) if K is not None and reads_in_place(settings) else None
+                if matrix is not None:
+                    given["X"] = row_numbers(matrix.row_offsets[-1])
+                    features = Features.of(given["X"])
                 given = self._aligned(context, features, given)
                 classes, y = self._targets(given["y"], classes)
-                rows = rows_from_arrays(given["X"], y, inputs.weights(given["sample_weight"]))
+                rows = inputs.rows_of(given, y)
                 feature_names = getattr(self, "feature_names_in_", names.get("features"))
                 column_groups = list(features.coding.groups().values()) if features.coding else None
                 data = Data(
@@ -148,6 +162,8 @@ class KernelEstimator(BaseEstimator):
                     groups=column_groups,
                     grows=classes is None,
                     rows_follow=rows_follow,
+                    has_noise=noise_variance is not None,
+                    matrix=matrix,
                 )
                 settings = self._with_penalties_by_class(settings, data)
                 if rows_follow:
@@ -164,7 +180,7 @@ class KernelEstimator(BaseEstimator):
             interface["coding"] = features.coding.to_json()
         if isinstance(self.kernel, Builtin | dict) and self.kernel != model.settings.kernel:
             interface["kernel"] = copy.deepcopy(self.kernel)  # the model's kernel has its columns by position
-        return self._adopt(model, interface, given["X"])
+        return self._adopt(model, interface, given["X"] if matrix is None else K)
 
     def _with_penalties_by_class(self, settings: Settings, data: Data) -> Settings:
         """Return the settings, with a penalty that is named by class in the order of the classes."""
@@ -336,10 +352,10 @@ class KernelEstimator(BaseEstimator):
         model, interface = self._stored_form()
         export_model(model, Interface.model_validate(interface), Location.of(path, storage_options), level)
 
-    def _like_fitted(self, X: Any, y: Any, sample_weight: Any) -> dict[str, Any]:
+    def _like_fitted(self, X: Any, y: Any, sample_weight: Any, noise_variance: Any = None) -> dict[str, Any]:
         """Return the inputs by name, with the targets in the fitted order."""
         names = self._interface.get("names", {})
-        given = inputs.received(X=X, y=y, sample_weight=sample_weight)
+        given = inputs.received(X=X, y=y, sample_weight=sample_weight, noise_variance=noise_variance)
         targets = names.get("targets", self._interface.get("targets"))
         if len(targets or ()) > 1:
             given["y"] = named.columns_like(given["y"], targets, names.get("target_dims"), "y", "the fitted targets")

@@ -1,7 +1,7 @@
 """Kernel learning with any convex loss, with the penalty and the width chosen on held-out rows."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -75,7 +75,7 @@ class KernelRegressorCV(Tuned, Regressor):
         coef0: float = 1,
         kernel_params: dict[str, Any] | None = None,
         length_scale: TunedScale | None = None,
-        nu: float = 1.5,
+        nu: float | Literal["auto"] = 1.5,
         fit_intercept: bool = True,
         standardize: bool = False,
         solver: SolverName = "auto",
@@ -135,7 +135,7 @@ class KernelClassifierCV(Tuned, Classifier):
         coef0: float = 1,
         kernel_params: dict[str, Any] | None = None,
         length_scale: TunedScale | None = None,
-        nu: float = 1.5,
+        nu: float | Literal["auto"] = 1.5,
         fit_intercept: bool = True,
         standardize: bool = False,
         solver: SolverName = "auto",

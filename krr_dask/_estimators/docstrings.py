@@ -43,7 +43,8 @@ PARAMETERS = {
         "int, float, 'likelihood', splitter or pairs of index arrays",
         "A number of consecutive folds, a fraction of the rows to hold out at random, or a scikit-learn splitter. For "
         "ridge on the dense solver None leaves one row out at a time, and otherwise it holds out 20%. With the squared "
-        "loss, 'likelihood' holds nothing out, and learns the penalty with the scales from the marginal likelihood.",
+        "loss, 'likelihood' holds nothing out, and learns the penalty, with any scales and periods, from the marginal "
+        "likelihood.",
     ),
     "alpha_per_target": Description("bool", "Whether to choose a penalty for each target."),
     "weights_per_target": Description(
@@ -90,7 +91,14 @@ PARAMETERS = {
         "The width l of the rbf, laplacian and matern kernels, in place of ``gamma``: rbf is "
         "``exp(-r^2 / (2 l^2))``, and laplacian is ``exp(-r / l)``. For matern, None means ``sqrt(features)``.",
     ),
-    "nu": Description("{0.5, 1.5, 2.5}", "The smoothness of the matern kernel."),
+    "nu": Description(
+        "float", "The smoothness of the matern kernel: any positive number. 0.5, 1.5 and 2.5 are the quickest."
+    ),
+    "signal_variance": Description(
+        "float",
+        "The variance that multiplies the kernel, in the target's units squared: the sill, less the nugget. None means "
+        "that it is estimated. If it is given, deviations do not depend on y.",
+    ),
     "fit_intercept": Description("bool", "Whether to fit an unpenalised intercept jointly with the coefficients."),
     "standardize": Description(
         "bool",
@@ -213,9 +221,13 @@ FOR_CLASSIFIERS = {
 FOR_TUNED = {
     "length_scale": Description(
         f"float, array of shape (features,) or {_one_of(choices.LearnedScaleName)}",
-        "A fixed width of the rbf, laplacian or matern kernel. 'auto' learns one from the marginal likelihood, and "
-        "'per_feature' one for each feature; in a sum or a product, they learn every term's scales and weight. If no "
-        "penalties and no width are given, None means 'auto' for those three kernels.",
+        "A fixed width of the rbf, laplacian or matern kernel. 'auto' learns one from the marginal likelihood, "
+        "'per_feature' one for each feature, and 'full' one along each of freely rotated axes; in a sum or a product, "
+        "they learn every term's scales and weight. If no penalties and no width are given, None means 'auto' for "
+        "those three kernels.",
+    ),
+    "nu": Description(
+        "float or 'auto'", "The smoothness of the matern kernel. 'auto' learns that of every matern term."
     ),
 }
 FOR_LEARNED = {
@@ -245,6 +257,12 @@ ATTRIBUTES = {
     "alpha_": Description(_FLOAT_PER_TARGET, "The penalty that was chosen."),
     "gamma_": Description("float or None", "The gamma that was used, if the width is one."),
     "length_scale_": Description("float, array or None", "The length scale that was used, if the width is one."),
+    "nu_": Description("float", "The smoothness that was used, if the kernel is one matern term."),
+    "log_marginal_likelihood_": Description(
+        "float",
+        "After ``cv='likelihood'``, its logarithm at the maximum, summed over the targets. With an intercept or a "
+        "trend it is the restricted likelihood, which compares only models with the same trend.",
+    ),
     "kernel_": Description(
         "krr_dask.kernels.Kernel", "The kernel as it was fitted. It sees the coded features, by position."
     ),
@@ -278,7 +296,8 @@ ATTRIBUTES = {
         "the longitude and the latitude.",
     ),
     "signal_variance_": Description(
-        _FLOAT_PER_TARGET, "For the squared loss, the estimated factor on the kernel that scales the error bars."
+        _FLOAT_PER_TARGET,
+        "For the squared loss, the given or estimated factor on the kernel that scales the error bars.",
     ),
     "solver_": Description("str", "The solver that was used."),
     "n_iter_": Description("int", "The steps that it took."),
@@ -295,7 +314,7 @@ _SHARED_ATTRIBUTES = (
     *("solver_", "n_iter_", "converged_", "residual_", "duality_gap_", "residual_check_"),
     *("n_features_in_", "feature_names_in_"),
 )
-TUNED_ATTRIBUTES = ("alpha_", "gamma_", "length_scale_", "kernel_", "cv_results_")
+TUNED_ATTRIBUTES = ("alpha_", "gamma_", "length_scale_", "nu_", "kernel_", "cv_results_")
 LEARNED_ATTRIBUTES = ("feature_importances_", "stages_", "alpha_", "kernel_", "cv_results_")
 REGRESSION_ATTRIBUTES = ("trend_coef_", "signal_variance_")
 

@@ -11,8 +11,9 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import column_or_1d, validate_data
 
 from krr_dask._data import named
-from krr_dask._data.arrays import BLOCK_BYTES, dask_rows, is_lazy, opened
+from krr_dask._data.arrays import BLOCK_BYTES, dask_rows, is_lazy, opened, rows_from_arrays
 from krr_dask._data.converted import ConvertedRows
+from krr_dask._data.rows import Rows
 from krr_dask._runtime.budget import default_memory, parse_memory
 from krr_dask._types import Array
 from krr_dask.errors import InputError
@@ -123,10 +124,14 @@ def require_targets(estimator: Any, y: Any) -> None:
         raise InputError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
 
 
-def weights(sample_weight: Any) -> Any:
-    if sample_weight is None:
-        return None
-    return float(sample_weight) if isinstance(sample_weight, Real) else numbers(sample_weight, "sample_weight")
+def rows_of(given: dict[str, Any], y: Any) -> Rows:
+    """Return aligned inputs as blocked rows, with these numbers for their targets."""
+
+    def by_row(name: str) -> Any:
+        values = given.get(name)
+        return values if values is None else float(values) if isinstance(values, Real) else numbers(values, name)
+
+    return rows_from_arrays(given["X"], y, by_row("sample_weight"), by_row("noise_variance"))
 
 
 def _distinct(labels: Any) -> Array:
@@ -172,3 +177,16 @@ def labels(y: Any, known: Any = None) -> tuple[Array, Any]:
     by_block = dask.compute(*map(dask.delayed(_distinct), y.to_delayed().ravel()))
     classes = _all_classes(np.unique(np.concatenate([found for found in by_block if len(found)])), known)
     return classes, y.map_blocks(partial(np.searchsorted, classes), meta=np.empty((0,) * y.ndim, np.intp))
+
+
+def group_codes(groups: Any, count: int, sort: bool = False) -> Array:
+    """Return a number for each row's group. With ``sort`` they follow the order of the labels."""
+    import pandas as pd
+
+    groups = np.asarray(named.bare(named.received(groups, "groups")))
+    if groups.shape != (count,):
+        raise InputError(f"groups must have one label for each of the {count:,} rows; got the shape {groups.shape}.")
+    codes, _ = pd.factorize(groups, sort=sort)
+    if codes.min() < 0:
+        raise InputError(f"groups is missing in row {codes.argmin()}. Give every row a group, if need be its own.")
+    return codes

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from krr_dask._data import named
-from krr_dask._data.arrays import is_lazy, large_blocks_explained, rows_from_arrays
+from krr_dask._data.arrays import is_lazy, large_blocks_explained
 from krr_dask._estimators import inputs
 from krr_dask._estimators.availability import available_with, require_added_rows
 from krr_dask._estimators.base import KernelEstimator, working
@@ -61,12 +61,12 @@ class _Incremental(KernelEstimator):
         coding = self._service.coding
         return names if names is None or coding is None else coding.feature_names()
 
-    def _add_rows(self, X: Any, y: Any, sample_weight: Any, classes: Any = None) -> Self:
+    def _add_rows(self, X: Any, y: Any, sample_weight: Any, classes: Any = None, noise_variance: Any = None) -> Self:
         if not self.__sklearn_is_fitted__():
             X, y, sample_weight = (
                 value if is_lazy(named.bare(value)) else copy.deepcopy(value) for value in (X, y, sample_weight)
             )
-            self._fit(X, y, sample_weight, rows_follow=True, classes=classes)
+            self._fit(X, y, sample_weight, rows_follow=True, classes=classes, noise_variance=noise_variance)
             warn_of_kept_basis(self._model)
             return self
         inputs.require_targets(self, y)
@@ -74,14 +74,15 @@ class _Incremental(KernelEstimator):
         warn_of_kept_basis(self._model)
         operational = {name: value for name, value in self.get_params(deep=False).items() if name in OPERATIONAL}
         settings = Settings.checked(operational)
-        given = self._like_fitted(X, y, sample_weight)
+        given = self._like_fitted(X, y, sample_weight, noise_variance)
         features = self._coded(given["X"])
         with working(settings) as context:
             given = self._aligned(context, features, given)
             _, y = self._targets(given["y"], self._model.classes)
-            rows = rows_from_arrays(given["X"], y, inputs.weights(given["sample_weight"]))
+            rows = inputs.rows_of(given, y)
             with large_blocks_explained(rows):
-                model = grown(context, self._model, rows, {name: getattr(settings, name) for name in operational})
+                changes = {name: getattr(settings, name) for name in operational}
+                model = grown(context, self._model, rows, changes, has_noise=noise_variance is not None)
             warn_of_rows_beyond_warps(context, model, rows, self._feature_names())
         fitted_parameters = self._fitted_parameters
         interface = dict(self._interface)
@@ -94,18 +95,18 @@ class _Incremental(KernelEstimator):
 
 class IncrementalRegressor(_Incremental):
     @available_with(require_added_rows)
-    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, *, noise_variance: Any = None) -> Self:
         """Add rows, to get the model of all the rows so far with the kernel, alpha, scaling and centres kept.
 
         The first call is ``fit``, on a route that can add rows. A local model solves only the cells that gain rows. A
         failed call leaves the model as it was. A warning says when what is kept falls short: a parameter has changed
         since, the first rows were too few for the centres, or the new ones lie outside the range that the kernel was
-        learned on.
+        learned on. With ``noise_variance``, here or in the first fit, the signal variance is kept too.
 
         Losses other than the squared one need the local solver. The method is absent for a precomputed kernel,
         ``weights_per_target``, and approximations that keep no sums of their rows.
         """
-        return self._add_rows(X, y, sample_weight)
+        return self._add_rows(X, y, sample_weight, noise_variance=noise_variance)
 
 
 class IncrementalClassifier(_Incremental):

@@ -157,19 +157,25 @@ class KernelRidge(_Ridge):
         target_transform: TransformName | None = None,
         deviations: DeviationsName = "auto",
         cell_size: int | None = None,
+        signal_variance: float | None = None,
     ) -> None:
         self._keep(locals())
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, noise_variance: Any = None) -> Self:
         """Fit X of shape (rows, features) to y of shape (rows,) or (rows, targets).
 
         Each may be NumPy, pandas, polars, xarray, Dask or Zarr, and X may be SciPy sparse. An active
         ``distributed.Client`` does the work; without one, threads in this process do.
+
+        ``noise_variance`` is the known variance of each observation, or one for all, in the target's units squared. It
+        comes on top of the noise that ``alpha`` stands for, which may then be zero.
         """
-        return self._fit(X, y, sample_weight)
+        return self._fit(X, y, sample_weight, noise_variance=noise_variance)
 
 
-@documented(FOR_TUNED, attributes=(*TUNED_ATTRIBUTES, *REGRESSION_ATTRIBUTES, "kernel_weights_"))
+@documented(
+    FOR_TUNED, attributes=(*TUNED_ATTRIBUTES, *REGRESSION_ATTRIBUTES, "kernel_weights_", "log_marginal_likelihood_")
+)
 class KernelRidgeCV(Tuned, _Ridge):
     """:class:`KernelRidge` with its penalty, and optionally its width, chosen on held-out rows.
 
@@ -206,7 +212,7 @@ class KernelRidgeCV(Tuned, _Ridge):
         coef0: float = 1,
         kernel_params: dict[str, Any] | None = None,
         length_scale: TunedScale | None = None,
-        nu: float = 1.5,
+        nu: float | Literal["auto"] = 1.5,
         fit_intercept: bool = False,
         standardize: bool = False,
         solver: SolverName = "auto",
@@ -229,5 +235,13 @@ class KernelRidgeCV(Tuned, _Ridge):
         target_transform: TransformName | None = None,
         deviations: DeviationsName = "auto",
         cell_size: int | None = None,
+        signal_variance: float | None = None,
     ) -> None:
         self._keep(locals())
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, *, noise_variance: Any = None) -> Self:
+        """Tune, then fit all the rows. ``groups`` goes to the splitter given as ``cv``.
+
+        ``noise_variance`` is as for :class:`KernelRidge`. With it, and with no ``cv`` or grid, the likelihood chooses.
+        """
+        return self._fit(X, y, sample_weight, groups, noise_variance=noise_variance)

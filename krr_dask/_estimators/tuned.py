@@ -6,7 +6,6 @@ from numbers import Real
 from typing import Any, Literal, Self
 
 import numpy as np
-import pandas as pd
 
 from krr_dask._data.arrays import is_lazy
 from krr_dask._estimators import inputs
@@ -22,19 +21,9 @@ from krr_dask._training.problem import Data
 from krr_dask._tuning import folds
 from krr_dask._tuning.learned.earlier import WarmStart
 from krr_dask._tuning.search import tune
-from krr_dask._types import Array
 from krr_dask.errors import InputError
-
-
-def _group_codes(groups: Any, count: int) -> Array:
-    """Return a number for each row's group."""
-    groups = np.asarray(groups)
-    if groups.shape != (count,):
-        raise InputError(f"groups must have one label for each of the {count:,} rows; got the shape {groups.shape}.")
-    codes, _ = pd.factorize(groups)
-    if codes.min() < 0:
-        raise InputError(f"groups is missing in row {codes.argmin()}. Give every row a group, if need be its own.")
-    return codes.astype(np.uint64)
+from krr_dask.kernels._distance import Matern
+from krr_dask.kernels._rotated import Rotated
 
 
 def _scheme(settings: Settings, search: Search, count: int, y: Any, groups: Any) -> folds.Scheme:
@@ -45,7 +34,7 @@ def _scheme(settings: Settings, search: Search, count: int, y: Any, groups: Any)
     if learned:  # it holds out the rows that a job would
         seed += 1
     groups = np.asarray(groups) if is_lazy(groups) else groups
-    codes = _group_codes(groups, count) if learned and groups is not None else None
+    codes = inputs.group_codes(groups, count).astype(np.uint64) if learned and groups is not None else None
     split: Literal["random", "group", "splitter"]
     if cv is not None and not isinstance(cv, Real):
         split = "splitter"
@@ -114,13 +103,19 @@ class Tuned(KernelEstimator):
             np.array(settings.length_scale) if isinstance(settings.length_scale, list) else settings.length_scale
         )
         self.kernel_ = settings.make_kernel(model.features)
-        self.__dict__.pop("kernel_weights_", None)
+        for name in ("kernel_weights_", "log_marginal_likelihood_", "nu_"):
+            self.__dict__.pop(name, None)
+        matern = self.kernel_.kernel if isinstance(self.kernel_, Rotated) else self.kernel_
+        if isinstance(matern, Matern):
+            self.nu_ = matern.nu
         if isinstance(model.basis, BandedBasis):
             self.kernel_weights_ = model.basis.weights
         if settings.gamma is None and settings.length_scale is None:  # the default width
             self.gamma_ = settings.family.gamma(None, model.features) or getattr(self.kernel_, "gamma", None)
             self.length_scale_ = getattr(self.kernel_, "length_scale", None)
         assert model.facts.tuning is not None
+        if model.facts.tuning.log_likelihood is not None:
+            self.log_marginal_likelihood_ = model.facts.tuning.log_likelihood
         self.cv_results_ = {name: _column(name, values) for name, values in model.facts.tuning.results.items()}
         return super()._adopt(model, interface, X)
 
@@ -128,6 +123,10 @@ class Tuned(KernelEstimator):
         given = {name: getattr(self, name) for name in (*Search.model_fields, "gamma") if hasattr(self, name)}
         given = counted(given, {"weights_per_target": False}, TUNE_KEYS | {"gamma"})
         stored = inputs.named_parameters(given, self._interface.get("names", {}))
+        if isinstance(getattr(self, "nu", None), str):
+            stored["nu"] = self.nu
+        if isinstance(self.kernel, str) and isinstance(self._model.settings.kernel, Rotated):
+            stored |= {"kernel": self.kernel, "nu": self.nu}
         return describe(stored | {"cv": stored["cv"] if isinstance(stored["cv"], Real | str) else None})
 
 

@@ -13,10 +13,11 @@ import numpy as np
 
 from krr_dask._data.rows import taken
 from krr_dask._export.graph import Traced
-from krr_dask._space.geometry import in_radians, in_space
+from krr_dask._space.globe import in_radians, in_space
 from krr_dask._tiles import loops
 from krr_dask._tiles.distance import middle
 from krr_dask._tiles.place_sums import PlaceTerm
+from krr_dask._tiles.profiles import MaternTable
 from krr_dask._tiles.warps import Warp
 from krr_dask._types import Array
 from krr_dask.errors import InputError
@@ -84,6 +85,22 @@ class _Form(ABC):
         return self.values(x, x)
 
 
+def _tabulated(table: MaternTable, squares: Value) -> Value:
+    """Return what ``loops.apply_table`` makes of traced values, with a logarithm in place of their bits."""
+    lowest, highest = 2.0**loops.LOWEST_OCTAVE, 2.0 ** (loops.LOWEST_OCTAVE + loops.OCTAVES - 0.1)
+    within = np.minimum(np.maximum(squares, lowest), highest)
+    octaves = np.maximum(np.floor(np.log(within) / math.log(2) - loops.LOWEST_OCTAVE), 0.0)
+    starts = lowest * 2.0 ** np.arange(loops.OCTAVES)
+    positions = (within / taken(starts, octaves.astype(np.int64)) - 1) * loops.PIECES_PER_OCTAVE
+    parts = np.minimum(np.maximum(np.floor(positions), 0.0), loops.PIECES_PER_OCTAVE - 1)
+    pieces = (1 + loops.PIECES_PER_OCTAVE * octaves + parts).astype(np.int64)
+    u = 2 * (positions - parts) - 1
+    values = 0.0
+    for coefficients in table.polynomials.T[::-1]:
+        values = values * u + taken(coefficients, pieces)
+    return np.where(squares < lowest, 1.0, values)
+
+
 class _Distance(_Form):
     def __init__(self, kernel: Radial | Chordal, some_centers: Array) -> None:
         self._kernel = kernel
@@ -94,6 +111,8 @@ class _Distance(_Form):
     def embedded(self, X: Value) -> Value:
         # The profiles decay in base 2.
         unit = self._term.unit * (math.log(2) if self._has_root or self._is_manhattan else math.sqrt(math.log(2)))
+        if isinstance(self._term.profile, MaternTable):
+            unit = self._term.unit
         return _places(self._kernel, X - self._origin) * unit
 
     @property
@@ -107,6 +126,8 @@ class _Distance(_Form):
     def values(self, x: Value, Z: Value) -> Value:
         differences = Z - x
         distances = (np.abs(differences) if self._is_manhattan else differences**2).sum(axis=1)
+        if isinstance(self._term.profile, MaternTable):
+            return _tabulated(self._term.profile, distances)
         # The ceiling keeps clear of subnormal numbers, which are slow, and of infinity times zero.
         t = np.minimum(np.sqrt(distances) if self._has_root else distances, 300.0)
         if self._term.profile == loops.MATERN_3:

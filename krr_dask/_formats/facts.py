@@ -1,33 +1,12 @@
 """How a fit went, as a model and a job's metrics store it. The fields are the stored keys, and are never renamed."""
 
-import math
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from krr_dask._formats.field import Field
+from krr_dask._formats.json_record import JsonRecord, Number
 
-#: JSON cannot spell NaN or infinity, so they are stored as null.
-Number = float | None
 #: The ``cv`` of a tuning that held no rows out.
 BY_LIKELIHOOD = "the likelihood"
-
-
-def plain(value: Any) -> Any:
-    """JSON data without NaN or infinity."""
-    if isinstance(value, dict):
-        return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [plain(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-class JsonRecord(BaseModel):
-    """Keys that a later release added are passed over, unless a record forbids them."""
-
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-    def to_json(self) -> dict[str, Any]:
-        """Without the optional keys that were not given."""
-        return plain(self.model_dump(exclude_unset=True))
 
 
 class Tuning(JsonRecord):
@@ -38,6 +17,9 @@ class Tuning(JsonRecord):
     #: A list for each column, with an entry for each candidate; and the width that won.
     results: dict[str, list[Any]]
     width: dict[str, Any]
+    #: If the likelihood alone chose: its logarithm, and how it was computed.
+    log_likelihood: Number = None
+    likelihood: str | None = None
 
 
 class TreeCheck(JsonRecord):
@@ -78,6 +60,7 @@ class Roles(JsonRecord):
     targets: list[str] = []
     weight: str | None = None
     group: str | None = None
+    noise_variance: str | None = None
 
 
 class FitSummary(JsonRecord):
@@ -98,6 +81,8 @@ class FitSummary(JsonRecord):
     #: Of the cg solver. Without a check, its sums were direct.
     preconditioner: str | None = None
     tree_check: TreeCheck | None = None
+    #: Of a ridge model with a given kernel of distance on a few features.
+    field: Field | None = None
 
 
 class Facts(FitSummary):
@@ -108,3 +93,5 @@ class Facts(FitSummary):
     #: Earlier releases stored neither, and a model of very many features has no profile.
     profile: Profile | None = None
     roles: Roles | None = None
+    #: Whether the rows had known noise, whose weights hold only for the model's signal variance.
+    known_noise: bool = False

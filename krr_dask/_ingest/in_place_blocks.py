@@ -38,7 +38,7 @@ def checksum(block: State, layout: Layout, levels: Levels) -> int:
     maps = [np.array([zlib.crc32(level.encode()) >> 1 for level in levels[name]], np.int32) for name in layout.texts]
     block = recoded(block, maps, layout.classifies)
     total = 0
-    for name in ("numbers", "codes", "y", "w", "key"):
+    for name in filter(block.__contains__, ("numbers", "codes", "y", "w", "key", "noise")):
         values = block[name]
         for array in (values.data, values.indices, values.indptr) if sparse.issparse(values) else (values,):
             total = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, total)

@@ -2,6 +2,7 @@
 
 import codecs
 import datetime
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -32,11 +33,24 @@ def _target(value: Any) -> Any:
     return names
 
 
+def _block_sides(sides: Any) -> dict[str, float]:
+    lengths = list(sides.values()) if isinstance(sides, dict) else []
+    if not (lengths and all(isinstance(length, int | float) and 0 < length < math.inf for length in lengths)):
+        raise ValueError(
+            f"must give blocks a side in each column's units, as {{blocks: {{x: 5, y: 5}}}}; got {sides!r}"
+        )
+    return {str(name): float(length) for name, length in sides.items()}
+
+
 def _split(value: Any) -> Any:
     if isinstance(value, dict) and list(value) in (["group"], ["time"]) and isinstance(_text(*value.values()), str):
         return {kind: _text(column) for kind, column in value.items()}
+    if isinstance(value, dict) and list(value) == ["blocks"]:
+        return {"blocks": _block_sides(value["blocks"])}
     if value != "random":
-        raise ValueError(f"must be random, {{group: COLUMN}} or {{time: COLUMN}}; got {value!r}")
+        raise ValueError(
+            f"must be random, {{group: COLUMN}}, {{time: COLUMN}} or {{blocks: {{COLUMN: SIDE, ...}}}}; got {value!r}"
+        )
     return value
 
 
@@ -95,6 +109,7 @@ class DataKeys(WindowKeys):
     id: Names = []
     categorical: Names = []
     weight: Name | None = None
+    noise_variance: Name | None = None
     test: Name | None = None
     test_target: Name | None = None
     test_fraction: Annotated[float, Field(ge=0, lt=1)] | None = None
@@ -110,5 +125,12 @@ class DataKeys(WindowKeys):
         return self
 
     @property
+    def block_sides(self) -> dict[str, float]:
+        return {} if self.split == "random" else self.split.get("blocks", {})
+
+    @property
     def split_by(self) -> tuple[str, str | None]:
+        """The kind of split, and its column. Blocks are groups that no one column names."""
+        if self.block_sides:
+            return "group", None
         return ("random", None) if self.split == "random" else next(iter(self.split.items()))

@@ -8,6 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from krr_dask._data.repeats import row_keys
 from krr_dask._ingest.layout import Layout
 from krr_dask._ingest.source import Source
 from krr_dask._tables.coding import MOST_DISTINCT, MOST_LEVELS, Gaps, level_codes, read_features
@@ -75,10 +76,11 @@ def _codes(source: Source, batch: Batch, name: str, text: Any, levels: dict[str,
 
 
 def _role_values(source: Source, batch: Batch, layout: Layout, levels: dict[str, list[str]]) -> dict[str, Array]:
-    """Return the targets, the weights and the split's key, each as a matrix with NaN where it is missing."""
+    """Return the columns that are not read as features, each as a matrix with NaN where it is missing."""
     targets = zip(source.targets, layout.targets, strict=True)
     kinds = {name: column.kind for name, column in targets if column.kind != "text"}
-    kinds |= dict.fromkeys(source.weight, "number")
+    kinds |= dict.fromkeys(source.weight + source.noise, "number")
+    kinds |= {name: "date" if source.reader.kind(batch, name) == "date" else "number" for name in source.block_sides}
     if layout.key_kind:
         kinds |= dict.fromkeys(source.key, layout.key_kind)
     values = dict(zip(kinds, source.reader.numbers(batch, kinds), strict=True))
@@ -92,14 +94,22 @@ def _role_values(source: Source, batch: Batch, layout: Layout, levels: dict[str,
     return values
 
 
-def _weights(source: Source, batch: Batch, values: dict[str, Array]) -> Array:
-    w = values[source.weight[0]][:, 0] if source.weight else np.ones(batch.count)
-    if np.any(w < 0):
+def _not_negative(batch: Batch, values: dict[str, Array], name: str, role: str) -> Array:
+    column = values[name][:, 0]
+    if np.any(column < 0):
         raise InputError(
-            f"{batch.where(int(np.argmax(w < 0)))} has a negative weight in column {source.weight[0]!r}. "
-            "Weights must be zero or more."
+            f"{batch.where(int(np.argmax(column < 0)))} has a negative {role} in column {name!r}. "
+            f"{role.capitalize()}s must be zero or more."
         )
-    return w
+    return column
+
+
+def _split_keys(source: Source, values: dict[str, Array], count: int) -> Array:
+    """Return each row's group, time or hashed block as a column, or no column for a random split."""
+    if source.block_sides:
+        blocks = np.hstack([np.floor(values[name] / side) for name, side in source.block_sides.items()])
+        return (row_keys(blocks) >> np.uint64(12)).astype(float)[:, None]
+    return values[source.key[0]] if source.key else np.empty((count, 0))
 
 
 def _dropped(policy: str, features: Gaps, roles: Gaps) -> Array:
@@ -124,7 +134,8 @@ def parse(source: Source, batch: Batch, layout: Layout, levels: dict[str, list[s
     values = _role_values(source, batch, layout, levels)
     for name, matrix in values.items():
         roles.add_numbers(name.strip(), matrix)
-    w = _weights(source, batch, values)
+    w = _not_negative(batch, values, source.weight[0], "weight") if source.weight else np.ones(batch.count)
+    known = {"noise": _not_negative(batch, values, source.noise[0], "variance")} if source.noise else {}
     dropped = _dropped(source.keys.missing, features, roles) | unused
     keep = ~blank & ~dropped
     row_numbers = counts.rows + np.cumsum(~blank) - 1
@@ -141,6 +152,6 @@ def parse(source: Source, batch: Batch, layout: Layout, levels: dict[str, list[s
         "codes": np.column_stack([np.empty((int(keep.sum()), 0), np.int32), *codes]),
         "y": np.hstack([values[name] for name in source.targets])[keep],
         "w": w[keep],
-        "key": values[source.key[0]][keep] if source.key else np.empty((int(keep.sum()), 0)),
+        "key": _split_keys(source, values, batch.count)[keep],
         "ids": pa.table(copied_columns(batch, source.ids) or {"row": row_numbers}).filter(keep),
-    }
+    } | {name: column[keep] for name, column in known.items()}

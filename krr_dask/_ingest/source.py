@@ -73,6 +73,9 @@ class Source:
         self.targets = resolved(named, "target column") or [_APART]
         self.ids = resolved(list(keys.id), "id column")
         self.weight = resolved([keys.weight], "weight column")
+        self.noise = resolved([keys.noise_variance], "noise_variance column")
+        sides = {} if like else keys.block_sides
+        self.block_sides = dict(zip(resolved(list(sides), "column of the blocks"), sides.values(), strict=True))
         self.key = [] if like else resolved([keys.split_by[1]], "column to split by")
         self._explicit: set[str] = {header.names[header.position(name)] for name in keys.features if header.has(name)}
         if like is not None:
@@ -96,7 +99,8 @@ class Source:
         """The columns by which a model of this table is scored."""
         group = self.key if self.keys.split_by[0] == "group" else []
         targets = [] if self._apart else self.targets
-        return Roles(targets=targets, weight=next(iter(self.weight), None), group=next(iter(group), None))
+        known = {"noise_variance": self.noise[0]} if self.noise else {}
+        return Roles(targets=targets, weight=next(iter(self.weight), None), group=next(iter(group), None), **known)
 
     def narrowed(self, table: Table, apart: Table | None = None) -> "Source":
         """Return the same roles on a part of the rows."""
@@ -138,7 +142,13 @@ class Source:
         """Return the columns that the job names or implies as features, less those excluded or in another role."""
         keys = self.keys
         header = self.table.header
-        roles = {*self.targets, *self.ids, *self.weight, *(self.key if keys.split_by[0] == "group" else [])}
+        roles = {
+            *self.targets,
+            *self.ids,
+            *self.weight,
+            *self.noise,
+            *(self.key if keys.split_by[0] == "group" else []),
+        }
         file = self.table.files[0]
         if leaked := self._explicit.intersection(self.targets):
             raise InputError(f"{leaked.pop()!r} is both a target and a feature. Remove it from data.features.")
@@ -211,7 +221,8 @@ class Source:
 
     def _names(self, layout: Layout | None) -> list[str]:
         features = self.features if layout is None else [column.name for column in layout.columns] + layout.empty
-        names = dict.fromkeys(features + self.targets + self.ids + self.weight + self.key + self.table.window.columns)
+        roles = self.targets + self.ids + self.weight + self.key + self.noise + list(self.block_sides)
+        names = dict.fromkeys(features + roles + self.table.window.columns)
         return [name for name in names if name != _APART]
 
     def require(self, layout: Layout | None = None) -> list[str]:

@@ -54,7 +54,8 @@ def make_split(context: Context, data: Ingested, kind: str, fraction: float | No
     ranks, counts = np.unique(np.concatenate(sampled), return_counts=True)
     if len(ranks) < 2:
         raise InputError(
-            f"Every row has the same {kind}, so a {kind} split would leave no test rows. Split by another column."
+            f"Every row has the same {kind}, so a {kind} split would leave no test rows. Split by another column, "
+            "or by smaller blocks."
         )
     nearest = np.abs(np.cumsum(counts)[:-1] - (1 - fraction) * counts.sum()).argmin()
     return Split(kind, rows, seed, float(ranks[nearest]))

@@ -31,13 +31,14 @@ class _SplitSide:
     #: The maps from the blocks' codes to the coding's, for each text column and for class labels.
     recode: list[Array]
     reclass: Array | None
+    has_noise: bool
 
     def read(self, parsed: ParsedBlock, first: int, start: int, ids: bool = False) -> tuple[Block, Any]:
         """Return this side's rows of a parsed block, and their identifiers if ``ids`` is set.
 
         ``first`` is the block's first row in the input, and ``start`` its first row on this side.
         """
-        names = ["numbers", "codes", "y", "w", "key"]
+        names = ["numbers", "codes", "y", "w", "key", *(["noise"] if self.has_noise else [])]
         stored = parsed.read([*names, "ids"] if ids else names)
         on_side = self.split.is_test(first, stored["key"]) == self.test
         table = stored.pop("ids").filter(on_side) if ids else None
@@ -46,7 +47,8 @@ class _SplitSide:
             part["numbers"], [recode[code] for recode, code in zip(self.recode, part["codes"].T, strict=True)]
         )
         y = part["y"] if self.reclass is None else self.reclass[part["y"].astype(np.intp)].astype(float)
-        return Block(start, X, y, part["w"], key=part["key"][:, 0] if part["key"].shape[1] else None), table
+        key = part["key"][:, 0] if part["key"].shape[1] else None
+        return Block(start, X, y, part["w"], key=key, noise=part.get("noise")), table
 
 
 @dataclass(frozen=True)
@@ -146,10 +148,12 @@ def _kept_levels(train: Ingested, tally: Tally, coding: Coding) -> tuple[dict[st
     return kept | {target: [labels[i] for i in np.argsort(classes)]}, np.sort(classes)
 
 
-def _side(data: Ingested, split: Split, is_test: bool, coding: Coding, kept: dict[str, list[str]]) -> _SplitSide:
+def _side(
+    data: Ingested, split: Split, is_test: bool, coding: Coding, kept: dict[str, list[str]], has_noise: bool
+) -> _SplitSide:
     recode = [_recode(data.levels[name], kept[name]) for name in data.layout.texts]
     return _SplitSide(
-        split, is_test, coding, recode[: len(coding.texts)], recode[-1] if data.layout.classifies else None
+        split, is_test, coding, recode[: len(coding.texts)], recode[-1] if data.layout.classifies else None, has_noise
     )
 
 
@@ -208,10 +212,11 @@ def make_dataset(
     kept, classes = _kept_levels(train, tally, coding)
     counts = _report_gaps([train] if test is None else [train, test])
     _report_unseen(tested, test_tally, kept)
-    train_rows = _rows(train, _side(train, split, False, coding, kept), tally.sizes)
-    test_rows = _rows(tested, _side(tested, test_split, True, coding, kept), tested.sizes - test_tally.sizes)
+    has_noise = keys.noise_variance is not None
+    train_rows = _rows(train, _side(train, split, False, coding, kept, has_noise), tally.sizes)
+    test_rows = _rows(tested, _side(tested, test_split, True, coding, kept, has_noise), tested.sizes - test_tally.sizes)
     assert train_rows is not None
     targets = _target_names(train.layout.targets)
     groups = list(coding.groups().values()) if learned else None
-    data = Data(train_rows, classes, coding.one_hot(), coding.features_of, groups)
+    data = Data(train_rows, classes, coding.one_hot(), coding.features_of, groups, has_noise=has_noise)
     return Dataset(data, test_rows, coding, targets, counts, grouped=split.kind == "group")

@@ -106,7 +106,7 @@ def outline(job: Job, source: Source) -> Data:
         [Block(0, X, part["y"], part["w"])] * (len(offsets) - 1), offsets, X.shape[1], part["y"].shape[1], width
     )
     classes = np.array(levels[layout.targets[0].name]) if job.settings.classifies else None
-    return Data(rows, classes, find=kept.features_of)
+    return Data(rows, classes, find=kept.features_of, has_noise=bool(source.noise))
 
 
 def _around_the_fit(job: Job, plan: Plan, source: Source) -> float:

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from krr_dask._data.location import Location
-from krr_dask._formats.facts import plain
 from krr_dask._formats.identity import DATA_KEYS, counted_keys, kernel_identity, search_identity, settings_identity
+from krr_dask._formats.json_record import plain
 from krr_dask._ingest.read_in_place import beside_readers
 from krr_dask._ingest.readers import Readers
 from krr_dask._ingest.reading import ingest
@@ -32,13 +32,14 @@ from krr_dask._jobs.report.maps import Maps, make_maps
 from krr_dask._jobs.report.page import render_report
 from krr_dask._jobs.report.summary import FORMAT as SUMMARY_FORMAT
 from krr_dask._jobs.report.summary import JobSummary, PlanSummary, write_summary
+from krr_dask._jobs.report.variogram import Variogram, make_variogram
 from krr_dask._jobs.timing import Stopwatch, Times
 from krr_dask._model.model import Model
 from krr_dask._runtime.budget import PROCESS_BYTES
 from krr_dask._runtime.context import Context, digest
 from krr_dask._runtime.opening import open_context
 from krr_dask._runtime.progress import Progress
-from krr_dask._runtime.stages import once
+from krr_dask._runtime.stages import Kept, once
 from krr_dask._settings import Settings
 from krr_dask._solvers.method import Plan
 from krr_dask._storage.manifest import Interface
@@ -47,8 +48,8 @@ from krr_dask._storage.model_store import save_model
 from krr_dask._tables.cells import note
 from krr_dask._tables.coding import Coding
 from krr_dask._tables.writers import fits_one_file, write_tables
-from krr_dask._training.fit import fit
 from krr_dask._training.problem import Data, begun
+from krr_dask._tuning.known_noise import fit
 from krr_dask._tuning.learned.earlier import WarmStart
 from krr_dask._tuning.search import tune
 from krr_dask._types import State
@@ -219,6 +220,7 @@ class _JobResult:
     model: Model
     evaluation: Evaluation | None
     maps: Maps | None
+    variogram: Variogram | None
     explanation: Explanation
     interface: Interface
 
@@ -236,13 +238,12 @@ def _fitted_model(
     return model
 
 
-def _maps(context: Context, model: Model, dataset: Dataset) -> Maps | None:
+def _once_if_any(context: Context, name: str, kind: type[Kept], make: Callable[[Context], Kept | None]) -> Kept | None:
     def made(inner: Context) -> State:
-        maps = make_maps(inner, model, dataset)
-        return {} if maps is None else maps.to_state()
+        record = make(inner)
+        return {} if record is None else record.to_state()
 
-    state = context.once("maps", made)
-    return Maps.from_state(state) if state else None
+    return kind.if_in(context.once(name, made))
 
 
 def _tested(context: Context, job: Job, dataset: Dataset, plan: Plan, model: Model, interface: Interface) -> _JobResult:
@@ -258,10 +259,13 @@ def _tested(context: Context, job: Job, dataset: Dataset, plan: Plan, model: Mod
         if evaluation.scaled_interval is not None:
             intervals["scaled_interval"] = evaluation.scaled_interval
     with context.progress.stage("report"):
-        maps = _maps(context, model, dataset)
+        maps = _once_if_any(context, "maps", Maps, partial(make_maps, model=model, dataset=dataset))
+        variogram = _once_if_any(context, "variogram", Variogram, partial(make_variogram, model=model, dataset=dataset))
         state = context.once("explanation", lambda inner: explained(inner, model, dataset, sample()).to_state())
     explanation = Explanation.from_state(state)
-    return _JobResult(dataset, plan, model, evaluation, maps, explanation, interface.model_copy(update=intervals))
+    return _JobResult(
+        dataset, plan, model, evaluation, maps, variogram, explanation, interface.model_copy(update=intervals)
+    )
 
 
 def _write_model_and_predictions(context: Context, output: Location, result: _JobResult, lease: Lease) -> None:
@@ -326,7 +330,9 @@ def _summary(progress: Progress, result: _JobResult, times: Times, notes: list[s
 
 def _write_records(job: Job, result: _JobResult, summary: JobSummary) -> None:
     sample = result.evaluation.sample if result.evaluation else None
-    report = render_report(job, result.model, result.dataset, summary, sample, result.maps, result.explanation)
+    report = render_report(
+        job, result.model, result.dataset, summary, sample, result.maps, result.variogram, result.explanation
+    )
     (job.output / "job.yaml").write(job.text().encode())
     (job.output / "report.html").write(report.encode())
     write_summary(job.output / "metrics.json", summary)

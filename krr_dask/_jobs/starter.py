@@ -21,7 +21,7 @@ from krr_dask._ingest.source import Source
 from krr_dask._jobs.config.job import load_jobs
 from krr_dask._jobs.job_plan import forecast
 from krr_dask._solvers.choice import exact_rows
-from krr_dask._space.geometry import LATITUDES, LONGITUDES
+from krr_dask._space.globe import LATITUDES, LONGITUDES
 from krr_dask._space.multipole import MOST_DIMENSIONS
 from krr_dask._tables.coding import MOST_DISTINCT, Column
 from krr_dask._tables.file import Batch
@@ -32,6 +32,7 @@ _ROWS_READ = 1_000_000
 _LEARNED_WIDTH, _LEARNED_ROWS = 500, 20
 #: A target of at most this many whole numbers may be classes.
 _FEW_VALUES = 20
+_TIMES = ("time", "day", "date")
 _TASKS = ("regression", "classification")
 #: These substitutions, made in order, turn advice about a job's keys into advice about the flags of init.
 _AS_FLAGS = {
@@ -65,7 +66,7 @@ data:
   # More spellings of a missing value, such as -999, go in a list under na_values.
   missing: {missing}          # error | drop | mean
   test_fraction: {test_fraction}
-  split: random           # or {{group: COLUMN}} or {{time: COLUMN}}
+  split: random           # or {{group: COLUMN}}, {{time: COLUMN}} or {{blocks: {{COLUMN: SIDE, ...}}}}
 model:
   task: {task}
 {kernel}  # What is not given, such as the penalty (alpha or lam), is tuned.
@@ -88,7 +89,7 @@ _SKEWED = "  # target_transform: log # the target is skewed; this predicts its m
 _ON_GLOBE = """\
   coordinates: lonlat     # distances, and length_scale, are in km
   kernel: matern
-  nu: 0.5                 # or 1.5 or 2.5, for a smoother surface
+  nu: 0.5                 # larger for a smoother surface, or auto
 """
 _EXACT = "  solver: exact           # quick in so few dimensions, where auto would approximate\n"
 _KRIGING = {
@@ -210,12 +211,14 @@ def _in_flags(error: InputError) -> InputError:
 
 
 def _globe(columns: list[Column], source: Source) -> list[str]:
-    """Return the longitude and the latitude, if the features are just those."""
+    """Return the longitude and the latitude, and then any time, if the features are just those."""
     names = [column.name for kind in (LONGITUDES, LATITUDES) for column in columns if column.name.lower() in kind]
-    if len(names) != 2 or [column.kind for column in columns] != ["number"] * 2:
+    times = [column.name for column in columns if column.kind == "date" or column.name.lower() in _TIMES][:1]
+    kinds = {column.kind for column in columns}
+    if len(names) != 2 or len(columns) != len(names + times) or not kinds <= {"number", "date"}:
         return []
     lon, lat = np.nan_to_num(list(source.reader.numbers(source.sample.first, dict.fromkeys(names, "number"))))
-    return names if np.all(np.abs(lon) <= 360) and np.all(np.abs(lat) <= 90) else []
+    return names + times if np.all(np.abs(lon) <= 360) and np.all(np.abs(lat) <= 90) else []
 
 
 def _is_skewed(survey: _TrialParse) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from krr_dask._data.location import Location
-from krr_dask._formats.facts import JsonRecord
+from krr_dask._formats.json_record import JsonRecord
 from krr_dask._runtime.progress import Progress
 
 

@@ -33,6 +33,8 @@ from krr_dask.kernels._centers import FixedCenters
 CENTERS = "centers"
 #: Fewer rows than this are summed directly, which is quicker than cutting a tree.
 _FEWEST_FOR_TREE = 200
+#: A task copies the charges that reach its rows, so it takes at most so many columns of them at a time.
+_TREE_COLUMNS = 32
 #: About the most values that a gradient makes of the centres at a time.
 _GRADIENT_VALUES = 1 << 19
 #: The most values that are kept of the centres for predictions of a few rows.
@@ -200,7 +202,9 @@ class TreeBasis(KernelBasis):
             return super().product(X, coefficients)
         key = hashlib.sha1(np.ascontiguousarray(coefficients).data, usedforsecurity=False).digest()
         sums, charges = self._sums.get(lambda: self._charged(coefficients), key)
-        return sums.at(self._geometry.chart(X), charges)
+        return np.hstack(
+            [sums.at(self._geometry.chart(X), charges[lines]) for lines in spans(len(charges), _TREE_COLUMNS)]
+        )
 
     @property
     def sum_share(self) -> float:

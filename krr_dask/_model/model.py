@@ -119,13 +119,21 @@ class Model:
 
     def in_target_units(self, f: Array, latent: Array, noise: bool) -> Array:
         """Return what ``in_fitted_units`` does, in the target's units: to first order, if there is a transform."""
-        return (np.exp(f) if self.settings.transform else 1.0) * self.in_fitted_units(latent, noise)
+        return self.response_slopes(f) * self.in_fitted_units(latent, noise)
+
+    def response_slopes(self, f: Array) -> Array | float:
+        """Return how fast a ridge model's predictions change with f."""
+        return np.exp(f) if self.settings.transform else 1.0
 
     def in_fitted_units(self, latent: Array, noise: bool) -> Array:
         """Return the deviations of f, or with ``noise`` those of a new observation of weight one."""
         noise_variance = self.alpha if noise else np.zeros_like(self.alpha)
         signal_deviation = np.sqrt(np.maximum(self.signal_variance, 0))
         return np.hypot(latent, np.sqrt(noise_variance)) * signal_deviation
+
+    def with_known_noise(self, f: Array, deviations: Any, known: Array | None) -> Any:
+        """Return deviations on the fitted scale, widened by each row's known variance in the target's units."""
+        return deviations if known is None else np.hypot(deviations, np.sqrt(known)[:, None] / self.response_slopes(f))
 
     def untransformed(self, values: Array) -> Array:
         """Return values on the scale that was fitted in the target's units."""

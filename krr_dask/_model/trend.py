@@ -7,7 +7,7 @@ import numpy as np
 
 from krr_dask._data.rows import dense
 from krr_dask._settings import Settings
-from krr_dask._space.geometry import EARTH_KM, in_degrees, in_radians, in_space
+from krr_dask._space.globe import EARTH_KM, in_degrees, in_radians, in_space
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import SettingWarning
 
@@ -64,6 +64,14 @@ class Trend:
             return first, second
         independent = (first != 2) | (second != 2)  # z^2 is 1 - x^2 - y^2
         return first[independent], second[independent]
+
+    def factors(self) -> list[list[int | str]]:
+        """Return the variables that make each term: features by position, and on the sphere also x, y and z."""
+        variables = self._variables()[0].tolist()
+        if self.on_sphere:
+            variables = ["xyz"[position] if position < 3 else position - 1 for position in variables]
+        products = [[variables[first], variables[second]] for first, second in zip(*self._pairs(), strict=True)]
+        return [[variable] for variable in variables] + products
 
     def _scaled(self, X: Matrix) -> Array:
         positions, origin, scale = self._variables()

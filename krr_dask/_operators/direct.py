@@ -37,6 +37,8 @@ class Direct(TiledOperator):
     @classmethod
     def plan(cls, request: Request, block_rows: int) -> OperatorPlan | None:
         settings = request.settings
+        if request.shape.kernel.matrix is not None:
+            return None
         if settings.tiles not in ("auto", cls.name) or settings.tile_dir is not None:
             return None
         return OperatorPlan(cls, min(request.shape.rows, settings.block_size or block_rows))

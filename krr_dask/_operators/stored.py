@@ -61,6 +61,8 @@ class Stored(TiledOperator):
     @classmethod
     def plan(cls, request: Request, block_rows: int) -> OperatorPlan | None:
         shape, settings = request.shape, request.settings
+        if shape.kernel.matrix is not None:
+            return None
         side = min(shape.rows, settings.block_size or TILE_ROWS)
         disk = stored_bytes(shape.rows, side)
         asked = settings.tiles == cls.name or settings.tile_dir is not None

@@ -6,8 +6,9 @@ from typing import Any
 from dask.utils import parse_bytes
 
 from krr_dask._data.location import Location
+from krr_dask._data.sizes import size_text
 from krr_dask._runtime.machine import free_memory, memory_backed
-from krr_dask.errors import InputError
+from krr_dask.errors import BudgetError, InputError
 
 #: A process that has loaded this package's libraries and compiled its loops.
 PROCESS_BYTES = 400e6
@@ -57,6 +58,14 @@ class Budget:
     def worker(self) -> float:
         """The bytes that a plan may use on each worker."""
         return _WORKER_SHARE * self.worker_limit - _WORKER_BASE_BYTES
+
+    def require(self, needed: float, what: str, fix: str) -> None:
+        """Refuse ``what`` unless the driver has room for so many bytes."""
+        if needed > self.driver:
+            raise BudgetError(
+                f"{what} needs {size_text(needed + self.reserved)} of memory, but the limit is "
+                f"{size_text(self.limit)}. {fix}."
+            )
 
     def worker_limit_for(self, size: float) -> float:
         """Return the memory limit that a worker needs for a plan to use ``size`` bytes of it."""

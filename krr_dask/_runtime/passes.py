@@ -130,7 +130,7 @@ def join(blocks: Sequence[Block]) -> Block:
     def column(name: str) -> Matrix:
         return None if getattr(blocks[0], name) is None else stack([getattr(block, name) for block in blocks])
 
-    return Block(0, *map(column, ("X", "y", "w", "linear", "f", "key")))
+    return Block(0, *map(column, ("X", "y", "w", "linear", "f", "key", "noise")))
 
 
 def sample(context: Context, rows: Rows, count: int, seed: int) -> Block:

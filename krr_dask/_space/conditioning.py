@@ -5,7 +5,7 @@ import numpy as np
 from krr_dask._space.geometry import Geometry, Program
 from krr_dask._tiles.compiling import compiled
 from krr_dask._tiles.fused import aligned
-from krr_dask._tiles.loops import ADD, MANHATTAN, METRIC, OPERATION, PROFILE, SCALE, TERM, apply_profile
+from krr_dask._tiles.loops import ADD, MANHATTAN, METRIC, OPERATION, PROFILE, SCALE, TERM, apply_formula_or_table
 from krr_dask._tiles.vectors import PANEL_BYTES, absolute, load, maximum, sqrt, store, zeros
 from krr_dask._types import Array
 
@@ -32,7 +32,7 @@ def _entries(program: Program, places: Array, features: int, i: int, stack: Arra
                     apart = apart * scales[f]
                     total = total + (absolute(apart) if program.steps[step, METRIC] == MANHATTAN else apart * apart)
                 store(line, j * _LANES, total)
-            apply_profile(program.steps[step, PROFILE], line, 0, size)
+            apply_formula_or_table(program.steps[step, PROFILE], program.tables, line, 0, size)
             continue
         other = stack[top - 1]
         if operation != SCALE:

@@ -1,63 +1,28 @@
 """A kernel of distances, in the form that compiled loops evaluate between any few points."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from krr_dask._data.rows import dense
+from krr_dask._space.frame import Axis, Frame
+from krr_dask._space.globe import EARTH_KM, in_radians, in_space
 from krr_dask._tiles import loops
+from krr_dask._tiles.profiles import MaternTable, Profile, packed_profiles
 from krr_dask._types import Array, Matrix
-from krr_dask.errors import InputError
 
-#: The Earth's mean radius.
-EARTH_KM = 6371.0088
-#: The usual names of columns of longitude and of latitude.
-LONGITUDES, LATITUDES = ("lon", "long", "lng", "longitude"), ("lat", "latitude")
 #: For each profile: the power of the distance at which it stops being smooth, and where it falls below 2^-64.
-_PROFILES = {loops.MATERN_1: (1, 64.0), loops.MATERN_3: (3, 70.0), loops.MATERN_5: (5, 74.0)}
+_PROFILES: dict[Profile, tuple[float, float]] = {
+    loops.MATERN_1: (1, 64.0),
+    loops.MATERN_3: (3, 70.0),
+    loops.MATERN_5: (5, 74.0),
+}
 _GAUSSIAN = np.inf, 8.0
-
-
-def in_radians(degrees: Array) -> Array:
-    """Convert longitudes and latitudes from degrees to radians, with the longitudes between -pi and pi.
-
-    It is traceable, and then leaves the check of the latitudes to its caller.
-    """
-    worst = np.abs(degrees[:, 1]).max(initial=0) if isinstance(degrees, np.ndarray) else 0
-    if worst > 90:
-        raise InputError(
-            f"With coordinates='lonlat' the second feature is the latitude, but it reaches {worst:g} degrees. "
-            "Give the longitude first and the latitude second, both in degrees."
-        )
-    return np.radians(np.column_stack([degrees[:, 0] - 360 * np.round(degrees[:, 0] / 360), degrees[:, 1]]))
-
-
-def unwrapped(longitudes: Array) -> Array:
-    """Return longitudes, in radians, as they rise eastward from the widest gap between them."""
-    ordered = np.sort(longitudes)
-    west = ordered[np.diff(ordered, prepend=ordered[-1] - 2 * np.pi).argmax()]
-    return np.where(longitudes < west, longitudes + 2 * np.pi, longitudes)
-
-
-def in_space(angles: Array) -> Array:
-    """Turn longitude and latitude, in radians, into three coordinates in km. Further columns stay as they are.
-
-    It is traceable.
-    """
-    across = EARTH_KM * np.cos(angles[:, 1])
-    lon = angles[:, 0]
-    return np.column_stack([across * np.cos(lon), across * np.sin(lon), EARTH_KM * np.sin(angles[:, 1]), angles[:, 2:]])
-
-
-def in_degrees(angles: Array, gradients: Array) -> Array:
-    """Turn gradients in the coordinates of ``in_space``, by row and output, into gradients in degrees."""
-    lon, lat = angles.T[:2, :, None]
-    x, y, z = gradients.transpose(2, 0, 1)[:3]
-    east = np.cos(lat) * (y * np.cos(lon) - x * np.sin(lon))
-    north = z * np.cos(lat) - np.sin(lat) * (x * np.cos(lon) + y * np.sin(lon))
-    return np.dstack([np.radians(EARTH_KM) * east, np.radians(EARTH_KM) * north, gradients[:, :, 3:]])
+#: A feature by its position, or a coordinate along a rotated axis.
+Coordinate = int | Axis
 
 
 @dataclass(frozen=True)
@@ -65,14 +30,16 @@ class Distance:
     """The term ``profile(metric(scales * (x - z)))`` on some columns. If ``spherical``, the first two are degrees."""
 
     metric: int
-    profile: int
-    columns: tuple[int, ...]
+    profile: Profile
+    columns: tuple[Coordinate, ...]
     scales: tuple[float, ...]
     spherical: bool = False
 
     @property
     def shape(self) -> tuple[float, float]:
         """The power of the distance at which the profile stops being smooth, and the distance where it vanishes."""
+        if isinstance(self.profile, MaternTable):
+            return 2 * self.profile.nu, _PROFILES[loops.MATERN_5][1]
         return _PROFILES[loops.MATERN_1] if self.metric == loops.MANHATTAN else _PROFILES.get(self.profile, _GAUSSIAN)
 
 
@@ -81,6 +48,7 @@ class Program(NamedTuple):
 
     steps: Array
     factors: Array
+    tables: Array
     scales: Array
 
 
@@ -95,11 +63,25 @@ class Geometry:
     #: In postfix order: terms, and operations with their factors.
     steps: tuple[Distance | tuple[int, float], ...]
 
-    def on_columns(self, columns: Array) -> "Geometry":
-        def moved(term: Distance) -> Distance:
-            return replace(term, columns=tuple(columns[list(term.columns)].tolist()))
+    def _renamed(self, rename: Callable[[Any], Coordinate]) -> "Geometry":
+        def renamed(term: Distance) -> Distance:
+            return replace(term, columns=tuple(map(rename, term.columns)))
 
-        return Geometry(tuple(moved(step) if isinstance(step, Distance) else step for step in self.steps))
+        return Geometry(tuple(renamed(step) if isinstance(step, Distance) else step for step in self.steps))
+
+    def on_columns(self, columns: Array) -> "Geometry":
+        """Return the geometry for rows in which its features are at these positions."""
+
+        def moved(column: Coordinate) -> Coordinate:
+            if isinstance(column, Axis):
+                return Axis(column.frame.on_columns(columns), column.number)
+            return int(columns[column])
+
+        return self._renamed(moved)
+
+    def in_frame(self, frame: Frame) -> "Geometry | None":
+        """Return the geometry whose features are the frame's coordinates, or None if it has a frame already."""
+        return None if self.frames else self._renamed(partial(Axis, frame))
 
     def scaled(self, factor: float) -> "Geometry":
         return Geometry((*self.steps, (loops.SCALE, factor)))
@@ -126,13 +108,25 @@ class Geometry:
         return any(not isinstance(step, Distance) and step[0] == loops.ADD for step in self.steps)
 
     @cached_property
-    def columns(self) -> list[int]:
+    def columns(self) -> list[Coordinate]:
         terms = sorted(self.terms, key=lambda term: not term.spherical)
         return list(dict.fromkeys(column for term in terms for column in term.columns))
 
+    @cached_property
+    def frames(self) -> list[Frame]:
+        return list(dict.fromkeys(column.frame for column in self.columns if isinstance(column, Axis)))
+
     def chart(self, X: Matrix) -> Array:
         """Return the rows' coordinates in the chart, as a new array."""
-        chart = np.array(dense(X[:, self.columns]), order="C")
+        framed = {frame: frame(X) for frame in self.frames}
+        if framed:
+            parts = [
+                framed[column.frame][:, column.number] if isinstance(column, Axis) else dense(X[:, [column]])
+                for column in self.columns
+            ]
+            chart = np.column_stack(parts)
+        else:
+            chart = np.array(dense(X[:, self.columns]), order="C")
         if self.spherical:
             chart[:, :2] = in_radians(chart)
         return chart
@@ -154,12 +148,13 @@ class Geometry:
         scales = np.hstack([scales[:, :1], scales]) if self.spherical else scales
         steps = np.zeros((len(scales), loops.Z_OFFSET_AT + 1), np.int64)
         factors = np.ones(len(scales))
+        profiles, tables = packed_profiles([step.profile if isinstance(step, Distance) else 0 for step in self.steps])
         for number, step in enumerate(self.steps):
             if isinstance(step, Distance):
-                steps[number, : loops.X_AT] = loops.TERM, step.metric, step.profile, scales.shape[1]
+                steps[number, : loops.X_AT] = loops.TERM, step.metric, profiles[number], scales.shape[1]
             else:
                 steps[number, loops.OPERATION], factors[number] = step
-        return Program(steps, factors, scales)
+        return Program(steps, factors, tables, scales)
 
     @cached_property
     def variance(self) -> float:

@@ -172,7 +172,7 @@ def _interact(
                     v[k, i] = other.charges[k, index[i]]
                 v[k, count:columns] = 0
             ktu[:, :columns] = 0
-            sized = Operands(tile.program, tile.factors, tile.data, tile.spare, padded, columns, _SPAN)
+            sized = Operands(tile.program, tile.factors, tile.tables, tile.data, tile.spare, padded, columns, _SPAN)
             products(sized, strip, len(pairs) < 0, v, kv, u, ktu)
             for k in range(len(u)):
                 for i in range(count):
@@ -185,14 +185,15 @@ def _interact(
 
 def interact(geometry: Geometry, one: _ChargedPoints, other: _ChargedPoints, pairs: Array) -> Array:
     """Return the potentials of ``one`` side from the charges of the ``other``, which may be the same."""
-    steps, factors, scales = map(np.array, geometry.program)
+    steps, factors, tables, scales = map(np.array, geometry.program)
     rows = -(-np.diff(one.offsets).max() // 64) * 64
     count = len(other.charges)
     features = scales.shape[1]
     steps[:, loops.X_AT] = np.arange(len(steps)) * (rows + _SPAN) * features
     steps[:, loops.Z_AT] = steps[:, loops.X_AT] + rows * features
     spare = int(len(steps) * (rows + _SPAN) * features)
-    tile = Operands(steps, factors, aligned(spare + len(steps) * STRIP_ROWS * _SPAN, np.float64), spare, 0, 0, _SPAN)
+    data = aligned(spare + len(steps) * STRIP_ROWS * _SPAN, np.float64)
+    tile = Operands(steps, factors, tables, data, spare, 0, 0, _SPAN)
     back = count if one is other else 0
     shapes = (count, _SPAN), (count, rows), (back, rows), (back, _SPAN)
     lines = tuple(aligned(height * width, np.float64).reshape(height, width) for height, width in shapes)

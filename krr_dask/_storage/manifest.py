@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, ValidationError
 
 from krr_dask._data.location import Location
-from krr_dask._formats.facts import Facts, JsonRecord, Number
+from krr_dask._formats.facts import Facts
+from krr_dask._formats.json_record import JsonRecord, Number
 from krr_dask._storage.arrays import damaged
 from krr_dask.errors import InputError
 

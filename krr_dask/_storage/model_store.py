@@ -74,6 +74,8 @@ def _format_of_keys(model: Model, settings: dict[str, Any], interface: dict[str,
         return 3
     if any("empty" in column for column in columns) or "krr_dask.kernels:Nugget" in repr(settings["kernel"]):
         return 3
+    if "krr_dask.kernels:Rotated" in repr(settings["kernel"]) or "signal_variance" in settings:
+        return 3
     if interface["estimator"] in ("KernelRegressorCV", "KernelClassifierCV") or not settings.keys() <= MODEL_KEYS:
         return 2
     return 2 if any("pooled" in column for column in columns) else 1

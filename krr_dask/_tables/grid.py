@@ -11,7 +11,7 @@ from krr_dask._data.arrays import BLOCK_BYTES
 from krr_dask._data.cf_encoding import decoded, encoding_in, is_time
 from krr_dask._data.location import Location
 from krr_dask._data.zarr_input import dimensions, may_hold_default_fill, warn_of_absent_chunks
-from krr_dask._space.geometry import LONGITUDES
+from krr_dask._space.globe import LONGITUDES
 from krr_dask._tables.array_group import as_array_column
 from krr_dask._tables.binary import MATRIX, TypedFile
 from krr_dask._tables.file import Batch

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,6 @@ import pyarrow.compute as pc
 
 from krr_dask._data.location import Location
 from krr_dask._tables.grid_dataset import xarray_for
-from krr_dask._types import Array
 
 
 @dataclass(frozen=True)
@@ -22,12 +21,18 @@ class OutputGrid:
     sizes: dict[str, int]
     #: A dataset of the coordinates and their bounds. Its attributes are given to each variable of the map.
     coordinates: Any
+    #: Variables with a leading dimension ``sample``, each with the columns that it is made of.
+    sampled: dict[str, list[str]] = field(default_factory=dict)
 
     def dataset(self, location: Location, netcdf: bool, tables: Iterable[Any]) -> Any:
         """Gather the tables into one dataset in memory. A missing number is NaN, and a missing text is empty."""
         count = math.prod(self.sizes.values())
         at = 0
-        columns: dict[str, Array] = {}
+        stacks = {name: np.empty((len(parts), count)) for name, parts in self.sampled.items()}
+        columns = {
+            part: line for name, stack in stacks.items() for part, line in zip(self.sampled[name], stack, strict=True)
+        }
+        stacked = set(columns)
         for table in tables:
             for name, column in zip(table.column_names, table.columns, strict=True):
                 if pa.types.is_timestamp(column.type):
@@ -45,8 +50,14 @@ class OutputGrid:
         variables = {
             name.replace("/", "%2F"): (tuple(self.sizes), values.reshape(shape), self.coordinates.attrs)
             for name, values in columns.items()
-            if name not in self.coordinates
+            if name not in self.coordinates and name not in stacked
         }
+        for name, stack in stacks.items():
+            variables[name.replace("/", "%2F")] = (
+                ("sample", *self.sizes),
+                stack.reshape(-1, *shape),
+                self.coordinates.attrs,
+            )
         return xarray_for(location, netcdf).Dataset(
             variables | dict(self.coordinates.data_vars), self.coordinates.coords
         )

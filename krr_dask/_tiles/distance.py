@@ -8,6 +8,7 @@ from krr_dask._tiles import loops
 from krr_dask._tiles.base import Tile
 from krr_dask._tiles.fused import PackedPoints, pack_into
 from krr_dask._tiles.inner import InnerProductTile, SparseDistanceTile, SparseManhattanTile
+from krr_dask._tiles.profiles import Profile, has_cusp
 from krr_dask._types import Array, Matrix, Precision
 
 #: From this many features BLAS forms the inner products faster than the fused loop.
@@ -45,7 +46,7 @@ def _centred(points: Array, origin: Array, scale: Array, precision: Precision) -
     return rows, norms
 
 
-def distance_tile(metric: int, profile: int, x: Matrix, z: Matrix, scale: Array, precision: Precision) -> Tile:
+def distance_tile(metric: int, profile: Profile, x: Matrix, z: Matrix, scale: Array, precision: Precision) -> Tile:
     """Return the tile ``profile(metric(scale * (x - z)))``.
 
     Only z's norms decide how it is computed: if they are small, a row of x with a large one is far from every z,
@@ -60,7 +61,7 @@ def distance_tile(metric: int, profile: int, x: Matrix, z: Matrix, scale: Array,
         return SparseDistanceTile(profile, x, z, origin, scale)
     x, z = dense(x), dense(z)
     # The square root in Matern 1/2 turns a rounding error of 1e-16 near zero into 1e-8.
-    expands = metric == loops.SQUARED and profile not in (loops.MATERN_1, loops.CUSP)
+    expands = metric == loops.SQUARED and not has_cusp(profile)
     if expands and features >= WIDE_FEATURES:
         zs, z_norms = _centred(z, origin, scale, precision)
         if z_norms.max(initial=0) <= _EXPANDED_NORM:

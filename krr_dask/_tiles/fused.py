@@ -6,6 +6,7 @@ import numpy as np
 
 from krr_dask._tiles import loops
 from krr_dask._tiles.base import Tile
+from krr_dask._tiles.profiles import Profile, packed_profiles
 from krr_dask._tiles.vectors import PANEL_BYTES, WIDE_BYTES
 from krr_dask._types import Array, Precision
 
@@ -60,18 +61,27 @@ class PackedPoints:
         pack_into(points.z, points.z_offset, z, origins[1], scale, PANEL_BYTES // data.itemsize)
         return points
 
-    def tile(self, metric: int, profile: int, precision: Precision) -> "FusedTile":
-        program = np.array([[loops.TERM, metric, profile, self.features, *self.starts]])
-        return FusedTile(program, np.ones(1), self.data, self.shape, precision)
+    def tile(self, metric: int, profile: Profile, precision: Precision) -> "FusedTile":
+        program = np.array([[loops.TERM, metric, 0, self.features, *self.starts]])
+        return FusedTile(program, [profile], np.ones(1), self.data, self.shape, precision)
 
 
 class FusedTile(Tile):
     """The loops work in the type of ``data``, which may have more digits than the ``precision`` asked for."""
 
     def __init__(
-        self, program: Array, factors: Array, data: Array, shape: tuple[int, int], precision: Precision
+        self,
+        program: Array,
+        profiles: list[Profile],
+        factors: Array,
+        data: Array,
+        shape: tuple[int, int],
+        precision: Precision,
     ) -> None:
+        """``profiles`` and ``factors`` have an entry for each step of the program."""
         super().__init__(*shape, precision)
+        self._profiles = profiles
+        program[:, loops.PROFILE], tables = packed_profiles(profiles)
         self._type = data.dtype.type
         features = int(program[:, loops.FEATURES].sum())
         # A strip, its points and the stack above it should stay in the first-level cache.
@@ -82,7 +92,9 @@ class FusedTile(Tile):
             points = data
             data = aligned(size + stacked * loops.STRIP_ROWS * span, self._type)
             data[:size] = points
-        self._operands = loops.Operands(program, factors, data, size, _padded(shape[0]), _padded(shape[1]), span)
+        self._operands = loops.Operands(
+            program, factors, tables, data, size, _padded(shape[0]), _padded(shape[1]), span
+        )
 
     def joins(self, other: "FusedTile") -> bool:
         """Tell whether the two tiles work in one precision, so that one program can compute both."""
@@ -94,6 +106,7 @@ class FusedTile(Tile):
         final_step = np.array([[operation] + [0] * loops.Z_OFFSET_AT])
         programs = [first.program]
         factors = [first.factors]
+        profiles = [*self._profiles, *([] if other is None else other._profiles), 0]
         data = first.data[: first.spare]
         if other is not None:
             second = other._operands
@@ -102,7 +115,7 @@ class FusedTile(Tile):
             factors.append(second.factors)
             data = np.concatenate([data, second.data[: second.spare]])
         program = np.vstack([*programs, final_step])
-        return FusedTile(program, np.concatenate([*factors, [factor]]), data, self.shape, self.precision)
+        return FusedTile(program, profiles, np.concatenate([*factors, [factor]]), data, self.shape, self.precision)
 
     def _lines(self, count: int, length: int, values: Array | None = None) -> Array:
         """Return ``count`` padded rows, of zeros or of the columns of ``values``: right-hand sides for the loops."""

@@ -7,6 +7,7 @@ from krr_dask._data.rows import squared_norms
 from krr_dask._tiles import loops
 from krr_dask._tiles.base import Tile
 from krr_dask._tiles.fused import aligned
+from krr_dask._tiles.profiles import Profile, map_in_place
 from krr_dask._types import Array, Matrix, Precision
 
 #: SciPy multiplies sparse rows by a dense block several times faster than by a sparse one, up to this many entries.
@@ -35,7 +36,7 @@ class FactoredTile(Tile):
 class InnerProductTile(Tile):
     """The matrix ``profile(x z' + x_offset + z_offset)``, with the product from BLAS, or SciPy for sparse rows."""
 
-    def __init__(self, profile: int, x: Matrix, x_offset: Array, z: Matrix, z_offset: Array) -> None:
+    def __init__(self, profile: Profile, x: Matrix, x_offset: Array, z: Matrix, z_offset: Array) -> None:
         super().__init__(x.shape[0], z.shape[0], x_offset.dtype.type)
         self._profile = profile
         self._x = x
@@ -55,7 +56,7 @@ class InnerProductTile(Tile):
             np.matmul(x, self._zt, out=out)
         loops.add_offsets(out, self._x_offset[rows], self._z_offset)
         self._refine(rows, out)
-        loops.apply_profile(self._profile, flat, 0, len(flat))
+        map_in_place(self._profile, flat)
         return out
 
     def _refine(self, rows: slice, values: Array) -> None:
@@ -65,7 +66,7 @@ class InnerProductTile(Tile):
 class SparseDistanceTile(InnerProductTile):
     """A profile of ``|scale (x - z)|^2``, for CSR blocks."""
 
-    def __init__(self, profile: int, x: Matrix, z: Matrix, origin: Array, scale: Array) -> None:
+    def __init__(self, profile: Profile, x: Matrix, z: Matrix, origin: Array, scale: Array) -> None:
         self._given = (x, z)
         self._scale = sparse.diags(scale)
         # The origin is a median, which is zero in the columns that are mostly zero: centring keeps them sparse.

@@ -8,6 +8,8 @@ stack of strips. All arrays are flat and padded by the caller.
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from krr_dask._tiles.compiling import compiled
 from krr_dask._tiles.vectors import (
     PANEL_BYTES,
@@ -34,7 +36,13 @@ BAND_ROWS = 16
 #: The raw metrics subtract the features as they are and scale the difference, which loses no digits.
 INNER, SQUARED, MANHATTAN, RAW_SQUARED, RAW_MANHATTAN = range(5)
 #: ``CUSP`` is the first Matern profile over the distance, for its gradient, and zero at the cusp itself.
-EXPONENTIAL, MATERN_1, MATERN_3, MATERN_5, COSINE, CUSP = range(6)
+#: A profile from ``TABULATED`` on is the table whose first piece is its excess over that.
+EXPONENTIAL, MATERN_1, MATERN_3, MATERN_5, COSINE, CUSP, TABULATED = range(7)
+#: A table has a polynomial of so many terms for each part of each octave, and a constant beyond either end.
+TABLE_TERMS, PIECES_PER_OCTAVE, LOWEST_OCTAVE, OCTAVES = 8, 16, -100, 113
+TABLE_PIECES = OCTAVES * PIECES_PER_OCTAVE + 2
+#: The bits of a float64 that lie below its exponent and the number of its part.
+_BITS_WITHIN_PIECE = 48
 TERM, SCALE, ADD, MULTIPLY = range(4)
 #: The columns of a program: the operation, and for a term what it computes and where its arrays start.
 OPERATION, METRIC, PROFILE, FEATURES, X_AT, X_OFFSET_AT, Z_AT, Z_OFFSET_AT = range(8)
@@ -47,6 +55,7 @@ class Operands(NamedTuple):
     program: Array
     #: For each step, the factor if it scales.
     factors: Array
+    tables: Array
     data: Array
     #: Where the stack's further strips lie in ``data``.
     spare: int
@@ -94,8 +103,30 @@ def apply_profile(profile: int, values: Array, start: int, stop: int) -> None:
 
 
 @compiled
+def apply_table(tables: Array, first: int, values: Array, start: int, stop: int) -> None:
+    """Map metric values by the table that starts at the piece ``first``. A value's leading bits name its piece."""
+    below_table = (1023 + LOWEST_OCTAVE) * PIECES_PER_OCTAVE - 1
+    for i in range(np.uint64(start), np.uint64(stop)):
+        bits = int(np.float64(values[i]).view(np.int64))
+        piece = np.uint64(first + min(max((bits >> _BITS_WITHIN_PIECE) - below_table, 0), TABLE_PIECES - 1))
+        u = (bits & ((1 << _BITS_WITHIN_PIECE) - 1)) * 2.0 ** (1 - _BITS_WITHIN_PIECE) - 1.0
+        square = u * u
+        low = tables[piece, 0] + tables[piece, 1] * u + (tables[piece, 2] + tables[piece, 3] * u) * square
+        high = tables[piece, 4] + tables[piece, 5] * u + (tables[piece, 6] + tables[piece, 7] * u) * square
+        values[i] = low + high * (square * square)
+
+
+@compiled
+def apply_formula_or_table(profile: int, tables: Array, values: Array, start: int, stop: int) -> None:
+    if profile < TABULATED:
+        apply_profile(profile, values, start, stop)
+    else:
+        apply_table(tables, profile - TABULATED, values, start, stop)
+
+
+@compiled
 def _term(program: Array, step: int, data: Array, row: int, column: int, columns: int, strip: Array, at: int) -> None:
-    """Put one term's entries for four rows and ``columns`` columns at ``strip[at:]``, row after row.
+    """Put one term's metric for four rows and ``columns`` columns at ``strip[at:]``, row after row.
 
     The accumulators ``a0`` to ``a3``, one for each row, stay in registers. ``p`` and ``q`` walk through the packed x
     and z.
@@ -143,7 +174,6 @@ def _term(program: Array, step: int, data: Array, row: int, column: int, columns
         store(strip, at + columns + j, a1)
         store(strip, at + 2 * columns + j, a2)
         store(strip, at + 3 * columns + j, a3)
-    apply_profile(program[step, PROFILE], strip, at, at + STRIP_ROWS * columns)
 
 
 @compiled
@@ -152,6 +182,7 @@ def _fill(tile: Operands, row: int, column: int, columns: int, strip: Array, at:
     program, data = tile.program, tile.data
     size = STRIP_ROWS * columns
     _term(program, 0, data, row, column, columns, strip, at)
+    apply_formula_or_table(program[0, PROFILE], tile.tables, strip, at, at + size)
     top = tile.spare - size
     lanes = PANEL_BYTES // itemsize(data)
     for step in range(1, len(program)):
@@ -159,6 +190,7 @@ def _fill(tile: Operands, row: int, column: int, columns: int, strip: Array, at:
         if operation == TERM:
             top += size
             _term(program, step, data, row, column, columns, data, top)
+            apply_formula_or_table(program[step, PROFILE], tile.tables, data, top, top + size)
             continue
         other, top = top, top - size * (operation != SCALE)
         out, start = (strip, at) if top < tile.spare else (data, top)

@@ -6,6 +6,7 @@ import numpy as np
 
 from krr_dask._tiles import loops
 from krr_dask._tiles.compiling import compiled
+from krr_dask._tiles.profiles import Profile
 from krr_dask._tiles.vectors import WIDE_BYTES
 from krr_dask._types import Array
 
@@ -15,7 +16,7 @@ class PlaceTerm:
     """``weight * profile(metric(unit * (x - z)))`` on the next ``width`` coordinates of two places."""
 
     metric: int
-    profile: int
+    profile: Profile
     width: int
     unit: float
     weight: float = 1.0
@@ -26,7 +27,7 @@ class PlaceTerm:
 
 
 def packed_terms(terms: tuple[PlaceTerm, ...]) -> tuple[Array, Array]:
-    """Return the terms' codes and numbers, as the compiled loop takes them."""
+    """Return the terms' codes and numbers, as the compiled loop takes them. It reads no tables."""
     codes = np.array([(term.metric, term.profile, term.width) for term in terms], np.int64)
     return codes, np.array([(term.unit, term.weight) for term in terms], np.float64)
 

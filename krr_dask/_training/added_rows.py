@@ -4,9 +4,13 @@ import math
 from dataclasses import replace
 from functools import partial
 
-from krr_dask._data.rows import Rows
+import numpy as np
+
+from krr_dask._data.checks import require_variances
+from krr_dask._data.rows import Block, Rows
+from krr_dask._data.transforms import Transform
 from krr_dask._model.basis import BandedBasis
-from krr_dask._model.model import Model
+from krr_dask._model.model import Model, ModelKind
 from krr_dask._model.profile import widened
 from krr_dask._runtime.context import Context, digest
 from krr_dask._settings import Settings
@@ -16,6 +20,7 @@ from krr_dask._solvers.growth import Growth
 from krr_dask._training import factor_cache
 from krr_dask._training.fit import finish
 from krr_dask._training.fit_plan import plan_fit, request_for
+from krr_dask._training.known_noise import KnownNoise
 from krr_dask._training.problem import Data, prepared
 from krr_dask.errors import InputError
 from krr_dask.kernels._bound import Space
@@ -52,7 +57,7 @@ def growth_of(model: Model) -> Growth:
     return method.growth(model)
 
 
-def _refitted(context: Context, model: Model, added: Rows, settings: Settings) -> Model:
+def _refitted(context: Context, model: Model, added: Rows, settings: Settings, signal: float | None) -> Model:
     growth = growth_of(model)
     growth.cached_factor = factor_cache.pop(model)
     settings = growth.settings(settings)
@@ -62,17 +67,39 @@ def _refitted(context: Context, model: Model, added: Rows, settings: Settings) -
     model_name = digest(model.facts.n_train, model.coefficients[::stride, 0].tolist())
     with prepared(context, data, settings, plans, model_name) as (context, problem):
         survey = replace(problem.survey, active=problem.survey.active + growth.summarised_rows)
-        problem = replace(problem, survey=survey)
+        problem = replace(problem, survey=survey, signal=signal)
         solver = growth.solver(context, problem.plan, problem.training)
         return finish(context, problem, solver, model.alpha, growth.start(problem.plan, data.rows.count))
 
 
-def grown(context: Context, model: Model, rows: Rows, operational: dict[str, object]) -> Model:
+def _weighted(block: Block, known: KnownNoise, transform: Transform | None) -> Block:
+    assert block.noise is not None
+    require_variances(block.noise, block.start)
+    return block.replace(w=known.applied(transform.applied(block) if transform else block).w, noise=None)
+
+
+def _with_noise_as_weights(model: Model, rows: Rows) -> Rows:
+    """Return added rows whose weights stand for their known noise, under the model's signal variance and penalty."""
+    signals, alphas = model.signal_variance, model.alpha
+    is_ridge = model.settings.is_gaussian_process and model.kind is not ModelKind.STAGES or model.facts.known_noise
+    if not is_ridge or np.ptp(signals) > 0 or np.ptp(alphas) > 0 or not signals[0] * alphas[0] > 0:
+        raise InputError(
+            "Added rows can have a noise_variance only in ridge regression with one penalty and one signal variance, "
+            "both above zero. Call fit with all the rows."
+        )
+    known = KnownNoise(float(signals[0]), float(alphas[0]))
+    return rows.map(partial(_weighted, known=known, transform=model.settings.transform))
+
+
+def grown(context: Context, model: Model, rows: Rows, operational: dict[str, object], has_noise: bool = False) -> Model:
     """Return the model with the rows added. ``operational`` has the settings that say how that fit runs."""
     if model.classes is None and rows.targets != len(model.alpha):
         raise InputError(f"y has {rows.targets} targets, but the model has {len(model.alpha)}. Give it the same.")
     settings = model.settings.replace(**operational, lam=None, alpha=model.alpha.tolist())
-    later = _refitted(context, model, rows, settings)
+    if has_noise:
+        rows = _with_noise_as_weights(model, rows)
+    signal = float(model.signal_variance[0]) if has_noise or model.facts.known_noise else None
+    later = _refitted(context, model, rows, settings, signal)
     facts: dict[str, object] = {"n_train": model.facts.n_train + rows.count}
     if model.facts.tuning:
         facts["tuning"] = model.facts.tuning

@@ -6,6 +6,7 @@ import numpy as np
 
 from krr_dask._formats.facts import Facts
 from krr_dask._model import novelty
+from krr_dask._model.field import field_of
 from krr_dask._model.model import Model
 from krr_dask._model.profile import profile_of
 from krr_dask._runtime.context import Context
@@ -75,6 +76,9 @@ def model_of(
     freedom = problem.survey.active
     if exported.trend_coefficients is not None:
         freedom -= 1 + int(exported.trend_coefficients.any(axis=1).sum())
+    fixed = problem.signal or settings.signal_variance
+    if problem.signal:
+        known["known_noise"] = True
     model = Model(
         settings=settings,
         kind=problem.plan.method.model_kind,
@@ -85,12 +89,15 @@ def model_of(
         intercept=solution.intercept,
         alpha=alphas,
         facts=_facts(context, problem, solution, alphas, len(exported.coefficients), known),
-        signal_variance=solution.signal / max(freedom, 1),
+        signal_variance=solution.signal / max(freedom, 1) if fixed is None else np.full(len(alphas), fixed),
         parts=exported.parts,
         classes=problem.classes,
         trend=problem.trend,
         trend_coefficients=exported.trend_coefficients,
     )
+    field = None if problem.learned else field_of(model)
+    if field is not None:
+        model = model.with_facts(field=field)
     return _with_profile(model, problem.survey)
 
 
@@ -104,14 +111,20 @@ def _with_profile(model: Model, survey: Survey) -> Model:
     return model.with_facts(profile=profile)
 
 
-def fit(context: Context, data: Data, settings: Settings, plans: list[Plan] | None = None) -> Model:
-    """Fit a model with the given kernel and penalty, by these plans if they have been made already."""
-    if isinstance(settings.length_scale, str):
-        raise InputError(
-            f"length_scale={settings.length_scale!r} is learned by tuning. Use KernelRidgeCV, or tune: in a job."
-        )
+def require_nothing_open(settings: Settings) -> None:
+    """Refuse settings that only tuning can settle."""
+    for name in ("length_scale", "nu"):
+        if isinstance(getattr(settings, name), str):
+            raise InputError(
+                f"{name}={getattr(settings, name)!r} is learned by tuning. Use KernelRidgeCV, or tune: in a job."
+            )
     if settings.family.learned:
         raise InputError("The kernel 'learned' is made by tuning. Use AutoKernelRegressor or AutoKernelClassifier.")
+
+
+def fit(context: Context, data: Data, settings: Settings, plans: list[Plan] | None = None) -> Model:
+    """Fit a model with the given kernel and penalty, by these plans if they have been made already."""
+    require_nothing_open(settings)
     with prepared(context, data, settings, plans or plan_fit(context, data, settings)) as (context, problem):
         warn_of_unsuited_width(context, data.rows, problem.kernel, settings)
         return finish(context, problem, problem.solver(context), problem.alphas())

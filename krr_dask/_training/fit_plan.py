@@ -20,6 +20,15 @@ _log = logging.getLogger("krr_dask")
 _MOST_TERMS = 200
 
 
+def _check_known_noise(data: Data, settings: Settings) -> None:
+    if not settings.is_gaussian_process:
+        raise InputError("noise_variance needs a regression with the squared loss and a given kernel, such as matern.")
+    if data.outputs > 1 and (np.ptp(settings.penalty or 0) > 0 or settings.transform):
+        raise InputError(
+            "With noise_variance all the targets share one penalty, and take no target_transform. Fit each one alone."
+        )
+
+
 def _check(data: Data, settings: Settings) -> None:
     """Refuse settings that do not suit the data's shape, whatever the solver."""
     rows = data.rows
@@ -28,16 +37,18 @@ def _check(data: Data, settings: Settings) -> None:
             f"{'lam' if settings.alpha is None else 'alpha'} has {len(settings.penalty)} values for {data.outputs} "
             "targets. Give one, or one for each."
         )
+    if data.has_noise:
+        _check_known_noise(data, settings)
     terms = term_count(settings, rows.features)
     if terms and terms > min(_MOST_TERMS, rows.count - 2):
         raise InputError(
             f"The trend has {terms:,} terms for {rows.count:,} rows. It may have up to {_MOST_TERMS}, and fewer than "
             "the rows less one. Give it a list of the columns that matter."
         )
-    if settings.family.precomputed and (rows.features != rows.count or settings.standardize):
+    if settings.family.precomputed and (data.features != rows.count or settings.standardize):
         raise InputError(
             f"A precomputed kernel must be a square matrix, and cannot be standardised; got {rows.count} x "
-            f"{rows.features}."
+            f"{data.features}."
         )
 
 
@@ -64,6 +75,7 @@ def _by_newton(work: Work, settings: Settings, outputs: int) -> Work:
 
 def shape_of(data: Data, settings: Settings, work: Work) -> Shape:
     """Return the problem's shape. It reads one block if it has to find the width of the kernel's feature map."""
+    data = data.in_storage(settings)
     _check(data, settings)
     rows = data.rows
     # The learned kernel's warps make rows dense.
@@ -94,6 +106,8 @@ def _scratch(context: Context, settings: Settings) -> Location:
 def request_for(context: Context, data: Data, settings: Settings, work: Work | None = None) -> Request:
     shape = shape_of(data, data.located(settings), work or Work())
     free_disk = context.budget.disk(_scratch(context, settings))
+    if data.has_noise and not np.any(settings.penalty):  # the known noise keeps the system regular
+        settings = settings.replace(alpha=None, lam=None)
     return Request(shape, settings, context.budget, free_disk, rows_follow=data.rows_follow)
 
 

@@ -13,6 +13,7 @@ from scipy import sparse
 from krr_dask._data.location import Location
 from krr_dask._data.rows import Block, Rows
 from krr_dask._data.scaler import Scaler
+from krr_dask._data.stored_matrix import StoredMatrix
 from krr_dask._formats.identity import kernel_identity, settings_identity
 from krr_dask._model.trend import ON_SPHERE, Trend
 from krr_dask._records import Record, stored
@@ -26,7 +27,7 @@ from krr_dask._solvers.trend import prepared_solver
 from krr_dask._training.classes import as_signs, output_count
 from krr_dask._training.diagnostics import announce
 from krr_dask._training.longitudes import occupied_arc
-from krr_dask._training.survey import Survey, survey
+from krr_dask._training.survey import Survey, survey, survey_matrix
 from krr_dask._types import Array
 from krr_dask.kernels._bound import BoundKernel, Space
 from krr_dask.kernels._composed import Finder, by_position, located, require_longitude_first
@@ -34,6 +35,15 @@ from krr_dask.kernels._composed import Finder, by_position, located, require_lon
 _log = logging.getLogger("krr_dask")
 #: A mean of this many deviations leaves an inner product half of its digits.
 _FAR = 1e4
+
+
+def reads_in_place(settings: Settings) -> bool:
+    """Tell whether the kernel is precomputed, and is not to be copied to a store of tiles."""
+    return settings.family.precomputed and settings.tiles != "zarr" and settings.tile_dir is None
+
+
+def _number_alone(block: Block) -> Block:
+    return block.replace(X=block.index[:, None].astype(float))
 
 
 @dataclass(frozen=True)
@@ -55,6 +65,22 @@ class Data:
     rows_follow: bool = False
     #: Whether the settings are those of a fitted model, so that some have done their work already.
     refits: bool = False
+    #: Whether the blocks have known noise.
+    has_noise: bool = False
+    #: A precomputed kernel that stays in storage. The one feature of each row is then its number.
+    matrix: StoredMatrix | None = None
+
+    @property
+    def features(self) -> int:
+        """The width of the rows that the model will be given."""
+        return self.rows.features if self.matrix is None else self.matrix.width
+
+    def in_storage(self, settings: Settings) -> "Data":
+        """Return the data with a precomputed kernel's rows left in storage, unless they are in memory already."""
+        if self.matrix is not None or self.rows.in_memory or not reads_in_place(settings):
+            return self
+        numbers = self.rows.map(_number_alone, features=1, sparse_width=None)
+        return dataclasses.replace(self, rows=numbers, matrix=StoredMatrix.of_rows(self.rows))
 
     @property
     def are_added(self) -> bool:
@@ -77,7 +103,9 @@ class Data:
 
     def kernel(self, settings: Settings) -> BoundKernel:
         """Return the kernel, bound to the rows as they are before any scaling."""
-        return self.located(settings).bound_kernel(Space(self.rows.features, None, self.rows.sparse_width))
+        return self.located(settings).bound_kernel(
+            Space(self.features, None, self.rows.sparse_width, matrix=self.matrix)
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +124,9 @@ class Problem:
     #: Whether the settings' kernel has been learned.
     learned: bool = False
     grows: bool = False
+    #: With known noise: the signal variance for which the weights hold, and the tolerance that they need.
+    signal: float | None = None
+    tighter_tol: float | None = None
 
     @property
     def kernel(self) -> BoundKernel:
@@ -122,7 +153,9 @@ class Problem:
         return prepared_solver(context, self.plan, self.training)
 
     def ridge(self, rows: Rows, alphas: Array) -> RidgeProblem:
-        return RidgeProblem(rows, alphas, self.settings.tol, self.settings.max_iter or DEFAULT_STEPS)
+        return RidgeProblem(
+            rows, alphas, self.tighter_tol or self.settings.tol, self.settings.max_iter or DEFAULT_STEPS
+        )
 
 
 @dataclass(frozen=True)
@@ -235,6 +268,7 @@ def prepared(
     context: Context, data: Data, settings: Settings, plans: list[Plan], extra: Any = None
 ) -> Iterator[tuple[Context, Problem]]:
     """Survey the rows, and open checkpoints that belong to just these rows and settings, and ``extra``."""
+    data = data.in_storage(settings)
     if settings.transform:
         data = dataclasses.replace(data, rows=data.rows.map(settings.transform.applied))
     rows = data.rows
@@ -249,7 +283,11 @@ def prepared(
             rows, facts = as_signs(rows, facts, data.classes, settings.class_weight, data.are_added)
         elif settings.fit_intercept and not data.are_added:
             settings.loss_traits.check_means(facts.y_mean)
-        if settings.family.precomputed:
+        if data.matrix is not None:
+            facts = dataclasses.replace(
+                facts, fingerprint=facts.fingerprint ^ survey_matrix(context, data.matrix, needs_folder)
+            )
+        elif settings.family.precomputed:
             rows = rows.map(_numbered, features=rows.features + 1)
         if needs_folder:
             kernel = kernel_identity(data.kernel(settings), rows.block(0).X)
@@ -266,7 +304,7 @@ def prepared(
         if settings.trend is not None:
             context, trend = _placed_trend(context, rows, settings, facts)
         announce(plan, settings, refits=data.refits or data.are_added)
-        space = Space(data.rows.features, scaler, rows.sparse_width)
+        space = Space(data.features, scaler, rows.sparse_width, matrix=data.matrix)
         seed = _seed(context, settings)
         yield (
             context,

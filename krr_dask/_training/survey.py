@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +11,11 @@ import numpy as np
 from scipy import sparse
 
 from krr_dask import _costs as costs
-from krr_dask._data.checks import require_finite
+from krr_dask._data.checks import require_finite, require_variances
 from krr_dask._data.rows import Block, Rows, dense
 from krr_dask._data.scaler import Scaler
 from krr_dask._data.shuffle import drawn
+from krr_dask._data.stored_matrix import StoredMatrix, read_piece
 from krr_dask._formats.identity import hash_rows
 from krr_dask._model import profile as profiling
 from krr_dask._runtime.context import Context
@@ -99,12 +101,15 @@ def _survey_block(block: Block, loss: Loss, classes: int, scaled: bool, hashed: 
         raise InputError(
             f"sample_weight is negative ({block.w[row]:g}) at row {block.start + row}. Weights must be zero or more."
         )
+    if block.noise is not None:
+        require_variances(block.noise, block.start)
     if not classes:
         loss.check_targets(block.y)
     hasher = hashlib.sha256(str(block.start).encode())
     if hashed:
-        for values in (block.X, block.y, block.w):
-            hash_rows(hasher, values)
+        for values in (block.X, block.y, block.w, block.noise):
+            if values is not None:
+                hash_rows(hasher, values)
     state: State = {"weight": block.w.sum(), "active": np.count_nonzero(block.w)}
     state["fingerprint"] = int(hasher.hexdigest()[:15], 16)
     state["class_totals"] = np.bincount(block.y[:, 0].astype(np.intp), block.w, classes) if classes else np.zeros(0)
@@ -157,3 +162,18 @@ def survey(
         total["fingerprint"],
         (total["sample"], total["lows"], total["highs"]) if len(total.get("sample", ())) else None,
     )
+
+
+def _survey_piece(piece: Any, rows: slice, columns: slice, hashed: bool) -> int:
+    values = read_piece(piece)
+    require_finite("X", values, rows.start, columns.start)
+    hasher = hashlib.sha256(f"{rows} {columns}".encode())
+    if hashed:
+        hash_rows(hasher, values)
+    return int(hasher.hexdigest()[:15], 16)
+
+
+def survey_matrix(context: Context, matrix: StoredMatrix, hashed: bool) -> int:
+    """Check a stored matrix, and return its fingerprint, which covers the values only if ``hashed``."""
+    with context.progress.stage("reading"):
+        return context.runner.reduce(_survey_piece, ((*placed, hashed) for placed in matrix.placed()), operator.xor)

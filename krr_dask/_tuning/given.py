@@ -19,16 +19,21 @@ from krr_dask._solvers.base import Solver
 from krr_dask._solvers.method import Plan
 from krr_dask._training.fit import finish
 from krr_dask._training.fit_plan import plan_fit
+from krr_dask._training.known_noise import weighting
 from krr_dask._training.problem import Problem
-from krr_dask._tuning import banded, vecchia_likelihood
+from krr_dask._tuning import banded, known_noise
+from krr_dask._tuning.estimation import Estimation
 from krr_dask._tuning.folds import Folds, Scheme
-from krr_dask._tuning.hyperparameters import Hyperparameters, warn_of_unit_scales
 from krr_dask._tuning.learner import KernelLearner, require_memory
-from krr_dask._tuning.marginal_likelihood import GRID_ROWS, SAMPLE_ROWS, Width, learned_width
+from krr_dask._tuning.likelihood import learning
+from krr_dask._tuning.likelihood.hyperparameters import warn_of_unit_scales
+from krr_dask._tuning.likelihood.learning import Estimate
+from krr_dask._tuning.marginal_likelihood import GRID_ROWS, SAMPLE_ROWS
 from krr_dask._tuning.outcome import best_of, results_table, warn, warn_of_edge, warn_of_failures, with_penalties
 from krr_dask._tuning.path import Path, penalty_path
 from krr_dask._tuning.repeats import LEAKING_SHARE, copied_share
 from krr_dask._tuning.scores import metric_name
+from krr_dask._types import Array
 
 #: Copies are looked for among at most this many rows and values.
 _COPY_ROWS, _COPY_VALUES = 20_000, 500_000
@@ -39,18 +44,6 @@ def _has_centers_for_each(problem: Problem, widths: int) -> bool:
     return widths > 1 and problem.plan.method.draws_by_kernel(problem.settings)
 
 
-def _learn_width(context: Context, problem: Problem, search: Search) -> Width:
-    """Learn the scales, and perhaps the noise, by a likelihood. They are empty if none is asked for."""
-    settings, plan = problem.settings, problem.plan
-    if vecchia_likelihood.is_used(plan.request, plan.method.approximate, settings, search):
-        return once(context, "width", Width, partial(vecchia_likelihood.learned_from_all, problem=problem))
-    if vecchia_likelihood.lacks_memory(plan.request, plan.method.approximate, settings):
-        warn("The scale is learned from a sample, since all the rows do not fit in memory_limit. Raise it.")
-    if isinstance(settings.length_scale, str):
-        return once(context, "width", Width, partial(learned_width, problem=problem))
-    return Width(np.zeros(0), np.zeros(0))
-
-
 def _changed(problem: Problem, changes: dict[str, Any]) -> Problem:
     return dataclasses.replace(problem, settings=problem.settings.replace(**changes))
 
@@ -58,28 +51,42 @@ def _changed(problem: Problem, changes: dict[str, Any]) -> Problem:
 class _Widths:
     """The candidate widths as changes to the settings, with a solver for one of them at a time."""
 
-    def __init__(self, context: Context, problem: Problem, search: Search) -> None:
+    def __init__(self, context: Context, problem: Problem, estimation: Estimation) -> None:
         self._context = context
         self._solvers: dict[int, Solver] = {}
+        settings, search = problem.settings, estimation.search
+        self.has_noise = estimation.data.has_noise
+        estimation.warn_of_sample()
         #: What a likelihood learned, and what the account of the tuning says of it.
-        self.width = _learn_width(context, problem, search)
+        self.estimate = once(context, "width", Estimate, partial(estimation.run, problem=problem))
         self.learned: dict[str, Any] = {}
+        if len(self.estimate.relevance) and settings.length_scale == "per_feature":
+            self.learned["relevance"] = self.estimate.relevance.tolist()
+        if search.by_likelihood and self.estimate.log_likelihood is not None:
+            self.learned |= {"log_likelihood": self.estimate.log_likelihood, "likelihood": self.estimate.method}
+        if settings.family.composed and not isinstance(settings.length_scale, str):
+            warn_of_unit_scales(settings, problem.space)
+        changes = estimation.changes(self.estimate, problem.space)
+        problem = _changed(problem, changes)
         self.values: list[dict[str, Any]] = [{"gamma": gamma} for gamma in search.gammas or []]
         self.values += [{"length_scale": scale} for scale in search.length_scales or []]
-        scale, composed = problem.settings.length_scale, problem.settings.family.composed
-        if composed and isinstance(scale, str):
-            problem = _changed(problem, Hyperparameters(problem).changes(self.width.scales))
-        elif composed:
-            warn_of_unit_scales(problem)
-        elif scale == "per_feature":
-            self.values = [{"length_scale": self.width.scales.tolist()}]
-            self.learned = {"relevance": self.width.relevance.tolist()}
-        elif scale == "auto":
-            self.values = [{"length_scale": float(self.width.scales[0])}]
+        if changes.get("length_scale") is not None:
+            self.values = [{"length_scale": changes["length_scale"]}]
         self.values = self.values or [{}]
         self.problems = [_changed(problem, changes) for changes in self.values]
         for candidate in self.problems:  # refuse a bad one before any is tried
             candidate.settings.bound_kernel(problem.space)
+
+    def finish(self, number: int, problem: Problem, alphas: Array, by_likelihood: bool) -> Model:
+        """Fit all the rows with one width, whose problem now has the chosen penalties."""
+        context = self._context
+        if not self.has_noise:
+            return finish(context, problem, self.solver(number), alphas)
+        self._solvers.clear()
+        alpha, signal = float(alphas[0]), self.estimate.signal
+        if by_likelihood and signal is not None:
+            return known_noise.finish(context, problem, weighting(context, problem, signal, alpha))
+        return known_noise.finish(context, problem, known_noise.weighting_for(context, problem, alpha))
 
     def solver(self, number: int) -> Solver:
         """Return the solver of one width, in place of the last one's."""
@@ -106,13 +113,14 @@ def _paths(context: Context, widths: _Widths, search: Search, folds: Folds | Non
 
     def path(inner: Context, number: int) -> Path:
         with context.progress.stage("validation"):
-            return penalty_path(
-                inner, widths.problems[number], widths.solver(number), search, folds, widths.width.noise
-            )
+            problem, solver = widths.problems[number], widths.solver(number)
+            if widths.has_noise and folds is not None:
+                return known_noise.penalty_path(inner, problem, solver, search, folds)
+            return penalty_path(inner, problem, solver, search, folds, widths.estimate.noise)
 
     if search.by_likelihood:
-        alphas, shape = np.array([widths.width.noise]), (1, widths.problems[0].rows.targets)
-        return [Path(np.full((1, *shape), widths.width.cost), np.ones(shape, bool), alphas=alphas, grid=alphas)]
+        alphas, shape = np.array([widths.estimate.noise]), (1, widths.problems[0].rows.targets)
+        return [Path(np.full((1, *shape), widths.estimate.cost), np.ones(shape, bool), alphas=alphas, grid=alphas)]
     numbers = paced(len(widths.values), "widths")
     return [once(context, f"width{number}", Path, partial(path, number=number)) for number in numbers]
 
@@ -126,7 +134,7 @@ def _tuned(context: Context, widths: _Widths, search: Search, folds: Folds | Non
     for name, value in widths.values[best].items():
         warn_of_edge(name, value, [width[name] for width in widths.values])
     problem = with_penalties(widths.problems[best], alphas, search.alpha_per_target)
-    model = finish(context, problem, widths.solver(best), alphas)
+    model = widths.finish(best, problem, alphas, search.by_likelihood)
     metric, cv = metric_name(problem.settings), "leave-one-out" if folds is None else folds.description
     if search.by_likelihood:
         metric, cv = "negative_log_likelihood", BY_LIKELIHOOD
@@ -154,30 +162,24 @@ class GivenKernel(KernelLearner):
         """Return the ridge problems that the search will pose, or None if it holds no rows out."""
         if self.search.by_likelihood:
             return None
-        return dataclasses.replace(
-            self.path_work(),
-            leave_one_out=self.scheme.identity is None and not self.settings.classifies,
-            widths=self._width_count or 1,
-        )
+        work = dataclasses.replace(self.path_work(), widths=self._width_count or 1)
+        if self.data.has_noise:  # each penalty has weights of its own
+            solves = self.path_work(len(known_noise.GRID)).penalties
+            return dataclasses.replace(work, penalties=1, fold_solves=solves, divided=False, open_ended=False)
+        return dataclasses.replace(work, leave_one_out=self.scheme.identity is None and not self.settings.classifies)
 
     @property
     def _width_count(self) -> int:
         return len(self.search.gammas or self.search.length_scales or [])
 
+    def _estimation(self, plan: Plan) -> Estimation:
+        return Estimation(self.data, self.data.located(self.settings), self.search, plan)
+
     def _learning_seconds(self, plan: Plan) -> float:
         """Return the time to learn the width, and to find the middle of each width's grid."""
-        settings, request, shape = self.settings, plan.request, plan.request.shape
-        per_feature = settings.length_scale == "per_feature"
-        if vecchia_likelihood.is_used(request, plan.method.approximate, settings, self.search):
-            return vecchia_likelihood.seconds(request, per_feature)
-        seconds = 0.0
-        if isinstance(settings.length_scale, str):
-            rows = min(shape.rows, SAMPLE_ROWS)
-            factorising = rows / costs.FLOPS / request.budget.threads
-            evaluation = rows**2 * (factorising + costs.LIKELIHOOD_ENTRY + 3 * shape.kernel.entry_seconds)
-            evaluations = costs.ONE_SCALE_EVALUATIONS + (costs.EACH_SCALE_EVALUATIONS if per_feature else 0)
-            seconds += evaluation * evaluations
-        if not (self.search.alphas or self.search.lams):
+        shape, estimation = plan.request.shape, self._estimation(plan)
+        seconds = estimation.seconds()
+        if not (self.search.alphas or self.search.lams or estimation.uses_all_rows):
             seconds += shape.work.widths * costs.EIGEN * min(shape.rows, GRID_ROWS) ** 3 / costs.FLOPS
         return seconds
 
@@ -185,13 +187,12 @@ class GivenKernel(KernelLearner):
         data, settings, search = self.data, self.settings, self.search
         if isinstance(settings.length_scale, str) or not (search.alphas or search.lams):
             rows = min(data.rows.count, SAMPLE_ROWS)
-            size = 8 * rows * (8 * rows + 4 * data.outputs) + 4 * rows * data.rows.row_bytes
+            size = 8 * rows * (8 * rows + 4 * data.outputs) + 4 * rows * data.in_storage(settings).rows.row_bytes
             require_memory(context, size, "Learning a width or a grid of penalties", "Give both")
         plans = plan_fit(context, data, settings, self._work())
-        request = plans[0].request
-        if vecchia_likelihood.is_used(request, plans[0].method.approximate, settings, search):
+        if self._estimation(plans[0]).uses_all_rows:
             fix = "Give length_scale as a number" + (", and use another cv" if search.by_likelihood else "")
-            require_memory(context, vecchia_likelihood.needed_bytes(request), "Learning from all the rows", fix)
+            require_memory(context, learning.needed_bytes(plans[0].request), "Learning from all the rows", fix)
         return [plan.longer_by(self._learning_seconds(plan)) for plan in plans]
 
     @property
@@ -206,8 +207,10 @@ class GivenKernel(KernelLearner):
             _warn_of_copies(context, problem)
         if _has_centers_for_each(problem, self._width_count):
             context = context.within("apart")  # outside it, format 1 has work on the centres of another width
+        if self.settings.coordinates and problem.space.features > 2 and isinstance(self.settings.length_scale, str):
+            context = context.within("space-time")  # outside it, earlier releases have work on other scales
         folds = _folds(context, problem, self.scheme) if self._has_folds else None
-        return self._fit_best(context, _Widths(context, problem, self.search), folds)
+        return self._fit_best(context, _Widths(context, problem, self._estimation(problem.plan)), folds)
 
 
 class BandedKernel(GivenKernel):

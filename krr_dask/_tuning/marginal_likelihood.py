@@ -1,7 +1,7 @@
-"""Length scales and the noise level from the Gaussian-process marginal likelihood of a sample of rows.
+"""A named kernel's length scales, and the middle of a grid of penalties, from the likelihood of a sample of rows.
 
-With a trend it is the restricted likelihood (Patterson and Thompson, 1971): that of the part of the targets which no
-choice of the trend's coefficients can change.
+Its gradient has a closed form, so it serves thousands of scales, for which the differences in ``likelihood`` would be
+too slow. With a trend it is the restricted likelihood.
 """
 
 from collections.abc import Callable
@@ -23,7 +23,8 @@ from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import sample
 from krr_dask._runtime.stages import resumed
 from krr_dask._training.problem import Problem
-from krr_dask._tuning.hyperparameters import Hyperparameters
+from krr_dask._tuning.likelihood.learning import PRIOR_DEVIATION, Estimate
+from krr_dask._tuning.likelihood.objective import LEAST_NOISE
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import InputError
 from krr_dask.kernels._bound import BoundKernel, Space
@@ -32,11 +33,6 @@ from krr_dask.kernels._distance import Radial
 #: The rows from which length scales are learned, and the middle of the default penalties.
 SAMPLE_ROWS, GRID_ROWS = 1500, 1000
 MOST_FEATURES = 2000
-LEAST_NOISE = 1e-9
-#: A weak prior on each log scale, which keeps an irrelevant feature's scale finite.
-PRIOR_DEVIATION = 3.0
-#: The step in a logarithm by which slopes are taken.
-STEP = 1e-5
 #: What a trend leaves of a target is rounding error if it is under this share of the target.
 _ROUNDING = 1e-13
 
@@ -46,16 +42,6 @@ class _Search(Record):
     #: The answer once ``done``. Until then, a row for each evaluation so far: its point, its cost and its gradient.
     point: Array = stored("point")
     done: bool = stored("done")
-
-
-@dataclass(frozen=True)
-class Width(Record):
-    scales: Array = stored("scales")
-    #: Each feature's spread in units of its scale.
-    relevance: Array = stored("relevance")
-    #: If all the rows were used: the penalty that they prefer, and the cost that it has for each.
-    noise: float = stored("noise", 0.0)
-    cost: float = stored("cost", 0.0)
 
 
 @dataclass(frozen=True)
@@ -194,14 +180,10 @@ class _MarginalLikelihood:
         return _with_prior(point, cost, by_scale, by_noise, len(self._y))
 
 
-def minimised(
-    context: Context,
-    objective: Callable[[Array], tuple[float, Array]],
-    starts: list[Array],
-    name: str,
-    gain: float = 1e-5,
+def _minimised(
+    context: Context, objective: Callable[[Array], tuple[float, Array]], starts: list[Array], name: str
 ) -> Array:
-    """Return the minimum that L-BFGS finds from the best start. It stops once a step gains less than ``gain``.
+    """Return the minimum that L-BFGS finds from the best start.
 
     A resumed search replays its evaluations, so that it ends just where an unbroken one would.
     """
@@ -221,7 +203,7 @@ def minimised(
 
     start = min(starts, key=lambda point: evaluated(point)[0])
     bounds = [(min(-7.0, log_scale - 4), 9.0) for log_scale in start[:-1]] + [(np.log(LEAST_NOISE), 5.0)]
-    options = {"maxiter": 60, "ftol": gain, "gtol": max(10 * gain, 1e-6)}
+    options = {"maxiter": 60, "ftol": 1e-5, "gtol": 1e-4}
     from scipy.optimize import minimize
 
     point = minimize(evaluated, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options).x
@@ -229,7 +211,7 @@ def minimised(
     return point
 
 
-def _without_far_rows(sample: Block) -> Block:
+def without_far_rows(sample: Block) -> Block:
     """Return the rows without a stray value, which would set its feature's spread and so the scale."""
     if sparse.issparse(sample.X):
         return sample
@@ -238,7 +220,7 @@ def _without_far_rows(sample: Block) -> Block:
     return sample.take(((low - reach <= sample.X) & (high + reach >= sample.X)).all(axis=1))
 
 
-def _scales(context: Context, problem: Problem, sample: Block) -> Width:
+def _scales(context: Context, problem: Problem, sample: Block) -> Estimate:
     """Learn the one length scale of a named kernel, or one for each feature."""
     settings, scaler, features = problem.settings, problem.space.scaler, problem.space.features
     per_feature, threads = settings.length_scale == "per_feature", context.budget.threads
@@ -270,68 +252,20 @@ def _scales(context: Context, problem: Problem, sample: Block) -> Width:
         X = X / shape if per_feature else X
         unit = np.ones(1) if per_feature else typical
         of_one = _MarginalLikelihood(X, y, sample.w, kernel, unit, threads, terms)
-        point = minimised(context, of_one, starts, "one-scale")
+        point = _minimised(context, of_one, starts, "one-scale")
         scales = shape * np.exp(point[0])
         if per_feature and features > 1:
             of_each = _MarginalLikelihood(X, y, sample.w, kernel, np.full(features, np.exp(point[0])), threads, terms)
-            point = minimised(context, of_each, [np.append(np.zeros(features), point[1])], "scales")
+            point = _minimised(context, of_each, [np.append(np.zeros(features), point[1])], "scales")
             scales = scales * np.exp(point[:-1])
-    return Width(scales, spread / scales)
+    return Estimate(scales, spread / scales)
 
 
-def _composed(context: Context, problem: Problem, block: Block) -> Width:
-    """Learn a composed kernel's scales and weights. Slopes are taken by differences, which serve any composition."""
-    hyperparameters, threads = Hyperparameters(problem), context.budget.threads
-    start, is_scale = hyperparameters.start(block.X)
-    if len(start) > 8 and len(block) > GRID_ROWS:
-        block = block.take(np.linspace(0, len(block) - 1, GRID_ROWS).astype(np.intp))
-    centre = problem.settings.fit_intercept
-    y = unit_targets(block, centre, problem.trend)
-    terms = _trend_basis(block, problem.trend)
-
-    def matrix(logs: Array) -> Array:
-        kernel = problem.settings.replace(**hyperparameters.changes(start * np.exp(logs))).bound_kernel(problem.space)
-        values = kernel.tile(block.X, block.X).matrix()
-        if centre:  # the constant's direction is taken out, and a term of one keeps the matrix definite there
-            for axis in (0, 1):
-                values -= np.average(values, axis, block.w, keepdims=True)
-            values += 1
-        return values
-
-    def objective(point: Array) -> tuple[float, Array]:
-        values, noise = matrix(point[:-1]), np.exp(point[-1]) * block.w.mean() / block.w
-        cost, M, by_noise = _profiled(values.copy(), noise, y, terms, threads)
-
-        def slope(step: Array) -> float:
-            return float(np.vdot(M, matrix(point[:-1] + step) - values)) / (2 * STEP)
-
-        slopes = context.runner.local.map(slope, zip(STEP * np.eye(len(start))))
-        return _with_prior(point, cost, np.array(slopes), by_noise, len(y))
-
-    if y.shape[1] == 0 or len(y) <= 2:
-        return Width(start, np.zeros(0))
-    starts = [
-        np.log(np.append(np.where(is_scale, scale, 1), noise)) for scale in (0.1, 0.4, 2) for noise in (1e-2, 0.3)
-    ]
-    return Width(start * np.exp(minimised(context, objective, starts, "knobs")[:-1]), np.zeros(0))
-
-
-def search_scope(context: Context, problem: Problem) -> Context:
-    """Return where a search for scales keeps its evaluations.
-
-    Those of earlier releases cannot be replayed with a trend or on the globe, where they were of another function.
-    """
-    if problem.trend is None and problem.settings.coordinates is None:
-        return context
-    return context.within("invariant")
-
-
-def learned_width(context: Context, problem: Problem) -> Width:
-    """Learn the kernel's scales from a sample of the rows."""
-    block = _without_far_rows(weighted_sample(context, problem, SAMPLE_ROWS))
+def learned_scales(context: Context, problem: Problem) -> Estimate:
+    """Learn a named kernel's scales from a sample of the rows."""
+    block = without_far_rows(weighted_sample(context, problem, SAMPLE_ROWS))
     link = problem.settings.loss_traits.link
     if link:
         block = block.replace(y=link(block.y, problem.survey.y_mean))
-    learn = _composed if problem.settings.family.composed else _scales
-    with context.progress.stage("length scales"):
-        return learn(search_scope(context, problem), problem, block)
+    # Earlier releases' evaluations with a trend were of another function, and cannot be replayed.
+    return _scales(context if problem.trend is None else context.within("invariant"), problem, block)

@@ -42,7 +42,7 @@ def tune(
 
     ``plans`` are those of ``plan_tuning``, if the caller has them. The learned kernel may have a ``start``.
     """
-    search, settings = search.resolved(settings)
+    search, settings = search.resolved(settings, data.has_noise)
     learner = _learner(data, settings, search, scheme, start)
     extra = [search_identity(search, frozenset({"cv"})), scheme.identity, *([start.identity] if start else [])]
     with prepared(context, data, settings, plans or learner.plans(context), extra) as (context, problem):

@@ -8,6 +8,7 @@ from krr_dask.kernels._base import Kernel, Product, Scaled, Sum
 from krr_dask.kernels._distance import RBF, Laplacian, Matern
 from krr_dask.kernels._nugget import Nugget
 from krr_dask.kernels._periodic import Periodic
+from krr_dask.kernels._rotated import Rotated
 from krr_dask.kernels._similarity import (
     AdditiveChi2,
     Chi2,
@@ -34,6 +35,7 @@ __all__ = [
     "Periodic",
     "Polynomial",
     "Product",
+    "Rotated",
     "Scaled",
     "Sigmoid",
     "Sum",

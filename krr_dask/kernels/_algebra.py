@@ -10,7 +10,7 @@ from krr_dask import _costs as costs
 from krr_dask._tiles import combined, loops
 from krr_dask._tiles.base import Tile
 from krr_dask._types import Array, Matrix, Precision
-from krr_dask.kernels._bound import BoundKernel, Leaf, Traits, Transformed
+from krr_dask.kernels._bound import BoundKernel, Leaf, RandomFeatures, Traits, Transformed
 
 
 class OnColumns(Transformed):
@@ -73,6 +73,10 @@ class Multiple(BoundKernel):
     def combined(self, values: Iterator[Array]) -> Array:
         return self._factor * self._inner.combined(values)
 
+    def random_features(self, count: int, random: np.random.Generator) -> RandomFeatures | None:
+        features = self._inner.random_features(count, random)
+        return features and (lambda X: np.sqrt(self._factor) * features(X))
+
     def gradient(self, X: Array, Z: Array, V: Array, factor: Tile | None = None) -> Array:
         return self._factor * self._inner.gradient(X, Z, V, factor)
 
@@ -128,6 +132,10 @@ class Added(BoundKernel):
     def combined(self, values: Iterator[Array]) -> Array:
         return np.add(*(part.combined(values) for part in self._parts))
 
+    def random_features(self, count: int, random: np.random.Generator) -> RandomFeatures | None:
+        left, right = (part.random_features(count, random) for part in self._parts)
+        return left and right and (lambda X: left(X) + right(X))
+
     def gradient(self, X: Array, Z: Array, V: Array, factor: Tile | None = None) -> Array:
         return np.add(*(part.gradient(X, Z, V, factor) for part in self._parts))
 
@@ -175,6 +183,10 @@ class Multiplied(BoundKernel):
 
     def combined(self, values: Iterator[Array]) -> Array:
         return np.multiply(*(part.combined(values) for part in self._parts))
+
+    def random_features(self, count: int, random: np.random.Generator) -> RandomFeatures | None:
+        left, right = (part.random_features(count, random) for part in self._parts)
+        return left and right and (lambda X: np.sqrt(count) * left(X) * right(X))
 
     def gradient(self, X: Array, Z: Array, V: Array, factor: Tile | None = None) -> Array:
         pairs = self._parts, self._parts[::-1]

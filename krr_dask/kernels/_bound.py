@@ -3,10 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
 from krr_dask._data.scaler import Scaler
+from krr_dask._data.stored_matrix import StoredMatrix
 from krr_dask._space.geometry import Geometry
 from krr_dask._tiles.base import FunctionTile, Tile, spans
 from krr_dask._tiles.place_sums import PlaceTerm
@@ -19,6 +21,10 @@ _NO_GRADIENT = (
 )
 #: Draws ``(count, features)`` angular frequencies from a stationary kernel's Fourier transform.
 Spectrum = Callable[[int, np.random.Generator], Array]
+#: Takes rows to so many features that their inner products are the kernel on average. Each has a mean of zero.
+RandomFeatures = Callable[[Matrix], Array]
+#: Wider feature maps are not mixed at random.
+_MOST_MIXED = 1024
 #: Takes rows, and gradients in what a transform makes of them, to gradients in the rows. All are dense.
 Pullback = Callable[[Array, Array], Array]
 
@@ -33,6 +39,8 @@ class Space:
     sparse_width: float | None = None
     #: The positions of the longitude and the latitude, if distances go through the Earth.
     globe: tuple[int, ...] = ()
+    #: A precomputed kernel's matrix, if it stays in storage. Each row is then just its number.
+    matrix: StoredMatrix | None = None
 
     def subset(self, columns: Array) -> "Space":
         scaler = self.scaler and Scaler(self.scaler.mean[columns], self.scaler.scale[columns])
@@ -68,6 +76,8 @@ class Traits:
     origin_free: bool = False
     #: Whether rows are rows of the kernel matrix, each followed by its own number.
     precomputed: bool = False
+    #: The matrix itself, if rows are only their numbers.
+    matrix: StoredMatrix | None = None
     #: The kernel as a program of distances, if it is made of those alone.
     geometry: Geometry | None = None
     #: Whether some distance in it goes through the Earth.
@@ -124,6 +134,23 @@ class BoundKernel(ABC):
     def combined(self, values: Iterator[Array]) -> Array:
         """Return its values, given those of each of its leaves in turn. It is traceable."""
         return next(values)
+
+    def random_features(self, count: int, random: np.random.Generator) -> RandomFeatures | None:
+        """Draw features from which functions of the prior are made, or return None if the kernel has none."""
+        feature_map = self.traits.feature_map
+        if feature_map is None or _MOST_MIXED < self.traits.rank < np.inf:
+            return None
+        seed = random.integers(2**63)
+
+        @cache
+        def mixer(width: int) -> Array:
+            return np.random.default_rng(seed).standard_normal((width, count)) / np.sqrt(count)
+
+        def features(X: Matrix) -> Array:
+            mapped = feature_map(X)
+            return mapped @ mixer(mapped.shape[1])
+
+        return features
 
     def gradient(self, X: Array, Z: Array, V: Array, factor: Tile | None = None) -> Array:
         """Return ``sum_j factor[i, j] dk(x_i, z_j)/dx_i V[j]``, by row, column of V and feature."""
@@ -206,6 +233,10 @@ class Transformed(BoundKernel):
 
     def combined(self, values: Iterator[Array]) -> Array:
         return self._inner.combined(values)
+
+    def random_features(self, count: int, random: np.random.Generator) -> RandomFeatures | None:
+        features = self._inner.random_features(count, random)
+        return features and (lambda X: features(self._transform(X)))
 
     def gradient(self, X: Array, Z: Array, V: Array, factor: Tile | None = None) -> Array:
         return self._back(X, self._inner.gradient(self._transform(X), self._transform(Z), V, factor))

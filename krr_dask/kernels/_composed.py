@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from krr_dask._data.checks import nearest
-from krr_dask._space.geometry import LATITUDES, LONGITUDES
+from krr_dask._space.globe import LATITUDES, LONGITUDES
 from krr_dask.errors import InputError
 from krr_dask.kernels._base import Builtin, Kernel, Product, Scaled, Sum, checked_columns, positions
 from krr_dask.kernels._distance import Labelled

@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -11,17 +12,20 @@ import numpy as np
 from krr_dask import _costs as costs
 from krr_dask._data.named import labels
 from krr_dask._data.rows import dense
-from krr_dask._space.geometry import Distance, Geometry, in_degrees
+from krr_dask._space.geometry import Distance, Geometry
+from krr_dask._space.globe import in_degrees
 from krr_dask._tiles import loops
 from krr_dask._tiles.base import Tile, spans
 from krr_dask._tiles.combined import multiplied
 from krr_dask._tiles.distance import WIDE_FEATURES, distance_tile, middle
 from krr_dask._tiles.place_sums import PlaceTerm
+from krr_dask._tiles.profiles import CLOSED_FORMS, MaternTable, Profile, map_in_place
 from krr_dask._tiles.signs import Signs
 from krr_dask._types import Array, Matrix, Precision
 from krr_dask.errors import InputError
 from krr_dask.kernels._base import Builtin
-from krr_dask.kernels._bound import BoundKernel, Space, Traits, weighted_rows
+from krr_dask.kernels._bound import BoundKernel, RandomFeatures, Space, Traits, weighted_rows
+from krr_dask.kernels._waves import stratified_frequencies, waves
 
 _LOG2_E, _LN2 = math.log2(math.e), math.log(2)
 #: A profile's slope in the distance, over minus the distance, is a multiple of another profile.
@@ -65,7 +69,7 @@ def per_feature(kernel: Builtin, name: str, features: int) -> Array:
     return np.broadcast_to(values, features)
 
 
-def _gradient(metric: int, profile: int, X: Array, Z: Array, units: Array, V: Array, factor: Tile | None) -> Array:
+def _gradient(metric: int, profile: Profile, X: Array, Z: Array, units: Array, V: Array, factor: Tile | None) -> Array:
     """Return ``BoundKernel.gradient`` for a ``distance_tile``. At a kink it is the mean of the two slopes."""
     if metric == loops.MANHATTAN:
         signs = Signs(Z)
@@ -76,11 +80,15 @@ def _gradient(metric: int, profile: int, X: Array, Z: Array, units: Array, V: Ar
             for column, values in enumerate(np.ascontiguousarray(V.T)):
                 out[rows, column] = signs.sums(X[rows], piece, values)
         return -_LN2 * units * out
-    slope, size = _SLOPES[profile]
+    slope, size = (MaternTable(profile.nu, slope=True), 1.0) if isinstance(profile, MaternTable) else _SLOPES[profile]
     origin = middle(Z)
     tile = multiplied(distance_tile(metric, slope, X, Z, units, np.float64), factor)
     sums = weighted_rows(tile, V, np.column_stack([Z - origin, np.ones(len(Z))]))
     return size * units**2 * (sums[:, :, :-1] - (X - origin)[:, None] * sums[:, :, -1:])
+
+
+def _profile_seconds(profile: Profile) -> float:
+    return costs.TABULATED_ENTRY if isinstance(profile, MaternTable) else costs.FUSED_ENTRY
 
 
 class Radial(BoundKernel):
@@ -94,7 +102,7 @@ class Radial(BoundKernel):
         self._metric, self._profile, self._factor = kernel._loop()
         #: The order of the norm.
         self.order = 1 if self._metric == loops.MANHATTAN else 2
-        seconds = costs.FUSED_ENTRY + costs.FEATURE * space.features
+        seconds = _profile_seconds(self._profile) + costs.FEATURE * space.features
         stays_sparse = space.sparse_width is not None and space.features >= WIDE_FEATURES
         if stays_sparse:
             seconds = float(np.dot(costs.SPARSE_ENTRY[self.order], [1, space.stored_width]))
@@ -113,7 +121,7 @@ class Radial(BoundKernel):
             origin_free=True,
             geometry=geometry,
             place_width=space.features if has_places else 0,
-            place_terms=(term,) if has_places else None,
+            place_terms=(term,) if has_places and isinstance(term.profile, int) else None,
         )
 
     @property
@@ -133,6 +141,10 @@ class Radial(BoundKernel):
         if self.traits.place_width == 0:
             return super().places(X)
         return dense(X) * self.units
+
+    def random_features(self, count: int, random: np.random.Generator) -> RandomFeatures:
+        frequencies, shares = self._kernel._weighted_spectrum(count, len(self._scales), random)
+        return waves(frequencies / self._scales, shares, random)
 
     def slope(self, values: Array, distances: Array) -> Array:
         """Return -dk/d(r^2) in the L2 norm, or -dk/dr in the L1 norm, from the kernel's values and the distances."""
@@ -165,21 +177,29 @@ class Chordal(BoundKernel):
         if space.scaler is not None:
             scales[2:] *= space.scaler.scale[columns[2:]]
         self._term = Distance(metric, profile, tuple(columns), tuple(factor / scales), spherical=True)
+        self._kernel = kernel
+        self._factor = factor
+        self._columns = columns
         self._geometry = Geometry((self._term,))
         #: The kernel as a function of two places.
         self.term = PlaceTerm(metric, profile, space.features + 1, 1.0)
-        seconds = costs.FUSED_ENTRY + costs.FEATURE * (space.features + 1)
+        seconds = _profile_seconds(profile) + costs.FEATURE * (space.features + 1)
         self.traits = Traits(
             seconds,
             fast_in_float32=True,
             geometry=self._geometry,
             on_globe=True,
             place_width=space.features + 1,
-            place_terms=(self.term,),
+            place_terms=(self.term,) if isinstance(profile, int) else None,
         )
 
     def places(self, X: Matrix) -> Array:
         return self._geometry.places(X) * self._geometry.embedded_units
+
+    def random_features(self, count: int, random: np.random.Generator) -> RandomFeatures:
+        frequencies, shares = self._kernel._weighted_spectrum(count, self.term.width, random)
+        of_places = waves(frequencies / self._factor, shares, random)
+        return lambda X: of_places(self.places(X))
 
     def tile(self, X: Matrix, Z: Matrix, precision: Precision = np.float64) -> Tile:
         geometry, term = self._geometry, self._term
@@ -192,7 +212,7 @@ class Chordal(BoundKernel):
         out = np.empty((len(X), V.shape[1], X.shape[1]))
         x, z = geometry.places(X), geometry.places(Z)
         spatial = _gradient(term.metric, term.profile, x, z, geometry.embedded_units, V, factor)
-        out[:, :, geometry.columns] = in_degrees(geometry.chart(X), spatial)
+        out[:, :, self._columns] = in_degrees(geometry.chart(X), spatial)
         return out
 
 
@@ -207,12 +227,16 @@ class DistanceKernel(Builtin):
         keep_positive(self, "length_scale")
 
     @abstractmethod
-    def _loop(self) -> tuple[int, int, float]:
+    def _loop(self) -> tuple[int, Profile, float]:
         """Return the compiled metric and profile, and the factor on the features that makes the decay base 2."""
 
     @abstractmethod
     def _spectrum(self, count: int, features: int, random: np.random.Generator) -> Array:
         """Draw angular frequencies from the kernel's Fourier transform, at unit length scale."""
+
+    @abstractmethod
+    def _weighted_spectrum(self, count: int, features: int, random: np.random.Generator) -> tuple[Array, Array]:
+        """Draw frequencies that also reach the spectrum's rare parts, with the share of it that each stands for."""
 
     @abstractmethod
     def _slope(self, values: Array, distances: Array) -> Array:
@@ -237,11 +261,14 @@ def _orthogonal_gaussian(count: int, features: int, random: np.random.Generator)
 class RBF(DistanceKernel):
     """``exp(-r^2 / 2)``, with r the Euclidean distance in length scales."""
 
-    def _loop(self) -> tuple[int, int, float]:
+    def _loop(self) -> tuple[int, Profile, float]:
         return loops.SQUARED, loops.EXPONENTIAL, math.sqrt(_LOG2_E / 2)
 
     def _spectrum(self, count: int, features: int, random: np.random.Generator) -> Array:
         return _orthogonal_gaussian(count, features, random)
+
+    def _weighted_spectrum(self, count: int, features: int, random: np.random.Generator) -> tuple[Array, Array]:
+        return stratified_frequencies(count, features, np.inf, random)
 
     def _slope(self, values: Array, distances: Array) -> Array:
         return values / 2
@@ -250,11 +277,20 @@ class RBF(DistanceKernel):
 class Laplacian(DistanceKernel):
     """``exp(-r)``, with r the L1 distance in length scales."""
 
-    def _loop(self) -> tuple[int, int, float]:
+    def _loop(self) -> tuple[int, Profile, float]:
         return loops.MANHATTAN, loops.EXPONENTIAL, _LOG2_E
 
     def _spectrum(self, count: int, features: int, random: np.random.Generator) -> Array:
         return random.standard_cauchy((count, features))
+
+    def _weighted_spectrum(self, count: int, features: int, random: np.random.Generator) -> tuple[Array, Array]:
+        """The spectrum is a product over the features, and so are the shares. With many, those would be too uneven."""
+        if features > 2:
+            return self._spectrum(count, features, random), np.full(count, 1 / count)
+        frequencies, shares = zip(
+            *(stratified_frequencies(count, 1, 0.5, random) for _ in range(features)), strict=True
+        )
+        return np.hstack(frequencies), np.prod(shares, axis=0) * count ** (features - 1)
 
     def _slope(self, values: Array, distances: Array) -> Array:
         return values
@@ -262,27 +298,39 @@ class Laplacian(DistanceKernel):
 
 @dataclass(frozen=True, repr=False)
 class Matern(DistanceKernel):
-    """``exp(-t)``, ``(1 + t) exp(-t)`` or ``(1 + t + t^2 / 3) exp(-t)`` for ``nu`` of 0.5, 1.5 or 2.5.
+    """``2^(1 - nu) / Gamma(nu) t^nu K_nu(t)``, where ``t = sqrt(2 nu) r`` and r is the distance in length scales.
 
-    Here ``t = sqrt(2 nu) r``, with r the Euclidean distance in length scales.
+    The smoothness ``nu`` is any positive number. The quickest are 0.5, 1.5 and 2.5, which give ``exp(-t)``,
+    ``(1 + t) exp(-t)`` and ``(1 + t + t^2 / 3) exp(-t)``.
     """
 
     nu: float = 1.5
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.nu not in (0.5, 1.5, 2.5):
-            raise InputError(f"nu must be 0.5, 1.5 or 2.5; got {self.nu}. For a smoother kernel use rbf.")
+        if not (isinstance(self.nu, Real) and 0 < self.nu < np.inf):
+            raise InputError(
+                f"nu must be a positive number; got {self.nu!r}. An infinite one is the rbf kernel, and "
+                "KernelRidgeCV(nu='auto') learns it."
+            )
 
-    def _loop(self) -> tuple[int, int, float]:
-        profile = {0.5: loops.MATERN_1, 1.5: loops.MATERN_3, 2.5: loops.MATERN_5}[self.nu]
-        return loops.SQUARED, profile, math.sqrt(2 * self.nu) * _LOG2_E
+    def _loop(self) -> tuple[int, Profile, float]:
+        table = MaternTable(float(self.nu))
+        return loops.SQUARED, CLOSED_FORMS.get(self.nu, table), table.unit
 
     def _spectrum(self, count: int, features: int, random: np.random.Generator) -> Array:
-        student = np.sqrt(2 * self.nu / random.chisquare(2 * self.nu, (count, 1)))
+        student = np.sqrt(2 * self.nu / np.maximum(random.chisquare(2 * self.nu, (count, 1)), 1e-100))
         return _orthogonal_gaussian(count, features, random) * student
 
+    def _weighted_spectrum(self, count: int, features: int, random: np.random.Generator) -> tuple[Array, Array]:
+        return stratified_frequencies(count, features, float(self.nu), random)
+
     def _slope(self, values: Array, distances: Array) -> Array:
+        if self.nu not in CLOSED_FORMS:
+            table = MaternTable(float(self.nu), slope=True)
+            slopes = np.square(table.unit * distances).ravel()
+            map_in_place(table, slopes)
+            return table.unit**2 / 2 * slopes.reshape(distances.shape)
         t = math.sqrt(2 * self.nu) * distances
         if self.nu == 0.5:
             return np.divide(values, 2 * t, out=np.zeros_like(t), where=t > 0)

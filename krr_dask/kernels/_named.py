@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from krr_dask import _costs as costs
 from krr_dask._data.checks import nearest
 from krr_dask._data.rows import dense
+from krr_dask._data.stored_matrix import StoredMatrix
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import InputError, SettingWarning
 from krr_dask.kernels import _similarity as similarity
@@ -59,15 +61,32 @@ class BlockFunction(Kernel):
         return self.function(dense(X), dense(Z))
 
 
+def row_numbers(X: Matrix) -> Array:
+    """Return the numbers that a precomputed kernel's rows end in."""
+    return dense(X[:, -1:]).ravel().astype(np.intp)
+
+
+def _stored_entries(matrix: StoredMatrix, X: Matrix, Z: Matrix) -> Array:
+    return matrix.take(row_numbers(X), row_numbers(Z))
+
+
+def _stored_diagonal(matrix: StoredMatrix, X: Matrix) -> Array:
+    return matrix.diagonal(row_numbers(X))
+
+
 @dataclass(frozen=True)
 class Precomputed(Kernel):
     """Rows are rows of the kernel matrix, each followed by its own row number, so every solver can index them."""
 
     def __call__(self, X: Matrix, Z: Matrix) -> Array:
-        return dense(X[:, dense(Z[:, -1:]).ravel().astype(np.intp)])
+        return dense(X[:, row_numbers(Z)])
 
     def _bound(self, space: Space) -> BoundKernel:
-        return Blockwise(Traits(costs.GIVEN_ENTRY, precomputed=True), self, self)
+        matrix = space.matrix
+        traits = Traits(costs.GIVEN_ENTRY, precomputed=True, matrix=matrix)
+        if matrix is None:
+            return Blockwise(traits, self, self)
+        return Blockwise(traits, partial(_stored_entries, matrix), self, partial(_stored_diagonal, matrix))
 
 
 @dataclass(frozen=True)
@@ -158,7 +177,7 @@ def check_arguments(kernel: Any, gamma: Any, length_scale: Any, kernel_params: A
 def warn_of_idle_arguments(kernel: Any, arguments: Mapping[str, Any]) -> None:
     """Warn of arguments that have no effect on this kernel. Scikit-learn ignores them too, so they are no error."""
     for name, value in arguments.items():
-        if name not in family(kernel).takes and value not in (ARGUMENTS[name], {}, "auto", "per_feature"):
+        if name not in family(kernel).takes and value not in (ARGUMENTS[name], {}, "auto", "per_feature", "full"):
             message = f"{name}={value!r} has no effect with the kernel {kernel!r}. Leave it out."
             warnings.warn(message, SettingWarning, stacklevel=3)
     if _from_scikit_learn(kernel):

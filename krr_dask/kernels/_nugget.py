@@ -6,10 +6,11 @@ import numpy as np
 
 from krr_dask import _costs as costs
 from krr_dask._data.repeats import row_keys
+from krr_dask._data.shuffle import mix
 from krr_dask._tiles.base import Tile
 from krr_dask._types import Array, Matrix, Precision
 from krr_dask.kernels._base import Builtin
-from krr_dask.kernels._bound import BoundKernel, Space, Traits
+from krr_dask.kernels._bound import BoundKernel, RandomFeatures, Space, Traits
 
 
 class _EqualityTile(Tile):
@@ -44,6 +45,10 @@ class Equality(BoundKernel):
 
     def diagonal(self, X: Matrix) -> Array:
         return np.ones(X.shape[0])
+
+    def random_features(self, count: int, random: np.random.Generator) -> RandomFeatures:
+        salts = random.integers(2**63, size=count, dtype=np.uint64)
+        return lambda X: np.where(mix(row_keys(X)[:, None] ^ salts, 0) < 2**63, 1.0, -1.0) / np.sqrt(count)
 
     def gradient(self, X: Array, Z: Array, V: Array, factor: Tile | None = None) -> Array:
         return np.zeros((len(X), V.shape[1], X.shape[1]))

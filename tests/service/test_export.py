@@ -65,6 +65,8 @@ KERNELS = [
     kernels.Matern([0.5, 1, 2], nu=0.5) + 0.1 * kernels.Nugget(),
     kernels.Matern(nu=2.5, columns=[0, 2]) * kernels.Periodic(0.7, columns=[1]) + 2 * kernels.Linear(columns=[1]),
     BENT,
+    kernels.Matern(0.5, nu=0.3) + kernels.Rotated(kernels.Matern([2, 0.4], nu=1.9), 30, columns=[2, 0]),
+    kernels.Rotated(kernels.RBF([90, 30, 1]), np.eye(3)[[1, 0, 2]], center=(0.5, 0.5)),
 ]
 
 
@@ -83,6 +85,11 @@ SOLVERS = [
     {"solver": "primal", "kernel": kernels.Linear(columns=[0]) + 3 * kernels.Linear(columns=[1, 2])},
     {"solver": "local", "cell_size": 20, "trend": "linear"},
     {"solver": "local", "cell_size": 70, "kernel": kernels.RBF(0.5) * (2 * kernels.Laplacian()) + kernels.Linear()},
+    {
+        "solver": "local",
+        "cell_size": 40,
+        "kernel": kernels.Rotated(kernels.Matern([1, 0.4], nu=0.8), 60, columns=[0, 1]),
+    },
     {"solver": "local", "cell_size": 1000, "target_transform": "log1p"},
 ]
 

@@ -267,7 +267,9 @@ def _resolved(name: str, keys: JobKeys) -> Job:
         **changes, random_state=keys.seed if settings.random_state is None else settings.random_state
     )
     untold = all(getattr(settings, key) is None for key in ("alpha", "lam", "gamma", "length_scale"))
-    if search is None and (untold or settings.family.learned or isinstance(settings.length_scale, str)):
+    if search is None and (
+        untold or settings.family.learned or isinstance(settings.length_scale, str) or settings.nu == "auto"
+    ):
         search = Search()
     if search is not None:
         if isinstance(search.cv, list | dict):
@@ -279,7 +281,7 @@ def _resolved(name: str, keys: JobKeys) -> Job:
             settings = settings.replace(alpha=None, lam=None)
         if search.gammas or search.length_scales or search.length_scale is not None:
             settings = settings.replace(gamma=None, length_scale=None)
-        search, settings = search.resolved(settings)
+        search, settings = search.resolved(settings, keys.data.noise_variance is not None)
     if settings.family.precomputed and keys.data.test_fraction:
         raise InputError(
             "A precomputed kernel cannot be split by rows. Give the test rows' kernel values as data.test."

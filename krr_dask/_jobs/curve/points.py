@@ -87,6 +87,9 @@ class Fitting:
         """Tell whether the solver of a set of this size can serve the smaller sets too."""
         _, plans = self.plans_alone(size)
         method = plans[0].method
+        if self.dataset.train.has_noise:
+            _log.info("Each size is fitted as a job of its own, since known noise gives each its own weights.")
+            return False
         if not method.shares_nested_fits:
             _log.info("Each size is fitted as a job of its own, since the %s solver shares no work.", method.name)
         return method.shares_nested_fits

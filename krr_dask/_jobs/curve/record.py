@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from krr_dask._data.location import Location
-from krr_dask._formats.facts import JsonRecord, Number
+from krr_dask._formats.json_record import JsonRecord, Number
 from krr_dask._types import Array
 from krr_dask.errors import InputError
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from krr_dask._formats.facts import JsonRecord, Number
+from krr_dask._formats.json_record import JsonRecord, Number
 from krr_dask._jobs.report.metrics import single_scores
 from krr_dask._jobs.report.summary import Verdict
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from krr_dask._data.location import Location
-from krr_dask._formats.facts import Roles, plain
+from krr_dask._formats.facts import Roles
+from krr_dask._formats.json_record import plain
 from krr_dask._jobs.evaluation import page
 from krr_dask._jobs.evaluation.drift import drift_by_column
 from krr_dask._jobs.evaluation.labels import roles_of

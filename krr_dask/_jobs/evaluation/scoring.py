@@ -13,6 +13,7 @@ from krr_dask._ingest.sample import share_in_window
 from krr_dask._jobs.evaluation import drift
 from krr_dask._jobs.evaluation.labels import FEATURES, GROUP, TARGETS, WEIGHT, Labels, matrix_of, roles_of
 from krr_dask._jobs.predict.deviations import ScaledPredictor
+from krr_dask._jobs.predict.known_noise import KnownVariances, known_in
 from krr_dask._jobs.predict.matching import match_columns, named_coding
 from krr_dask._jobs.predict.opening import open_predictor, open_table
 from krr_dask._jobs.predict.reading import Reader, predict_rows
@@ -82,12 +83,13 @@ class Candidate:
         self._require_labels(data.roles)
         labelled = [table.header.names[table.header.position(name)] for name in self._labels.names]
         coding = match_columns(interface, model.features, table, list(dict.fromkeys(labelled)))
-        names = list(
-            dict.fromkeys([*(column.name for column in coding.columns), *self._labels.names, *table.window.columns])
-        )
+        known = KnownVariances.of(model, table, isinstance(self._predictor, ScaledPredictor))
+        others = [*self._labels.names, *table.window.columns, *([known.name] if known else [])]
+        names = list(dict.fromkeys([*(column.name for column in coding.columns), *others]))
         table.require(names)
         ranges = None if self.profile is None else Ranges.of(model, self.profile, self.coding)
-        self._reader = replace(Reader.of(coding, names, [], self._predictor, ranges), annotate=self._labels)
+        annotators = (self._labels, known) if known else (self._labels,)
+        self._reader = replace(Reader.of(coding, names, [], self._predictor, ranges), annotators=annotators)
         self._identity = [manifest.generation, self._predictor.width, asdict(data.dialect), data.roles.to_json()]
         self._spool: Spool
 
@@ -127,6 +129,7 @@ class Candidate:
             placed = np.zeros((len(usable), values.shape[1]))
             placed[usable] = values
             f, _, spread = self._predictor.split(placed)
+            spread = self.model.with_known_noise(f, spread, known_in(table))
             y = matrix_of(table[TARGETS], self._labels.width)
             covered = None if self._margin is None else self.model.errors(f, y) <= self._margin * spread
             positions = np.arange(first, first + len(f), dtype=np.uint64)

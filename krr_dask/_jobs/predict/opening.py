@@ -39,12 +39,12 @@ def spare_bytes(budget: Budget, model: Location) -> float:
 
 
 def open_predictor(
-    budget: Budget, spare: float, location: Location, trust: bool, with_std: bool, noise: bool
+    budget: Budget, spare: float, location: Location, trust: bool, with_std: bool, noise: bool, with_draws: bool = False
 ) -> tuple[Predictor, Manifest]:
     """Load a model within the memory to spare, and return a predictor with the deviations that are needed."""
     hold = min(spare / 4, budget.worker / 2) if budget.workers else spare / 2
     is_scaled = read_manifest(location).interface.scaled_interval is not None
-    model, manifest = open_model(location, trust, hold, with_std or is_scaled)
+    model, manifest = open_model(location, trust, hold, with_std or is_scaled or with_draws)
     interface = manifest.interface
     left = replace(budget, reserved=budget.limit - spare)
     kriging = noise or model.trend is not None

@@ -41,8 +41,8 @@ class Reader:
     step: int
     #: The training ranges, if rows beyond them are counted.
     ranges: Ranges | None = None
-    #: Makes more columns to go beside those that are copied, from a batch, its features and its usable rows.
-    annotate: Callable[[CellReader, Batch, Matrix, Array], dict[str, Any]] | None = None
+    #: Each makes more columns to go beside those that are copied, from a batch, its features and its usable rows.
+    annotators: tuple[Callable[[CellReader, Batch, Matrix, Array], dict[str, Any]], ...] = ()
 
     @classmethod
     def of(
@@ -79,8 +79,10 @@ class Reader:
         X, usable = self.coding.apply(cells, batch, is_blank, counts)
         if self.ranges is not None:
             counts.update(self.ranges.counted(X))
-        more = self.annotate(cells, batch, X, usable) if self.annotate else {}
-        return X, pa.table(copied_columns(batch, self.keep) | more | {" usable": usable}).filter(~is_blank)
+        columns = copied_columns(batch, self.keep)
+        for annotate in self.annotators:
+            columns |= annotate(cells, batch, X, usable)
+        return X, pa.table(columns | {" usable": usable}).filter(~is_blank)
 
     def report(self, spool: Spool) -> None:
         """Warn of the oddities among the rows that a spool holds."""

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from krr_dask._data.arrays import BLOCK_BYTES
-from krr_dask._formats.facts import JsonRecord
+from krr_dask._formats.json_record import JsonRecord
 from krr_dask._model.predict import Predictor
 from krr_dask._runtime.context import Context
 from krr_dask._tables.packing import pack_table, unpack_table
@@ -129,9 +129,17 @@ class Spool:
 
 
 def prediction_columns(
-    predictor: Predictor, targets: list[str], values: Array, margin: Array | None, noise: bool = False
+    predictor: Predictor,
+    targets: list[str],
+    values: Array,
+    margin: Array | None,
+    noise: bool = False,
+    known: Array | None = None,
 ) -> dict[str, Array]:
-    """Return the output's columns for values from the predictor. ``margin`` is the intervals' half width in spreads."""
+    """Return the output's columns for values from the predictor.
+
+    ``margin`` is the intervals' half width in spreads, and ``known`` are the rows' known variances.
+    """
     model = predictor.model
     f, latent, spread = predictor.split(values)
     if model.classes is not None:
@@ -144,8 +152,11 @@ def prediction_columns(
         return columns
     groups = {"prediction": model.response(f)}
     if predictor.posterior is not None:
-        groups["std"] = model.in_target_units(f, latent, noise)
+        deviations = model.with_known_noise(f, model.in_fitted_units(latent, noise), known if noise else None)
+        groups["std"] = model.response_slopes(f) * deviations
     if margin is not None:
+        if np.ndim(spread):
+            spread = model.with_known_noise(f, spread, known)
         groups["lower"], groups["upper"] = model.bounds(f, margin * spread)
     return {
         f"{kind}_{name}" if len(targets) > 1 else kind: group[:, i]

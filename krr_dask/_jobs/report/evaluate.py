@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from krr_dask._formats.facts import plain
+from krr_dask._formats.json_record import plain
 from krr_dask._jobs.dataset import Dataset
 from krr_dask._jobs.predict.spool import prediction_columns
 from krr_dask._jobs.report.baselines import Baselines

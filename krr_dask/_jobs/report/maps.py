@@ -14,7 +14,7 @@ from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import sample
 from krr_dask._tiles.base import spans
-from krr_dask._types import Array
+from krr_dask._types import Array, Matrix
 from krr_dask.errors import InputError
 
 #: A map's cells, and the sampled test rows, are fewer where they would take longer than this.
@@ -40,12 +40,12 @@ class Maps(Record):
             yield heat_map("Test rows: actual less predicted, mean in each cell", *frame, self.residuals, DIVERGING)
 
 
-def _values(context: Context, predictor: Predictor, X: Array) -> Array:
-    tasks = ((X[rows],) for rows in spans(len(X), min(predictor.task_rows(), 4096)))
+def predicted(context: Context, predictor: Predictor, X: Matrix) -> Array:
+    tasks = ((X[rows],) for rows in spans(X.shape[0], min(predictor.task_rows(), 4096)))
     return np.vstack(context.runner.local.map(predictor, tasks))
 
 
-def _affordable(predictor: Predictor, most: int) -> int:
+def affordable_rows(predictor: Predictor, most: int) -> int:
     return int(np.clip(_SECONDS / predictor.row_seconds, _FEWEST_CELLS, most))
 
 
@@ -65,19 +65,21 @@ def make_maps(context: Context, model: Model, dataset: Dataset) -> Maps | None:
     plain = predictor = Predictor(model)
     with suppress(InputError):  # it has no posterior, or no room for one
         predictor = Predictor.of(model, True, context.budget, kriging=True)
-    test = dataset.test and sample(context, dataset.test, _affordable(plain, _ROWS), 0)
+    test = dataset.test and sample(context, dataset.test, affordable_rows(plain, _ROWS), 0)
     places = np.vstack([block.X for block in (sample(context, dataset.train.rows, _ROWS, 0), test) if block])
     extent = np.quantile(places, [0.001, 0.999], axis=0)
     if model.kernel.traits.precomputed or not np.all(extent[1] > extent[0]):
         return None
-    shape = _shape(model, extent, _affordable(predictor, _CELLS))
+    shape = _shape(model, extent, affordable_rows(predictor, _CELLS))
     edges = [np.linspace(extent[0, axis], extent[1, axis], shape[1 - axis] + 1) for axis in range(2)]
     centres = np.meshgrid(*((edge[1:] + edge[:-1]) / 2 for edge in edges))
-    f, latent = np.split(_values(context, predictor, np.stack(centres, -1).reshape(-1, 2)), [len(model.alpha)], axis=1)
+    f, latent = np.split(
+        predicted(context, predictor, np.stack(centres, -1).reshape(-1, 2)), [len(model.alpha)], axis=1
+    )
     deviation = model.in_target_units(f, latent, False)[:, 0].reshape(shape) if latent.size else None
     residuals = None
     if test:
-        errors = test.y[:, 0] - model.response(_values(context, plain, test.X))[:, 0]
+        errors = test.y[:, 0] - model.response(predicted(context, plain, test.X))[:, 0]
         bins = [max(4, round(size * min(1, (len(test) / len(f)) ** 0.5))) for size in shape]
         total, weight = (
             np.histogramdd(test.X[:, ::-1], bins, extent.T[::-1].tolist(), weights=test.w * values)[0]

@@ -17,6 +17,7 @@ from krr_dask._jobs.report.maps import Maps
 from krr_dask._jobs.report.metrics import Scored
 from krr_dask._jobs.report.summary import JobSummary, NewRows
 from krr_dask._jobs.report.tested import classification_figures, regression_figures
+from krr_dask._jobs.report.variogram import Variogram
 from krr_dask._jobs.report.verdicts import tie_remark
 from krr_dask._model.model import Model
 from krr_dask.kernels._base import summands
@@ -46,9 +47,9 @@ def _tuning(tuning: Tuning, features: list[str]) -> Iterator[str]:
         curves.append(Series(alphas[points], scores[points], "marked", width if several else ""))
     wide = 0 < 10 * np.nanmin(scores) < np.nanmax(scores)
     if tuning.cv == BY_LIKELIHOOD:
-        yield facts(
-            f"Chosen by {tuning.cv}", {name_text(name): results[name][0] for name in ("alpha", kind, metric) if name}
-        )
+        chosen = {name_text(name): results[name][0] for name in ("alpha", kind) if name}
+        likelihood = {"log likelihood": tuning.log_likelihood, "the likelihood is": tuning.likelihood}
+        yield facts(f"Chosen by {tuning.cv}", chosen | likelihood)
     else:
         yield plot(
             f"Validation by {tuning.cv}",
@@ -162,12 +163,16 @@ def render_report(
     metrics: JobSummary,
     sample: Scored | None,
     maps: Maps | None,
+    variogram: Variogram | None,
     explanation: Explanation,
 ) -> str:
     """Return the whole page."""
     sections: dict[str, Iterable[str]] = {}
     if maps:
         sections["Maps"] = maps.figures(dataset.targets[0])
+    if variogram and metrics.field:
+        described = facts("The field, in the data's units", metrics.field.rows(dataset.coding.feature_names()))
+        sections["Variogram"] = [described, *variogram.figures(dataset.targets[0])]
     if explanation.importances:
         sections["What the model uses"] = _uses(explanation)
     if sample is not None and metrics.test:

@@ -5,7 +5,8 @@ import json
 from typing import Any, Literal
 
 from krr_dask._data.location import Location
-from krr_dask._formats.facts import FitSummary, JsonRecord, Number
+from krr_dask._formats.facts import FitSummary
+from krr_dask._formats.json_record import JsonRecord, Number
 from krr_dask._storage.manifest import Interval, ScaledInterval
 from krr_dask.errors import InputError
 

@@ -45,7 +45,10 @@ def _baselines_and_keys(baselines: Baselines, block: Block, ids: None) -> tuple[
 
 
 def _deviations(predictor: ScaledPredictor, block: Block, ids: None) -> tuple[Array, Any]:
-    return predictor.scale(block.X), pa.table({"row": pa.nulls(len(block))})
+    scale = predictor.scale(block.X)
+    if block.noise is not None:
+        scale = predictor.model.with_known_noise(predictor.model.decision(block.X), scale, block.noise)
+    return scale, pa.table({"row": pa.nulls(len(block))})
 
 
 class TestedRows:

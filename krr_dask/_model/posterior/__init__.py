@@ -64,8 +64,8 @@ def _from_features(part: FeatureGram, model: Model, kriging: bool, memory: float
     return FeaturePosterior
 
 
-def posterior_kind(model: Model, kriging: bool, memory: float) -> type[Posterior]:
-    """Return the class of posterior that suits the model and the memory, or raise ``InputError`` if it has none."""
+def require_posterior(model: Model) -> None:
+    """Refuse a model that is no Gaussian process of its rows' features."""
     if model.classes is not None or not model.settings.is_ridge:
         raise InputError("A standard deviation is defined only for regression with the squared loss.")
     if isinstance(model.basis, BandedBasis):
@@ -74,10 +74,18 @@ def posterior_kind(model: Model, kriging: bool, memory: float) -> type[Posterior
             "one target with its weighted sum to get them."
         )
     traits = model.kernel.traits
-    if traits.precomputed or not traits.positive_definite:
+    if not traits.positive_definite:
+        raise InputError("A standard deviation needs a positive definite kernel.")
+    if traits.precomputed:
         raise InputError(
-            "A standard deviation needs k(x, x) from a positive definite kernel, and not a precomputed one."
+            "With a precomputed kernel, a standard deviation needs k(x, x) of the new rows. In Python, use "
+            "predict_std(K, diagonal=...)."
         )
+
+
+def posterior_kind(model: Model, kriging: bool, memory: float) -> type[Posterior]:
+    """Return the class of posterior that suits the model and the memory, or raise ``InputError`` if it has none."""
+    require_posterior(model)
     for part in model.parts:
         kind = posterior_from(part, model, kriging, memory)
         if kind is not None:

@@ -1,7 +1,8 @@
 """What every posterior answers, and the mathematics of conditioning on a set of rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import ClassVar
 
 import numpy as np
@@ -10,12 +11,19 @@ from scipy.linalg import solve_triangular
 from krr_dask._linalg.factor import shifted_cholesky
 from krr_dask._linalg.span import Span
 from krr_dask._model.model import Model
+from krr_dask._model.posterior.averages import Averages
+from krr_dask._model.posterior.prior import PriorDraws
 from krr_dask._model.trend import unpenalised
+from krr_dask._space.neighbors import Map
 from krr_dask._tiles.base import spans
 from krr_dask._types import Array, Matrix
 
 #: For one penalty, factors E and A with a column for each row. The covariance is the prior less E'E plus A'A.
 Parts = tuple[Array, Array]
+
+
+#: The purposes of normal numbers: the observations' noise, and what is added to the variance.
+NOISE, ADDED = range(2)
 
 
 def whitened(factor: Array, columns: Array) -> Array:
@@ -26,6 +34,25 @@ def whitened(factor: Array, columns: Array) -> Array:
 def squares(columns: Array) -> Array:
     """Return the squared norm of each column."""
     return np.einsum("ij,ij->j", columns, columns)
+
+
+#: Takes rows to draws of what the prediction misses there, with a column for each draw.
+ErrorDraws = Callable[[Matrix], Array]
+
+
+class JointPosterior(ABC):
+    """A posterior that can treat any number of rows jointly, without their covariance. Its signal variance is one."""
+
+    @abstractmethod
+    def error_draws(self, target: int, prior: PriorDraws) -> ErrorDraws:
+        """Turn draws from the prior into those of one target's error, by Matheron's rule.
+
+        Each is taken for the truth, observed with noise and predicted as the model predicts its targets.
+        """
+
+    @abstractmethod
+    def average_variances(self, averages: Averages, run: Map) -> Array:
+        """Return the variance of each group's weighted mean, by group and target."""
 
 
 class Posterior(ABC):
@@ -101,8 +128,17 @@ class ConditionedProcess:
         self._factors = [shifted_cholesky(matrix, alpha + jitter, threads) for alpha in posterior._alphas]
         self._spans = [Span.of(whitened(factor, self._scale[:, None] * terms)) for factor in self._factors]
 
+    def values(self, X: Matrix) -> Array:
+        """Return the kernel between some rows and its own."""
+        return self._posterior._kernel.tile(X, self._rows).matrix()
+
     def parts(self, X: Matrix) -> Iterator[Parts]:
-        return self.parts_from(self._posterior._kernel.tile(X, self._rows).matrix(), self._posterior.terms(X))
+        return self.parts_from(self.values(X), self._posterior.terms(X))
+
+    def observed(self, penalty: int, prior: PriorDraws) -> Array:
+        """Return the prior's draws at its rows, with noise, and whitened as the explained part is."""
+        noise = np.sqrt(self._posterior._alphas[penalty]) * prior.normals(len(self._scale), NOISE)
+        return whitened(self._factors[penalty], self._scale[:, None] * prior(self._rows) + noise)
 
     def parts_from(self, values: Array, terms: Array) -> Iterator[Parts]:
         """Yield the parts of rows with these kernel values, which are overwritten, and these unpenalised terms."""
@@ -110,3 +146,16 @@ class ConditionedProcess:
         for factor, span in zip(self._factors, self._spans, strict=True):
             explained = whitened(factor, values.T)
             yield explained, span.mixer.T @ terms.T - span.basis.T @ explained
+
+
+def drawn_changes(
+    parts: Callable[[Matrix], Iterator[Parts]], X: Matrix, penalty: int, prior: PriorDraws, observed: Array
+) -> Array:
+    """Return ``A'z - E' observed`` for normal z, which is what the data change in each of the prior's draws."""
+    out = np.empty((X.shape[0], prior.count))
+    normals = None
+    for rows in spans(X.shape[0], Posterior.STEP):
+        explained, added = next(islice(parts(X[rows]), penalty, None))
+        normals = prior.normals(len(added), ADDED) if normals is None else normals
+        out[rows] = added.T @ normals - explained.T @ observed
+    return out

@@ -32,7 +32,7 @@ _RANK, _MOST_STEPS = 1024, 2000
 Allowed = Callable[[Array], Array]
 
 
-def _inverse_root(matrix: Array) -> Array:
+def inverse_root(matrix: Array) -> Array:
     """Return R with ``R matrix R' = I``, on the directions that rounding leaves."""
     units = 1 / np.sqrt(np.maximum(matrix.diagonal(), 1e-300))
     values, vectors = np.linalg.eigh((matrix + matrix.T) / 2 * np.outer(units, units))
@@ -135,7 +135,7 @@ class CGPosterior(Posterior):
         for alpha in self._shifts(factor):
             cores.append(shifted_cholesky(gram, alpha, 1))
             solved = self._solved(terms, alpha, factor, cores[-1], lambda explained: 1e-6 * explained)[0]
-            free.append((solved, _inverse_root(terms.T @ solved)))
+            free.append((solved, inverse_root(terms.T @ solved)))
         return factor, cores, free
 
     def _parts(self, X: Matrix, memory: float) -> Iterator[Parts]:
@@ -151,4 +151,4 @@ class CGPosterior(Posterior):
 
         for alpha, core, (solved, root) in zip(self._shifts(factor), cores, free, strict=True):
             u, image = self._solved(right, alpha, factor, core, allowed)
-            yield _inverse_root(u.T @ image) @ (u.T @ right), root @ (self.terms(X).T - solved.T @ right)
+            yield inverse_root(u.T @ image) @ (u.T @ right), root @ (self.terms(X).T - solved.T @ right)

@@ -3,6 +3,7 @@
 import warnings
 from abc import abstractmethod
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -11,12 +12,25 @@ from krr_dask._linalg.factor import shifted_cholesky, times_lower_transposed
 from krr_dask._model.basis import KernelBasis
 from krr_dask._model.model import Model
 from krr_dask._model.parts import FeatureGram, RowWeights, TrendUncertainty
-from krr_dask._model.posterior.base import ConditionedProcess, Parts, Posterior, squares, whitened
+from krr_dask._model.posterior.averages import Averages
+from krr_dask._model.posterior.base import (
+    ConditionedProcess,
+    ErrorDraws,
+    JointPosterior,
+    Parts,
+    Posterior,
+    drawn_changes,
+    squares,
+    whitened,
+)
+from krr_dask._model.posterior.prior import PriorDraws
+from krr_dask._space.neighbors import Map
+from krr_dask._tiles.base import spans
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import ApproximationWarning
 
 
-class WholePosterior(Posterior):
+class WholePosterior(Posterior, JointPosterior):
     """A posterior whose factors are affine in a row's values of the basis functions and of the unpenalised terms."""
 
     #: Whether the variance starts from the kernel's, and not from zero.
@@ -25,6 +39,34 @@ class WholePosterior(Posterior):
     @abstractmethod
     def parts_from(self, values: Array, terms: Array) -> Iterator[Parts]:
         """Yield the factors for rows with these values, which may be overwritten, and these terms."""
+
+    @abstractmethod
+    def _values(self, X: Matrix) -> Array:
+        """Return the basis functions at some rows."""
+
+    @abstractmethod
+    def _observed(self, penalty: int, prior: PriorDraws) -> Array:
+        """Return what the model would see of the prior's draws, whitened as the explained part is."""
+
+    def _parts(self, X: Matrix, memory: float = np.inf) -> Iterator[Parts]:
+        return self.parts_from(self._values(X), self.terms(X))
+
+    def _errors(self, penalty: int, prior: PriorDraws, observed: Array, X: Matrix) -> Array:
+        changes = drawn_changes(self._parts, X, penalty, prior, observed)
+        return changes + prior(X) if self.has_prior else changes
+
+    def error_draws(self, target: int, prior: PriorDraws) -> ErrorDraws:
+        penalty = self._columns[target]
+        return partial(self._errors, penalty, prior, self._observed(penalty, prior))
+
+    def average_variances(self, averages: Averages, run: Map) -> Array:
+        variances = []
+        for groups in spans(len(averages), self.STEP):
+            part = averages.part(groups)
+            prior = part.prior_variances(self._kernel, run) if self.has_prior else 0.0
+            parts = self.parts_from(part.of(self._values, run), part.of(self.terms, run))
+            variances.append([np.maximum(prior - squares(explained), 0) + squares(added) for explained, added in parts])
+        return np.hstack(variances).T[:, self._columns]
 
     @property
     def row_seconds(self) -> float:
@@ -41,8 +83,11 @@ class DensePosterior(WholePosterior):
         rows = model.basis.centers.features_in_memory()
         self._given = ConditionedProcess(self, rows, model.required(RowWeights).values, self.terms(rows))
 
-    def _parts(self, X: Matrix, memory: float) -> Iterator[Parts]:
-        return self._given.parts(X)
+    def _values(self, X: Matrix) -> Array:
+        return self._given.values(X)
+
+    def _observed(self, penalty: int, prior: PriorDraws) -> Array:
+        return self._given.observed(penalty, prior)
 
     def parts_from(self, values: Array, terms: Array) -> Iterator[Parts]:
         return self._given.parts_from(values, terms)
@@ -82,8 +127,15 @@ class FeaturePosterior(WholePosterior):
     def _joint_prior(self, X: Matrix) -> Array:
         return super()._joint_prior(X) if self.has_prior else np.zeros((X.shape[0],) * 2)
 
-    def _parts(self, X: Matrix, memory: float) -> Iterator[Parts]:
-        return self.parts_from(self._model.basis.tile(X).matrix(), self.terms(X))
+    def _values(self, X: Matrix) -> Array:
+        return self._model.basis.tile(X).matrix()
+
+    def _observed(self, penalty: int, prior: PriorDraws) -> Array:
+        basis, whitener = self._model.basis, self._features.whitener
+        if whitener is None:
+            return np.empty((0, prior.count))
+        assert isinstance(basis, KernelBasis)
+        return np.tril(whitener) @ prior(basis.centers.features_in_memory()[self._features.kept])
 
     def parts_from(self, values: Array, terms: Array) -> Iterator[Parts]:
         features = values

@@ -52,11 +52,11 @@ class ExactGrowth(Growth):
         w = model.required(RowWeights).values
         is_sparse = sparse.issparse(old.block(0).X)
         parts = []
-        for rows, before in ((old, 0), (added, old.count)):
+        for rows, before in ((old.replace(steps=()), 0), (added, old.count)):
             for number, part in enumerate(rows.parts):
                 bounds = rows.offsets[number : number + 2]
                 span = slice(*bounds.tolist())
-                alone = rows.replace(parts=[part], offsets=bounds, steps=())
+                alone = rows.replace(parts=[part], offsets=bounds)
                 parts.append(MovedBlock(alone, before + span.start, is_sparse, None if before else (y[span], w[span])))
         if old.in_memory and added.in_memory:
             whole = join([part.load() for part in parts])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -10,11 +11,22 @@ from krr_dask._data.rows import dense
 from krr_dask._model.model import Model
 from krr_dask._model.parts import Part
 from krr_dask._model.posterior import posterior_from
-from krr_dask._model.posterior.base import ConditionedProcess, Parts, Posterior, squares
+from krr_dask._model.posterior.averages import Averages
+from krr_dask._model.posterior.base import (
+    ConditionedProcess,
+    ErrorDraws,
+    JointPosterior,
+    Parts,
+    Posterior,
+    drawn_changes,
+    squares,
+)
+from krr_dask._model.posterior.prior import PriorDraws
 from krr_dask._records import stored
 from krr_dask._solvers.local.basis import StagedBasis
 from krr_dask._solvers.local.partition import BLENDED_CELLS
 from krr_dask._solvers.local.stage import Stage, Visit
+from krr_dask._space.neighbors import Map
 from krr_dask._tiles.base import spans
 from krr_dask._types import Array, Matrix
 
@@ -37,7 +49,7 @@ def _stage_of(model: Model) -> Stage:
     return model.basis.first_of_cells
 
 
-class CellPosterior(Posterior):
+class CellPosterior(Posterior, JointPosterior):
     """Factorises each cell of the first stage again when it is visited. A cell knows a trend from its own rows only."""
 
     STEP = 1 << 16
@@ -89,6 +101,42 @@ class CellPosterior(Posterior):
                 matrix[np.ix_(visit.rows, visit.rows)] += covariance * np.outer(roots, roots)
         matrices /= np.outer(np.sqrt(weights), np.sqrt(weights))
         return np.moveaxis(matrices[self._columns], 0, -1)
+
+    def _errors(self, penalty: int, prior: PriorDraws, X: Matrix) -> Array:
+        """Blend a draw of its own from each cell, by the roots of the weights, as ``covariance`` has it."""
+        X = dense(X)
+        errors = np.zeros((len(X), prior.count))
+        weights = np.zeros(len(X))
+        for visit in self._stage.visits(X):
+            rows, of_cell, process = X[visit.rows], prior.apart(visit.cell), self._conditioned(visit)
+            changes = drawn_changes(process.parts, rows, penalty, of_cell, process.observed(penalty, of_cell))
+            errors[visit.rows] += np.sqrt(visit.weights)[:, None] * (of_cell(rows) + changes)
+            weights[visit.rows] += visit.weights
+        return errors / np.sqrt(weights)[:, None]
+
+    def error_draws(self, target: int, prior: PriorDraws) -> ErrorDraws:
+        return partial(self._errors, self._columns[target], prior)
+
+    def average_variances(self, averages: Averages, run: Map) -> Array:
+        X = dense(averages.X)
+        totals = np.zeros(len(X))
+        for visit in self._stage.visits(X):
+            totals[visit.rows] += visit.weights
+        positions = np.unique(averages.groups, return_inverse=True)[1]
+        variances = np.zeros((len(averages), len(self._alphas)))
+        for visit in self._stage.visits(X):
+            order = np.argsort(visit.rows)
+            rows = visit.rows[order]
+            in_cell = Averages(
+                X[rows], positions[rows], averages.weights[rows] * np.sqrt(visit.weights[order] / totals[rows])
+            )
+            process = self._conditioned(visit)
+            for groups in spans(len(in_cell), _ROWS_AT_ONCE):
+                part = in_cell.part(groups)
+                parts = process.parts_from(part.of(process.values, run), part.of(self.terms, run))
+                changes = np.column_stack([squares(added) - squares(explained) for explained, added in parts])
+                variances[np.unique(part.groups)] += part.prior_variances(self._kernel, run)[:, None] + changes
+        return variances[:, self._columns]
 
     def _parts(self, X: Matrix, memory: float) -> Iterator[Parts]:
         raise NotImplementedError("Its covariance is a mixture, which has no such factors.")
