@@ -259,8 +259,8 @@ def _tested(context: Context, job: Job, dataset: Dataset, plan: Plan, model: Mod
         if evaluation.scaled_interval is not None:
             intervals["scaled_interval"] = evaluation.scaled_interval
     with context.progress.stage("report"):
-        maps = _once_if_any(context, "maps", Maps, partial(make_maps, model=model, dataset=dataset))
-        variogram = _once_if_any(context, "variogram", Variogram, partial(make_variogram, model=model, dataset=dataset))
+        maps = _once_if_any(context, "maps", Maps, lambda inner: make_maps(inner, model, dataset))
+        variogram = _once_if_any(context, "variogram", Variogram, lambda inner: make_variogram(inner, model, dataset))
         state = context.once("explanation", lambda inner: explained(inner, model, dataset, sample()).to_state())
     explanation = Explanation.from_state(state)
     return _JobResult(

@@ -48,8 +48,9 @@ class Program(NamedTuple):
 
     steps: Array
     factors: Array
-    tables: Array
     scales: Array
+    #: It has a default for the pickles of release 0.2, which hold programs.
+    tables: Array = np.empty((0, loops.TABLE_TERMS))
 
 
 @dataclass(frozen=True)
@@ -154,7 +155,7 @@ class Geometry:
                 steps[number, : loops.X_AT] = loops.TERM, step.metric, profiles[number], scales.shape[1]
             else:
                 steps[number, loops.OPERATION], factors[number] = step
-        return Program(steps, factors, tables, scales)
+        return Program(steps, factors, scales, tables)
 
     @cached_property
     def variance(self) -> float:

@@ -185,7 +185,7 @@ def _interact(
 
 def interact(geometry: Geometry, one: _ChargedPoints, other: _ChargedPoints, pairs: Array) -> Array:
     """Return the potentials of ``one`` side from the charges of the ``other``, which may be the same."""
-    steps, factors, tables, scales = map(np.array, geometry.program)
+    steps, factors, scales, tables = map(np.array, geometry.program)
     rows = -(-np.diff(one.offsets).max() // 64) * 64
     count = len(other.charges)
     features = scales.shape[1]

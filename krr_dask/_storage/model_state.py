@@ -13,7 +13,7 @@ from scipy import sparse
 
 from krr_dask import kernels, losses
 from krr_dask._data.rows import Rows, read_block
-from krr_dask._formats.facts import Facts
+from krr_dask._formats.facts import Facts, Tuning
 from krr_dask._formats.identity import MODEL_KEYS, counted_keys
 from krr_dask._model.basis import CENTERS
 from krr_dask._model.model import Model
@@ -153,7 +153,10 @@ def upgraded(pickled: Model) -> Model:
     fields = dict(vars(pickled))
     arrays = fields.pop("arrays")
     fields["settings"] = Settings.model_construct(**vars(pickled.settings))  # with the defaults of later settings
-    fields["facts"] = Facts.model_construct(pickled.facts.model_fields_set, **vars(pickled.facts))
+    facts = dict(vars(pickled.facts))
+    if facts["tuning"] is not None:
+        facts["tuning"] = Tuning.model_construct(facts["tuning"].model_fields_set, **vars(facts["tuning"]))
+    fields["facts"] = Facts.model_construct(pickled.facts.model_fields_set, **facts)
     return Model(
         **fields,
         signal_variance=arrays["signal_variance"],

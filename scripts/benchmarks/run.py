@@ -26,6 +26,7 @@ for module in (
     "centres",
     "ingest",
     "spatial",
+    "gaussian_processes",
     "tables",
     "small_tables",
     "large_tables",

@@ -50,10 +50,12 @@ def fitted(data, **settings):
     return figures | {"order": (model.residual_check_ or {}).get("order"), "rmse": rmse(model.predict(X_test), y_test)}
 
 
-def scores(mean, deviation):
+def scores(mean, deviation, y=None):
+    """The error, the CRPS and the 95% coverage; by default on the satellite's test rows."""
     from scipy.stats import norm
 
-    z = ((y := satellite_part("test")[1]) - mean) / deviation
+    y = satellite_part("test")[1] if y is None else y
+    z = (y - mean) / deviation
     crps = deviation * (z * (2 * norm.cdf(z) - 1) + 2 * norm.pdf(z) - np.pi**-0.5)
     return {"rmse": rmse(mean, y), "crps": float(crps.mean()), "coverage": float(np.mean(np.abs(z) < 1.96))}
 

@@ -47,7 +47,8 @@ def test_the_choices_are_the_names_that_a_fit_accepts():
     assert set(get_args(ClassificationLossName)) == {name for name, traits in LOSSES.items() if traits.classifies}
 
 
-ERROR_BARS = {"predict_std", "predict_cov", "predict_interval"}
+JOINT = {"predict_cov", "sample_y", "predict_average"}
+ERROR_BARS = JOINT | {"predict_std", "predict_interval"}
 CONDITIONAL = ERROR_BARS | {"predict_gradient", "predict_proba", "partial_fit"}
 NYSTROM = {"kernel": "rbf", "solver": "nystrom", "n_components": 10, "random_state": 0}
 BANDS = kernels.Linear(columns=[0]) + kernels.RBF(2)
@@ -59,7 +60,7 @@ BANDS = kernels.Linear(columns=[0]) + kernels.RBF(2)
     [
         (KernelRidge(kernel="poly"), set()),
         (KernelRidge(kernel={"sum": ["rbf", "linear"]}), set()),
-        (KernelRidge(kernel="precomputed"), ERROR_BARS | {"predict_gradient", "partial_fit"}),
+        (KernelRidge(kernel="precomputed"), JOINT | {"predict_gradient", "partial_fit"}),
         (KernelRidge(kernel="sigmoid"), ERROR_BARS),
         (KernelRidge(kernel=2 * user_code.Cauchy()), {"predict_gradient"}),
         (KernelRidge(kernel=user_code.Sharpened()), {"predict_gradient"}),
@@ -72,8 +73,8 @@ BANDS = kernels.Linear(columns=[0]) + kernels.RBF(2)
         (KernelClassifier(), {"partial_fit"}),
         (KernelClassifier(loss="squared"), {"predict_proba", "partial_fit"}),
         (KernelClassifier(solver="local"), set()),
-        (AutoKernelRegressor("fast", loss="huber", solver="exact"), {"predict_std", "predict_cov", "partial_fit"}),
-        (AutoKernelRegressor("fast", loss="huber", solver="local"), {"predict_std", "predict_cov"}),
+        (AutoKernelRegressor("fast", loss="huber", solver="exact"), JOINT | {"predict_std", "partial_fit"}),
+        (AutoKernelRegressor("fast", loss="huber", solver="local"), JOINT | {"predict_std"}),
     ],
     ids=range(17),
 )
@@ -90,7 +91,9 @@ def test_a_method_works_or_is_absent_both_before_and_after_the_fit(model, absent
         with pytest.raises(InputError, match=f"has no {name}"):
             getattr(type(model), name)(model, rows)
     for name in offered - absent - {"partial_fit"}:
-        options = {"level": 0.5} if name == "predict_interval" else {}
+        options = {"predict_interval": {"level": 0.5}, "predict_average": {"groups": [0, 1, 0]}}.get(name, {})
+        if model.kernel == "precomputed":
+            options["diagonal"] = rows.diagonal()[:3]
         assert np.isfinite(getattr(model, name)(rows[:3], **options)).all()
     if "partial_fit" in offered - absent:
         model.partial_fit(rows[:3], y[:3])

@@ -80,6 +80,7 @@ CONSTRUCTORS = {
 @pytest.mark.parametrize("kind", CONSTRUCTORS)
 def test_constructors_follow_the_declared_settings(kind):
     absent, own = CONSTRUCTORS[kind]
+    absent = absent if "Ridge" in kind.__name__ else absent | {"signal_variance"}
     declared = Settings.model_fields | (Search.model_fields if kind.__name__.endswith("CV") else {})
     expected = {
         name: field.default for name, field in declared.items() if name not in {"task", "effort", "time_limit", *absent}

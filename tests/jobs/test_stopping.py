@@ -44,7 +44,7 @@ def test_a_stop_after_the_predictions_repeats_no_part_of_the_fit_and_keeps_its_w
 
 def test_a_stop_before_the_writing_repeats_no_pass_over_the_rows(space, monkeypatch):
     stopped(space, "explanation")
-    for name in ("train_model", "fit_baselines", "make_maps", "explained"):
+    for name in ("train_model", "fit_baselines", "make_maps", "make_variogram", "explained"):
         monkeypatch.delattr(run, name)
     monkeypatch.delattr(Spool, "extend")
     space.run()

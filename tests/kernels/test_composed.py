@@ -81,6 +81,7 @@ def test_a_sum_of_feature_maps_can_take_the_primal():
 @pytest.mark.parametrize("name", sorted(set(kernels.__all__) - {"Kernel"}))
 def test_every_kernel_takes_columns_by_name_and_is_saved(name, tmp_path):
     given = {"Sum": (RBF(), Linear()), "Product": (RBF(), Linear()), "Scaled": (user_code.Cauchy(),)}
+    given["Rotated"] = (RBF([1, 3]), 20)
     given["Warped"] = (RBF(), [[0, 1, 3]] * 2, [[0, 2, 3], [1, 0, 4]])
     arguments, frame = (given | {"FeatureMap": (user_code.squares,)}).get(name, ()), FRAME.abs()
     kind, own = getattr(kernels, name), frame[["d", "b"]].to_numpy()

@@ -73,7 +73,7 @@ def recorder(monkeypatch):
         (KernelRidgeCV([0.1, 1], cv=3, **RBF), "scores1", 1),
         (KernelRidgeCV([0.1, 1], cv=3, solver="nystrom", **RBF), "scores1", 1),
         (KernelClassifier(solver="cg", **RBF), "newton", 2),
-        (KernelRidgeCV(kernel="matern", cv="likelihood", trend="linear", random_state=0), "all-rows", 2),
+        (KernelRidgeCV(kernel="matern", cv="likelihood", trend="linear", random_state=0), "start0", 2),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

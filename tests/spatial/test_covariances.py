@@ -107,3 +107,18 @@ def test_random_features_follow_the_axes():
 def test_bad_axes_are_refused(axes):
     with pytest.raises(InputError, match="axes must be"):
         Rotated(Matern(), axes)
+
+
+def test_rotated_kriging_with_known_noise_is_gstools():
+    gstools = pytest.importorskip("gstools")
+    random = np.random.default_rng(4)
+    X, new, known = random.uniform(0, 10, (120, 2)), random.uniform(0, 10, (30, 2)), random.uniform(0.01, 1, 120)
+    y = np.sin(X[:, 0] + X[:, 1]) + X[:, 0]
+    # GSTools scales a Matérn distance by the root of nu, and not of twice that.
+    covariance = gstools.Matern(dim=2, var=3, len_scale=np.array([6, 1.5]) / 2**0.5, angles=np.radians(25), nu=0.9)
+    peer = gstools.krige.Universal(covariance, X.T, y, "linear", exact=False, cond_err=known)
+    mean, variance = peer(new.T, return_var=True)
+    model = KernelRidge(0, kernel=Rotated(Matern([6, 1.5], 0.9), 25), trend="linear", signal_variance=3)
+    model.fit(X, y, noise_variance=known)
+    np.testing.assert_allclose(model.predict(new), mean, atol=1e-6)
+    np.testing.assert_allclose(model.predict_std(new) ** 2, variance, atol=1e-6)

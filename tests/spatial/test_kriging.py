@@ -197,10 +197,11 @@ def test_the_likelihood_agrees_with_the_dense_one():
 
     def cost(point):
         signal = kriging(partial(matern, scale=np.exp(point[:2]), nu=0.5), powers(1), X, y, np.exp(point[2]), X[:1])[3]
-        return (
-            len(y) * np.log(signal)
-            + np.linalg.slogdet(matern(X, X, np.exp(point[:2]), 0.5) + np.exp(point[2]) * np.eye(len(y)))[1]
+        covariance, terms = matern(X, X, np.exp(point[:2]), 0.5) + np.exp(point[2]) * np.eye(len(y)), powers(1)(X)
+        determinants = (
+            np.linalg.slogdet(matrix)[1] for matrix in (covariance, terms.T @ np.linalg.solve(covariance, terms))
         )
+        return (len(y) - 3) * np.log(signal) + sum(determinants)
 
     model = KernelRidgeCV(kernel="matern", nu=0.5, length_scale="per_feature", trend="linear", cv="likelihood").fit(
         X, y
@@ -247,7 +248,7 @@ SWAPPED = pd.DataFrame(field(30)[0], columns=["Latitude", "Longitude"])
         (KernelRegressor(coordinates="lonlat", kernel="laplacian"), SWAPPED.to_numpy(), "use matern"),
         (KernelRidge(coordinates="lonlat"), SWAPPED.to_numpy(), "sees both"),
         (KernelRidgeCV([1, 2], cv="likelihood"), SWAPPED, "learns one penalty"),
-        (KernelRidgeCV(kernel="poly", cv="likelihood"), SWAPPED, "serves rbf"),
+        (KernelRidgeCV(kernel="sigmoid", cv="likelihood"), SWAPPED, "positive definite"),
     ],
 )
 def test_mistakes_are_named(model, X, message):

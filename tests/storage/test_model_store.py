@@ -161,7 +161,7 @@ def test_the_stored_keys_are_those_of_format_1_and_hold_every_fact(tmp_path):
         ("settings", "loss", "warp", "warp"),
         ("settings", "kernel", {"class": "krr_dask.kernels:Warp"}, "Warp"),
         ("settings", "kernel", {"class": "krr_dask.kernels:RBF", "warp": 1}, "warp"),
-        ("settings", "kernel", {"class": "krr_dask.kernels:Matern", "nu": 7.25}, "7.25"),
+        ("settings", "kernel", {"class": "krr_dask.kernels:Matern", "nu": "learned"}, "learned"),
         ("interface", "estimator", "Warp", "Warp"),
         ("interface", "parameters", {"warp": 1}, "warp"),
         ("interface", "warp", 1, "warp"),

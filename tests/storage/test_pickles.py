@@ -74,6 +74,7 @@ def test_every_public_kernel_and_loss_is_pickled_as_data(name):
         "Sum": pair,
         "Product": pair,
         "Scaled": (pair[1], 2.0),
+        "Rotated": (pair[0], [[1, 2], [0, 1]], (10, 50)),
         "FeatureMap": (user_code.squares,),
         "Warped": (pair[0], [[0, 1]], [[0, 2]]),
     }

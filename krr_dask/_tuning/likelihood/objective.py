@@ -12,7 +12,7 @@ from krr_dask._types import Array
 #: The least noise that is learned, over the kernel's variance.
 LEAST_NOISE = 1e-9
 #: A step by which slopes are taken, as a share of the reach.
-_STEP = 5e-5
+_STEP = 5e-4
 #: For each kind: how far below and above its typical value it may lie, and how far one step may move it.
 _RANGES = {
     Kind.SCALE: (-16, 9, 2),
