@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
@@ -107,6 +108,8 @@ class Slopes:
 class Likelihood(ABC):
     """A way to compute the likelihood of some rows."""
 
+    #: The steps along each coordinate whose differences give its slope, as shares of how far a search may move it.
+    STEPS: ClassVar[tuple[float, ...]]
     rows: Observations
     #: How it is computed, in words that follow "The likelihood is".
     description: str

@@ -33,6 +33,8 @@ def _weighted_terms(kernel: Kernel) -> list[tuple[Kernel, float]]:
 class ExactLikelihood(Likelihood):
     description = "exact"
     MOST_TARGETS = 64
+    #: The inverse magnifies the rounding in a difference, so the steps are long, and central.
+    STEPS = (-2e-3, 2e-3)
 
     def __init__(self, context: Context, rows: Observations) -> None:
         self.rows = rows

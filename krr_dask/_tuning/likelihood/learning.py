@@ -98,7 +98,7 @@ class _Search:
         return Cost(self._family, likelihood, self._prior)
 
     def _minimised(self, likelihood: Likelihood, start: Array, name: str) -> Minimum:
-        least_gain = 1e-3 if isinstance(likelihood, ExactLikelihood) else 0.02 + 1e-6 * len(self._rows)
+        least_gain = 1e-4 if isinstance(likelihood, ExactLikelihood) else 0.02 + 1e-6 * len(self._rows)
         return minimised(self._context, self._cost(likelihood), start, name, least_gain)
 
     def _spread_scales(self) -> list[Array]:

@@ -11,8 +11,6 @@ from krr_dask._types import Array
 
 #: The least noise that is learned, over the kernel's variance.
 LEAST_NOISE = 1e-9
-#: A step by which slopes are taken, as a share of the reach.
-_STEP = 5e-4
 #: For each kind: how far below and above its typical value it may lie, and how far one step may move it.
 _RANGES = {
     Kind.SCALE: (-16, 9, 2),
@@ -112,16 +110,17 @@ class Cost:
 
     def slopes(self, point: Array) -> Slopes:
         covariance = self._covariance(point)
-        steps = _STEP * self.reach
-        moved = [self._family.covariance(point + step) for step in np.diag(steps)]
+        shares = np.array(self._likelihood.STEPS)
+        moved = [self._family.covariance(point + share * step) for step in np.diag(self.reach) for share in shares]
         found = self._likelihood.slopes(covariance, moved)
         information = found.information
-        of_signal = np.zeros(len(point))
+        of_signal = np.zeros(len(moved))
         if covariance.signal is None:  # each target's signal follows the other numbers, and takes its share
             information = information - np.outer(information[-1], information[-1]) / information[-1, -1]
         else:
             of_signal = np.log([(other.signal or 1) / covariance.signal for other in moved])
-        jacobian = np.column_stack([np.eye(len(point)), of_signal]) / steps[:, None]
+        differences = np.kron(np.diag(1 / self.reach), shares / (shares @ shares))
+        jacobian = np.column_stack([differences, differences @ of_signal])
         has_prior = np.arange(len(point)) < len(self._prior.middle)
         return Slopes(
             jacobian @ found.gradient + self._prior.offsets(point) / self._prior.deviation,

@@ -34,6 +34,7 @@ class SequentialLikelihood(Likelihood):
     """A likelihood that is a sum over *runs* of rows. Its slopes are differences of their innovations."""
 
     MOST_TARGETS = 16
+    STEPS = (5e-5,)
     _runs: list[Any]
 
     def __init__(self, context: Context, rows: Observations) -> None:
