@@ -385,7 +385,10 @@ class Search(Checked):
     def resolved(self, settings: Settings, has_noise: bool = False) -> tuple["Search", Settings]:
         """Fill in what is left open, and move a single width into the settings. ``has_noise`` is of known noise."""
         changes: dict[str, Any] = {}
-        grids = self.alphas, self.lams, self.gammas, self.length_scales, settings.penalty, self.alpha_per_target or None
+        penalties = self.alphas or self.lams or settings.penalty
+        if has_noise and np.size(penalties or 0) == 1:  # the likelihood keeps it, and learns the signal variance
+            penalties = None
+        grids = penalties, self.gammas, self.length_scales, self.alpha_per_target or None
         has_grid = any(grid is not None for grid in grids)
         if self.by_likelihood and (has_grid or not settings.is_ridge or settings.classifies):
             raise InputError(

@@ -261,7 +261,8 @@ ATTRIBUTES = {
     "log_marginal_likelihood_": Description(
         "float",
         "After ``cv='likelihood'``, its logarithm at the maximum, summed over the targets. With an intercept or a "
-        "trend it is the restricted likelihood, which compares only models with the same trend.",
+        "trend it is the restricted likelihood, which compares only models with the same trend. It is NaN if the "
+        "rows gave none.",
     ),
     "kernel_": Description(
         "krr_dask.kernels.Kernel", "The kernel as it was fitted. It sees the coded features, by position."

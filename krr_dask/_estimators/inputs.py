@@ -129,7 +129,11 @@ def rows_of(given: dict[str, Any], y: Any) -> Rows:
 
     def by_row(name: str) -> Any:
         values = given.get(name)
-        return values if values is None else float(values) if isinstance(values, Real) else numbers(values, name)
+        if values is None or isinstance(values, Real):
+            return None if values is None else float(values)
+        if isinstance(values, str):
+            raise InputError(f"{name} must be numbers, one for each row; got {values!r}. Pass the column itself.")
+        return numbers(values, name)
 
     return rows_from_arrays(given["X"], y, by_row("sample_weight"), by_row("noise_variance"))
 

@@ -11,6 +11,7 @@ from krr_dask._data.arrays import is_lazy
 from krr_dask._estimators import inputs
 from krr_dask._estimators.base import KernelEstimator
 from krr_dask._estimators.features import Features
+from krr_dask._formats.facts import BY_LIKELIHOOD
 from krr_dask._formats.identity import TUNE_KEYS, counted
 from krr_dask._model.basis import BandedBasis
 from krr_dask._model.model import Model
@@ -28,6 +29,8 @@ from krr_dask.kernels._rotated import Rotated
 
 def _scheme(settings: Settings, search: Search, count: int, y: Any, groups: Any) -> folds.Scheme:
     """Return how the ``count`` rows are to be held out."""
+    if search.by_likelihood and count < 2:
+        raise InputError("The likelihood needs at least two rows; got n_samples=1.")
     cv = search.held_out(settings, count)
     learned = settings.family.learned
     seed = int(settings.random_state) if isinstance(settings.random_state, int | np.integer) else 0
@@ -114,8 +117,9 @@ class Tuned(KernelEstimator):
             self.gamma_ = settings.family.gamma(None, model.features) or getattr(self.kernel_, "gamma", None)
             self.length_scale_ = getattr(self.kernel_, "length_scale", None)
         assert model.facts.tuning is not None
-        if model.facts.tuning.log_likelihood is not None:
-            self.log_marginal_likelihood_ = model.facts.tuning.log_likelihood
+        if model.facts.tuning.cv == BY_LIKELIHOOD:
+            found = model.facts.tuning.log_likelihood
+            self.log_marginal_likelihood_ = np.nan if found is None else found
         self.cv_results_ = {name: _column(name, values) for name, values in model.facts.tuning.results.items()}
         return super()._adopt(model, interface, X)
 

@@ -340,6 +340,13 @@ class Source:
             )
         return targets
 
+    def _require_measurable_blocks(self) -> None:
+        for name in self.block_sides:
+            if self.sample.kind(name) not in ("number", "date"):
+                raise InputError(
+                    f"Blocks need dates or numbers, but the column {name!r} holds neither. Split by group."
+                )
+
     def _time_kind(self) -> str | None:
         if self.keys.split_by[0] != "time":
             return None
@@ -370,4 +377,5 @@ class Source:
     def _layout(self, late: list[Column]) -> Layout:
         columns, empty, notes = self._feature_columns({column.name: column for column in late})
         targets = self._target_columns()
+        self._require_measurable_blocks()
         return Layout(columns, targets, empty, self._time_kind(), notes, self._row_bytes(columns, targets))

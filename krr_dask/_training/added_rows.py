@@ -1,6 +1,7 @@
 """Adding rows to a model, with its kernel, penalty, scaling and any centres kept."""
 
 import math
+import warnings
 from dataclasses import replace
 from functools import partial
 
@@ -22,8 +23,11 @@ from krr_dask._training.fit import finish
 from krr_dask._training.fit_plan import plan_fit, request_for
 from krr_dask._training.known_noise import KnownNoise
 from krr_dask._training.problem import Data, prepared
-from krr_dask.errors import InputError
+from krr_dask.errors import InputError, SettingWarning
 from krr_dask.kernels._bound import Space
+
+#: So many rows give a signal variance that is worth keeping.
+_ENOUGH_FOR_SIGNAL = 200
 
 
 def on_growable_route(context: Context, data: Data, settings: Settings) -> Settings:
@@ -99,6 +103,14 @@ def grown(context: Context, model: Model, rows: Rows, operational: dict[str, obj
     if has_noise:
         rows = _with_noise_as_weights(model, rows)
     signal = float(model.signal_variance[0]) if has_noise or model.facts.known_noise else None
+    is_estimated = signal is not None and settings.signal_variance is None
+    if is_estimated and model.facts.n_train < min(_ENOUGH_FOR_SIGNAL, rows.count + 1):
+        warnings.warn(
+            f"With known noise, partial_fit keeps the signal variance, {signal:.3g}, which only "
+            f"{model.facts.n_train:,} rows gave. Set signal_variance, or call fit with all the rows.",
+            SettingWarning,
+            stacklevel=2,
+        )
     later = _refitted(context, model, rows, settings, signal)
     facts: dict[str, object] = {"n_train": model.facts.n_train + rows.count}
     if model.facts.tuning:

@@ -19,7 +19,7 @@ from krr_dask._solvers.capabilities import Capability
 from krr_dask._solvers.choice import METHODS
 from krr_dask._solvers.method import Plan
 from krr_dask._types import Matrix
-from krr_dask.errors import ApproximationWarning, SettingWarning
+from krr_dask.errors import ApproximationWarning, DataWarning, SettingWarning
 from krr_dask.kernels._bound import BoundKernel
 from krr_dask.kernels._named import ARGUMENTS, warn_of_idle_arguments
 
@@ -95,6 +95,15 @@ def warn_of_unsuited_width(context: Context, rows: Rows, kernel: BoundKernel, se
     scaling = "" if settings.standardize or settings.coordinates else ", or set standardize=True"
     message = f"The kernel is so {seen}. {fix} length_scale, or tune it{scaling}."
     warnings.warn(message, SettingWarning, stacklevel=2)
+
+
+def warn_of_asymmetry(context: Context, rows: Rows, kernel: BoundKernel) -> None:
+    """Warn if a precomputed matrix is not symmetric, judging by its first rows."""
+    first = _ends(context, rows, 64)[0]
+    corner = kernel.tile(first, first).matrix()
+    if np.abs(corner - corner.T).max() > 1e-4 * np.abs(corner).max():
+        message = "The precomputed kernel is not symmetric, so the fit means little. Give the whole matrix of k(x, z)."
+        warnings.warn(message, DataWarning, stacklevel=2)
 
 
 def _log_lost_deviations(plan: Plan, settings: Settings) -> None:

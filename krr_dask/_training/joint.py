@@ -49,6 +49,8 @@ class Draws(Predictor):
     @classmethod
     def prepared(cls, context: Context, model: Model, count: int, seed: int, held: float = 0) -> "Draws":
         """Prepare so many draws, beside ``held`` bytes of the caller's."""
+        if model.settings.family.precomputed:
+            raise InputError("Draws need the kernel between the new rows, which a precomputed one does not give.")
         require_posterior(model)
         if not has_draws(model):
             raise InputError(

@@ -25,7 +25,7 @@ from krr_dask._solvers.base import DEFAULT_STEPS, RidgeProblem, Solver
 from krr_dask._solvers.method import Plan, Training
 from krr_dask._solvers.trend import prepared_solver
 from krr_dask._training.classes import as_signs, output_count
-from krr_dask._training.diagnostics import announce
+from krr_dask._training.diagnostics import announce, warn_of_asymmetry
 from krr_dask._training.longitudes import occupied_arc
 from krr_dask._training.survey import Survey, survey, survey_matrix
 from krr_dask._types import Array
@@ -305,6 +305,8 @@ def prepared(
             context, trend = _placed_trend(context, rows, settings, facts)
         announce(plan, settings, refits=data.refits or data.are_added)
         space = Space(data.features, scaler, rows.sparse_width, matrix=data.matrix)
+        if settings.family.precomputed:
+            warn_of_asymmetry(context, rows, settings.bound_kernel(space))
         seed = _seed(context, settings)
         yield (
             context,

@@ -19,6 +19,7 @@ from krr_dask._tuning.likelihood.hyperparameters import Hyperparameters
 from krr_dask._tuning.likelihood.learning import EXACT_ROWS, Estimate
 from krr_dask._tuning.marginal_likelihood import SAMPLE_ROWS, weighted_sample, without_far_rows
 from krr_dask._tuning.outcome import warn
+from krr_dask._tuning.path import given_grid
 from krr_dask.errors import InputError
 from krr_dask.kernels._bound import Space
 
@@ -102,10 +103,14 @@ class Estimation:
         with context.progress.stage("length scales"):
             if self._is_of_scales_alone:
                 return marginal_likelihood.learned_scales(context, problem)
+            given = given_grid(problem, self.search) if self.search.by_likelihood else None
+            alpha = None if given is None else float(given.alphas[0])
             if self.uses_all_rows:
-                return learning.estimated(context, problem, all_rows(context, problem), self.search.by_likelihood)
+                return learning.estimated(
+                    context, problem, all_rows(context, problem), self.search.by_likelihood, alpha
+                )
             if self.search.by_likelihood:
-                found = learning.estimated(context, problem, weighted_sample(context, problem, EXACT_ROWS), True)
+                found = learning.estimated(context, problem, weighted_sample(context, problem, EXACT_ROWS), True, alpha)
                 return found.replace(log_likelihood=None)
             block = without_far_rows(weighted_sample(context, problem, SAMPLE_ROWS))
             return learning.estimated(context, problem, block).replace(noise=0.0, log_likelihood=None)

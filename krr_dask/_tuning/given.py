@@ -16,6 +16,7 @@ from krr_dask._runtime.progress import paced
 from krr_dask._runtime.stages import once
 from krr_dask._settings import Search
 from krr_dask._solvers.base import Solver
+from krr_dask._solvers.choice import choose
 from krr_dask._solvers.method import Plan
 from krr_dask._training.fit import finish
 from krr_dask._training.fit_plan import plan_fit
@@ -48,6 +49,21 @@ def _changed(problem: Problem, changes: dict[str, Any]) -> Problem:
     return dataclasses.replace(problem, settings=problem.settings.replace(**changes))
 
 
+def _planned_again(problem: Problem) -> Problem:
+    """Return the problem with a new plan if its kernel has gained coordinates, from terms with axes of their own."""
+    plan, kernel = problem.plan, problem.kernel.traits
+    before = plan.request.shape.kernel.geometry
+    if (
+        plan.method.name != "cg"
+        or not (before and kernel.geometry)
+        or len(before.columns) == len(kernel.geometry.columns)
+    ):
+        return problem
+    shape = dataclasses.replace(plan.request.shape, kernel=kernel)
+    request = dataclasses.replace(plan.request, shape=shape, settings=plan.request.settings.replace(solver="cg"))
+    return dataclasses.replace(problem, plan=dataclasses.replace(choose(request)[0], reason=plan.reason))
+
+
 class _Widths:
     """The candidate widths as changes to the settings, with a solver for one of them at a time."""
 
@@ -67,7 +83,7 @@ class _Widths:
         if settings.family.composed and not isinstance(settings.length_scale, str):
             warn_of_unit_scales(settings, problem.space)
         changes = estimation.changes(self.estimate, problem.space)
-        problem = _changed(problem, changes)
+        problem = _planned_again(_changed(problem, changes))
         self.values: list[dict[str, Any]] = [{"gamma": gamma} for gamma in search.gammas or []]
         self.values += [{"length_scale": scale} for scale in search.length_scales or []]
         if changes.get("length_scale") is not None:

@@ -15,6 +15,7 @@ from krr_dask.kernels._base import Builtin, Kernel, Product, Scaled, Sum, checke
 from krr_dask.kernels._distance import Labelled
 from krr_dask.kernels._named import FAMILIES, family, make_kernel
 from krr_dask.kernels._periodic import Periodic
+from krr_dask.kernels._rotated import Rotated
 
 #: The features that a named column became.
 Finder = Callable[[str], Sequence[int]]
@@ -71,13 +72,18 @@ def _check_keys(spec: dict[str, Any]) -> str:
         raise InputError(f"Unknown kernel {spec['name']!r}. {nearest(str(spec['name']), _NAMES)}")
     kind = spec.get("name", kinds[0])
     takes = ("period", "length_scale") if kind == "periodic" else family(kind).takes
-    allowed = (*kinds, "columns", "weight", *takes)
+    allowed = (*kinds, "columns", "weight", "axes", "center", *takes)
     for key, value in spec.items():
         if key not in allowed:
             raise InputError(f"The kernel {kind} takes no {key}. {nearest(str(key), allowed)}")
         numbers = value if isinstance(value, list) and key in ("period", "length_scale") else [value]
         if key in ("weight", *takes) and not all(isinstance(number, Real) for number in numbers):
-            raise InputError(f"The {key} of the kernel {kind} must be a number; got {value!r}.")
+            hint = (
+                f" To learn that of every term, set model.{key} to it."
+                if value in ("auto", "per_feature", "full")
+                else ""
+            )
+            raise InputError(f"The {key} of the kernel {kind} must be a number; got {value!r}.{hint}")
     if kind in _JOINS and not (isinstance(spec[kind], list) and spec[kind]):
         raise InputError(f"A kernel's {kind} must be a list of kernels; got {spec[kind]!r}.")
     if kind == "periodic" and "period" not in spec:
@@ -105,11 +111,15 @@ def _built(spec: dict[str, Any], seen: Sequence[int], find: Finder | None) -> Ke
     columns = spec.get("columns")
     selected = None if columns is None else located(columns, seen, find)
     seen = seen if selected is None else [seen[position] for position in selected]
-    arguments = {key: value for key, value in spec.items() if key not in ("name", "columns", "weight")}
+    arguments = {
+        key: value for key, value in spec.items() if key not in ("name", "columns", "weight", "axes", "center")
+    }
     if kind in _JOINS:
         kernel = functools.reduce(_JOINS[kind], (_resolved(part, seen, find) for part in _parts(spec, kind)))
     else:
         kernel = Periodic(**arguments) if kind == "periodic" else make_kernel(kind, len(seen), **arguments)
+    if "axes" in spec or "center" in spec:
+        kernel = Rotated(kernel, spec.get("axes", 0.0), spec.get("center"))
     if "weight" in spec or (selected is not None and kind in _JOINS):
         return Scaled(kernel, spec.get("weight", 1.0), columns=selected)
     return kernel.set_params(columns=selected) if selected is not None else kernel

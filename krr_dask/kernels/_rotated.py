@@ -83,7 +83,7 @@ class Rotated(Builtin):
         if len(matrix) != space.features:
             raise InputError(
                 f"The axes of a Rotated kernel are for {len(matrix)} features, but it sees {space.features}. Give each "
-                "axis a number for each feature, or set columns."
+                "axis a number for each feature, or set the columns of Rotated itself."
             )
         if space.globe and self.center is None:
             raise InputError(

@@ -86,7 +86,8 @@ def periods(report):
     for weekly in (False, True) if has_peer("statsmodels") else ():
         name = "weekly" if weekly else "monthly"
         own = report.run(f"krr_dask, {name}", mauna_loa, weekly=weekly, peer=False)
-        peer = report.run(f"scikit-learn, {name}", mauna_loa, weekly=weekly, peer=True)
+        one_thread = {"OPENBLAS_NUM_THREADS": "1"}  # which is its quickest here
+        peer = report.run(f"scikit-learn, {name}", mauna_loa, one_thread, weekly=weekly, peer=True)
         report.target(f"{name}: gain in log likelihood", own["log_likelihood"] - peer["log_likelihood"], least=-0.005)
         report.target(f"{name}: time over scikit-learn's", own["seconds"] / peer["seconds"], most=0.1)
 
@@ -95,7 +96,7 @@ def satellite_model(terms, scale, nu):
     from krr_dask import KernelRidgeCV, kernels
 
     first = kernels.Matern(nu=0.5)
-    kernel = {"kernel": "matern" if terms == 1 else first + first, "length_scale": scale}
+    kernel = {"kernel": "matern" if terms == 1 else sum([first] * (terms - 1), first), "length_scale": scale}
     kernel |= {"nu": nu} if terms == 1 or nu == "auto" else {}
     model = KernelRidgeCV(**kernel, coordinates="lonlat", trend="linear", solver="exact", cv="likelihood")
     warm_up()
@@ -108,7 +109,14 @@ def satellite_model(terms, scale, nu):
 @case
 def satellite_by_likelihood(report):
     """Heaton's temperatures with ever more left open. The likelihood alone chooses among the models."""
-    models = [(1, "auto", 0.5), (1, "auto", "auto"), (1, "full", "auto"), (2, "auto", "auto"), (2, "full", "auto")]
+    models = [
+        (1, "auto", 0.5),
+        (1, "auto", "auto"),
+        (1, "full", "auto"),
+        (2, "auto", "auto"),
+        (2, "full", "auto"),
+        (3, "full", "auto"),
+    ]
     found = [
         report.run(f"krr_dask, {terms} x matern, {scale}, nu {nu}", satellite_model, terms=terms, scale=scale, nu=nu)
         for terms, scale, nu in models

@@ -6,10 +6,11 @@ import dask.array as da
 import numpy as np
 import pytest
 import zarr
+from sklearn.exceptions import ConvergenceWarning
 
 from krr_dask import KernelClassifier, KernelRidge, KernelRidgeCV, kernel_matrix, load_model
 from krr_dask._data import stored_matrix
-from krr_dask.errors import InputError
+from krr_dask.errors import DataWarning, InputError
 from krr_dask.kernels import Matern
 
 RANDOM = np.random.default_rng(0)
@@ -114,3 +115,5 @@ def test_bad_input_is_refused(small_pieces):
         model.fit(da.from_array(damaged, 100), Y)
     with pytest.raises(InputError, match="square matrix"):
         model.fit(da.from_array(K[:, :200], 100), Y)
+    with pytest.warns(DataWarning, match="not symmetric"), pytest.warns(ConvergenceWarning):
+        KernelRidge(100, kernel="precomputed").fit(np.triu(K), Y)

@@ -122,3 +122,10 @@ def test_rotated_kriging_with_known_noise_is_gstools():
     model.fit(X, y, noise_variance=known)
     np.testing.assert_allclose(model.predict(new), mean, atol=1e-6)
     np.testing.assert_allclose(model.predict_std(new) ** 2, variance, atol=1e-6)
+
+
+def test_a_nested_kernel_takes_axes():
+    X = np.random.default_rng(5).normal(size=(30, 3))
+    nested = {"sum": [{"name": "matern", "length_scale": [4, 1]}, "rbf"], "axes": 30, "columns": [2, 0]}
+    same = Rotated(Matern([4, 1]) + RBF(1), 30, columns=[2, 0])
+    np.testing.assert_allclose(*(KernelRidge(kernel=each).fit(X, X[:, 0]).predict(X) for each in (nested, same)))

@@ -9,7 +9,7 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process import kernels as theirs
 
 from krr_dask import KernelRidge, KernelRidgeCV, load_model
-from krr_dask.errors import ApproximationWarning, InputError, SettingWarning
+from krr_dask.errors import ApproximationWarning, InputError, SettingWarning, TuningWarning
 
 RANDOM = np.random.default_rng(0)
 X, NEW = RANDOM.uniform(0, 10, (300, 2)), RANDOM.uniform(-1, 11, (40, 2))
@@ -122,7 +122,7 @@ def test_with_a_transform_the_variances_are_in_the_targets_units():
 
 def test_exact_rows_are_met_and_the_jitter_is_reported():
     known = np.where(np.arange(300) < 10, 0, KNOWN)
-    with pytest.warns(ApproximationWarning, match="10 rows have a noise_variance of zero"):
+    with pytest.warns(ApproximationWarning, match="noise_variance of zero"):
         model = KernelRidge(0, **MATERN, solver="cg", signal_variance=3.0).fit(X, Y, noise_variance=known)
     np.testing.assert_allclose(model.predict(NEW), peer(known).predict(NEW), atol=2e-5)
 
@@ -138,3 +138,24 @@ def test_bad_input_is_refused():
         KernelRidge(signal_variance=0).fit(X, Y)
     with pytest.warns(SettingWarning, match="alpha is 1 by default"):
         KernelRidge(**MATERN).fit(X, Y, noise_variance=0.1)
+
+
+@pytest.mark.parametrize("solver", ["dense", "cg"])
+def test_a_huge_variance_leaves_its_row_out(solver):
+    model = KernelRidge(0, **MATERN, solver=solver, signal_variance=3.0)
+    model.fit(X, Y, noise_variance=np.where(np.arange(300) < 200, KNOWN, 1e12))
+    np.testing.assert_allclose(model.predict(NEW), peer(KNOWN[:200], rows=slice(200)).predict(NEW), atol=2e-5)
+
+
+def test_the_likelihood_keeps_a_given_penalty():
+    model = KernelRidgeCV([0], kernel="matern", length_scale="auto").fit(X, Y, noise_variance=KNOWN)
+    fitted = GaussianProcessRegressor(theirs.ConstantKernel() * theirs.Matern(), alpha=KNOWN).fit(X, Y)
+    assert model.log_marginal_likelihood_ == pytest.approx(fitted.log_marginal_likelihood_value_, abs=1e-3)
+    assert model.alpha_ == 0
+
+
+def test_a_signal_variance_that_too_few_rows_gave_is_reported():
+    with pytest.warns(TuningWarning, match="too few"):
+        model = KernelRidge(0.1, **MATERN).partial_fit(X[:1], Y[:1], noise_variance=KNOWN[:1])
+    with pytest.warns(SettingWarning, match="keeps the signal variance"):
+        model.partial_fit(X[1:], Y[1:], noise_variance=KNOWN[1:])

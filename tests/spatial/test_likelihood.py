@@ -8,6 +8,7 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process import kernels as theirs
 
 from krr_dask import KernelRidgeCV, load_model
+from krr_dask import _costs as costs
 from krr_dask._tuning.likelihood import learning, objective, scoring
 from krr_dask.errors import InputError, TuningWarning
 from krr_dask.kernels import RBF, Linear, Matern, Periodic, Polynomial, Rotated, Tanimoto
@@ -238,3 +239,18 @@ def test_a_search_that_does_not_end_says_so(monkeypatch):
     X = places(100)
     with pytest.warns(TuningWarning, match="still rising"):
         KernelRidgeCV(kernel="matern", cv="likelihood").fit(X, field(Matern(2), X, 0.05))
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_the_terms_of_a_sum_share_their_axes_and_a_tree_unless_each_is_rotated(shared, monkeypatch):
+    monkeypatch.setattr(costs, "TREE_SETUP", 0)
+    monkeypatch.setattr(costs, "TREE_ENTRIES", {2: (1, 1)})
+    monkeypatch.setattr(costs, "TREE_ROW", 0)
+    X = places(500)
+    y = field(Rotated(Matern([4, 1]) + RBF([1, 0.25]), 60), X, 0.01)
+    kernel = Matern() + RBF() if shared else Rotated(Matern()) + Rotated(RBF())
+    model = KernelRidgeCV(kernel=kernel, length_scale="full", cv="likelihood", solver="cg").fit(X, y)
+    assert (model.residual_check_ is not None) == shared
+    for rotated in [model.kernel_] if shared else [model.kernel_.left.kernel, model.kernel_.right.kernel]:
+        np.testing.assert_allclose(rotated.axes[0], [0.5, 0.866], atol=0.05 if shared else 0.2)
+    np.testing.assert_allclose(model.predict(X) + model.alpha_ * model.dual_coef_, y, atol=1e-4)

@@ -17,7 +17,7 @@ from krr_dask._types import Array, Matrix
 from krr_dask.errors import InputError, TuningWarning
 from krr_dask.kernels._base import Builtin, Kernel, Product, Scaled, Sum, summands
 from krr_dask.kernels._bound import Space
-from krr_dask.kernels._distance import DistanceKernel, Laplacian, Matern
+from krr_dask.kernels._distance import RBF, DistanceKernel, Laplacian, Matern
 from krr_dask.kernels._periodic import Periodic
 from krr_dask.kernels._rotated import Rotated
 
@@ -33,6 +33,8 @@ class Kind(Enum):
     WEIGHT = auto()
     SMOOTHNESS = auto()
     PERIOD = auto()
+    #: Of rotated axes: a feature's scale over the first one's, and how much of one feature is added to another.
+    RATIO = auto()
     SHEAR = auto()
 
 
@@ -46,6 +48,8 @@ class _View:
     spreads: Array
     #: Where the longitude and the latitude are among them, if both are.
     globe: tuple[int, ...] = ()
+    #: Along learned axes, the proportions that every term's scales have.
+    proportions: Array | None = None
 
     def subset(self, columns: Array) -> "_View":
         globe = Space(len(self.spreads), globe=self.globe).subset(columns).globe
@@ -99,6 +103,15 @@ def _with(kernel: Kernel, /, **changes: Any) -> Kernel:
     return copy.copy(kernel).set_params(**changes)
 
 
+def _is_isotropic(kernel: Kernel) -> bool:
+    """Tell whether a kernel is made of distances in all its features, so that one set of axes can serve its terms."""
+    if not isinstance(kernel, Builtin) or kernel._is_overridden() or kernel._selection is not None:
+        return False
+    if isinstance(kernel, Sum | Product):
+        return _is_isotropic(kernel.left) and _is_isotropic(kernel.right)
+    return _is_isotropic(kernel.kernel) if isinstance(kernel, Scaled) else isinstance(kernel, Matern | RBF)
+
+
 def _principal_axes(scales: Array, shears: Array) -> tuple[Array, Array]:
     """Return the length scales, the longest first, and the orthonormal axes of ``shear(x / scales)``."""
     shear = np.eye(len(scales))
@@ -134,13 +147,11 @@ class Hyperparameters:
     def _scale_indices(self, view: _View) -> Array:
         """Return which of one term's length scales each of its features follows."""
         count = len(view.spreads)
-        has_one = self.settings.length_scale == "auto" and view.positions is not None
-        if view.globe and count > 2:  # km and days cannot share a scale
-            has_one = False
-        if has_one:
+        is_unlike = view.positions is None or (view.globe and count > 2)  # km and days cannot share a scale
+        if view.proportions is not None or (self.settings.length_scale == "auto" and not is_unlike):
             return np.zeros(1, int)
         indices = np.arange(count)
-        if view.globe and self.settings.length_scale != "full":
+        if view.globe:
             indices[view.globe[1]] = view.globe[0]
         return np.unique(indices, return_inverse=True)[1]
 
@@ -158,18 +169,23 @@ class Hyperparameters:
         firsts = np.unique(indices, return_index=True)[1]
         return np.exp(source(Slot(Kind.SCALE, kernel, view, given[firsts], np.log(typical[firsts]))))[indices]
 
-    def _rotated(self, kernel: Any, view: _View, scales: Array, source: _Source) -> Kernel:
-        if isinstance(kernel, Laplacian) or len(scales) > MOST_ROTATED:
+    def _on_learned_axes(self, kernel: Kernel, view: _View, source: _Source) -> Kernel:
+        """Return an isotropic kernel along axes that all its terms share, so that one tree can sum them."""
+        count = len(view.spreads)
+        if count > MOST_ROTATED:
             raise InputError(
-                f"length_scale='full' serves the matern and rbf kernels on up to {MOST_ROTATED} features. Use "
-                "'per_feature', or give the kernel fewer columns."
+                f"length_scale='full' serves up to {MOST_ROTATED} features, not {count:,}. Use 'per_feature', or give "
+                "the kernel fewer columns."
             )
-        none = np.zeros(len(scales) * (len(scales) - 1) // 2)
-        scales, axes = _principal_axes(scales, source(Slot(Kind.SHEAR, kernel, view, none, none)))
+        sizes = np.where(view.spreads > 0, view.spreads, 1.0)
+        typical, none = np.log(sizes[1:] / sizes[0]), np.zeros(count * (count - 1) // 2)
+        ratios = np.exp(np.append(0, source(Slot(Kind.RATIO, kernel, view, typical, typical))))
+        proportions, axes = _principal_axes(ratios, source(Slot(Kind.SHEAR, kernel, view, none, none)))
         center = None
         if view.globe:
             center = (0.0, 0.0) if self.center is None else tuple(self.center.tolist())
-        return Rotated(_with(kernel, length_scale=scales, columns=None), axes.tolist(), center, columns=kernel.columns)
+        along_axes = _View(None, np.full(count, sizes[0]), proportions=proportions)
+        return Rotated(self._rebuilt(kernel, along_axes, source), axes.tolist(), center)
 
     def _leaf(self, kernel: Any, view: _View, source: _Source) -> Kernel:
         if isinstance(kernel, Matern) and self.settings.nu == "auto":
@@ -181,10 +197,7 @@ class Hyperparameters:
             kernel = _with(kernel, period=periods if np.ndim(kernel.period) else periods[0])
         if not self._learns_scales:
             return kernel
-        scales = self._scales(kernel, view, source)
-        is_free = isinstance(kernel, DistanceKernel) and view.positions is not None
-        if self.settings.length_scale == "full" and len(scales) > 1 and is_free:
-            return self._rotated(kernel, view, scales, source)
+        scales = self._scales(kernel, view, source) * (1 if view.proportions is None else view.proportions)
         return _with(kernel, length_scale=scales if len(scales) > 1 else scales[0])
 
     def _weighted_sum(self, kernel: Sum, view: _View, source: _Source) -> Kernel:
@@ -193,7 +206,7 @@ class Hyperparameters:
         bare = [self._rebuilt(term.kernel, view, source) for term in scaled]
         weighted: list[Kernel] = []
         for term, given in zip(bare, scaled, strict=True):
-            slot = Slot(Kind.WEIGHT, term, view, np.log([given.factor]), np.zeros(1), kernel is self._given)
+            slot = Slot(Kind.WEIGHT, term, view, np.log([given.factor]), np.zeros(1), kernel == self._given)
             weighted.append(Scaled(term, float(np.exp(source(slot)[0]))))
         return _with(functools.reduce(Sum, weighted), columns=kernel.columns)
 
@@ -203,6 +216,10 @@ class Hyperparameters:
             return kernel
         if kernel._selection is not None:
             view = view.subset(np.array(kernel._selection, int))
+        if self.settings.length_scale == "full" and len(view.spreads) > 1 and view.positions is not None:
+            inner = kernel.kernel if isinstance(kernel, Rotated) else _with(kernel, columns=None)
+            if _is_isotropic(inner):
+                return _with(self._on_learned_axes(inner, view, source), columns=kernel._selection)
         if isinstance(kernel, Sum) and self._learns_scales:
             return self._weighted_sum(kernel, view, source)
         if isinstance(kernel, Sum | Product):
@@ -242,10 +259,20 @@ class Hyperparameters:
         kinds = self.kinds.tolist()
         if self.settings.nu == "auto" and Kind.SMOOTHNESS not in kinds:
             raise InputError("nu='auto' learns the smoothness of a matern kernel, but there is none. Leave nu out.")
-        if len(kinds) > MOST_HYPERPARAMETERS or (self._learns_scales and not kinds):
-            fix = "Use length_scale='auto'" if kinds else "Leave length_scale out"
+        if self.settings.length_scale == "full" and self.space.features > 1 and Kind.RATIO not in kinds:
             raise InputError(
-                f"The kernel has {len(kinds):,} scales and weights to learn, not 1 to {MOST_HYPERPARAMETERS}. {fix}."
+                "length_scale='full' rotates the axes of a matern or rbf kernel of several features, but there is "
+                "none. Use 'per_feature'."
+            )
+        if self._learns_scales and not kinds:
+            raise InputError(
+                "The kernel has 0 scales and weights to learn. Only those of the built-in kernels of distance are "
+                "learned, and not those of a subclass with mathematics of its own. Leave length_scale out."
+            )
+        if len(kinds) > MOST_HYPERPARAMETERS:
+            raise InputError(
+                f"The kernel has {len(kinds):,} scales and weights to learn, not 1 to {MOST_HYPERPARAMETERS}. Use "
+                "length_scale='auto'."
             )
 
     def typical(self, X: Matrix) -> Array:

@@ -1,6 +1,7 @@
 """Maximising the likelihood: which way to compute it, where to start, and what that takes."""
 
 import logging
+import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -21,6 +22,7 @@ from krr_dask._tuning.likelihood.periods import likely_periods
 from krr_dask._tuning.likelihood.scoring import USUAL_STEPS, Minimum, minimised
 from krr_dask._tuning.likelihood.sequential import BlockLikelihood, NeighborLikelihood, SequentialLikelihood
 from krr_dask._types import Array
+from krr_dask.errors import TuningWarning
 from krr_dask.kernels._bound import Space
 
 _log = logging.getLogger("krr_dask")
@@ -168,7 +170,7 @@ class _Search:
         kinds = self._family.kinds
         change = (after - before)[: len(kinds)]
         of_scales = change[kinds == Kind.SCALE]
-        has_turned = np.any(np.abs(change[kinds == Kind.SHEAR]) > 0.2)
+        has_turned = np.any(np.abs(change[(kinds == Kind.SHEAR) | (kinds == Kind.RATIO)]) > 0.25)
         has_shifted = np.any((np.abs(change) > self._family.reach[: len(kinds)])[kinds == Kind.PERIOD])
         return bool(has_turned or has_shifted or (len(of_scales) > 1 and np.ptp(of_scales) > 0.5))
 
@@ -235,6 +237,12 @@ def estimated(
         cost = likelihood.sums(covariance).cost(covariance.signal)
         _log.info("The log likelihood of %s rows is %.2f (%s).", f"{len(rows):,}", -cost, likelihood.description)
         found = found.replace(cost=cost / rows.y.size, log_likelihood=-cost, method=likelihood.description)
+    elif decides or family.learns_signal:
+        message = (
+            "The rows are too few, or the trend leaves too little of the targets, for a likelihood. The variances and "
+            "scales are mere defaults. Give them, or more rows."
+        )
+        warnings.warn(message, TuningWarning, stacklevel=2)
     covariance = family.covariance(point)
     scales = getattr(covariance.kernel, "length_scale", None)
     if settings.length_scale == "per_feature" and not settings.family.composed:

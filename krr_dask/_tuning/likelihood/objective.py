@@ -17,6 +17,7 @@ _RANGES = {
     Kind.WEIGHT: (-35, 35, 2),
     Kind.SMOOTHNESS: (-np.inf, np.inf, 0.7),
     Kind.PERIOD: (-0.25, 0.25, 0.2),
+    Kind.RATIO: (-12, 12, 1),
     Kind.SHEAR: (-1000, 1000, 1),
 }
 _SMOOTHNESSES = 0.05, 30.0

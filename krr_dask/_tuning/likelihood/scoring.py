@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from krr_dask._types import Array
 from krr_dask.errors import TuningWarning
 
 _MOST_STEPS, _MOST_TRIALS, _MOST_STRIDES = 200, 6, 8
+#: The steps whose change of gradient corrects the curvature.
+_REMEMBERED = 3
 #: The cost is flat along a coordinate if a step's reach bends it by less than this.
 _FLAT = 0.1
 #: About the steps that a search takes, for its progress.
@@ -40,22 +42,36 @@ class Minimum(Record):
     damping: float = stored("damping", 1e-2)
     steps: int = stored("steps", 0)
     is_done: bool = stored("done", False)
-    #: The last step, and the gradient before it.
-    last_step: Array | None = stored("last_step", None)
-    last_gradient: Array | None = stored("last_gradient", None)
+    #: The last few steps as rows, and the gradient before each.
+    last_steps: Array | None = stored("last_steps", None)
+    last_gradients: Array | None = stored("last_gradients", None)
+
+    def after(self, step: Array, gradient: Array, **changes: Any) -> "Minimum":
+        """Return the state after one more step, from a point with this gradient."""
+        steps, gradients = (
+            np.vstack([*(() if earlier is None else earlier[1 - _REMEMBERED :]), latest])
+            for earlier, latest in ((self.last_steps, step), (self.last_gradients, gradient))
+        )
+        return self.replace(
+            point=self.point + step, steps=self.steps + 1, last_steps=steps, last_gradients=gradients, **changes
+        )
 
 
 def _curvature(slopes: Slopes, state: Minimum) -> Array:
-    """Return the information, corrected by a BFGS update to the curvature that the last step met."""
-    information = slopes.information
-    if state.last_step is None:
-        return information
-    change = slopes.gradient - state.last_gradient
-    expected = information @ state.last_step
-    met, foreseen = change @ state.last_step, expected @ state.last_step
-    if not 0 < 0.05 * foreseen < met < 20 * foreseen:
-        return information
-    return information + np.outer(change, change) / met - np.outer(expected, expected) / foreseen
+    """Return the information, corrected by BFGS updates to the curvature that the last steps met.
+
+    The two differ where the model is wrong.
+    """
+    curvature = slopes.information
+    if state.last_steps is None or state.last_gradients is None:
+        return curvature
+    changes = np.diff([*state.last_gradients, slopes.gradient], axis=0)
+    for step, change in zip(state.last_steps, changes, strict=True):
+        expected = curvature @ step
+        met, foreseen = change @ step, expected @ step
+        if 0 < 0.02 * foreseen < met < 50 * foreseen:
+            curvature = curvature + np.outer(change, change) / met - np.outer(expected, expected) / foreseen
+    return curvature
 
 
 def _step(objective: Objective, point: Array, gradient: Array, curvature: Array, damping: float) -> Array:
@@ -108,7 +124,7 @@ def _stepped(objective: Objective, state: Minimum, slopes: Slopes, least_gain: f
         if gain > 0:
             is_done = max(gain, promised) < least_gain
             damping = max(damping * (0.2 if gain > 0.5 * promised else 3), 1e-4)
-            return Minimum(state.point + step, cost, damping, state.steps + 1, bool(is_done), step, gradient)
+            return state.after(step, gradient, cost=cost, damping=damping, is_done=bool(is_done))
         if 0 <= promised < least_gain:
             break
         damping = max(8 * damping, 0.5)
