@@ -8,13 +8,17 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import dask.array as da
 import numpy as np
 import pytest
+import zarr
 from distributed import Client, LocalCluster, WorkerPlugin
 
 from krr_dask import AutoKernelClassifier, AutoKernelRegressor, KernelRidge, load_model
+from krr_dask._data.location import Location
+from krr_dask._runtime.runner import Runner
 from krr_dask._solvers.local import basis, solving, table
 from krr_dask._solvers.local.row_files import RowFile
 from krr_dask._storage import model_reading, tables
@@ -169,6 +173,14 @@ def test_a_model_left_in_storage_reads_only_the_cells_that_it_needs(tmp_path, mo
     np.testing.assert_array_equal(stored.predict([[0.01, 0.01]]), model.predict([[0.01, 0.01]]))
     assert not stored._model.basis.stages[0].table.in_memory
     assert 0 < sum(len(block) for block in read if len(block) < len(rows)) < len(rows) / 2
+
+
+def test_a_model_that_the_driver_holds_is_written_without_the_workers(tmp_path):
+    model = KernelRidge(**GIVEN).fit(X[:3000], Y[:3000])
+    rows = model._model.basis.stages[0].table.as_rows()
+    workers = SimpleNamespace(local=Runner(1))  # it cannot run a task itself
+    tables.write_table_by_tasks(workers, Location.of(tmp_path), "cells", rows)
+    np.testing.assert_array_equal(zarr.open_array(tmp_path / "cells")[:], rows.features_in_memory())
 
 
 def test_tasks_write_the_rows_of_a_model_and_a_lost_chunk_is_noticed(tmp_path, monkeypatch):

@@ -115,6 +115,7 @@ class CellTable(Deferred):
             np.append(0, stops[ends - 1]),
             self.width,
             0,
+            in_memory=self.in_memory,
             generation=next(filter(None, generations), None),
             is_temporary=self.in_memory or any(isinstance(source, RowFile) for source in self.sources),
         )
