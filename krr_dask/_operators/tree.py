@@ -30,6 +30,8 @@ _log = logging.getLogger("krr_dask")
 _FIRST_DIGITS, _MOST_DIGITS = 3, 17
 #: The digits by which the measured error falls for each that is asked for.
 _GAIN = 1.25
+#: Vectors that differ by less than this share from those of the last exact product need only the difference summed.
+_SMALL_CHANGE = 0.01
 #: Rows that are summed directly: drawn at random, and beside those a quarter as many from where the rows are sparsest.
 _CHECKED_ROWS = {np.float32: 32, np.float64: 256}
 #: Direct sums replace a tree that fails only if a product then takes each thread less than this.
@@ -62,6 +64,26 @@ class _Expansion:
     shares: list[Any]
 
 
+@dataclass(frozen=True)
+class _Comparison:
+    """Some rows of a product by direct sums, with the factors that turn their errors into an estimate for all."""
+
+    index: Array
+    factors: Array
+    direct: Array
+    #: Direct sums are no better than this themselves.
+    rounding: Array
+    allowance: Allowance
+
+    def errors(self, product: Array) -> Array:
+        return np.linalg.norm(self.factors[:, None] * (product[self.index] - self.direct), axis=0)
+
+    def excess(self, product: Array) -> float:
+        """Return the largest of the columns' errors, each over what it is allowed."""
+        allowed = np.maximum(self.allowance.norms(product), self.rounding)
+        return float(np.max(self.errors(product) / np.maximum(allowed, 1e-300)))
+
+
 class _CheckedMultipole:
     """The tree of all the rows, and the accuracy that rough and exact products have so far needed."""
 
@@ -74,30 +96,53 @@ class _CheckedMultipole:
         self._expansions: dict[Precision, _Expansion] = {}
         self.check: TreeCheck | None = None
         self.failed = False
+        #: The vectors of the last exact product, and that product.
+        self._last: tuple[Array, Array] | None = None
         leaves = np.flatnonzero(tree.children == 0)
         widest = leaves[np.argsort(-half_sides(tree)[leaves].max(axis=1), kind="stable")]
         self._isolated = tree.order[tree.starts[widest[: _CHECKED_ROWS[np.float64]]]]
         self._products = 0
 
+    def _made(self, digits: int) -> _Expansion:
+        """Return an expansion of so many digits: one that is in use, or else a new one."""
+        known = next((known for known in self._expansions.values() if known.digits == digits), None)
+        if known is not None:
+            return known
+        runner = self._rows.tasks
+        expansion = _Expansion(digits, FastMultipole(self._geometry, self._tree, digits), [], [])
+        for share in expansion.method.shares(runner.threads, TASK_SECONDS / 2 / costs.TREE_ENTRY):
+            expansion.groups.append(share.groups.slots_only())
+            expansion.shares.append(runner.share(share))
+        return expansion
+
     def _expansion(self, precision: Precision, digits: int) -> _Expansion:
         """Use so many digits for products of this precision from now on, and return their expansion."""
         self._expansions.pop(precision, None)
-        expansion = next((known for known in self._expansions.values() if known.digits == digits), None)
-        if expansion is None:
-            runner = self._rows.tasks
-            expansion = _Expansion(digits, FastMultipole(self._geometry, self._tree, digits), [], [])
-            for share in expansion.method.shares(runner.threads, TASK_SECONDS / 2 / costs.TREE_ENTRY):
-                expansion.groups.append(share.groups.slots_only())
-                expansion.shares.append(runner.share(share))
-        self._expansions[precision] = expansion
-        return expansion
+        self._expansions[precision] = self._made(digits)
+        return self._expansions[precision]
 
     def _current(self, precision: Precision) -> _Expansion:
-        """Return the expansion to try first. Exact products take at least two digits more than rough ones."""
+        """Return the expansion to try first. For the first exact product it is the rough one, which is cheap."""
+        return self._expansions.get(precision) or self._expansion(precision, self._least_digits(np.float32))
+
+    def _least_digits(self, precision: Precision) -> int:
+        """Return the digits that products must have, whatever their check says: for exact ones, two more than rough."""
         rough = self._expansions[np.float32].digits if np.float32 in self._expansions else _FIRST_DIGITS
-        least = rough if precision is np.float32 else min(rough + 2, _MOST_DIGITS)
-        known = self._expansions.get(precision)
-        return known if known and known.digits >= least else self._expansion(precision, least)
+        return rough if precision is np.float32 else min(rough + 2, _MOST_DIGITS)
+
+    def _updated(self, vectors: Array, comparison: _Comparison) -> Array | None:
+        """Return the last exact product plus that of the change since, if fewer digits for that pass the comparison."""
+        if self._last is None or self._last[0].shape != vectors.shape:
+            return None
+        before, earlier = self._last
+        change = vectors - before
+        share = np.max(np.linalg.norm(change, axis=0) / np.maximum(np.linalg.norm(vectors, axis=0), 1e-300))
+        if not share < _SMALL_CHANGE:
+            return None
+        exact = self._expansions[np.float64].digits
+        spared = math.floor(-math.log10(max(share, 1e-300)) / _GAIN)
+        product = earlier + self._product(self._made(max(exact - spared, self._least_digits(np.float32))), change)
+        return product if comparison.excess(product) <= 1 else None
 
     def _product(self, expansion: _Expansion, vectors: Array) -> Array:
         charges = expansion.method.charges(vectors)
@@ -124,27 +169,41 @@ class _CheckedMultipole:
         tasks = ((self._kernel, X, rows.handles(run.tolist()), [vectors[slices[i]] for i in run]) for run in runs)
         return rows.tasks.reduce(_direct_sums, tasks, np.add)
 
-    def product(self, vectors: Array, precision: Precision, allowance: Allowance) -> tuple[Array, Array]:
-        """Return the product and its estimated errors, raising the order until they are within the allowance."""
+    def _comparison(self, vectors: Array, precision: Precision, allowance: Allowance) -> _Comparison:
         index, factors = self._sample(allowance.scale, _CHECKED_ROWS[precision])
         direct = self._direct(index, vectors)
-        expansion = self._current(precision)
-        # Direct sums are no better than this themselves.
         rounding = 2e-15 * self._geometry.variance * np.linalg.norm(factors) * np.linalg.norm(vectors, axis=0)
         rounding += 1e-14 * np.linalg.norm(factors[:, None] * direct, axis=0)
+        return _Comparison(index, factors, direct, rounding, allowance)
+
+    def _whole_product(self, vectors: Array, precision: Precision, comparison: _Comparison) -> Array:
+        """Return the product, raising the order until it passes the comparison or can rise no further."""
+        expansion = self._current(precision)
+        least = self._least_digits(precision)
         while True:
             product = self._product(expansion, vectors)
-            errors = np.linalg.norm(factors[:, None] * (product[index] - direct), axis=0)
-            excess = float(np.max(errors / np.maximum(np.maximum(allowance.norms(product), rounding), 1e-300)))
-            if not excess > 1 or expansion.digits == _MOST_DIGITS:
-                break
-            digits = min(expansion.digits + math.ceil(math.log10(2 * excess) / _GAIN), _MOST_DIGITS)
+            excess = comparison.excess(product)
+            if expansion.digits == _MOST_DIGITS or (expansion.digits >= least and not excess > 1):
+                return product
+            more = math.ceil(math.log10(2 * excess) / _GAIN) if excess > 1 else 0
+            digits = min(max(expansion.digits + more, least), _MOST_DIGITS)
             del expansion, product
             expansion = self._expansion(precision, digits)
+
+    def product(self, vectors: Array, precision: Precision, allowance: Allowance) -> tuple[Array, Array]:
+        """Return the product and its estimated errors, which are within the allowance unless it has ``failed``."""
+        comparison = self._comparison(vectors, precision, allowance)
+        product = self._updated(vectors, comparison) if precision is np.float64 else None
+        if product is None:
+            product = self._whole_product(vectors, precision, comparison)
+        excess = comparison.excess(product)
         self.failed = not excess <= 1
         if precision is np.float64:
-            self.check = TreeCheck(digits=expansion.digits, order=expansion.method.order, rows=len(index), error=excess)
-        return product, errors
+            exact = self._expansions[precision]
+            rows = len(comparison.index)
+            self.check = TreeCheck(digits=exact.digits, order=exact.method.order, rows=rows, error=excess)
+            self._last = vectors.copy(), product.copy()
+        return product, comparison.errors(product)
 
 
 @dataclass(frozen=True)
@@ -167,7 +226,7 @@ class Tree(Direct):
         dimensions = len(geometry.columns)
         n = shape.rows
         shares = 2 * n * (10 + 10 * dimensions)
-        held = tree_bytes(n, dimensions, 2 * shape.columns)
+        held = tree_bytes(n, dimensions, 2 * shape.columns) + 16 * n * shape.columns
         if not request.budget.workers:
             held += shares
         return replace(

@@ -46,14 +46,41 @@ def _entries(program: Program, places: Array, features: int, i: int, stack: Arra
 
 
 @compiled
+def _eliminate_four_rows(matrix: Array, first: int, columns: int) -> None:
+    """Finish the leading columns of four rows. One row's sum alone would wait for each of its own additions."""
+    row0 = first * (first + 1) // 2 * _LANES
+    row1 = row0 + (first + 1) * _LANES
+    row2 = row1 + (first + 2) * _LANES
+    row3 = row2 + (first + 3) * _LANES
+    for j in range(columns):
+        other = j * (j + 1) // 2 * _LANES
+        at = j * _LANES
+        rest0, rest1 = load(matrix, row0 + at), load(matrix, row1 + at)
+        rest2, rest3 = load(matrix, row2 + at), load(matrix, row3 + at)
+        for k in range(0, at, _LANES):
+            factor = load(matrix, other + k)
+            rest0, rest1 = rest0 - load(matrix, row0 + k) * factor, rest1 - load(matrix, row1 + k) * factor
+            rest2, rest3 = rest2 - load(matrix, row2 + k) * factor, rest3 - load(matrix, row3 + k) * factor
+        inverse_pivot = load(matrix, other + at)
+        store(matrix, row0 + at, rest0 * inverse_pivot)
+        store(matrix, row1 + at, rest1 * inverse_pivot)
+        store(matrix, row2 + at, rest2 * inverse_pivot)
+        store(matrix, row3 + at, rest3 * inverse_pivot)
+
+
+@compiled
 def _eliminate(matrix: Array, size: int, given: int, floor: float) -> None:
     """Run Cholesky on the first ``given`` columns of a packed triangle, keeping the pivots' inverses.
 
     The rest becomes the Schur complement.
     """
+    finished = 0
     for i in range(size):
         row = i * (i + 1) // 2 * _LANES
-        for j in range(i + 1):
+        if i % 4 == 0:
+            finished = min(i, given) if i + 4 <= size else 0
+            _eliminate_four_rows(matrix, i, finished)
+        for j in range(finished, i + 1):
             other = j * (j + 1) // 2 * _LANES
             rest = load(matrix, row + j * _LANES)
             for k in range(0, min(j, given) * _LANES, _LANES):

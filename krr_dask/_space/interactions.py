@@ -15,17 +15,17 @@ from krr_dask._tiles import loops
 from krr_dask._tiles.compiling import compiled
 from krr_dask._tiles.fused import aligned
 from krr_dask._tiles.loops import STRIP_ROWS, TERM, X_AT, Z_AT, Operands, products
-from krr_dask._tiles.vectors import PANEL_BYTES
-from krr_dask._types import Array
+from krr_dask._tiles.vectors import PANEL_BYTES, itemsize
+from krr_dask._types import Array, Precision
 
 #: The partners of a group are gathered this many points at a time.
-_SPAN, _LANES = 512, PANEL_BYTES // 8
+_SPAN = 512
 
 
 def group_sizes(tree: KDTree, grids: ChebyshevGrids) -> Array:
     """Return the size of each group, indexed by the numbers that ``box_pairs`` gives."""
     counts = tree.stops - tree.starts
-    return np.column_stack([counts, np.where(grids.first < 0, counts, grids.orders.prod(axis=1))]).ravel()
+    return np.column_stack([counts, np.where(grids.first < 0, counts, grids.sizes)]).ravel()
 
 
 def _runs(starts: Array, sizes: Array) -> Array:
@@ -58,7 +58,7 @@ class Groups:
         sizes = tree.stops[plain] - starts
         groups = cls(
             np.concatenate([starts, grids.first[replaced]]),
-            np.concatenate([[0], sizes, orders.prod(axis=1)]).cumsum(),
+            np.concatenate([[0], sizes, grids.sizes[replaced]]).cumsum(),
             tree.points[_runs(starts, sizes)],
             tree.lows[replaced],
             tree.highs[replaced],
@@ -139,6 +139,7 @@ def _interact(
     If ``u`` has lines, each tile serves in both directions.
     """
     v, kv, u, ktu = lines
+    lanes = PANEL_BYTES // itemsize(strip)
     index = np.empty(_SPAN, np.uint32)
     pair, taken = 0, 0
     owner_index = np.empty(kv.shape[1], np.uint32)
@@ -165,8 +166,8 @@ def _interact(
                     index[count + i] = first + i
                 count += size
                 pair, taken = (pair + 1, 0) if first + size == stop else (pair, taken + size)
-            columns = -(-count // _LANES) * _LANES
-            _pack(tile, scales, Z_AT, _LANES, other.points, index[:count], origin)
+            columns = -(-count // lanes) * lanes
+            _pack(tile, scales, Z_AT, lanes, other.points, index[:count], origin)
             for k in range(len(v)):
                 for i in range(count):
                     v[k, i] = other.charges[k, index[i]]
@@ -183,7 +184,9 @@ def _interact(
                 one.potentials[k, start + i] += kv[k, i]
 
 
-def interact(geometry: Geometry, one: _ChargedPoints, other: _ChargedPoints, pairs: Array) -> Array:
+def interact(
+    geometry: Geometry, one: _ChargedPoints, other: _ChargedPoints, pairs: Array, precision: Precision = np.float64
+) -> Array:
     """Return the potentials of ``one`` side from the charges of the ``other``, which may be the same."""
     steps, factors, scales, tables = map(np.array, geometry.program)
     rows = -(-np.diff(one.offsets).max() // 64) * 64
@@ -192,10 +195,10 @@ def interact(geometry: Geometry, one: _ChargedPoints, other: _ChargedPoints, pai
     steps[:, loops.X_AT] = np.arange(len(steps)) * (rows + _SPAN) * features
     steps[:, loops.Z_AT] = steps[:, loops.X_AT] + rows * features
     spare = int(len(steps) * (rows + _SPAN) * features)
-    data = aligned(spare + len(steps) * STRIP_ROWS * _SPAN, np.float64)
+    data = aligned(spare + len(steps) * STRIP_ROWS * _SPAN, precision)
     tile = Operands(steps, factors, tables, data, spare, 0, 0, _SPAN)
     back = count if one is other else 0
     shapes = (count, _SPAN), (count, rows), (back, rows), (back, _SPAN)
-    lines = tuple(aligned(height * width, np.float64).reshape(height, width) for height, width in shapes)
-    _interact(tile, scales, aligned(STRIP_ROWS * _SPAN, np.float64), lines, one, other, np.array(pairs))
+    lines = tuple(aligned(height * width, precision).reshape(height, width) for height, width in shapes)
+    _interact(tile, scales, aligned(STRIP_ROWS * _SPAN, precision), lines, one, other, np.array(pairs))
     return one.potentials

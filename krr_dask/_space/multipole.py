@@ -11,12 +11,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from krr_dask._space import chebyshev, kdtree
+from krr_dask._space import chebyshev, kdtree, orders
 from krr_dask._space.geometry import Geometry
 from krr_dask._space.interactions import Groups, group_sizes, interact
-from krr_dask._types import Array
+from krr_dask._types import Array, Precision
 
 MOST_DIMENSIONS = 3
+#: Up to so many digits, float32's rounding of the tiles is below the error of interpolation.
+_FLOAT32_DIGITS = 5
 
 
 def serves(geometry: Geometry | None) -> bool:
@@ -26,7 +28,7 @@ def serves(geometry: Geometry | None) -> bool:
 
 def tree_of(geometry: Geometry, chart: Array) -> kdtree.KDTree:
     """Build the k-d tree of some rows' chart coordinates, which it reorders in place."""
-    return kdtree.build(chart, geometry.units, chebyshev.FEWEST, geometry.spherical)
+    return kdtree.build(chart, geometry.units, orders.FEWEST, geometry.spherical)
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,12 @@ class Share:
     geometry: Geometry
     groups: Groups
     pairs: Array
+    precision: Precision
 
     def potentials(self, charges: Array) -> Array:
-        side = self.groups.side(self.geometry, charges)
-        return interact(self.geometry, side, side, self.pairs)
+        units = np.maximum(np.abs(charges).max(axis=1, keepdims=True), 1e-300)  # so that float32 has the range
+        side = self.groups.side(self.geometry, charges / units)
+        return units * interact(self.geometry, side, side, self.pairs, self.precision)
 
 
 class FastMultipole:
@@ -47,7 +51,7 @@ class FastMultipole:
 
     def __init__(self, geometry: Geometry, tree: kdtree.KDTree, digits: float) -> None:
         self._geometry, self._tree, self._digits = geometry, tree, digits
-        self._grids = chebyshev.choose(tree, digits, geometry.roughness)
+        self._grids = orders.choose_grids(tree, digits, geometry.roughness)
 
     @property
     def order(self) -> int:
@@ -87,8 +91,9 @@ class FastMultipole:
         count = least * int(np.ceil(work[-1] / (least * most_entries)))
         cuts = np.searchsorted(work, np.linspace(0, work[-1], count + 1)[1:-1])
         del work
+        precision: Precision = np.float32 if self._digits <= _FLOAT32_DIGITS else np.float64
         for region in filter(len, np.split(pairs, cuts)):
-            yield Share(self._geometry, *Groups.of(self._tree, self._grids, region))
+            yield Share(self._geometry, *Groups.of(self._tree, self._grids, region), precision)
 
     def at(self, chart: Array, charges: Array) -> Array:
         """Return the sums at other points, which get a tree of their own. It runs in this thread."""

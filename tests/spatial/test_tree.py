@@ -7,7 +7,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from krr_dask import KernelClassifier, KernelRegressor, KernelRidge, KernelRidgeCV, kernels, load_model
 from krr_dask._operators import tree
-from krr_dask._space import chebyshev, neighbors
+from krr_dask._space import chebyshev, neighbors, orders
 from krr_dask._space.multipole import FastMultipole, tree_of
 from krr_dask.errors import ApproximationWarning, BudgetError, InputError
 from krr_dask.kernels._binding import bind
@@ -104,8 +104,8 @@ def test_the_order_follows_tol():
 
 @pytest.mark.parametrize("falls_back", [True, False])
 def test_a_tree_that_cannot_reach_tol_never_passes_for_converged(falls_back, monkeypatch, caplog):
-    choose, (X, y) = chebyshev.choose, field(3000)
-    monkeypatch.setattr(chebyshev, "choose", lambda tree, _, roughness: choose(tree, 2, roughness))
+    choose, (X, y) = orders.choose_grids, field(3000)
+    monkeypatch.setattr(orders, "choose_grids", lambda tree, _, roughness: choose(tree, 2, roughness))
     model = KernelRidge(0.1, kernel="matern", length_scale=0.2, fit_intercept=True, tol=1e-8, **FAST)
     if falls_back:
         assert residual(model.fit(X, y), matern(X, X, 0.2, 1.5), y, 0.1) < 1e-8
@@ -213,3 +213,36 @@ def test_auto_still_approximates_but_says_that_exact_is_quick():
 def test_what_cannot_be_served_is_refused(settings, features, message):
     with pytest.raises(InputError, match=message):
         KernelRidge(solver="cg", **settings).fit(*field(50, features))
+
+
+@pytest.mark.parametrize("dimensions", [1, 2, 3])
+def test_proxies_carry_polynomials_up_and_down_the_tree(dimensions):
+    X = RANDOM.random((6000, dimensions))
+    boxes = tree_of(bind(kernels.Matern(0.3, 0.5), Space(dimensions)).traits.geometry, X)
+    grids = orders.choose_grids(boxes, 5, 1)
+    places = np.empty((grids.sizes[0], dimensions))
+    chebyshev.proxy_points(boxes.lows[:1], boxes.highs[:1], grids.orders[:1], places)
+    of_root = slice(grids.first[0], grids.first[0] + grids.sizes[0])
+    assert len(places) <= {1: 1, 2: 0.9, 3: 0.7}[dimensions] * grids.orders[0].prod()
+
+    def polynomial(points):
+        return (1 + points.sum(axis=1)) ** 2
+
+    charges, potentials = np.zeros((2, 1, grids.slots))
+    charges[0, : len(X)] = RANDOM.normal(size=len(X))
+    chebyshev.upward_pass(boxes, grids, charges)
+    assert charges[0, of_root] @ polynomial(places) == pytest.approx(charges[0, : len(X)] @ polynomial(X), rel=1e-10)
+    potentials[0, of_root] = polynomial(places)
+    chebyshev.downward_pass(boxes, grids, potentials)
+    np.testing.assert_allclose(potentials[0, : len(X)], polynomial(X), rtol=1e-11)
+
+
+def test_later_true_residuals_sum_only_the_change(monkeypatch):
+    product, digits = tree._CheckedMultipole._product, []
+    monkeypatch.setattr(
+        tree._CheckedMultipole, "_product", lambda *given: digits.append(given[1].digits) or product(*given)
+    )
+    X, y = field(4000)
+    model = KernelRidge(0.01, kernel="matern", length_scale=0.2, fit_intercept=True, tol=1e-6, **FAST).fit(X, y)
+    assert digits.count(max(digits)) == 1 and digits[-1] < max(digits)
+    assert residual(model, matern(X, X, 0.2, 1.5), y, 0.01) <= 1.1 * model.residual_ <= 1.1e-6
