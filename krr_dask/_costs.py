@@ -43,8 +43,9 @@ MOVED_ENTRY = 1e-9
 RANKED_ENTRY = 2e-8
 
 #: An entry between two boxes of a tree, and a row's entries in a rough and in an exact product, by the dimension.
+#: A rough product's count for less, since they are in float32.
 TREE_ENTRY = 1.5e-9
-TREE_ENTRIES = {1: (200, 400), 2: (800, 2000), 3: (12_000, 35_000)}
+TREE_ENTRIES = {1: (150, 400), 2: (500, 2000), 3: (7000, 35_000)}
 #: Cutting the tree and listing its tiles: for each row, and however few they are.
 TREE_ROW, TREE_SETUP = 1e-6, 0.5
 #: Finding one neighbour of a row, for each dimension; and using one weight of the neighbour preconditioner.

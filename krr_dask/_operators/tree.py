@@ -28,8 +28,10 @@ from krr_dask.kernels._bound import BoundKernel, Traits
 
 _log = logging.getLogger("krr_dask")
 _FIRST_DIGITS, _MOST_DIGITS = 3, 17
+#: Up to so many digits, float32's rounding of the tiles is not above the error of interpolation.
+_FLOAT32_DIGITS = 5
 #: The digits by which the measured error falls for each that is asked for.
-_GAIN = 1.25
+_GAIN = 1.35
 #: Vectors that differ by less than this share from those of the last exact product need only the difference summed.
 _SMALL_CHANGE = 0.01
 #: Rows that are summed directly: drawn at random, and beside those a quarter as many from where the rows are sparsest.
@@ -43,8 +45,8 @@ def tree_bytes(rows: float, dimensions: int, columns: float) -> float:
     return rows * (14 + 10 * dimensions + 8 * 3.5 * columns)
 
 
-def _potentials(share: Share, charges: Array) -> Array:
-    return share.potentials(charges)
+def _potentials(share: Share, charges: Array, precision: Precision) -> Array:
+    return share.potentials(charges, precision)
 
 
 def _direct_sums(kernel: BoundKernel, X: Matrix, handles: list[list[Any]], vectors: list[Array]) -> Array:
@@ -141,13 +143,13 @@ class _CheckedMultipole:
             return None
         exact = self._expansions[np.float64].digits
         spared = math.floor(-math.log10(max(share, 1e-300)) / _GAIN)
-        product = earlier + self._product(self._made(max(exact - spared, self._least_digits(np.float32))), change)
+        product = earlier + self._product(self._made(max(exact - spared, _FIRST_DIGITS)), change, np.float64)
         return product if comparison.excess(product) <= 1 else None
 
-    def _product(self, expansion: _Expansion, vectors: Array) -> Array:
+    def _product(self, expansion: _Expansion, vectors: Array, precision: Precision) -> Array:
         charges = expansion.method.charges(vectors)
         pairs = zip(expansion.shares, expansion.groups, strict=True)
-        tasks = ((share, groups.taken(charges)) for share, groups in pairs)
+        tasks = ((share, groups.taken(charges), precision) for share, groups in pairs)
         parts = zip(expansion.groups, self._rows.tasks.stream(_potentials, tasks), strict=True)
         return expansion.method.values(vectors.shape[1], parts)
 
@@ -181,11 +183,13 @@ class _CheckedMultipole:
         expansion = self._current(precision)
         least = self._least_digits(precision)
         while True:
-            product = self._product(expansion, vectors)
+            is_rough = expansion.digits <= _FLOAT32_DIGITS and (precision is np.float32 or expansion.digits < least)
+            product = self._product(expansion, vectors, np.float32 if is_rough else np.float64)
             excess = comparison.excess(product)
             if expansion.digits == _MOST_DIGITS or (expansion.digits >= least and not excess > 1):
                 return product
-            more = math.ceil(math.log10(2 * excess) / _GAIN) if excess > 1 else 0
+            margin = 1 if precision is np.float32 else 2  # many steps repay the risk of a second miss
+            more = math.ceil(math.log10(margin * excess) / _GAIN) if excess > 1 else 0
             digits = min(max(expansion.digits + more, least), _MOST_DIGITS)
             del expansion, product
             expansion = self._expansion(precision, digits)

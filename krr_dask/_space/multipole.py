@@ -17,8 +17,6 @@ from krr_dask._space.interactions import Groups, group_sizes, interact
 from krr_dask._types import Array, Precision
 
 MOST_DIMENSIONS = 3
-#: Up to so many digits, float32's rounding of the tiles is below the error of interpolation.
-_FLOAT32_DIGITS = 5
 
 
 def serves(geometry: Geometry | None) -> bool:
@@ -38,12 +36,11 @@ class Share:
     geometry: Geometry
     groups: Groups
     pairs: Array
-    precision: Precision
 
-    def potentials(self, charges: Array) -> Array:
+    def potentials(self, charges: Array, precision: Precision) -> Array:
         units = np.maximum(np.abs(charges).max(axis=1, keepdims=True), 1e-300)  # so that float32 has the range
         side = self.groups.side(self.geometry, charges / units)
-        return units * interact(self.geometry, side, side, self.pairs, self.precision)
+        return units * interact(self.geometry, side, side, self.pairs, precision)
 
 
 class FastMultipole:
@@ -91,9 +88,8 @@ class FastMultipole:
         count = least * int(np.ceil(work[-1] / (least * most_entries)))
         cuts = np.searchsorted(work, np.linspace(0, work[-1], count + 1)[1:-1])
         del work
-        precision: Precision = np.float32 if self._digits <= _FLOAT32_DIGITS else np.float64
         for region in filter(len, np.split(pairs, cuts)):
-            yield Share(self._geometry, *Groups.of(self._tree, self._grids, region), precision)
+            yield Share(self._geometry, *Groups.of(self._tree, self._grids, region))
 
     def at(self, chart: Array, charges: Array) -> Array:
         """Return the sums at other points, which get a tree of their own. It runs in this thread."""

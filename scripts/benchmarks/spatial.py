@@ -158,7 +158,7 @@ def million_in_space(report):
     """A million uniform points in three dimensions, Matern 1/2."""
     own = report.run("krr_dask", fitted, data=(10**6, 3, False), alpha=0.01, nu=0.5, length_scale=0.1)
     report.target("converged", own["converged"], least=1)
-    report.target("minutes", own["seconds"] / 60, most=10)
+    report.target("minutes", own["seconds"] / 60, most=3)
 
 
 @case
