@@ -18,7 +18,7 @@ from krr_dask._solvers.preconditioners.low_rank import ReusableFactor
 from krr_dask._types import Array, Precision
 
 #: Where sums are not direct: the error of a step's product over its norm, and that of a true residual over its goal.
-_STEP_ERROR, _RESIDUAL_ERROR = 3e-3, 0.1
+_STEP_ERROR, _RESIDUAL_ERROR = 1e-3, 0.1
 #: An earlier preconditioner serves up to this many times its rows.
 _STILL_SUITS = 1.3
 
