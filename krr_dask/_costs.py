@@ -46,6 +46,8 @@ RANKED_ENTRY = 2e-8
 #: A rough product's count for less, since they are in float32.
 TREE_ENTRY = 1.5e-9
 TREE_ENTRIES = {1: (150, 400), 2: (500, 2000), 3: (7000, 35_000)}
+#: The entries of a row's gradient by a tree.
+TREE_GRADIENT_ENTRIES = {1: 2000, 2: 20_000, 3: 200_000}
 #: Cutting the tree and listing its tiles: for each row, and however few they are.
 TREE_ROW, TREE_SETUP = 1e-6, 0.5
 #: Finding one neighbour of a row, for each dimension; and using one weight of the neighbour preconditioner.
@@ -58,6 +60,8 @@ PANEL_ENTRY = 3e-9
 TRIANGLE_ENTRY = 1.2e-9
 #: What one step of CG costs however small it is.
 STEP = 2e-3
+#: What one task on a cluster costs the driver and the scheduler.
+CLUSTER_TASK = 2e-3
 #: Operations in an eigendecomposition, over the cube of its order, counted at the rate of ``FLOPS``.
 EIGEN = 10.0
 

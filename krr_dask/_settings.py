@@ -32,7 +32,7 @@ RouteName = Literal["auto", "gram", "cg", "sampled", "tiled"]
 TilesName = Literal["auto", "zarr", "recompute"]
 CoordinatesName = Literal["lonlat"]
 PreconditionerName = Literal["auto", "low_rank", "neighbors"]
-SummationName = Literal["auto", "direct", "tree"]
+SummationName = Literal["auto", "direct", "tree", "regions"]
 TransformName = Literal["log", "log1p"]
 DeviationsName = Literal["auto", "exact"]
 EffortName = Literal["fast", "standard", "best"]
@@ -248,8 +248,8 @@ class Settings(Checked):
         terms(self.kernel)
         if self.tile_dir is not None and self.tiles == "recompute":
             raise ValueError("A tile_dir stores tiles, which tiles='recompute' forbids. Leave one of them out")
-        if self.summation == "tree" and (self.tiles == "zarr" or self.tile_dir is not None):
-            raise ValueError("A tree stores no tiles. Leave out summation='tree', or tiles and tile_dir")
+        if self.summation in ("tree", "regions") and (self.tiles == "zarr" or self.tile_dir is not None):
+            raise ValueError(f"A tree stores no tiles. Leave out summation={self.summation!r}, or tiles and tile_dir")
         if self.trend is not None and (self.family.precomputed or not self.is_ridge):
             raise ValueError(
                 "A trend needs the squared loss and the rows' own features. Add a Linear term to the kernel instead"

@@ -10,7 +10,7 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, BinaryIO
 
 import fsspec
 import numpy as np
@@ -171,22 +171,28 @@ class Location:
                 return
         self.fs.cp_file(self.url, other.url)
 
-    def write(self, data: bytes | memoryview, durable: bool = False) -> None:
-        """Write all of the data or none. ``durable`` also waits until it is on the disk."""
-        if not self.local:
-            self.fs.pipe_file(self.url, bytes(data))
-            return
+    @contextmanager
+    def _replacing(self, durable: bool = False) -> Iterator[BinaryIO]:
+        """Yield a file whose content takes this local one's place, once all of it is written."""
         self.parent.make_folder()
         partial = self.parent / f".{self.name}.{uuid.uuid4().hex[:8]}.partial"
         try:
             with self.named_in_errors(), open(partial.url, "wb") as file:
-                file.write(data)
+                yield file
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())
             os.replace(partial.url, self.url)
         finally:
             partial.remove()
+
+    def write(self, data: bytes | memoryview, durable: bool = False) -> None:
+        """Write all of the data or none. ``durable`` also waits until it is on the disk."""
+        if not self.local:
+            self.fs.pipe_file(self.url, bytes(data))
+            return
+        with self._replacing(durable) as file:
+            file.write(data)
 
     def write_arrays(self, arrays: State) -> None:
         """Store named arrays, numbers and CSR matrices as one checksummed ``.npz`` file."""
@@ -196,6 +202,10 @@ class Location:
                 flat |= {f"{name}.{part}": getattr(value, part) for part in ("data", "indices", "indptr", "shape")}
             else:
                 flat[name] = value
+        if self.local:
+            with self._replacing() as file:
+                np.savez(file, **flat)
+            return
         buffer = io.BytesIO()
         np.savez(buffer, **flat)
         self.write(buffer.getbuffer())

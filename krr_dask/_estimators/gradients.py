@@ -36,4 +36,6 @@ class Differentiable(KernelEstimator):
         if self._service.coding is not None:
             features = self._service.coding.features_by_input()
         shaped = partial(_by_column, features, len(model.intercept), self._interface["flat"])
-        return self._applied(self._rows_to_predict(X), lambda _: Gradients(model), shaped)
+        return self._applied(
+            self._rows_to_predict(X), lambda context: Gradients.of(model, False, context.budget), shaped
+        )

@@ -1,10 +1,11 @@
 """The functions that a model combines. Exact, Nyström, random-feature and primal models differ only here."""
 
 import hashlib
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cached_property, partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial, reduce
 from typing import ClassVar
 
 import numpy as np
@@ -19,6 +20,7 @@ from krr_dask._operators.rows import RowStore
 from krr_dask._operators.tree import tree_bytes
 from krr_dask._records import Record, stored
 from krr_dask._settings import Settings
+from krr_dask._space import kdtree
 from krr_dask._space.geometry import Geometry
 from krr_dask._space.multipole import FastMultipole, tree_of
 from krr_dask._tiles.base import PIECE_ENTRIES, FunctionTile, Tile, spans
@@ -35,6 +37,10 @@ CENTERS = "centers"
 _FEWEST_FOR_TREE = 200
 #: A task copies the charges that reach its rows, so it takes at most so many columns of them at a time.
 _TREE_COLUMNS = 32
+#: The most centres that are in one tree, unless a budget is known to have room for more; and the fewest in a slab.
+_SLAB_ROWS, _LEAST_SLAB_ROWS = 2_000_000, 100_000
+#: The rows whose gradients come from one set of points and proxies.
+_GRADIENT_BOX_ROWS = 256
 #: About the most values that a gradient makes of the centres at a time.
 _GRADIENT_VALUES = 1 << 19
 #: The most values that are kept of the centres for predictions of a few rows.
@@ -119,6 +125,10 @@ class Basis(ABC):
         """Return the memory that a process needs for its products, beyond the model and each task's rows."""
         return 0
 
+    def in_slabs(self, share: float) -> "Basis":
+        """Return a basis whose products work on this share of it at a time, if that saves memory."""
+        return self
+
     def arrays(self) -> dict[str, Array]:
         """Return the arrays that it stores, by key. Its solver's ``load_basis`` reads them."""
         return {}
@@ -181,9 +191,14 @@ class KernelBasis(Basis):
 
 @dataclass(frozen=True)
 class TreeBasis(KernelBasis):
-    """A kernel basis that is summed by the fast multipole method. Each process builds the tree once."""
+    """A kernel basis that is summed by the fast multipole method.
+
+    Each process builds the centres' tree once. If they are more than ``slab_rows``, each call builds it anew, for that
+    many at a time.
+    """
 
     digits: int
+    slab_rows: int = _SLAB_ROWS
     _sums: MadeOnce[tuple[FastMultipole, Array]] = field(default_factory=MadeOnce, compare=False, repr=False)
 
     @property
@@ -191,28 +206,77 @@ class TreeBasis(KernelBasis):
         assert self.kernel.traits.geometry is not None
         return self.kernel.traits.geometry
 
-    def _charged(self, coefficients: Array) -> tuple[FastMultipole, Array]:
-        """Build the tree of the centres, and run its upward pass with the coefficients as charges."""
-        geometry = self._geometry
-        sums = FastMultipole(geometry, tree_of(geometry, self.operator.rows.mapped(geometry.chart)), self.digits)
+    def in_slabs(self, share: float) -> "TreeBasis":
+        return replace(self, slab_rows=max(math.ceil(share * self.centers.count), _LEAST_SLAB_ROWS))
+
+    def _charged(self, chart: Array, coefficients: Array) -> tuple[FastMultipole, Array]:
+        """Build the tree of some centres, and run its upward pass with their coefficients as charges."""
+        sums = FastMultipole(self._geometry, tree_of(self._geometry, chart), self.digits)
         return sums, sums.charges(coefficients)
+
+    def _summed(self, part: Callable[[FastMultipole, Array], Array], coefficients: Array) -> Array:
+        """Add up a function of a tree and its charges over the slabs."""
+        rows, chart = self.operator.rows, self._geometry.chart
+        if rows.count <= self.slab_rows:
+            key = hashlib.sha1(np.ascontiguousarray(coefficients).data, usedforsecurity=False).digest()
+            return part(*self._sums.get(lambda: self._charged(rows.mapped(chart), coefficients), key))
+        slabs = spans(rows.count, self.slab_rows)
+        return reduce(np.add, (part(*self._charged(chart(rows.run(slab)), coefficients[slab])) for slab in slabs))
 
     def product(self, X: Matrix, coefficients: Array) -> Array:
         if X.shape[0] < _FEWEST_FOR_TREE:
             return super().product(X, coefficients)
-        key = hashlib.sha1(np.ascontiguousarray(coefficients).data, usedforsecurity=False).digest()
-        sums, charges = self._sums.get(lambda: self._charged(coefficients), key)
-        return np.hstack(
-            [sums.at(self._geometry.chart(X), charges[lines]) for lines in spans(len(charges), _TREE_COLUMNS)]
-        )
+        targets = tree_of(self._geometry, self._geometry.chart(X))
+
+        def part(sums: FastMultipole, charges: Array) -> Array:
+            return np.hstack([sums.at(targets, charges[lines]) for lines in spans(len(charges), _TREE_COLUMNS)])
+
+        return self._summed(part, coefficients)
+
+    @property
+    def _has_tree_gradient(self) -> bool:
+        return self._geometry.has_inverse_chart and self.centers.count > self._gradient_entries
+
+    @property
+    def _gradient_entries(self) -> float:
+        return costs.TREE_GRADIENT_ENTRIES[len(self._geometry.columns)]
+
+    def gradient(self, X: Array, coefficients: Array) -> Array:
+        """Each small box of rows takes the kernel's own gradient, from the points and proxies that it sees."""
+        if len(X) < _FEWEST_FOR_TREE or not self._has_tree_gradient:
+            return super().gradient(X, coefficients)
+        geometry = self._geometry
+        boxes = kdtree.build(geometry.chart(X), geometry.units, _GRADIENT_BOX_ROWS, geometry.spherical)
+
+        def part(sums: FastMultipole, charges: Array) -> Array:
+            out = np.zeros((len(X), len(charges), X.shape[1]))
+            for box in np.flatnonzero(boxes.children == 0):
+                groups = sums.seen_from(boxes.lows[box], boxes.highs[box])
+                if len(groups):
+                    chart, values = np.split(sums.equivalent_sources(groups, charges), [len(geometry.columns)], axis=1)
+                    sources = KernelBasis(self.kernel, held(geometry.rows_at(chart, X.shape[1])))
+                    rows = boxes.order[boxes.starts[box] : boxes.stops[box]]
+                    out[rows] = sources.gradient(X[rows], values)
+            return out
+
+        return self._summed(part, coefficients)
 
     @property
     def sum_share(self) -> float:
         entries = 4 * costs.TREE_ENTRIES[len(self._geometry.columns)][1]
         return min(1, entries / self.centers.count)
 
+    @property
+    def gradient_cost(self) -> float:
+        share = self._gradient_entries / self.centers.count if self._has_tree_gradient else 1
+        return share * super().gradient_cost
+
+    @property
+    def least_task_rows(self) -> int:
+        return super().least_task_rows if self.centers.count <= self.slab_rows else self.slab_rows // 4
+
     def working_bytes(self, columns: int) -> float:
-        return 2 * tree_bytes(self.centers.count, len(self._geometry.columns), columns)
+        return 2 * tree_bytes(min(self.centers.count, self.slab_rows), len(self._geometry.columns), columns)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Applying a model to blocks of rows, within a budget."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -19,6 +19,22 @@ from krr_dask._runtime.budget import Budget
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import BudgetError
 
+#: The share of the memory that the threads' slabs of a large model take together.
+_SLAB_SHARE = 0.7
+
+
+def _needed_bytes(model: Model, kind: type[Posterior] | None) -> float:
+    return model.basis.working_bytes(len(model.intercept)) + (kind.held_bytes(model) if kind else 0)
+
+
+def within(model: Model, budget: Budget, kind: type[Posterior] | None = None) -> Model:
+    """Return the model with a basis that works on all of itself at once if that fits, and otherwise in slabs."""
+    memory = budget.worker if budget.workers else budget.driver
+    threads = budget.worker_threads if budget.workers else budget.threads
+    needed = _needed_bytes(replace(model, basis=model.basis.in_slabs(1)), kind)
+    basis = model.basis.in_slabs(1 if needed <= max(memory, 0) else _SLAB_SHARE * memory / needed / threads)
+    return model if basis is model.basis else replace(model, basis=basis)
+
 
 @dataclass(frozen=True)
 class Predictor:
@@ -33,9 +49,9 @@ class Predictor:
         """Prepare to predict within a budget. With ``kriging``, deviations count the intercept and the trend."""
         memory = budget.worker if budget.workers else budget.driver
         kind = posterior_kind(model, kriging, memory) if with_std else None
-        needed = model.basis.working_bytes(len(model.intercept))
-        if kind:
-            needed += kind.held_bytes(model)
+        model = within(model, budget, kind)
+        kind = kind.in_slabs(model) if kind else None
+        needed = _needed_bytes(model, kind)
         if needed > budget.driver:
             fix = "" if model.kind in (ModelKind.LARGE_DUAL, ModelKind.STAGES) else ", or fit with solver='cg'"
             raise BudgetError(

@@ -118,6 +118,12 @@ class RowStore:
         owners = np.searchsorted(self.offsets, index, side="right") - 1
         return stack([self.block(i)[index[owners == i] - self.offsets[i]] for i in np.unique(owners)])
 
+    def run(self, rows: slice) -> Matrix:
+        """Return the features of some consecutive rows."""
+        first, last = np.searchsorted(self.offsets, [rows.start, rows.stop - 1], side="right") - 1
+        starts = zip(range(first, last + 1), self.offsets[first:].tolist(), strict=False)
+        return stack([self.block(i)[max(rows.start - start, 0) : rows.stop - start] for i, start in starts])
+
     def handles(self, numbers: list[int]) -> list[list[Any]]:
         """Return some blocks as a task's arguments, in lists so that a cluster looks inside them."""
         return [[number, self.shared[number], self.keep[number]] for number in numbers]

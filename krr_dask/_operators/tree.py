@@ -1,7 +1,4 @@
-"""The fast multipole method as an operator.
-
-Every product is compared with direct sums on some rows, and is repeated at a higher order if it misses.
-"""
+"""The fast multipole method as an operator, whose tree lies on the driver."""
 
 import logging
 import math
@@ -12,6 +9,7 @@ import numpy as np
 
 from krr_dask import _costs as costs
 from krr_dask._formats.facts import TreeCheck
+from krr_dask._operators.accuracy import CHECKED_ROWS, Digits, DirectSums, loneliest
 from krr_dask._operators.base import Allowance, Operator, OperatorPlan
 from krr_dask._operators.direct import Direct
 from krr_dask._operators.rows import RowStore, select
@@ -21,21 +19,11 @@ from krr_dask._runtime.passes import TASK_SECONDS
 from krr_dask._settings import Settings
 from krr_dask._space import multipole
 from krr_dask._space.interactions import Groups
-from krr_dask._space.kdtree import half_sides
 from krr_dask._space.multipole import FastMultipole, Share
 from krr_dask._types import Array, Matrix, Precision
 from krr_dask.kernels._bound import BoundKernel, Traits
 
 _log = logging.getLogger("krr_dask")
-_FIRST_DIGITS, _MOST_DIGITS = 3, 17
-#: Up to so many digits, float32's rounding of the tiles is not above the error of interpolation.
-_FLOAT32_DIGITS = 5
-#: The digits by which the measured error falls for each that is asked for.
-_GAIN = 1.35
-#: Vectors that differ by less than this share from those of the last exact product need only the difference summed.
-_SMALL_CHANGE = 0.01
-#: Rows that are summed directly: drawn at random, and beside those a quarter as many from where the rows are sparsest.
-_CHECKED_ROWS = {np.float32: 32, np.float64: 256}
 #: Direct sums replace a tree that fails only if a product then takes each thread less than this.
 _FALLBACK_SECONDS = 600
 
@@ -59,7 +47,6 @@ def _direct_sums(kernel: BoundKernel, X: Matrix, handles: list[list[Any]], vecto
 class _Expansion:
     """The method at one accuracy, with its work shared out among tasks."""
 
-    digits: int
     method: FastMultipole
     #: Each task's groups as the driver and as its worker has them.
     groups: list[Groups]
@@ -68,22 +55,14 @@ class _Expansion:
 
 @dataclass(frozen=True)
 class _Comparison:
-    """Some rows of a product by direct sums, with the factors that turn their errors into an estimate for all."""
+    """Direct sums at some rows, and how far a product may be from them."""
 
     index: Array
-    factors: Array
-    direct: Array
-    #: Direct sums are no better than this themselves.
-    rounding: Array
+    direct: DirectSums
     allowance: Allowance
 
-    def errors(self, product: Array) -> Array:
-        return np.linalg.norm(self.factors[:, None] * (product[self.index] - self.direct), axis=0)
-
     def excess(self, product: Array) -> float:
-        """Return the largest of the columns' errors, each over what it is allowed."""
-        allowed = np.maximum(self.allowance.norms(product), self.rounding)
-        return float(np.max(self.errors(product) / np.maximum(allowed, 1e-300)))
+        return self.direct.excess(product[self.index], self.allowance.norms(product))
 
 
 class _CheckedMultipole:
@@ -95,42 +74,27 @@ class _CheckedMultipole:
         self._rows = rows
         self._geometry = kernel.traits.geometry
         self._tree = tree = multipole.tree_of(self._geometry, rows.mapped(self._geometry.chart))
-        self._expansions: dict[Precision, _Expansion] = {}
+        self._digits = Digits()
+        self._expansions: dict[int, _Expansion] = {}
         self.check: TreeCheck | None = None
         self.failed = False
         #: The vectors of the last exact product, and that product.
         self._last: tuple[Array, Array] | None = None
-        leaves = np.flatnonzero(tree.children == 0)
-        widest = leaves[np.argsort(-half_sides(tree)[leaves].max(axis=1), kind="stable")]
-        self._isolated = tree.order[tree.starts[widest[: _CHECKED_ROWS[np.float64]]]]
+        self._isolated, _ = loneliest(tree, CHECKED_ROWS[np.float64])
         self._products = 0
 
-    def _made(self, digits: int) -> _Expansion:
-        """Return an expansion of so many digits: one that is in use, or else a new one."""
-        known = next((known for known in self._expansions.values() if known.digits == digits), None)
-        if known is not None:
-            return known
-        runner = self._rows.tasks
-        expansion = _Expansion(digits, FastMultipole(self._geometry, self._tree, digits), [], [])
-        for share in expansion.method.shares(runner.threads, TASK_SECONDS / 2 / costs.TREE_ENTRY):
-            expansion.groups.append(share.groups.slots_only())
-            expansion.shares.append(runner.share(share))
-        return expansion
-
-    def _expansion(self, precision: Precision, digits: int) -> _Expansion:
-        """Use so many digits for products of this precision from now on, and return their expansion."""
-        self._expansions.pop(precision, None)
-        self._expansions[precision] = self._made(digits)
-        return self._expansions[precision]
-
-    def _current(self, precision: Precision) -> _Expansion:
-        """Return the expansion to try first. For the first exact product it is the rough one, which is cheap."""
-        return self._expansions.get(precision) or self._expansion(precision, self._least_digits(np.float32))
-
-    def _least_digits(self, precision: Precision) -> int:
-        """Return the digits that products must have, whatever their check says: for exact ones, two more than rough."""
-        rough = self._expansions[np.float32].digits if np.float32 in self._expansions else _FIRST_DIGITS
-        return rough if precision is np.float32 else min(rough + 2, _MOST_DIGITS)
+    def _expansion(self, digits: int) -> _Expansion:
+        """Return the expansion of so many digits. Beside it, only those of rough and exact products are kept."""
+        kept = {digits, self._digits.rough, self._digits.exact}
+        self._expansions = {known: self._expansions[known] for known in kept.intersection(self._expansions)}
+        if digits not in self._expansions:
+            runner = self._rows.tasks
+            expansion = _Expansion(FastMultipole(self._geometry, self._tree, digits), [], [])
+            for share in expansion.method.shares(runner.threads, TASK_SECONDS / 2 / costs.TREE_ENTRY):
+                expansion.groups.append(share.groups.slots_only())
+                expansion.shares.append(runner.share(share))
+            self._expansions[digits] = expansion
+        return self._expansions[digits]
 
     def _updated(self, vectors: Array, comparison: _Comparison) -> Array | None:
         """Return the last exact product plus that of the change since, if fewer digits for that pass the comparison."""
@@ -139,14 +103,14 @@ class _CheckedMultipole:
         before, earlier = self._last
         change = vectors - before
         share = np.max(np.linalg.norm(change, axis=0) / np.maximum(np.linalg.norm(vectors, axis=0), 1e-300))
-        if not share < _SMALL_CHANGE:
+        digits = self._digits.for_change(share)
+        if digits is None:
             return None
-        exact = self._expansions[np.float64].digits
-        spared = math.floor(-math.log10(max(share, 1e-300)) / _GAIN)
-        product = earlier + self._product(self._made(max(exact - spared, _FIRST_DIGITS)), change, np.float64)
+        product = earlier + self._product(digits, change, np.float64)
         return product if comparison.excess(product) <= 1 else None
 
-    def _product(self, expansion: _Expansion, vectors: Array, precision: Precision) -> Array:
+    def _product(self, digits: int, vectors: Array, precision: Precision) -> Array:
+        expansion = self._expansion(digits)
         charges = expansion.method.charges(vectors)
         pairs = zip(expansion.shares, expansion.groups, strict=True)
         tasks = ((share, groups.taken(charges), precision) for share, groups in pairs)
@@ -172,42 +136,29 @@ class _CheckedMultipole:
         return rows.tasks.reduce(_direct_sums, tasks, np.add)
 
     def _comparison(self, vectors: Array, precision: Precision, allowance: Allowance) -> _Comparison:
-        index, factors = self._sample(allowance.scale, _CHECKED_ROWS[precision])
-        direct = self._direct(index, vectors)
-        rounding = 2e-15 * self._geometry.variance * np.linalg.norm(factors) * np.linalg.norm(vectors, axis=0)
-        rounding += 1e-14 * np.linalg.norm(factors[:, None] * direct, axis=0)
-        return _Comparison(index, factors, direct, rounding, allowance)
-
-    def _whole_product(self, vectors: Array, precision: Precision, comparison: _Comparison) -> Array:
-        """Return the product, raising the order until it passes the comparison or can rise no further."""
-        expansion = self._current(precision)
-        least = self._least_digits(precision)
-        while True:
-            is_rough = expansion.digits <= _FLOAT32_DIGITS and (precision is np.float32 or expansion.digits < least)
-            product = self._product(expansion, vectors, np.float32 if is_rough else np.float64)
-            excess = comparison.excess(product)
-            if expansion.digits == _MOST_DIGITS or (expansion.digits >= least and not excess > 1):
-                return product
-            margin = 1 if precision is np.float32 else 2  # many steps repay the risk of a second miss
-            more = math.ceil(math.log10(margin * excess) / _GAIN) if excess > 1 else 0
-            digits = min(max(expansion.digits + more, least), _MOST_DIGITS)
-            del expansion, product
-            expansion = self._expansion(precision, digits)
+        index, factors = self._sample(allowance.scale, CHECKED_ROWS[precision])
+        magnitudes = self._geometry.variance * np.linalg.norm(vectors, axis=0)
+        return _Comparison(index, DirectSums(factors, self._direct(index, vectors), magnitudes), allowance)
 
     def product(self, vectors: Array, precision: Precision, allowance: Allowance) -> tuple[Array, Array]:
         """Return the product and its estimated errors, which are within the allowance unless it has ``failed``."""
         comparison = self._comparison(vectors, precision, allowance)
+
+        def attempt(digits: int, tiles: Precision) -> tuple[Array, float]:
+            sums = self._product(digits, vectors, tiles)
+            return sums, comparison.excess(sums)
+
         product = self._updated(vectors, comparison) if precision is np.float64 else None
         if product is None:
-            product = self._whole_product(vectors, precision, comparison)
+            self._digits, product = self._digits.raised_until_passed(precision, attempt)
         excess = comparison.excess(product)
         self.failed = not excess <= 1
         if precision is np.float64:
-            exact = self._expansions[precision]
-            rows = len(comparison.index)
-            self.check = TreeCheck(digits=exact.digits, order=exact.method.order, rows=rows, error=excess)
+            digits = self._digits.exact
+            order = self._expansion(digits).method.order
+            self.check = TreeCheck(digits=digits, order=order, rows=len(comparison.index), error=excess)
             self._last = vectors.copy(), product.copy()
-        return product, comparison.errors(product)
+        return product, comparison.direct.errors(product[comparison.index])
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from krr_dask._data.arrays import GraphBlock
 from krr_dask._data.location import Location
 from krr_dask._data.rows import Block
 from krr_dask._linalg.threads import serial_blas
-from krr_dask._runtime.restrictions import caller_places_tasks
+from krr_dask._runtime.restrictions import caller_places_tasks, release_stranded
 from krr_dask._runtime.runner import Runner
 from krr_dask._runtime.watch import Watch
 from krr_dask._tiles.base import spans
@@ -154,6 +154,8 @@ class ClusterRunner(Runner):
         self._probes: dict[Location, Location] = {}
         self._watch = Watch(client, wait)
         self._result_bytes = math.inf
+        #: The workers that any task has wished for.
+        self._wished: set[str] = set()
         self._watch.survey()
         # An adaptive cluster starts a worker only for a task, and keeps its last one while that holds a result.
         self._anchor = _Submitted(self._ask_for_package(), self._ask_for_package)
@@ -225,6 +227,7 @@ class ClusterRunner(Runner):
         calls, inputs = zip(*(self._call(function, arguments) for arguments in tasks), strict=True)
         keys = [f"krr{function.__name__}-{uuid.uuid4().hex}" for _ in tasks]
         wishes = {key: [seat] for key, seat in zip(keys, seats, strict=False)}
+        self._wished.update(seat for (seat,) in wishes.values())
         placed = dask.annotate(workers=wishes.get, allow_other_workers=True) if wishes else nullcontext()
         with warnings.catch_warnings(), placed:
             warnings.filterwarnings("ignore", "Sending large graph")
@@ -274,6 +277,8 @@ class ClusterRunner(Runner):
                     raise
                 if not self._watch.holds_up(submitted.future.key):
                     healthy_at = time.monotonic()
+                    if not self._wished.issubset(self._watch.seats):
+                        self._client.run_on_scheduler(release_stranded)
                 self._watch.give_up_after(healthy_at, "A task has waited for a working worker")
 
     def _result(self, future: Any) -> Any:

@@ -49,6 +49,15 @@ class Restrictions:
         return all(worker["resources"].get(name, 0) >= amount for name, amount in self.resources.items())
 
 
+def release_stranded(dask_scheduler: Any) -> None:
+    """Start the tasks that wait for a worker that they merely wished for. It runs on the scheduler.
+
+    If no worker was left when they became ready, Dask looks at them again only when that very worker comes back.
+    """
+    stranded = [task.key for task in dask_scheduler.unrunnable if task.loose_restrictions and "krr_" in str(task.key)]
+    dask_scheduler.transitions(dict.fromkeys(stranded, "processing"), stimulus_id="krr-dask-stranded")
+
+
 def caller_places_tasks() -> bool:
     """Tell whether the annotations say where tasks run. An annotation of ours would then replace or loosen theirs."""
     annotations = dask.get_annotations()

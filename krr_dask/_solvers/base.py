@@ -12,6 +12,7 @@ import numpy as np
 
 from krr_dask._data.rows import Block, Rows, Step
 from krr_dask._linalg import cg
+from krr_dask._linalg.convergence import Convergence
 from krr_dask._model.basis import Basis
 from krr_dask._model.parts import Part
 from krr_dask._records import Record, stored
@@ -207,11 +208,11 @@ def iterate(
         context.progress.resumed(state.steps, "iteration")
         while state.open.any():
             state = cg.advance(system, state, max_steps)
-            loop.record(state, *_cg_progress(state, tolerance))
+            loop.record(state, *cg_progress(state, tolerance))
     return state
 
 
-def _cg_progress(state: cg.CGState, tolerance: float) -> tuple[str | None, float | None]:
+def cg_progress(state: Convergence, tolerance: float) -> tuple[str | None, float | None]:
     """Return how far CG has come, in words and as a share of the digits that it has to gain."""
     if state.steps == 0:
         return None, None

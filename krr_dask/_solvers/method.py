@@ -75,6 +75,8 @@ class Plan(ABC):
     leaves_one_out: ClassVar[bool] = False
     #: Whether the learned kernel's fit on it is scheduled to end within ``time_limit``.
     keeps_time: ClassVar[bool] = False
+    #: Whether it works only if the workers see the scratch folder.
+    needs_shared_scratch: ClassVar[bool] = False
 
     method: "Method"
     request: Request

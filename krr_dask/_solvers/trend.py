@@ -5,7 +5,7 @@ fit of y less that of H times b. What remains is a small least-squares problem i
 so the errors of an iterative solver count only by their square.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 
 from krr_dask._data.rows import Block, Rows, Step
-from krr_dask._linalg.span import Span
 from krr_dask._model.parts import FeatureGram, LinearCoefficients, Part, TrendUncertainty
 from krr_dask._model.trend import Trend, unpenalised, warn_of_dependent_terms
 from krr_dask._plan.shape import Request
 from krr_dask._runtime.context import Context
-from krr_dask._runtime.passes import reduce_blocks, sum_blocks
+from krr_dask._runtime.passes import sum_blocks
 from krr_dask._solvers.base import Exported, RidgeProblem, Solution, Solver, over_penalty, relative
+from krr_dask._solvers.least_squares import LeastSquares
 from krr_dask._solvers.method import Method, Plan, Training
 from krr_dask._types import Array, State
 
@@ -47,20 +47,6 @@ def prepared_solver(context: Context, plan: Plan, training: Training) -> Solver:
     return TrendSolver(context, plan, training, training.trend)
 
 
-def _merged_triangles(first: State, second: State) -> State:
-    return {"triangle": np.linalg.qr(np.vstack([first["triangle"], second["triangle"]]), mode="r")}
-
-
-def _triangle(blocks: Iterable[Block], trend: Trend, offset: Array) -> State:
-    """Return the R of ``sqrt(w) [1, H, y]``, whose columns have the same inner products as those."""
-    total: State | None = None
-    for block in blocks:
-        columns = np.sqrt(block.w)[:, None] * np.hstack([unpenalised(trend, True, block.X), block.y - offset])
-        total = _merged_triangles(total or {"triangle": columns[:0]}, {"triangle": columns})
-    assert total is not None
-    return total
-
-
 @dataclass(frozen=True)
 class _Detrending:
     """The map from targets to the inner solver's: what least squares leaves of them, and then orthonormal terms."""
@@ -72,13 +58,8 @@ class _Detrending:
 
     @classmethod
     def of(cls, context: Context, training: Training, trend: Trend) -> "_Detrending":
-        arguments = trend, training.offset
-        triangle = reduce_blocks(context, training.rows, _triangle, *arguments, merge=_merged_triangles)["triangle"]
-        terms, targets = np.split(triangle, [-training.rows.targets], axis=1)
-        span = Span.of(terms)
-        least_squares = span.coefficients(targets)
-        least_squares[0] += training.offset
-        return cls(trend, least_squares, span.mixer[:, 1:])
+        fit = LeastSquares.of(context, training.rows, trend, True, training.offset)
+        return cls(trend, fit.fitted, fit.orthonormal[:, 1:])
 
     def applied(self, block: Block) -> Block:
         terms = unpenalised(self.trend, True, block.X)

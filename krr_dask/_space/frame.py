@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from krr_dask._data.rows import dense
-from krr_dask._space.globe import exact_product, from_plane, on_plane
+from krr_dask._space.globe import exact_product, from_plane, on_plane, under_plane
 from krr_dask._types import Array, Matrix
 
 
@@ -27,6 +27,11 @@ class Frame:
         if self.center is not None:
             flat = np.hstack([on_plane(self.center, flat[:, :2]), flat[:, 2:]])
         return exact_product(flat - np.array(self.origin), np.array(self.matrix))
+
+    def inverse(self, coordinates: Array) -> Array:
+        """Return the values in its columns of rows that have these coordinates."""
+        flat = coordinates @ np.linalg.pinv(self.matrix) + self.origin
+        return flat if self.center is None else np.hstack([under_plane(self.center, flat[:, :2]), flat[:, 2:]])
 
     def back(self, X: Array, gradients: Array) -> Array:
         """Turn gradients in its coordinates, by row and output, into gradients in the columns of X."""

@@ -132,6 +132,25 @@ class Geometry:
             chart[:, :2] = in_radians(chart)
         return chart
 
+    @property
+    def has_inverse_chart(self) -> bool:
+        """Whether ``rows_at`` serves: its coordinates are all features, or all axes of one frame."""
+        return len({column.frame if isinstance(column, Axis) else None for column in self.columns}) == 1
+
+    def rows_at(self, chart: Array, features: int) -> Array:
+        """Return rows that lie at these places of the chart, with zero in the features that it does not see."""
+        rows = np.zeros((len(chart), features))
+        if self.spherical:
+            chart = np.column_stack([np.degrees(chart[:, 0]), np.clip(np.degrees(chart[:, 1]), -90, 90), chart[:, 2:]])
+        if not self.frames:
+            rows[:, np.array(self.columns)] = chart
+            return rows
+        (frame,) = self.frames
+        coordinates = np.zeros((len(chart), len(frame.matrix[0])))
+        coordinates[:, [column.number for column in self.columns if isinstance(column, Axis)]] = chart
+        rows[:, list(frame.columns)] = frame.inverse(coordinates)
+        return rows
+
     def embedded(self, chart: Array) -> Array:
         return in_space(chart) if self.spherical else chart
 

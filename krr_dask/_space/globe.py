@@ -82,6 +82,13 @@ def on_plane(center: tuple[float, float], degrees: Array) -> Array:
     return across * factors
 
 
+def under_plane(center: tuple[float, float], across: Array) -> Array:
+    """Return the longitudes and latitudes, in degrees, that ``on_plane`` takes to these km."""
+    squares = np.sum(across**2, axis=1, keepdims=True)
+    x, y, z = _local_directions(center) @ np.hstack([across, EARTH_KM - squares / (4 * EARTH_KM)]).T
+    return np.degrees(np.column_stack([np.arctan2(y, x), np.arctan2(z, np.hypot(x, y))]))
+
+
 def from_plane(center: tuple[float, float], degrees: Array, gradients: Array) -> Array:
     """Turn gradients in the coordinates of ``on_plane``, by row and output, into gradients in degrees."""
     across, factors = (values[:, None] for values in _seen_from(center, degrees))

@@ -10,7 +10,7 @@ import numpy as np
 
 from krr_dask._space.chebyshev import ChebyshevGrids, proxy_points
 from krr_dask._space.geometry import Geometry
-from krr_dask._space.kdtree import KDTree
+from krr_dask._space.kdtree import KDTree, runs
 from krr_dask._tiles import loops
 from krr_dask._tiles.compiling import compiled
 from krr_dask._tiles.fused import aligned
@@ -26,11 +26,6 @@ def group_sizes(tree: KDTree, grids: ChebyshevGrids) -> Array:
     """Return the size of each group, indexed by the numbers that ``box_pairs`` gives."""
     counts = tree.stops - tree.starts
     return np.column_stack([counts, np.where(grids.first < 0, counts, grids.sizes)]).ravel()
-
-
-def _runs(starts: Array, sizes: Array) -> Array:
-    """Return the concatenation of ``range(start, start + size)`` for each start and size."""
-    return np.repeat(starts - np.cumsum(sizes) + sizes, sizes) + np.arange(sizes.sum())
 
 
 @dataclass(frozen=True)
@@ -59,7 +54,7 @@ class Groups:
         groups = cls(
             np.concatenate([starts, grids.first[replaced]]),
             np.concatenate([[0], sizes, grids.sizes[replaced]]).cumsum(),
-            tree.points[_runs(starts, sizes)],
+            tree.points[runs(starts, sizes)],
             tree.lows[replaced],
             tree.highs[replaced],
             orders,
@@ -80,14 +75,17 @@ class Groups:
         """Add values in these groups' slots to those of the tree."""
         _move(values, self.starts, self.offsets, gathered, True)
 
-    def side(self, geometry: Geometry, charges: Array) -> "_ChargedPoints":
-        """Return the groups' coordinates with these charges, and with potentials of zero."""
+    def chart(self) -> Array:
+        """Return the coordinates of the groups' points and proxies."""
         chart = np.empty((self.offsets[-1], self.points.shape[1]))
         chart[: len(self.points)] = self.points
         proxy_points(*map(np.array, (self.lows, self.highs, self.orders)), chart[len(self.points) :])
-        return _ChargedPoints(
-            geometry.embedded(chart), np.array(self.offsets), np.array(charges), np.zeros(charges.shape)
-        )
+        return chart
+
+    def side(self, geometry: Geometry, charges: Array) -> "_ChargedPoints":
+        """Return the groups' places with these charges, and with potentials of zero."""
+        places = geometry.embedded(self.chart())
+        return _ChargedPoints(places, np.array(self.offsets), np.array(charges), np.zeros(charges.shape))
 
 
 @compiled

@@ -139,6 +139,7 @@ def build(points: Array, units: Array, leaf: int, spherical: bool = False) -> KD
 def _box_distance(one: KDTree, a: int, other: KDTree, b: int) -> float:
     """Return a lower bound on the distance between any point of box a and any point of box b."""
     total = 0.0
+    from_meridian = 0.0
     for axis in range(one.lows.shape[1]):
         low, high = one.lows[a, axis], one.highs[a, axis]
         their_low, their_high = other.lows[b, axis], other.highs[b, axis]
@@ -150,9 +151,65 @@ def _box_distance(one: KDTree, a: int, other: KDTree, b: int) -> float:
             latitude = max(-one.lows[a, 1], one.highs[a, 1])
             their_latitude = max(-other.lows[b, 1], other.highs[b, 1])
             least = math.cos(latitude) * math.cos(their_latitude)
+            # Where one box reaches a pole, the other is still this far from the plane of its nearest meridian.
+            from_meridian = math.cos(min(latitude, their_latitude)) * math.sin(min(apart, math.pi / 2))
+            from_meridian *= min(one.units[0], one.units[1])
             apart = 2 * math.sin(apart / 2) * math.sqrt(max(least, 0.0))
         total += (apart * one.units[axis]) ** 2
-    return math.sqrt(total)
+    return max(math.sqrt(total), from_meridian)
+
+
+def of_boxes(like: KDTree, lows: Array, highs: Array) -> KDTree:
+    """Return boxes with these corners as leaves without points, in the space of another tree."""
+    zeros = np.zeros(len(lows), np.int32)
+    return like._replace(starts=zeros, stops=zeros, children=zeros, lows=np.array(lows), highs=np.array(highs))
+
+
+@compiled
+def reaching(tree: KDTree, radii: Array, box_radii: Array, boxes: KDTree, target: int) -> tuple[Array, Array]:
+    """Return the points that lie nearer than their radii to one of the ``boxes``, and their distances from it.
+
+    Points go by their positions in the tree's order, and ``box_radii`` has the largest radius in each of its boxes.
+    """
+    points = KDTree(
+        tree.points,
+        tree.order,
+        tree.starts,
+        tree.stops,
+        tree.children,
+        tree.points,
+        tree.points,
+        tree.units,
+        tree.spherical,
+    )
+    found = np.empty(len(radii), np.int64)
+    distances = np.empty(len(radii))
+    count = 0
+    stack = [0]
+    while stack:
+        box = stack.pop()
+        if _box_distance(tree, box, boxes, target) >= box_radii[box]:
+            continue
+        left = tree.children[box] + 0
+        if left:
+            stack.append(left + 1)
+            stack.append(left)
+            continue
+        for point in range(tree.starts[box], tree.stops[box]):
+            distances[count] = _box_distance(points, point, boxes, target)
+            found[count] = point
+            count += distances[count] < radii[point]
+    return found[:count].copy(), distances[:count].copy()
+
+
+@compiled
+def least_in_boxes(tree: KDTree, values: Array) -> Array:
+    """Return the least of each box's values, given one for each point in the tree's order."""
+    least = np.empty(len(tree.starts), values.dtype)
+    for box in range(len(least) - 1, -1, -1):
+        left = tree.children[box]
+        least[box] = min(least[left], least[left + 1]) if left else values[tree.starts[box] : tree.stops[box]].min()
+    return least
 
 
 @compiled
@@ -189,3 +246,21 @@ def box_pairs(one: KDTree, needs: Array, other: KDTree, their_needs: Array, same
             pairs[count, 0], pairs[count, 1] = 2 * a + (needs[a] <= gap), 2 * b + (their_needs[b] <= gap)
             count += 1
     return pairs[:count]
+
+
+@compiled
+def first_within(tree: KDTree, values: Array, limits: Array) -> Array:
+    """Return for each point the largest of its boxes whose value is at most the point's limit, or -1 if it has none."""
+    boxes = np.zeros(len(limits), np.int64)
+    for point in range(len(limits)):
+        box = 0
+        while box >= 0 and values[box] > limits[point]:
+            left = tree.children[box] + 0
+            box = left + (point >= tree.stops[left]) if left else -1
+        boxes[point] = box
+    return boxes
+
+
+def runs(starts: Array, sizes: Array) -> Array:
+    """Return the concatenation of ``range(start, start + size)`` for each start and size."""
+    return np.repeat(starts - np.cumsum(sizes) + sizes, sizes) + np.arange(sizes.sum())

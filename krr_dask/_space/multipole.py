@@ -17,6 +17,10 @@ from krr_dask._space.interactions import Groups, group_sizes, interact
 from krr_dask._types import Array, Precision
 
 MOST_DIMENSIONS = 3
+#: The number of the group that stands for a whole tree, as ``box_pairs`` gives it.
+WHOLE_TREE = 1
+#: About the most entries whose groups one thread gathers at a time.
+_ENTRIES_AT_ONCE = 2e8
 
 
 def serves(geometry: Geometry | None) -> bool:
@@ -29,6 +33,11 @@ def tree_of(geometry: Geometry, chart: Array) -> kdtree.KDTree:
     return kdtree.build(chart, geometry.units, orders.FEWEST, geometry.spherical)
 
 
+def _units(charges: Array) -> Array:
+    """Return the largest of each line of charges, by which they are divided so that float32 has the range."""
+    return np.maximum(np.abs(charges).max(axis=1, keepdims=True), 1e-300)
+
+
 @dataclass(frozen=True)
 class Share:
     """One task's share of the pairs of groups, with all that it needs to make their tiles."""
@@ -38,7 +47,7 @@ class Share:
     pairs: Array
 
     def potentials(self, charges: Array, precision: Precision) -> Array:
-        units = np.maximum(np.abs(charges).max(axis=1, keepdims=True), 1e-300)  # so that float32 has the range
+        units = _units(charges)
         side = self.groups.side(self.geometry, charges / units)
         return units * interact(self.geometry, side, side, self.pairs, precision)
 
@@ -91,18 +100,35 @@ class FastMultipole:
         for region in filter(len, np.split(pairs, cuts)):
             yield Share(self._geometry, *Groups.of(self._tree, self._grids, region))
 
-    def at(self, chart: Array, charges: Array) -> Array:
-        """Return the sums at other points, which get a tree of their own. It runs in this thread."""
+    def between_own(self, charges: Array, precision: Precision) -> Array:
+        """Return the symmetric product, computed in this thread."""
+        shares = self.shares(1, _ENTRIES_AT_ONCE)
+        parts = ((share.groups, share.potentials(share.groups.taken(charges), precision)) for share in shares)
+        return self.values(len(charges), parts)
+
+    def at(self, tree: kdtree.KDTree, charges: Array, precision: Precision = np.float64) -> Array:
+        """Return the sums at the points of another tree, computed in this thread."""
         geometry = self._geometry
-        targets = FastMultipole(geometry, tree_of(geometry, chart), self._digits)
+        targets = FastMultipole(geometry, tree, self._digits)
         pairs = targets._pairs(self)
         if len(pairs) == 0:
-            return np.zeros((len(chart), len(charges)))
+            return np.zeros((len(tree.points), len(charges)))
         pairs = pairs[np.argsort(pairs[:, 0], kind="stable")]
-        target_groups, pairs[:, 0] = Groups.of(targets._tree, targets._grids, pairs[:, 0])
+        target_groups, pairs[:, 0] = Groups.of(tree, targets._grids, pairs[:, 0])
         source_groups, pairs[:, 1] = Groups.of(self._tree, self._grids, pairs[:, 1])
+        units = _units(charges)
         target_side = target_groups.side(geometry, np.zeros((len(charges), target_groups.offsets[-1])))
-        source_side = source_groups.side(geometry, source_groups.taken(charges))
-        potentials = interact(geometry, target_side, source_side, pairs)
+        source_side = source_groups.side(geometry, source_groups.taken(charges) / units)
+        potentials = units * interact(geometry, target_side, source_side, pairs, precision)
         del source_side
         return targets.values(len(charges), [(target_groups, potentials)])
+
+    def seen_from(self, low: Array, high: Array) -> Array:
+        """Return the fewest groups that stand for all the points within reach of a box with these corners."""
+        box = kdtree.of_boxes(self._tree, low[None], high[None])
+        return kdtree.box_pairs(box, np.zeros(1), self._tree, self._grids.needs, False, self._geometry.reach)[:, 1]
+
+    def equivalent_sources(self, numbers: Array, charges: Array) -> Array:
+        """Return a row for each point or proxy of these groups: its coordinates in the chart, and then its charges."""
+        groups, _ = Groups.of(self._tree, self._grids, numbers)
+        return np.hstack([groups.chart(), groups.taken(charges).T])

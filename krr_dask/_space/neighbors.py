@@ -21,18 +21,6 @@ _ROUNDS = 3
 
 
 @compiled
-def _earliest(tree: kdtree.KDTree, ranks: Array) -> Array:
-    """Return the lowest rank among the points of each box."""
-    earliest = np.empty(len(tree.starts), np.int32)
-    for box in range(len(earliest) - 1, -1, -1):
-        left = tree.children[box]
-        earliest[box] = (
-            min(earliest[left], earliest[left + 1]) if left else ranks[tree.starts[box] : tree.stops[box]].min()
-        )
-    return earliest
-
-
-@compiled
 def _search(tree: kdtree.KDTree, ranks: Array, earliest: Array, places: Array, out: Array) -> None:
     """Write the ranks of each place's nearest earlier points into ``out``, by a depth-first search of the tree."""
     points = tree.points
@@ -95,24 +83,53 @@ def _nearest(tree: kdtree.KDTree, places: Array, count: int, run: Map) -> Array:
     ranks = np.empty(size, np.int32)
     found = np.empty((size, count), np.int32)
     ranks[places] = np.arange(size)
-    earliest = _earliest(tree, ranks)
+    earliest = kdtree.least_in_boxes(tree, ranks)
     run(_search, ((tree, ranks, earliest, places[rows], found[rows]) for rows in spans(size, TASK_ROWS)))
     return found
 
 
-def earlier_neighbors(points: Array, count: int, run: Map) -> tuple[Array, Array]:
-    """Return the order, and in that order the ranks of each point's neighbours. Its own rank fills any vacancy.
+def _tree_of(points: Array) -> kdtree.KDTree:
+    return kdtree.build(points, np.ones(points.shape[1]), 16)
 
-    The order is random. In few dimensions it is then sorted by each point's distance from those before it, again and
-    again. That nears the maximin order, and on clustered rows saves most of CG's steps. Reorders ``points``.
+
+def _squared_gaps(tree: kdtree.KDTree, run: Map) -> Array:
+    """Return each point's squared distance from those before it, in the tree's order; in many dimensions, noise.
+
+    The order is random at first. It is then sorted by those distances, again and again. That nears the maximin order,
+    and on clustered rows saves most of CG's steps.
     """
-    tree = kdtree.build(points, np.ones(points.shape[1]), 16)
-    places = _in_steps(np.random.default_rng(0).random(len(points)))
+    points = tree.points
+    gaps = np.random.default_rng(0).random(len(points))
     for _ in range(_ROUNDS if points.shape[1] <= 4 else 0):
+        places = _in_steps(gaps)
         gaps = np.zeros(len(points))
         nearest = places[_nearest(tree, places, 1, run)[:, 0]]
         for axis in points.T:
             gaps[places] += (axis[places] - axis[nearest]) ** 2
         gaps[places[0]] = np.inf
-        places = _in_steps(gaps)
+    return gaps
+
+
+def earlier_neighbors(points: Array, count: int, run: Map) -> tuple[Array, Array]:
+    """Return the order, and in that order the ranks of each point's neighbours. Its own rank fills any vacancy.
+
+    It reorders ``points``.
+    """
+    tree = _tree_of(points)
+    places = _in_steps(_squared_gaps(tree, run))
     return tree.order[places], _nearest(tree, places, count, run)
+
+
+def maximin_gaps(points: Array, run: Map) -> Array:
+    """Return each point's distance from those before it in the approximate maximin order; for the first, infinity."""
+    tree = _tree_of(points.copy())
+    gaps = np.empty(len(points))
+    gaps[tree.order] = np.sqrt(_squared_gaps(tree, run))
+    return gaps
+
+
+def neighbors_by_gaps(points: Array, gaps: Array, count: int, run: Map) -> tuple[Array, Array]:
+    """Return what ``earlier_neighbors`` does, for the order of falling gaps. Points of like gaps keep their order."""
+    order = _in_steps(gaps**2)
+    tree = _tree_of(points[order])
+    return order, _nearest(tree, np.argsort(tree.order).astype(np.int32), count, run)

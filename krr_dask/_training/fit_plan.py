@@ -116,6 +116,9 @@ def plan_fit(context: Context, data: Data, settings: Settings, work: Work | None
     request = request_for(context, data, settings, work)
     scratch = _scratch(context, settings)
     plans = choose(request)
+    if plans[0].needs_shared_scratch and len(plans) > 1 and not context.runner.sees(scratch):
+        _log.info("The workers cannot see %s, so the driver holds what they would have.", scratch)
+        plans = plans[1:]
     if plans[0].chose_to_store and not context.runner.sees(scratch):
         _log.info("The workers cannot see %s, so tiles are recomputed and not stored.", scratch)
         plans = choose(dataclasses.replace(request, settings=settings.replace(tiles="recompute")))

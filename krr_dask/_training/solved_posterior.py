@@ -85,6 +85,7 @@ class SolvedPosterior(JointPosterior):
         self._settings = model.settings.replace(
             **{name: Settings.model_fields[name].default for name in ("trend", "lam", "max_iter", "tile_dir", "tiles")},
             solver=model.facts.solver,
+            summation="auto" if model.settings.summation == "regions" else model.settings.summation,
             fit_intercept=False,
             alpha=float(model.alpha.min()),
             tol=min(model.settings.tol, 1e-6),

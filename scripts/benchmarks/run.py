@@ -31,6 +31,7 @@ for module in (
     "small_tables",
     "large_tables",
     "large_jobs",
+    "large_maps",
     "working",
     "serving",
 ):

@@ -144,13 +144,13 @@ def near_linear(report):
 
 @case
 def ten_million(report):
-    """Ten million uniform points in the plane, Matern 1/2."""
+    """Ten million uniform points in the plane, Matern 1/2. The limit leaves room for Python and the points."""
     own = report.run(
-        "krr_dask", fitted, data=(10**7, 2, False), alpha=0.01, nu=0.5, length_scale=0.1, memory_limit="8GB"
+        "krr_dask", fitted, data=(10**7, 2, False), alpha=0.01, nu=0.5, length_scale=0.1, memory_limit="1.4GB"
     )
     report.target("converged", own["converged"], least=1)
-    report.target("minutes", own["seconds"] / 60, most=20)
-    report.target("peak GB", own["peak_gb"], most=8)
+    report.target("minutes", own["seconds"] / 60, most=10)
+    report.target("peak GB", own["peak_gb"], most=2)
 
 
 @case

@@ -1,5 +1,7 @@
-"""Clusters that start empty, grow, shrink or have a paused worker. The workers are threads, on loopback."""
+"""Clusters that start empty, grow, shrink or have a paused worker. All are on loopback."""
 
+import os
+import signal
 import threading
 import time
 from contextlib import contextmanager
@@ -13,11 +15,13 @@ from distributed.core import Status
 
 from krr_dask import KernelRidge
 from krr_dask._runtime import watch
+from krr_dask._runtime.cluster import ClusterRunner
 from krr_dask._runtime.journal import Journal
 from krr_dask._runtime.opening import open_context
 from krr_dask.errors import ClusterError
 from tests.conftest import wait_until
 from tests.reference import smooth_data
+from tests.runtime.test_cluster import LOOPBACK
 
 pytestmark = pytest.mark.slow
 
@@ -168,3 +172,17 @@ def test_every_way_of_naming_a_client_runs_on_it():
             assert runs_on(named, named.as_current())
             assert runs_on(default, dask.config.set(scheduler="Distributed"))
             assert not runs_on(default, dask.config.set(scheduler="threads"))
+
+
+def _halved(value):
+    return value / 2
+
+
+@pytest.mark.slow
+def test_work_that_was_dealt_out_is_redone_after_every_worker_is_replaced():
+    with LocalCluster(n_workers=1, threads_per_worker=1, **LOOPBACK) as cluster, Client(cluster) as client:
+        runner = ClusterRunner(client, 20, 1)
+        held = runner.hold(_halved, [(8,)], spread=True)
+        os.kill(client.submit(os.getpid).result(), signal.SIGKILL)
+        wait_until(lambda: not cluster.scheduler.workers)
+        assert runner.map(_halved, zip(held)) == [2]

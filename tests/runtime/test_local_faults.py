@@ -18,9 +18,9 @@ from distributed import Client, LocalCluster, WorkerPlugin
 
 from krr_dask import AutoKernelClassifier, AutoKernelRegressor, KernelRidge, load_model
 from krr_dask._data.location import Location
+from krr_dask._data.row_files import RowFile
 from krr_dask._runtime.runner import Runner
 from krr_dask._solvers.local import basis, solving, table
-from krr_dask._solvers.local.row_files import RowFile
 from krr_dask._storage import model_reading, tables
 from krr_dask._tuning.learned import pool
 from krr_dask.errors import StorageError
@@ -37,7 +37,7 @@ GIVEN = {"alpha": 0.1, "kernel": "matern", "length_scale": 0.3, "solver": "local
 STEPS = {
     "neighbourhoods": ("_tuning.staged.neighborhoods", "_search", 1),
     "global part": ("_solvers.features.one_pass", "add_gram", 1),
-    "regrouping": ("_solvers.local.regrouping", "_sorted_by_region", 2),
+    "regrouping": ("_runtime.regrouping", "_sorted_by_region", 2),
     "cells": ("_solvers.local.solving", "clustered", 3),
     "validation": ("_tuning.staged.held_out", "_predicted", 1),
     "additive part": ("_solvers.local.additive", "_moments", 1),

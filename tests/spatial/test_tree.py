@@ -195,7 +195,7 @@ def test_auto_still_approximates_but_says_that_exact_is_quick():
     with pytest.warns(ApproximationWarning, match="exact answer, or"):
         KernelRidge(kernel="laplacian", n_components=20).fit(X, y)
     with pytest.raises(BudgetError, match="needs .* of memory"):
-        KernelRidge(kernel="matern", memory_limit="150MB", **FAST).fit(X, y)
+        KernelRidge(kernel="matern", memory_limit="60MB", **FAST).fit(X, y)
 
 
 @pytest.mark.parametrize(
@@ -239,9 +239,7 @@ def test_proxies_carry_polynomials_up_and_down_the_tree(dimensions):
 
 def test_later_true_residuals_sum_only_the_change(monkeypatch):
     product, digits = tree._CheckedMultipole._product, []
-    monkeypatch.setattr(
-        tree._CheckedMultipole, "_product", lambda *given: digits.append(given[1].digits) or product(*given)
-    )
+    monkeypatch.setattr(tree._CheckedMultipole, "_product", lambda *given: digits.append(given[1]) or product(*given))
     X, y = field(4000)
     model = KernelRidge(0.01, kernel="matern", length_scale=0.2, fit_intercept=True, tol=1e-6, **FAST).fit(X, y)
     assert digits.count(max(digits)) == 1 and digits[-1] < max(digits)

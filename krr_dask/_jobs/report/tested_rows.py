@@ -18,7 +18,7 @@ from krr_dask._jobs.report.repeats import count_repeats, find_repeats
 from krr_dask._jobs.report.row_passes import SpoolReader, fill_spool
 from krr_dask._model.conformal import ConformalScale
 from krr_dask._model.model import Model
-from krr_dask._model.predict import Predictor
+from krr_dask._model.predict import Predictor, within
 from krr_dask._runtime.context import Context
 from krr_dask._storage.manifest import DeviationMethod
 from krr_dask._types import Array
@@ -61,7 +61,8 @@ class TestedRows:
         assert dataset.test is not None
         self._dataset = dataset
         self.count = dataset.test.count
-        self.predictor = Predictor(model, spread=model.part(ConformalScale) if intervals else None)
+        spread = model.part(ConformalScale) if intervals else None
+        self.predictor = Predictor(within(model, context.budget), spread=spread)
         self._task_rows = int(np.clip(_TASK_VALUES // len(model.intercept), 1, _MOST_TASK_ROWS))
         step = min(self._task_rows, self.predictor.task_rows())
         self._predictions = fill_spool(

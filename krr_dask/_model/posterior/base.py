@@ -75,6 +75,11 @@ class Posterior(ABC):
     def held_bytes(cls, model: Model) -> float:
         return 8.0 * len(model.coefficients) ** 2 * (1 + len(np.unique(model.alpha)))
 
+    @classmethod
+    def in_slabs(cls, model: Model) -> type["Posterior"]:
+        """Return the class to use where the model's basis works in slabs for lack of memory."""
+        return cls
+
     @property
     @abstractmethod
     def row_seconds(self) -> float: ...

@@ -11,7 +11,7 @@ from scipy import sparse
 from krr_dask import _costs as costs
 from krr_dask._data.rows import dense
 from krr_dask._linalg.factor import EPSILON
-from krr_dask._model.basis import KernelBasis
+from krr_dask._model.basis import KernelBasis, TreeBasis
 from krr_dask._model.made_once import MadeOnce
 from krr_dask._model.model import Model
 from krr_dask._model.parts import RowWeights
@@ -30,6 +30,9 @@ NEIGHBOURS, _CORESET_ROWS = 256, 128
 _JOINT_ROWS = 8000
 #: Extra noise of the size of the rounding error keeps a variance on the safe side.
 _FLOOR = 8 * EPSILON
+
+#: A weighted tree of training rows, and for each of its points the row, and that row's place and terms.
+_Summary = tuple[coreset.WeightedTree, Array, Array]
 
 
 class _LocalPosterior(Posterior):
@@ -137,7 +140,7 @@ class TreeCoresetPosterior(_LocalPosterior):
         super().__init__(model, kriging, threads)
         assert self._kernel.traits.geometry is not None
         self._geometry = self._kernel.traits.geometry
-        self._made = MadeOnce[tuple[coreset.WeightedTree, Array, Array]]()
+        self._made = MadeOnce[_Summary]()
 
     @staticmethod
     def serves(model: Model) -> bool:
@@ -153,36 +156,60 @@ class TreeCoresetPosterior(_LocalPosterior):
         return len(geometry.columns) == 3 and geometry.roughness == np.inf
 
     @classmethod
+    def _held_rows(cls, model: Model) -> int:
+        return len(model.coefficients)
+
+    @classmethod
     def held_bytes(cls, model: Model) -> float:
-        return len(model.coefficients) * (260 + 16.0 * most_terms(model.settings, model.features)) + 20e6
+        return cls._held_rows(model) * (260 + 16.0 * most_terms(model.settings, model.features)) + 20e6
+
+    @classmethod
+    def in_slabs(cls, model: Model) -> type[Posterior]:
+        basis = model.basis
+        return SlabCoresetPosterior if isinstance(basis, TreeBasis) and basis.slab_rows < basis.centers.count else cls
 
     @property
     def row_seconds(self) -> float:
         return len(self._alphas) * _CORESET_ROWS**2 * (costs.FUSED_ENTRY + _CORESET_ROWS / costs.FLOPS)
 
-    def _summarised(self) -> tuple[coreset.WeightedTree, Array, Array]:
-        """Return the weighted tree, the training row of each of its points, and each row's place and terms."""
-        active = np.flatnonzero(self._weights)
+    def _places_and_terms(self, X: Matrix) -> Array:
+        return np.hstack([self._geometry.places(X), self.terms(X)])
+
+    def _summarised(self, rows: Array, values: Array, weights: Array) -> _Summary:
+        """Return the summary of those of some rows that have weight, given their places and terms."""
+        active = np.flatnonzero(weights)
         units = self._geometry.embedded_units
-        values = self._rows.mapped(lambda X: np.hstack([self._geometry.places(X), self.terms(X)]))
-        weighted = coreset.summarised(values[active, : len(units)] * units, self._weights[active])
-        return weighted, active[weighted.tree.order], values
+        weighted = coreset.summarised(values[active, : len(units)] * units, weights[active])
+        kept = active[weighted.tree.order]
+        return weighted, rows[kept], values[kept]
+
+    def _summary(self, places: Array) -> _Summary:
+        """Return a summary that serves these places, which are in the kernel's units."""
+
+        def whole() -> _Summary:
+            values = self._rows.mapped(self._places_and_terms)
+            return self._summarised(np.arange(len(values)), values, self._weights)
+
+        return self._made.get(whole)
 
     def _joint_sets(self, X: Matrix) -> Iterator[tuple[int, Array, Array]]:
-        weighted, rows, _ = self._made.get(self._summarised)
         places = self._geometry.places(X) * self._geometry.embedded_units
+        weighted, rows, _ = self._summary(places)
         for each in _halving(2 * _CORESET_ROWS):
             index, weights = coreset.around_all(weighted, places, each)
             order = np.argsort(rows[index])
             yield each, rows[index[order]], weights[order]
 
     def _variance(self, X: Matrix) -> Array:
-        weighted, rows, values = self._made.get(self._summarised)
+        return self._variance_by(self._summary(self._geometry.places(X) * self._geometry.embedded_units), X)
+
+    def _variance_by(self, summary: _Summary, X: Matrix) -> Array:
+        weighted, _, values = summary
         places = self._geometry.places(X)
         geometry = self._geometry
         index, weights = coreset.around_each(weighted, places * geometry.embedded_units, _CORESET_ROWS)
         targets = np.hstack([places, self.terms(X)])[:, None]
-        given = np.concatenate([values[rows[index]], targets], axis=1).reshape(-1, values.shape[1])
+        given = np.concatenate([values[index], targets], axis=1).reshape(-1, values.shape[1])
         points, terms = np.split(given, [places.shape[1]], axis=1)
         index = np.arange(len(given)).reshape(len(targets), -1)
         out = np.empty((len(targets), len(self._alphas)))
@@ -194,4 +221,59 @@ class TreeCoresetPosterior(_LocalPosterior):
             missed = schur[:, 0, 1:]
             inverse = np.linalg.pinv(-schur[:, 1:, 1:], 1e-12, hermitian=True)
             out[:, column] = schur[:, 0, 0] + np.einsum("ij,ijk,ik->i", missed, inverse, missed)
+        return out
+
+
+class SlabCoresetPosterior(TreeCoresetPosterior):
+    """The same for rows whose tree does not fit in memory. A pass over them keeps only what some places need.
+
+    Each slab joins the coreset of the earlier ones, and the coreset of both is taken again (merge and reduce).
+    """
+
+    #: Every call passes over the rows, so it takes as many places together as its coreset has room for.
+    STEP = 1 << 30
+
+    @classmethod
+    def _held_rows(cls, model: Model) -> int:
+        assert isinstance(model.basis, TreeBasis)
+        return model.basis.slab_rows
+
+    @property
+    def row_seconds(self) -> float:
+        slabs = self._rows.count / self._held_rows(self._model)
+        return 2 * slabs * super().row_seconds
+
+    def _reduced(self, places: Array, most: float) -> _Summary | None:
+        """Return a summary that is as fine near the places as the whole would be, or None if it exceeds ``most``."""
+        rows, weights = np.zeros(0, np.intp), np.zeros(0)
+        values = self._places_and_terms(self._rows.run(slice(0, 1)))[:0]
+        for slab in spans(self._rows.count, self._held_rows(self._model) // 2):
+            if not self._weights[slab].any():
+                continue
+            weighted, rows, values = self._summarised(
+                np.append(rows, np.arange(slab.start, slab.stop)),
+                np.vstack([values, self._places_and_terms(self._rows.run(slab))]),
+                np.append(weights, self._weights[slab]),
+            )
+            kept, weights = coreset.around_all(weighted, places, 2 * _CORESET_ROWS)
+            rows, values = rows[kept], values[kept]
+            del weighted
+            if len(rows) > most:
+                return None
+        return self._summarised(rows, values, weights)
+
+    def _summary(self, places: Array) -> _Summary:
+        summary = self._reduced(places, np.inf)
+        assert summary is not None
+        return summary
+
+    def _variance(self, X: Matrix) -> Array:
+        places = self._geometry.places(X) * self._geometry.embedded_units
+        summary = self._reduced(places, self._held_rows(self._model) // 2 if len(places) > 1 else np.inf)
+        if summary is not None:
+            parts = spans(X.shape[0], TreeCoresetPosterior.STEP)
+            return np.vstack([self._variance_by(summary, X[rows]) for rows in parts])
+        out = np.empty((X.shape[0], len(self._alphas)))
+        for half in np.array_split(np.argsort(places[:, np.ptp(places, axis=0).argmax()]), 2):
+            out[half] = self._variance(X[half])
         return out

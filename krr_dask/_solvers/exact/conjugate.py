@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from krr_dask._linalg import cg
+from krr_dask._operators.accuracy import RESIDUAL_ERROR, STEP_ERROR
 from krr_dask._operators.base import Allowance, Operator
 from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context
@@ -17,8 +18,6 @@ from krr_dask._solvers.preconditioners.base import Inverse, Preconditioner, Shif
 from krr_dask._solvers.preconditioners.low_rank import ReusableFactor
 from krr_dask._types import Array, Precision
 
-#: Where sums are not direct: the error of a step's product over its norm, and that of a true residual over its goal.
-_STEP_ERROR, _RESIDUAL_ERROR = 1e-3, 0.1
 #: An earlier preconditioner serves up to this many times its rows.
 _STILL_SUITS = 1.3
 
@@ -72,7 +71,7 @@ class _ProjectedSystem:
         shifted = self._dual.shifts[columns] * vectors
 
         def norms(product: Array) -> Array:
-            return _STEP_ERROR * self._dual.norms(scale * product + shifted) if allowed is None else allowed
+            return STEP_ERROR * self._dual.norms(scale * product + shifted) if allowed is None else allowed
 
         allowance = Allowance(norms, self._dual.scale)
         product, errors = self._operator.product_within(scale * vectors, precision, allowance)
@@ -87,7 +86,7 @@ class _ProjectedSystem:
             product = np.zeros(1)
             if solution.any():
                 product, self.error_bound[changed] = self._product(
-                    solution[:, new], changed, np.float64, _RESIDUAL_ERROR * self.goal[changed]
+                    solution[:, new], changed, np.float64, RESIDUAL_ERROR * self.goal[changed]
                 )
             seen[:, changed] = solution[:, new]
             remainders[:, changed] = self._dual.right[:, changed] - product
@@ -145,7 +144,7 @@ class ConjugateSolver(ExactSolver):
     @property
     def _margin(self) -> float:
         """The share of the tolerance that CG may use, if the rest is for the error of the sums."""
-        return 1.0 if self.operator.summation == "direct" else 1 / (1 + _RESIDUAL_ERROR)
+        return 1.0 if self.operator.summation == "direct" else 1 / (1 + RESIDUAL_ERROR)
 
     def _inverse(self, context: Context, operator: Operator, dual: Dual, state: cg.CGState, top: float) -> Inverse:
         """Build the preconditioner, or extend the one that a fit with fewer rows left."""

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -16,10 +17,12 @@ from krr_dask._solvers.base import Solver
 from krr_dask._solvers.capabilities import Capability, Restriction, Route
 from krr_dask._solvers.exact.conjugate import ConjugateSolver
 from krr_dask._solvers.exact.dual import EXACT_SETTINGS, ExactMethod, ExactPlan, task_bytes
+from krr_dask._solvers.exact.regions import plan as regions
 from krr_dask._solvers.method import Cost, Plan, Training
 from krr_dask._solvers.preconditioners import PRECONDITIONERS
 from krr_dask._solvers.preconditioners.base import NoRoomError, Preconditioner, Room
 from krr_dask._space.multipole import serves
+from krr_dask.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,12 +116,15 @@ class ConjugateMethod(ExactMethod):
     )
     takes = (*EXACT_SETTINGS, "preconditioner", "summation")
     restrictions = (
-        Restriction(
-            "summation",
-            "tree",
-            lambda request: serves(request.shape.kernel.geometry),
-            "one to three dimensions, with rbf, matern, and sums and products of them whose terms see every column at "
-            "like scales",
+        *(
+            Restriction(
+                "summation",
+                summation,
+                lambda request: serves(request.shape.kernel.geometry),
+                "one to three dimensions, with rbf, matern, and sums and products of them whose terms see every column "
+                "at like scales",
+            )
+            for summation in ("tree", regions.ROUTE)
         ),
         Restriction(
             "preconditioner",
@@ -159,7 +165,8 @@ class ConjugateMethod(ExactMethod):
             method=self, request=request, cost=cost, operator=operator, resident=resident, preconditioner=preconditioner
         )
 
-    def plans(self, request: Request) -> list[Plan]:
+    def _plan_on_driver(self, request: Request) -> Plan:
+        """Return the quickest of the plans in which the driver holds CG's vectors."""
         block_rows = _block_rows(request.shape, request.threads)
         plans = list[Plan | None]()
         refusals = []
@@ -178,4 +185,31 @@ class ConjugateMethod(ExactMethod):
             plans.clear()  # more memory is the better advice
         if not any(plans):
             raise min(refusals, key=lambda refusal: refusal.needed)
-        return [min(filter(None, plans), key=lambda plan: plan.cost.seconds)]
+        return min(filter(None, plans), key=lambda plan: plan.cost.seconds)
+
+    def plans(self, request: Request) -> list[Plan]:
+        summation = request.settings.summation
+        by_regions = partial(regions.region_plan, self)
+        if summation == regions.ROUTE:
+            if not regions.can_serve(request):
+                raise InputError(
+                    "summation='regions' serves one fit with the squared loss, a penalty above zero and the neighbour "
+                    "preconditioner. Use summation='auto', or tune with cv='likelihood', which fits only once."
+                )
+            return [by_regions(request)]
+        planners = [self._plan_on_driver]
+        if summation != "direct" and regions.can_serve(request) and request.shape.rows >= 4 * regions.FEWEST_ROWS:
+            planners.append(by_regions)
+        plans, refusals = [], []
+        for planner in planners:
+            try:
+                plans.append(planner(request))
+            except TooSmallError as refusal:
+                refusals.append(refusal)
+        if not plans:
+            raise min(refusals, key=lambda refusal: refusal.needed)
+        return sorted(plans, key=lambda plan: (plan.cost.disk > request.free_disk, plan.cost.seconds))
+
+    def supports(self, route_name: str | None, capability: Capability) -> bool:
+        """A fit by regions gives the same model as any other."""
+        return super().supports(None, capability)

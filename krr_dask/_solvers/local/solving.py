@@ -12,18 +12,19 @@ from functools import partial, reduce
 import numpy as np
 
 from krr_dask._data.location import Location
+from krr_dask._data.row_files import RowFile
 from krr_dask._data.rows import Block, Rows
 from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context
 from krr_dask._runtime.passes import add_states, sample
+from krr_dask._runtime.regrouping import RegionRuns, regrouped
 from krr_dask._runtime.stages import once, resumed
 from krr_dask._solvers.local.additive import AdditivePart
 from krr_dask._solvers.local.cell_solvers import CellSolver
 from krr_dask._solvers.local.clustering import clustered, members_of, nearest
 from krr_dask._solvers.local.partition import Cells, Partition, Regions
+from krr_dask._solvers.local.placing import Placing
 from krr_dask._solvers.local.records import GROUP, HELD_OUT
-from krr_dask._solvers.local.regrouping import Placing, RegionRuns, regrouped
-from krr_dask._solvers.local.row_files import RowFile
 from krr_dask._solvers.local.sizes import Sizes
 from krr_dask._solvers.local.stage import Stage
 from krr_dask._solvers.local.table import CellTable

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from krr_dask._data.location import Location
+from krr_dask._data.row_files import RowFile
 from krr_dask._data.rows import BLOCK_BYTES, Deferred, Rows, loaded
-from krr_dask._solvers.local.row_files import RowFile
 from krr_dask._types import Array
 
 Source = RowFile | Rows

@@ -11,7 +11,7 @@ from krr_dask._plan.shape import Request
 from krr_dask._runtime.context import Context
 from krr_dask._solvers.preconditioners.base import Inverse, NoRoomError, Preconditioner, Room, ShiftedSystem
 from krr_dask._solvers.preconditioners.low_rank import LowRank
-from krr_dask._solvers.preconditioners.vecchia import Solve, VecchiaPattern
+from krr_dask._solvers.preconditioners.vecchia import Solve, VecchiaPattern, noises
 from krr_dask._space.geometry import Geometry
 from krr_dask._space.multipole import MOST_DIMENSIONS
 from krr_dask._space.neighbors import TASK_ROWS, Map, earlier_neighbors
@@ -19,9 +19,9 @@ from krr_dask._tiles.base import spans
 from krr_dask._types import Array
 
 #: Neighbours by the dimension, and the fewest that are worth having.
-_COUNTS, _FEWEST = {1: 12, 2: 30, 3: 96}, 10
+NEIGHBOR_COUNTS, _FEWEST = {1: 12, 2: 30, 3: 96}, 10
 #: Penalties share factors when there are more than this many.
-_MOST_FACTORS = 10
+MOST_FACTORS = 10
 #: The rows from which a kernel's numerical rank is judged.
 _PROBE_ROWS = 1200
 
@@ -47,13 +47,14 @@ class _Ordered:
         return out
 
 
-def _anchors(shifts: Array) -> Array:
-    """Return the shifts, or for each the nearest of a few that are evenly spaced in the logarithm."""
-    if len(np.unique(shifts)) <= _MOST_FACTORS:
-        return shifts
-    logs = np.log(shifts)
-    step = np.ptp(logs) / (_MOST_FACTORS - 1)
-    return np.exp(logs.min() + step * np.round((logs - logs.min()) / step))
+def shared_shifts(shifts: Array) -> tuple[Array, Array]:
+    """Return the shifts that get an inverse, and which serves each column. Many share a few, on a log scale."""
+    shifts = np.maximum(shifts, 1e-300)
+    if len(np.unique(shifts)) > MOST_FACTORS:
+        logs = np.log(shifts)
+        step = np.ptp(logs) / (MOST_FACTORS - 1)
+        shifts = np.exp(logs.min() + step * np.round((logs - logs.min()) / step))
+    return np.unique(shifts, return_inverse=True)
 
 
 def _prefers_low_rank(system: ShiftedSystem, geometry: Geometry) -> bool:
@@ -105,12 +106,12 @@ class Neighbors(Preconditioner):
         if is_high_dimensional and not (asked or may_gain):
             return None
         penalties = shape.work.penalties * (shape.targets if isinstance(request.settings.penalty, list) else 1)
-        factors = min(penalties, _MOST_FACTORS)
+        factors = min(penalties, MOST_FACTORS)
         rank = int(min(n / 8, 4 * math.sqrt(n), 1024)) if is_high_dimensional else 0
         # The points while it is built, and the first solve's vectors, take the room of a step's products.
         beside = max(8 * dimensions - 24, 0) + 24 * (min(shape.columns, threads) - 1)
         fixed_bytes = 3 * 8 * min(n, _PROBE_ROWS) ** 2 + n * (12 + beside + 24 * factors + 8 * rank)
-        wanted = _COUNTS.get(dimensions, min(40 + math.sqrt(n) / 3.5, 128))  # dearer steps repay more
+        wanted = NEIGHBOR_COUNTS.get(dimensions, min(40 + math.sqrt(n) / 3.5, 128))  # dearer steps repay more
         neighbor_bytes = n * (4 + 8 * factors) + threads * (32 * min(n, TASK_ROWS) + 800 * rank)
         fixed_bytes += 8 * rank * (threads * 4096 + rank * (4 + n // 2048))
         count = int(min(wanted, (room.driver - fixed_bytes) // neighbor_bytes))
@@ -160,7 +161,10 @@ class Neighbors(Preconditioner):
 
     def steps(self, tol: float) -> float:
         rough = len(self.geometry.columns) <= MOST_DIMENSIONS and self.geometry.roughness < np.inf
-        return (costs.NEAR_STEPS_PER_DIGIT if rough else costs.STEPS_PER_DIGIT) * -math.log10(tol)
+        if not rough:
+            return costs.STEPS_PER_DIGIT * -math.log10(tol)
+        shortfall = NEIGHBOR_COUNTS[len(self.geometry.columns)] / self.count
+        return costs.NEAR_STEPS_PER_DIGIT * shortfall * -math.log10(tol)
 
     def _factor(self, system: ShiftedSystem, order: Array, run: Map) -> Array:
         """Return the Nyström factor of the kernel on the first rows of the order, with its rows in that order."""
@@ -192,7 +196,7 @@ class Neighbors(Preconditioner):
         scale = system.scale[order]
         del points
         factor = self._factor(system, order, run) if self.rank else None
-        shifts, position = np.unique(_anchors(np.maximum(system.shifts, 1e-300)), return_inverse=True)
-        noises = (np.clip(shift / scale**2, 1e-13 * geometry.variance, 1e50) for shift in shifts)
-        solves = [near.inverse(noise) if factor is None else near.inverse_above(noise, factor) for noise in noises]
+        shifts, position = shared_shifts(system.shifts)
+        by_shift = (noises(geometry, shift, scale**2) for shift in shifts)
+        solves = [near.inverse(noise) if factor is None else near.inverse_above(noise, factor) for noise in by_shift]
         return _Ordered(order, scale, [solves[i] for i in position], run, 0 if factor is None else factor.shape[1])

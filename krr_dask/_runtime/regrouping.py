@@ -6,38 +6,28 @@ the order of the input, whatever the pieces are. A piece's index is written last
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 from krr_dask._data.location import Location
+from krr_dask._data.row_files import RowFile
 from krr_dask._data.rows import Block, Rows, read_block
 from krr_dask._records import Record, stored
 from krr_dask._runtime.context import Context
-from krr_dask._solvers.local.partition import Regions
-from krr_dask._solvers.local.records import Layout
-from krr_dask._solvers.local.row_files import RowFile
 from krr_dask._tiles.base import spans
 from krr_dask._types import Array
 from krr_dask.errors import StorageError
-from krr_dask.kernels._bound import BoundKernel
-
-#: About the most values of places that are computed at a time.
-_PLACED_VALUES = 1 << 18
 
 
-@dataclass(frozen=True)
-class Placing:
-    """The way from records to their centred places."""
+class Division(Protocol):
+    """A rule that gives each record a region."""
 
-    kernel: BoundKernel
-    layout: Layout
-    regions: Regions
+    def __len__(self) -> int:
+        """Return the number of regions."""
 
-    def __call__(self, records: Array) -> Array:
-        points = np.empty((len(records), len(self.regions.origin)), np.float32)
-        for rows in spans(len(records), max(64, _PLACED_VALUES // points.shape[1])):
-            points[rows] = self.regions.centred(self.kernel.places(records[rows, self.layout.X]))
-        return points
+    def assigned(self, records: Array, index: Array) -> Array:
+        """Return the region of each record, given also its position among all the rows."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +36,7 @@ class _PieceIndex(Record):
     checksums: Array = stored("checksums")
 
 
-def _sorted_by_region(blocks: Iterable[Block], placing: Placing) -> tuple[Array, Array]:
+def _sorted_by_region(blocks: Iterable[Block], division: Division, width: int) -> tuple[Array, Array]:
     """Return the records that have weight in the order of their regions, and where each region's begin."""
     records = []
     labels = []
@@ -55,17 +45,17 @@ def _sorted_by_region(blocks: Iterable[Block], placing: Placing) -> tuple[Array,
         records.append(block.X if has_weight.all() else block.X[has_weight])
         index = block.index[has_weight]
         for rows in spans(len(index), 8192):
-            labels.append(placing.regions.assigned(placing(records[-1][rows]), index[rows]))
+            labels.append(division.assigned(records[-1][rows], index[rows]))
     regions = np.concatenate([np.zeros(0, np.intp), *labels])
     positions = np.empty(len(regions), np.intp)
     positions[np.argsort(regions, kind="stable")] = np.arange(len(regions))
-    ordered = np.empty((len(regions), placing.layout.input_width))
+    ordered = np.empty((len(regions), width))
     for part, where in zip(records, np.split(positions, np.cumsum([len(part) for part in records])), strict=False):
         ordered[where] = part
-    return ordered, np.append(0, np.bincount(regions, minlength=len(placing.regions)).cumsum())
+    return ordered, np.append(0, np.bincount(regions, minlength=len(division)).cumsum())
 
 
-def _write_piece(file: RowFile, parts: list[list], steps: tuple, placing: Placing) -> _PieceIndex:
+def _write_piece(file: RowFile, parts: list[list], steps: tuple, division: Division) -> _PieceIndex:
     index_file = file.folder / "index.npz"
     try:
         index = _PieceIndex.from_state(index_file.read_arrays())
@@ -73,7 +63,8 @@ def _write_piece(file: RowFile, parts: list[list], steps: tuple, placing: Placin
             return index
     except StorageError:
         pass
-    records, offsets = _sorted_by_region((read_block(start, part, steps) for start, part in parts), placing)
+    blocks = (read_block(start, part, steps) for start, part in parts)
+    records, offsets = _sorted_by_region(blocks, division, file.width)
     index = _PieceIndex(offsets, file.write(records, offsets))
     index_file.write_arrays(index.to_state())
     return index
@@ -117,13 +108,13 @@ class Regrouped:
         return RegionRuns(self.folder, self.width, self.pieces[has_rows].tolist(), runs[has_rows])
 
 
-def regrouped(context: Context, folder: Location, records: Rows, placing: Placing, piece_rows: int) -> Regrouped:
+def regrouped(context: Context, folder: Location, records: Rows, division: Division, piece_rows: int) -> Regrouped:
     """Write the pieces that the folder lacks. Each has whole blocks, and about ``piece_rows`` records."""
     firsts = np.flatnonzero(np.diff(records.offsets[:-1] // piece_rows, prepend=-1))
     bounds = list(zip(firsts.tolist(), [*firsts[1:].tolist(), len(records.parts)], strict=True))
-    names = [f"{first}-{stop}" for first, stop in bounds]
-    width = placing.layout.input_width
-    shared = context.runner.share(placing)
+    names = [f"{records.offsets[first]}-{records.offsets[stop]}" for first, stop in bounds]
+    width = records.features
+    shared = context.runner.share(division)
     tasks = (
         (
             RowFile(folder / name, width),
