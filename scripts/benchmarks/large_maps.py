@@ -14,7 +14,7 @@ from harness import case, krr_dask, write_job
 from spatial import points
 
 MODEL = {"kernel": "matern", "nu": 0.5, "length_scale": 0.1, "alpha": 0.01, "fit_intercept": True, "solver": "exact"}
-CLUSTER = {"workers": 4, "memory_limit": "5.5GB"}
+CLUSTER = {"workers": 4, "memory_limit": "6GB"}
 ROWS, MOST_ROWS, MOST_REGIONS, CHUNK = 10**7, 10**8, 200, 250_000
 #: Allowed for ten times the rows: more steps, more regions with margins on all sides, and the largest region's excess.
 MORE_STEPS, MORE_MARGINS, IMBALANCE = 1.2, 1.2, 1.1

@@ -87,7 +87,8 @@ class Neighbors(Preconditioner):
     count: int
     rank: int
     factors: int
-    #: The share of the cluster's threads that the driver has, where all of this runs.
+    #: The threads of the driver, where all of this runs, and their share of the cluster's.
+    threads: int
     share: float
     #: Stands in where the rows turn out to suit it better.
     low_rank: LowRank | None = None
@@ -125,6 +126,7 @@ class Neighbors(Preconditioner):
             count=count,
             rank=rank,
             factors=factors,
+            threads=threads,
             share=threads / request.threads,
         )
         if asked or (dimensions <= MOST_DIMENSIONS and geometry.roughness < np.inf):
@@ -156,8 +158,9 @@ class Neighbors(Preconditioner):
         dimensions = len(self.geometry.columns)
         solving = count**2 * (costs.FUSED_ENTRY + (count + 3 * self.rank) / costs.FLOPS) + self.rank**2 / costs.FLOPS
         making = rows * (count * dimensions * costs.NEIGHBOR + self.factors * solving) + costs.TREE_SETUP
-        applying = rows * columns * (8 * count * costs.NEIGHBOR_WEIGHT + 16 * self.rank * costs.FACTOR_BYTE)
-        return making / self.share, applying / self.share
+        applying = rows * columns * (16 * count * costs.NEIGHBOR_WEIGHT + 16 * self.rank * costs.FACTOR_BYTE)
+        idle = max(self.threads / columns, 1)  # each column is solved in one thread
+        return making / self.share, applying * idle / self.share
 
     def steps(self, tol: float) -> float:
         rough = len(self.geometry.columns) <= MOST_DIMENSIONS and self.geometry.roughness < np.inf

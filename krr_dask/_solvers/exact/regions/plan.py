@@ -116,11 +116,12 @@ def _seconds(request: Request, sizing: _Sizing, count: int, steps: float, filed_
         count=sizing.neighbors,
         rank=0,
         factors=sizing.factors,
+        threads=1,
         share=1,
     )
     making, applying = neighbors.seconds(shape.rows, shape.targets, steps)
     rough, exact = (Tree.seconds(shape.kernel, shape.rows, kind, shape.targets) for kind in (np.float32, np.float64))
-    rebuilding = shape.rows * (costs.TREE_ROW + 2 * filed_bytes * costs.FILED_FACTOR_BYTE / 2)
+    rebuilding = shape.rows * (costs.TREE_ROW / 2 + filed_bytes * costs.FILED_FACTOR_BYTE)
     work = spread * (making + steps * (rough + applying) + 2 * exact) + (steps + 6) * rebuilding
     tasks = count * steps * _STEP_TASKS * costs.CLUSTER_TASK if request.budget.workers else 0
     return work / min(request.threads, count) + tasks
