@@ -53,8 +53,8 @@ TREE_ROW, TREE_SETUP = 1e-6, 0.5
 #: Finding one neighbour of a row, for each dimension; and using one weight of the neighbour preconditioner.
 NEIGHBOR, NEIGHBOR_WEIGHT = 0.05e-6, 2e-9
 
-#: Reading one byte of the preconditioner's factor: in memory, as bfloat16 in memory, and in a file.
-FACTOR_BYTE, BFLOAT16_FACTOR_BYTE, FILED_FACTOR_BYTE = 0.08e-9, 0.2e-9, 1.2e-9
+#: Reading one byte of the preconditioner's factor: in memory, and in a file.
+FACTOR_BYTE, FILED_FACTOR_BYTE = 0.08e-9, 1.2e-9
 #: What each entry of a panel costs beside its arithmetic, and each entry of a triangular solve with one vector.
 PANEL_ENTRY = 3e-9
 TRIANGLE_ENTRY = 1.2e-9
@@ -78,6 +78,8 @@ FEATURE_STEPS_PER_DIGIT = 2.7
 SMOOTH_SOLVES, KINKED_SOLVES = 6, 20
 #: And for all the classes of a softmax together.
 SOFTMAX_SOLVES = 25
+#: Down to this ``tol``, a solve on the exact system needs only one true residual.
+ONE_RESIDUAL_TOL = 1e-4
 #: Steps for each digit on the exact system, where the preconditioner has the kernel's whole rank.
 COMPLETE_STEPS_PER_DIGIT = 0.8
 #: Steps for each digit with the neighbour preconditioner, for a rough kernel in up to three dimensions.

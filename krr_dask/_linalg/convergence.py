@@ -21,7 +21,7 @@ _DRIFT = 0.1
 #: Less drift keeps the directions conjugate and saves steps. That repays a true residual after this many of them.
 _SMALL_DRIFT, _REPAID_STEPS = 0.01, 12
 #: Float32 repays its true residuals only if they are this many steps apart.
-_FEWEST_STEPS = 4
+_FEWEST_STEPS = 3
 #: The most steps between two true residuals, in float32 and in float64.
 _CHECK_STEPS = {True: 80, False: 250}
 

@@ -6,7 +6,7 @@ import numpy as np
 from krr_dask._data.location import Location
 from krr_dask._types import Array, Precision
 
-_CHECKSUM_BYTES = 4
+_CHECKSUM_BYTES, _CACHE_LINE = 4, 64
 
 
 class TileBuffer:
@@ -14,7 +14,9 @@ class TileBuffer:
 
     def __init__(self, shape: tuple[int, int], precision: Precision) -> None:
         dtype = np.dtype(precision).newbyteorder("<")
-        self._bytes = np.empty(shape[0] * shape[1] * dtype.itemsize + _CHECKSUM_BYTES, np.uint8)
+        size = shape[0] * shape[1] * dtype.itemsize + _CHECKSUM_BYTES
+        room = np.empty(size + _CACHE_LINE, np.uint8)
+        self._bytes = room[-room.ctypes.data % _CACHE_LINE :][:size]
         self._content = self._bytes[:-_CHECKSUM_BYTES]
         self._checksum = self._bytes[-_CHECKSUM_BYTES:].view("<u4")
         self.values: Array = self._content.view(dtype).reshape(shape)

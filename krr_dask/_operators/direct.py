@@ -15,7 +15,9 @@ from krr_dask.kernels._bound import BoundKernel, Traits
 
 
 @dataclass(frozen=True)
-class _Computed:
+class Computed:
+    """Gives tiles that are computed from the blocks of rows."""
+
     kernel: BoundKernel
     precision: Precision
 
@@ -48,4 +50,4 @@ class Direct(TiledOperator):
         return rows**2 / 2 * costs.entry(kernel.entry_seconds, columns, _in_float32(kernel, precision))
 
     def _tiles(self, precision: Precision) -> Tiles:
-        return _Computed(self.kernel, np.float32 if _in_float32(self.kernel.traits, precision) else np.float64)
+        return Computed(self.kernel, np.float32 if _in_float32(self.kernel.traits, precision) else np.float64)

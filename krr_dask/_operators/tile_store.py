@@ -10,16 +10,16 @@ import numpy as np
 from krr_dask._data.location import Location
 from krr_dask._linalg.tile_files import TileBuffer
 from krr_dask._runtime.context import digest
-from krr_dask._types import Array
+from krr_dask._types import Array, Precision
 
 FORMAT = 1
 _buffers = threading.local()
 
 
-def stored_bytes(rows: int, tile_rows: int) -> int:
+def stored_bytes(rows: int, tile_rows: int, precision: Precision = np.float64) -> int:
     side = min(rows, tile_rows)
     count = -(-rows // side)
-    return 8 * side * side * count * (count + 1) // 2
+    return np.dtype(precision).itemsize * side * side * count * (count + 1) // 2
 
 
 @dataclass(frozen=True)
@@ -33,18 +33,22 @@ class TileStore:
     location: Location
     rows: int
     side: int
+    precision: Precision
 
     @classmethod
-    def open(cls, folder: Location, content: str, rows: int, tile_rows: int) -> "TileStore":
+    def open(
+        cls, folder: Location, content: str, rows: int, tile_rows: int, precision: Precision = np.float64
+    ) -> "TileStore":
         import zarr
         from zarr.codecs import BytesCodec, Crc32cCodec
 
         side = min(rows, tile_rows)
-        location = folder / f"tiles-{digest(FORMAT, content, rows, side)}.zarr"
+        prefix = "tiles" if precision is np.float64 else "float32-tiles"
+        location = folder / f"{prefix}-{digest(FORMAT, content, rows, side)}.zarr"
         # Not ``du``, which fails if another fit renames a tile meanwhile.
         present = sum(file["size"] for file in location.fs.find(location.url, detail=True).values())
         location.require_space(
-            stored_bytes(rows, side) - present,
+            stored_bytes(rows, side, precision) - present,
             "Storing the kernel tiles needs",
             "Use tiles='recompute', or another disk.",
         )
@@ -54,20 +58,21 @@ class TileStore:
             description,
             shape=(rows, rows),
             chunks=(side, side),
-            dtype="float64",
+            dtype=precision,
             fill_value=np.nan,
             serializer=BytesCodec(endian="little"),
             compressors=[Crc32cCodec()],
             attributes={"krr_dask_tiles": FORMAT},
         )
         (location / "zarr.json").write(description["zarr.json"].to_bytes())
-        return cls(location, rows, side)
+        return cls(location, rows, side, precision)
 
     def _buffer(self) -> TileBuffer:
         """Return this thread's buffer, which is kept from tile to tile."""
         shape = self.side, self.side
-        if not hasattr(_buffers, "tile") or _buffers.tile.values.shape != shape:
-            _buffers.tile = TileBuffer(shape, np.float64)
+        if getattr(_buffers, "kind", None) != (shape, self.precision):
+            _buffers.tile = TileBuffer(shape, self.precision)
+            _buffers.kind = shape, self.precision
         return _buffers.tile
 
     def tile(self, i: int, j: int, compute: Callable[[], Array]) -> Array:

@@ -147,6 +147,11 @@ class Request:
         return len(np.unique(self.settings.penalty or 1.0))
 
     @property
+    def distinct_shifts(self) -> int:
+        """The most different penalties that one solve may be given."""
+        return self.shape.work.penalties * (self.shape.targets if isinstance(self.settings.penalty, list) else 1)
+
+    @property
     def least_penalty(self) -> float:
         """The smallest penalty that is given, as alpha for rows without weights; 1 if none is given."""
         penalty = self.settings.penalty

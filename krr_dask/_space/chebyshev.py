@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from krr_dask._space.kdtree import KDTree
-from krr_dask._tiles.compiling import compiled
+from krr_dask._tiles.compiling import compiled, compiled_in_place
 from krr_dask._types import Array
 
 #: The most nodes along one axis.
@@ -50,7 +50,7 @@ class ChebyshevGrids(NamedTuple):
     slots: int
 
 
-@compiled
+@compiled_in_place
 def _depth(orders: Array, a: int, b: int) -> int:
     """Return how many nodes along the third axis are proxies, at these numbers along the first two.
 
@@ -71,7 +71,7 @@ def proxy_counts(orders: Array) -> Array:
     return counts
 
 
-@compiled
+@compiled_in_place
 def _chebyshev_nodes(lows: Array, highs: Array, orders: Array, nodes: Array) -> None:
     """Write a box's nodes along each of three axes. With fewer dimensions, the first axes have one node."""
     missing = 3 - len(lows)
@@ -127,7 +127,7 @@ def _differences(nodes: Array, axis: int, order: int, basis: Array, out: Array) 
             out[axis, i, j] = rest / basis[axis, j, j]
 
 
-@compiled
+@compiled_in_place
 def _transfer_points(basis: Array, orders: Array, depths: Array, grid: Array, points: Array, up: bool) -> None:
     """Add the points' charges to a box's moments if ``up`` (P2M), and otherwise its polynomial to the points (L2P)."""
     shared = basis[0, MOST_NODES]
@@ -171,14 +171,14 @@ def _transformed(matrices: Array, old: Array, new: Array, source: Array, transpo
     return source[:size]
 
 
-@compiled
+@compiled_in_place
 def _fill_depths(orders: Array, depths: Array) -> None:
     for a in range(orders[0]):
         for b in range(orders[1]):
             depths[a, b] = _depth(orders, a, b)
 
 
-@compiled
+@compiled_in_place
 def _spread(orders: Array, depths: Array, proxies: Array, grid: Array) -> None:
     """Write the proxies' values into a whole grid, with zero at its other nodes."""
     slot = 0
@@ -189,7 +189,7 @@ def _spread(orders: Array, depths: Array, proxies: Array, grid: Array) -> None:
             slot += depths[a, b]
 
 
-@compiled
+@compiled_in_place
 def _collect(orders: Array, depths: Array, grid: Array, proxies: Array) -> None:
     """Add the values that a whole grid has at its proxies to theirs."""
     slot = 0
@@ -200,7 +200,7 @@ def _collect(orders: Array, depths: Array, grid: Array, proxies: Array) -> None:
             slot += depths[a, b]
 
 
-@compiled
+@compiled_in_place
 def _truncate(orders: Array, depths: Array, grid: Array) -> None:
     """Set the terms of a whole grid that have no proxy to zero."""
     for a in range(orders[0]):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from krr_dask._space.geometry import Geometry, Program
-from krr_dask._tiles.compiling import compiled
+from krr_dask._tiles.compiling import compiled, compiled_in_place
 from krr_dask._tiles.fused import aligned
 from krr_dask._tiles.loops import ADD, MANHATTAN, METRIC, OPERATION, PROFILE, SCALE, TERM, apply_formula_or_table
 from krr_dask._tiles.vectors import PANEL_BYTES, absolute, load, maximum, sqrt, store, zeros
@@ -14,7 +14,7 @@ _LANES = PANEL_BYTES // 8
 VACANT = 1e100
 
 
-@compiled
+@compiled_in_place
 def _entries(program: Program, places: Array, features: int, i: int, stack: Array) -> None:
     """Put the kernel between point i and each point up to it on the bottom of the stack."""
     size = (i + 1) * _LANES
@@ -45,7 +45,7 @@ def _entries(program: Program, places: Array, features: int, i: int, stack: Arra
                 line[j] *= program.factors[step] if operation == SCALE else other[j]
 
 
-@compiled
+@compiled_in_place
 def _eliminate_four_rows(matrix: Array, first: int, columns: int) -> None:
     """Finish the leading columns of four rows. One row's sum alone would wait for each of its own additions."""
     row0 = first * (first + 1) // 2 * _LANES
@@ -68,7 +68,7 @@ def _eliminate_four_rows(matrix: Array, first: int, columns: int) -> None:
         store(matrix, row3 + at, rest3 * inverse_pivot)
 
 
-@compiled
+@compiled_in_place
 def _eliminate(matrix: Array, size: int, given: int, floor: float) -> None:
     """Run Cholesky on the first ``given`` columns of a packed triangle, keeping the pivots' inverses.
 
@@ -90,7 +90,7 @@ def _eliminate(matrix: Array, size: int, given: int, floor: float) -> None:
             store(matrix, row + j * _LANES, rest)
 
 
-@compiled
+@compiled_in_place
 def _substitute(matrix: Array, given: int) -> None:
     """Turn the target's row of the factor into its kriging weights, by back substitution."""
     target = given * (given + 1) // 2 * _LANES
@@ -105,7 +105,7 @@ def _substitute(matrix: Array, given: int) -> None:
 @compiled
 def _condition(program: Program, inputs: tuple, work: tuple, floor: float, weights: Array, schur: Array) -> None:
     """Build, factorise and read off the systems of ``conditioned``, as many at a time as there are lanes."""
-    points, values, index, noise, less = inputs
+    points, values, index, noise = inputs
     places, stack, matrix = work
     features = points.shape[1]
     given = index.shape[1] - 1
@@ -128,8 +128,6 @@ def _condition(program: Program, inputs: tuple, work: tuple, floor: float, weigh
                 store(matrix, row + j, load(line, j))
             for lane in range(lanes):
                 matrix[row + i * _LANES + lane] += noise[first + lane, i]
-                for j in range(i + 1 if len(less) else 0):
-                    matrix[row + j * _LANES + lane] -= less[first + lane, i, j]
             matrix[row + i * _LANES + lanes : row + (i + 1) * _LANES] += VACANT
         _eliminate(matrix, size, given, floor)
         if weights.shape[1]:
@@ -158,13 +156,11 @@ def conditioned(
     index: Array,
     noise: Array,
     values: Array | None = None,
-    less: Array | None = None,
 ) -> tuple[Array, Array]:
     """Condition each of many targets on a few points, and return kriging weights and Schur complements.
 
-    Each row of ``index`` names some embedded points, and last a target. ``noise`` is added to their variances, and
-    ``less`` is taken off their covariance. The weights predict each target from its points; they are left empty if
-    there are ``values``.
+    Each row of ``index`` names some embedded points, and last a target. ``noise`` is added to their variances. The
+    weights predict each target from its points; they are left empty if there are ``values``.
 
     Each target has a symmetric matrix. Its first row is the conditional variance, followed by what the prediction
     misses of each column of ``values``. The rest is minus the values' products under the points' inverse covariance.
@@ -179,7 +175,6 @@ def conditioned(
         (np.empty((0, 0)) if values is None else values, np.float64),
         (index, np.int32),
         (noise, np.float64),
-        (np.empty((0, 0, 0)) if less is None else less, np.float64),
     )
     work = (
         aligned(size * points.shape[1] * _LANES, np.float64),

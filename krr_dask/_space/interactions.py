@@ -12,7 +12,7 @@ from krr_dask._space.chebyshev import ChebyshevGrids, proxy_points
 from krr_dask._space.geometry import Geometry
 from krr_dask._space.kdtree import KDTree, runs
 from krr_dask._tiles import loops
-from krr_dask._tiles.compiling import compiled
+from krr_dask._tiles.compiling import compiled, compiled_in_place
 from krr_dask._tiles.fused import aligned
 from krr_dask._tiles.loops import STRIP_ROWS, TERM, X_AT, Z_AT, Operands, products
 from krr_dask._tiles.vectors import PANEL_BYTES, itemsize
@@ -88,7 +88,7 @@ class Groups:
         return _ChargedPoints(places, np.array(self.offsets), np.array(charges), np.zeros(charges.shape))
 
 
-@compiled
+@compiled_in_place
 def _move(values: Array, starts: Array, offsets: Array, gathered: Array, back: bool) -> None:
     """Gather the groups' slots from a tree's values, or with ``back`` add them to those values."""
     for k in range(len(values)):
@@ -111,7 +111,7 @@ class _ChargedPoints(NamedTuple):
     potentials: Array
 
 
-@compiled
+@compiled_in_place
 def _pack(tile: Operands, scales: Array, where: int, width: int, points: Array, index: Array, origin: Array) -> None:
     """Write the indexed points, centred and scaled for each term, as the panels that the fused loops read."""
     features = points.shape[1]

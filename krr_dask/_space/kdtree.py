@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from krr_dask._tiles.compiling import compiled
+from krr_dask._tiles.compiling import compiled, compiled_in_place
 from krr_dask._types import Array
 
 #: On the globe, a box is close to flat only up to this span of longitude.
@@ -33,7 +33,7 @@ class KDTree(NamedTuple):
     spherical: bool
 
 
-@compiled
+@compiled_in_place
 def _half_side(tree: KDTree, box: int, axis: int) -> float:
     half = (tree.highs[box, axis] / 2 - tree.lows[box, axis] / 2) * tree.units[axis]
     if not (tree.spherical and axis == 0):
@@ -53,7 +53,7 @@ def half_sides(tree: KDTree) -> Array:
     return sides
 
 
-@compiled
+@compiled_in_place
 def _fit_box(tree: KDTree, box: int) -> None:
     """Set a box's corners to the bounding box of its points."""
     points = tree.points
@@ -64,7 +64,7 @@ def _fit_box(tree: KDTree, box: int) -> None:
         tree.lows[box, axis], tree.highs[box, axis] = low, high
 
 
-@compiled
+@compiled_in_place
 def _partition(tree: KDTree, box: int, axis: int) -> int:
     """Put the points of the box's lower half first, and return where the others start."""
     points = tree.points
@@ -86,7 +86,7 @@ def _partition(tree: KDTree, box: int, axis: int) -> int:
             points[i, k], points[j, k] = points[j, k], points[i, k]
 
 
-@compiled
+@compiled_in_place
 def _grow(tree: KDTree, leaf: int, done: int, count: int) -> tuple[int, int]:
     """Split the boxes from ``done`` on while the arrays have room. Return how many are done, and how many exist."""
     while done < count <= len(tree.starts) - 2:
@@ -135,7 +135,7 @@ def build(points: Array, units: Array, leaf: int, spherical: bool = False) -> KD
     return _resized(tree, boxes)
 
 
-@compiled
+@compiled_in_place
 def _box_distance(one: KDTree, a: int, other: KDTree, b: int) -> float:
     """Return a lower bound on the distance between any point of box a and any point of box b."""
     total = 0.0

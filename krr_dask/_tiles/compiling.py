@@ -55,15 +55,28 @@ class _CheckedFiles:
                 self._files.save(key, entry)
 
 
-def compiled(function: Callable[..., Any]) -> Any:
+def compiled(function: Callable[..., Any], **options: Any) -> Any:
     """Compile a function with Numba, without the GIL, and cache it on disk if some folder is writable."""
     function.__qualname__ += f"_{_SUFFIX}"
     try:
-        loop: Any = njit(function, nogil=True, cache=True, error_model="numpy")
+        loop: Any = njit(function, nogil=True, cache=True, error_model="numpy", **options)
     except RuntimeError:  # no folder is writable
-        return njit(function, nogil=True, error_model="numpy")
+        return njit(function, nogil=True, error_model="numpy", **options)
     if loop is not function:  # as it is under NUMBA_DISABLE_JIT
         with moves_explained():
             source = Path(inspect.getfile(function)).read_bytes()
             loop._cache._cache_file = _CheckedFiles(loop._cache._cache_file, source)
     return loop
+
+
+def compiled_in_place(function: Callable[..., Any], **options: Any) -> Any:
+    """Compile a function that neither makes nor returns an array, without the counting of references to arrays.
+
+    That counting takes atomic instructions at every call, which in a short inner loop are a sixth of the time.
+    """
+    return compiled(function, _nrt=False, **options)
+
+
+def compiled_for_sums(function: Callable[..., Any]) -> Any:
+    """Compile in place a function whose sums may be taken in any order, so that they can use vector instructions."""
+    return compiled_in_place(function, fastmath={"reassoc", "contract"})

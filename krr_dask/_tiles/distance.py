@@ -6,7 +6,7 @@ from scipy import sparse
 from krr_dask._data.rows import dense
 from krr_dask._tiles import loops
 from krr_dask._tiles.base import Tile
-from krr_dask._tiles.fused import PackedPoints, pack_into
+from krr_dask._tiles.fused import PackedPoints, read_only
 from krr_dask._tiles.inner import InnerProductTile, SparseDistanceTile, SparseManhattanTile
 from krr_dask._tiles.profiles import Profile, has_cusp
 from krr_dask._types import Array, Matrix, Precision
@@ -41,7 +41,7 @@ def _centred(points: Array, origin: Array, scale: Array, precision: Precision) -
     """Return ``(points - origin) * scale`` and its squared norms."""
     rows = np.empty(points.shape, precision)
     norms = np.empty(len(points), precision)
-    pack_into(rows.reshape(-1), norms, points, origin, scale, 1)
+    loops.centre_rows(read_only(points), np.array(origin, np.float64), np.array(scale, np.float64), rows, norms)
     _clip_far_rows(rows, norms)
     return rows, norms
 

@@ -26,12 +26,24 @@ def _padded(count: int) -> int:
     return -(-count // 64) * 64
 
 
-def pack_into(packed: Array, norms: Array, points: Array, origin: Array, scale: Array, width: int) -> None:
-    """Write ``(points - origin) * scale`` into ``packed`` as panels of ``width`` rows, and its squared ``norms``."""
-    # One array type, so that the loop is compiled once for writable and read-only input.
+def lines(count: int, length: int, precision: Precision, values: Array | None = None) -> Array:
+    """Return ``count`` padded rows, of zeros or of the columns of ``values``: right-hand sides for the loops."""
+    rows = aligned(count * length, precision).reshape(count, length)
+    if values is not None:
+        rows[:, : len(values)] = values.T
+    return rows
+
+
+def read_only(points: Array) -> Array:
+    """Return points in the one array type that the loops are compiled for, whether they came writable or not."""
     view = np.ascontiguousarray(points, dtype=np.float64).view()
     view.flags.writeable = False
-    loops.pack(view, np.array(origin, np.float64), np.array(scale, np.float64), width, packed, norms)
+    return view
+
+
+def _pack_into(packed: Array, norms: Array, points: Array, origin: Array, scale: Array, width: int) -> None:
+    """Write ``(points - origin) * scale`` into ``packed`` as panels of ``width`` rows, and its squared ``norms``."""
+    loops.pack(read_only(points), np.array(origin, np.float64), np.array(scale, np.float64), width, packed, norms)
 
 
 @dataclass(frozen=True)
@@ -57,8 +69,8 @@ class PackedPoints:
         ends = np.cumsum([rows * features, max(rows, _padded(features)), columns * features, columns]).tolist()
         data = aligned(ends[-1], precision)
         points = cls((len(x), len(z)), features, data, [0, *ends[:-1]], *np.split(data, ends[:-1]))
-        pack_into(points.x, points.x_offset, x, origins[0], scale, loops.STRIP_ROWS)
-        pack_into(points.z, points.z_offset, z, origins[1], scale, PANEL_BYTES // data.itemsize)
+        _pack_into(points.x, points.x_offset, x, origins[0], scale, loops.STRIP_ROWS)
+        _pack_into(points.z, points.z_offset, z, origins[1], scale, PANEL_BYTES // data.itemsize)
         return points
 
     def tile(self, metric: int, profile: Profile, precision: Precision) -> "FusedTile":
@@ -117,13 +129,6 @@ class FusedTile(Tile):
         program = np.vstack([*programs, final_step])
         return FusedTile(program, profiles, np.concatenate([*factors, [factor]]), data, self.shape, self.precision)
 
-    def _lines(self, count: int, length: int, values: Array | None = None) -> Array:
-        """Return ``count`` padded rows, of zeros or of the columns of ``values``: right-hand sides for the loops."""
-        lines = aligned(count * length, self._type).reshape(count, length)
-        if values is not None:
-            lines[:, : len(values)] = values.T
-        return lines
-
     def _strip(self) -> Array:
         return aligned(loops.STRIP_ROWS * self._operands.span, self._type)
 
@@ -140,8 +145,8 @@ class FusedTile(Tile):
 
     def _products(self, v: Array, u: Array, lower: bool) -> tuple[Array, Array]:
         tile = self._operands
-        kv, ktu = self._lines(v.shape[1], tile.rows), self._lines(u.shape[1], tile.columns)
-        v, u = self._lines(v.shape[1], tile.columns, v), self._lines(u.shape[1], tile.rows, u)
+        kv, ktu = lines(v.shape[1], tile.rows, self._type), lines(u.shape[1], tile.columns, self._type)
+        v, u = lines(v.shape[1], tile.columns, self._type, v), lines(u.shape[1], tile.rows, self._type, u)
         loops.products(tile, self._strip(), lower, v, kv, u, ktu)
         return kv[:, : self.shape[0]].T.astype(np.float64), ktu[:, : self.shape[1]].T.astype(np.float64)
 
@@ -164,11 +169,11 @@ class FusedTile(Tile):
         loops.normal_product(
             tile,
             aligned(loops.BAND_ROWS * tile.columns, self._type),
-            self._lines(count, tile.columns, v),
-            self._lines(count, tile.rows, shift),
-            self._lines(1, tile.rows, weights[:, None])[0],
-            self._lines(count, loops.BAND_ROWS),
-            self._lines(count, tile.columns),
+            lines(count, tile.columns, self._type, v),
+            lines(count, tile.rows, self._type, shift),
+            lines(1, tile.rows, self._type, weights[:, None])[0],
+            lines(count, loops.BAND_ROWS, self._type),
+            lines(count, tile.columns, self._type),
             out,
         )
         return out[:, : self.shape[1]].T, out[:, -1]

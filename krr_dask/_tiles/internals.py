@@ -20,6 +20,7 @@ _USED_LATER = (
     "numba.core.caching:IndexDataCacheFile.load",
     "numba.core.caching:IndexDataCacheFile.save",
     "numba.core.cgutils:get_or_insert_function",
+    "numba.core.options:DefaultOptions._nrt",
 )
 
 

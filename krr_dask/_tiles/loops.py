@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from krr_dask._tiles.compiling import compiled
+from krr_dask._tiles.compiling import compiled_for_sums, compiled_in_place
 from krr_dask._tiles.vectors import (
     PANEL_BYTES,
     WIDE_BYTES,
@@ -65,7 +65,7 @@ class Operands(NamedTuple):
     span: int
 
 
-@compiled
+@compiled_in_place
 def pack(points: Array, origin: Array, scale: Array, width: int, packed: Array, norms: Array) -> None:
     """Write ``(points - origin) * scale`` as panels ``[panel, feature, width]``, and its squared norms."""
     count, features = points.shape
@@ -78,7 +78,25 @@ def pack(points: Array, origin: Array, scale: Array, width: int, packed: Array, 
         norms[i] = norm
 
 
-@compiled
+@compiled_in_place
+def centre_rows(points: Array, origin: Array, scale: Array, rows: Array, norms: Array) -> None:
+    """Write ``(points - origin) * scale`` as plain rows, and their squared norms."""
+    for i in range(len(points)):
+        point, row = points[i], rows[i]
+        for f in range(len(point)):
+            row[f] = (point[f] - origin[f]) * scale[f]
+        norms[i] = _squared_norm(row)
+
+
+@compiled_for_sums
+def _squared_norm(row: Array) -> float:
+    norm = 0.0
+    for f in range(len(row)):
+        norm += np.float64(row[f]) ** 2
+    return norm
+
+
+@compiled_in_place
 def apply_profile(profile: int, values: Array, start: int, stop: int) -> None:
     """Map metric values to kernel entries in place. Distances are scaled so that the decay is base 2."""
     step = WIDE_BYTES // itemsize(values)
@@ -102,7 +120,7 @@ def apply_profile(profile: int, values: Array, start: int, stop: int) -> None:
             store(values, i, (1.0 + r * (linear + r * quadratic)) * half_power(r))
 
 
-@compiled
+@compiled_in_place
 def apply_table(tables: Array, first: int, values: Array, start: int, stop: int) -> None:
     """Map metric values by the table that starts at the piece ``first``. A value's leading bits name its piece."""
     below_table = (1023 + LOWEST_OCTAVE) * PIECES_PER_OCTAVE - 1
@@ -116,7 +134,7 @@ def apply_table(tables: Array, first: int, values: Array, start: int, stop: int)
         values[i] = low + high * (square * square)
 
 
-@compiled
+@compiled_in_place
 def apply_formula_or_table(profile: int, tables: Array, values: Array, start: int, stop: int) -> None:
     if profile < TABULATED:
         apply_profile(profile, values, start, stop)
@@ -124,7 +142,7 @@ def apply_formula_or_table(profile: int, tables: Array, values: Array, start: in
         apply_table(tables, profile - TABULATED, values, start, stop)
 
 
-@compiled
+@compiled_in_place
 def _term(program: Array, step: int, data: Array, row: int, column: int, columns: int, strip: Array, at: int) -> None:
     """Put one term's metric for four rows and ``columns`` columns at ``strip[at:]``, row after row.
 
@@ -176,7 +194,7 @@ def _term(program: Array, step: int, data: Array, row: int, column: int, columns
         store(strip, at + 3 * columns + j, a3)
 
 
-@compiled
+@compiled_in_place
 def _fill(tile: Operands, row: int, column: int, columns: int, strip: Array, at: int) -> None:
     """Run the program for four rows and ``columns`` columns. The bottom of its stack is ``strip[at:]``."""
     program, data = tile.program, tile.data
@@ -206,7 +224,7 @@ def _fill(tile: Operands, row: int, column: int, columns: int, strip: Array, at:
                 store(out, start + i, load(out, start + i) * load(data, other + i))
 
 
-@compiled
+@compiled_in_place
 def _gather(strip: Array, at: int, column: int, columns: int, v: Array, out: Array, row: int) -> None:
     """Multiply by a strip: ``out[:, row:row + 4] += v[:, column:column + columns] @ strip.T``."""
     lanes = PANEL_BYTES // itemsize(strip)
@@ -222,7 +240,7 @@ def _gather(strip: Array, at: int, column: int, columns: int, v: Array, out: Arr
         out[k, row + 3] += total(a3)
 
 
-@compiled
+@compiled_in_place
 def _scatter(strip: Array, at: int, column: int, columns: int, u: Array, out: Array, row: int) -> None:
     """Multiply by a strip's transpose: ``out[:, column:column + columns] += u[:, row:row + 4] @ strip``."""
     lanes = PANEL_BYTES // itemsize(strip)
@@ -236,7 +254,7 @@ def _scatter(strip: Array, at: int, column: int, columns: int, u: Array, out: Ar
             store(out, q + j, load(out, q + j) + both)
 
 
-@compiled
+@compiled_in_place
 def fill_matrix(tile: Operands, strip: Array, first_row: int, lower: bool, out: Array) -> None:
     """Write the kernel entries of the rows from ``first_row``, a multiple of four, into ``out``.
 
@@ -256,7 +274,7 @@ def fill_matrix(tile: Operands, strip: Array, first_row: int, lower: bool, out: 
                     target[j] = source[j]
 
 
-@compiled
+@compiled_in_place
 def products(tile: Operands, strip: Array, lower: bool, v: Array, kv: Array, u: Array, ktu: Array) -> None:
     """Add ``v K'`` to ``kv`` and ``u K`` to ``ktu``. With ``lower``, K is symmetric and one triangle is made."""
     rows, padded, span = tile.rows, tile.columns, tile.span
@@ -269,7 +287,16 @@ def products(tile: Operands, strip: Array, lower: bool, v: Array, kv: Array, u: 
                 _scatter(strip, 0, column, columns, u, ktu, row)
 
 
-@compiled
+@compiled_in_place
+def matrix_products(matrix: Array, v: Array, kv: Array, u: Array, ktu: Array) -> None:
+    """Do what ``products`` does for entries that are in memory, in whole strips and panels."""
+    rows, columns = matrix.shape
+    for row in range(0, rows, STRIP_ROWS):
+        _gather(matrix, row * columns, 0, columns, v, kv, row)
+        _scatter(matrix, row * columns, 0, columns, u, ktu, row)
+
+
+@compiled_in_place
 def normal_product(
     tile: Operands, band: Array, v: Array, shift: Array, weights: Array, t: Array, part: Array, out: Array
 ) -> None:
@@ -302,7 +329,7 @@ def normal_product(
                     part[k, j] = 0
 
 
-@compiled
+@compiled_in_place
 def add_offsets(values: Array, row_offset: Array, column_offset: Array) -> None:
     for i in range(values.shape[0]):
         line = values[i]
@@ -310,7 +337,7 @@ def add_offsets(values: Array, row_offset: Array, column_offset: Array) -> None:
             line[j] += row_offset[i] + column_offset[j]
 
 
-@compiled
+@compiled_in_place
 def add_rows(source: Array, buckets: Array, factors: Array, out: Array) -> None:
     """Add a sparse sketch of the rows to ``out``: ``out[buckets[i, k]] += factors[i, k] * source[i]``."""
     for i in range(source.shape[0]):

@@ -230,6 +230,35 @@ cosine_of_turns = _unary(_cosine_of_turns)
 
 
 @intrinsic
+def add_pair_products(_: Any, kind: Any, left: Any, right: Any) -> Any:
+    """Add to each float32 lane the inner product of the two bfloat16 values that ``left`` and ``right`` have in it.
+
+    Only processors with ``avx512bf16`` can compile it.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        floats, pairs = ir.VectorType(ir.FloatType(), 16), ir.VectorType(ir.IntType(32), 16)
+        instruction = cgutils.get_or_insert_function(
+            builder.module, ir.FunctionType(floats, [floats, pairs, pairs]), "llvm.x86.avx512bf16.dpbf16ps.512"
+        )
+        registers = []
+        for first in range(0, kind.lanes, 16):
+            sums, a, b = (_lanes(builder, value, value, first, 16) for value in args)
+            registers.append(builder.call(instruction, [sums, builder.bitcast(a, pairs), builder.bitcast(b, pairs)]))
+        while len(registers) > 1:
+            halves = zip(registers[::2], registers[1::2], strict=True)
+            registers = [_lanes(builder, low, high, 0, 2 * low.type.count) for low, high in halves]
+        return registers[0]
+
+    return kind(kind, left, right), emit
+
+
+def _lanes(builder: Any, low: Any, high: Any, first: int, count: int) -> Any:
+    """Emit some consecutive lanes of two vectors that are laid end to end."""
+    return builder.shuffle_vector(low, high, ir.VectorType(ir.IntType(32), count)(list(range(first, first + count))))
+
+
+@intrinsic
 def total(_: Any, kind: Any) -> Any:
     """Return the sum of the lanes."""
 
@@ -238,8 +267,7 @@ def total(_: Any, kind: Any) -> Any:
         lanes = kind.lanes
         while lanes > 1:
             lanes //= 2
-            masks = (ir.VectorType(ir.IntType(32), lanes)(list(range(at, at + lanes))) for at in (0, lanes))
-            value = builder.fadd(*(builder.shuffle_vector(value, value, mask) for mask in masks))
+            value = builder.fadd(*(_lanes(builder, value, value, first, lanes) for first in (0, lanes)))
         return builder.extract_element(value, ir.IntType(32)(0))
 
     return kind.dtype(kind), emit

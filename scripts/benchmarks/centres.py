@@ -59,5 +59,5 @@ def most_centres(report):
         "krr_dask", ours, data=("flights3m", 2_980_000), n_components=50_000, memory_limit="3GB", **SETTINGS
     )
     report.target("converged", found["converged"], least=1)
-    report.target("minutes", found["seconds"] / 60, most=60)
+    report.target("minutes", found["seconds"] / 60, most=45)
     report.target("peak GB", found["peak_gb"], most=4)

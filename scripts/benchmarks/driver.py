@@ -212,4 +212,4 @@ def hundred_workers(report):
     report.add(
         "estimate, 100 workers", tasks=round(tasks), task_seconds=task_seconds, stage_seconds={"shared": shared} | fixed
     )
-    report.target("estimated speed over one worker", alone / (shared + sum(fixed.values())), least=60)
+    report.target("estimated speed over one worker", alone / (shared + sum(fixed.values())), least=75)

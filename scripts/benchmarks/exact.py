@@ -97,7 +97,7 @@ def exact_25k_torch(report):
         own = report.run("krr_dask", ours, repeats=2, **KIN40K_25K)
         peer = report.run("PyTorch, dense", torch_cholesky, **KIN40K_25K)
         report.target("RMSE less PyTorch's", abs(own["rmse"] - peer["rmse"]), most=1e-5)
-        report.target("speed over PyTorch", peer["seconds"] / own["seconds"], least=11)
+        report.target("speed over PyTorch", peer["seconds"] / own["seconds"], least=15)
 
 
 @case

@@ -123,13 +123,13 @@ def exact_200k(report):
 
 @case
 def exact_million(report):
-    """An exact fit of a million flights, an 8 TB matrix, beside Nystrom. Takes most of an hour on two cores."""
+    """An exact fit of a million flights, an 8 TB matrix, beside Nystrom. The limit leaves room for Python."""
     with tempfile.TemporaryDirectory() as folder:
-        model = {"lam": 1e-6, "tol": 1e-4, "memory_limit": "12GB"}
+        model = {"lam": 1e-6, "tol": 1e-4, "memory_limit": "3.5GB"}
         report.job(
             "krr_dask nystrom",
             flights_job(folder, "nystrom", 1_000_000, model | {"solver": "nystrom", "n_components": 2000}),
         )
         found = report.job("krr_dask exact", flights_job(folder, "exact", 1_000_000, model | {"solver": "cg"}))
-        report.target("seconds", found["seconds"], most=3600)
-        report.target("peak GB", found["peak_gb"], most=12)
+        report.target("minutes", found["seconds"] / 60, most=18)
+        report.target("peak GB", found["peak_gb"], most=4)

@@ -46,6 +46,7 @@ print(1024 * (kilobytes("VmHWM") - before), plans[0][0].cost.memory)
     [
         (4000, 8, {"solver": "dense"}, 300e6),
         (12_000, 8, {"solver": "cg", "alpha": 0.01, "gamma": 2}, 200e6),
+        (12_000, 8, {"solver": "cg", "kernel": "matern", "alpha": 1e-3, "preconditioner": "neighbors"}, 200e6),
         (4000, 4000, {"solver": "cg", "block_size": 200}, 310e6),
         (200_000, 100, {"solver": "nystrom", "n_components": 200, "route": "gram"}, 200e6),
         (16_000, 8, {"solver": "nystrom", "n_components": 1500, "route": "cg", "gamma": 2}, 250e6),
@@ -72,6 +73,7 @@ print(1024 * (kilobytes("VmHWM") - before), plans[0][0].cost.memory)
     ids=[
         "dense",
         "cg",
+        "cg-cells",
         "cg-spilled-rows",
         "nystrom-gram",
         "nystrom-cg",

@@ -72,3 +72,12 @@ def test_free_disk_is_checked_first(tmp_path, computed, monkeypatch):
 @pytest.mark.parametrize(("features", "tiles"), [(8, "recompute"), (784, "zarr")])
 def test_auto_stores_tiles_for_wide_data_only(features, tiles):
     assert KernelRidge(kernel="rbf", solver="cg").fit(*smooth_data(200, features))._model.facts.tiles == tiles
+
+
+@pytest.mark.parametrize(("alpha", "stored"), [(0.1, np.float32), (1e-7, np.float64)])
+def test_auto_keeps_float32_tiles_for_steps_that_can_use_them(monkeypatch, alpha, stored):
+    (X, y), read, tile = smooth_data(300, 256, targets=3), set(), TileStore.tile
+    monkeypatch.setattr(TileStore, "tile", lambda self, *a: read.add((found := tile(self, *a)).dtype.type) or found)
+    model = KernelRidge(alpha, kernel="rbf", gamma=0.002, solver="cg", block_size=128, tol=1e-10).fit(X, y)
+    np.testing.assert_allclose(model.dual_coef_, np.linalg.solve(rbf(X, X, 0.002) + alpha * np.eye(300), y), atol=1e-8)
+    assert read == {stored}

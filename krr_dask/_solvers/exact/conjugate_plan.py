@@ -97,7 +97,9 @@ def _seconds(request: Request, operator: OperatorPlan, preconditioner: Precondit
             operator.kind.seconds(shape.kernel, rows, precision, columns) for precision in (np.float32, np.float64)
         )
         vectors = rows * columns * 40 * costs.MOVED_ENTRY + costs.STEP
-        exact_products = 3 if share < 1 else 2  # a fold also scores its held-out rows
+        exact_products = 1 if request.settings.tol >= costs.ONE_RESIDUAL_TOL and work.final_solves == 1 else 2
+        if share < 1:  # a fold also scores its held-out rows
+            exact_products += 1
         once = (making + steps * (rough + applying) + exact_products * exact) / request.threads + steps * vectors
         return once * (costs.GRID_ROUNDS if penalties > 1 and work.open_ended else 1)
 
@@ -129,8 +131,8 @@ class ConjugateMethod(ExactMethod):
         Restriction(
             "preconditioner",
             "neighbors",
-            lambda request: request.shape.kernel.geometry is not None,
-            "rbf, laplacian, matern, and their sums and products, unless the rows are very wide",
+            lambda request: request.shape.kernel.geometry is not None or request.shape.kernel.place_width > 0,
+            "rbf, laplacian, matern, and other kernels with a term of distance, on up to 2,048 features",
         ),
     )
 

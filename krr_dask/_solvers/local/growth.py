@@ -17,7 +17,6 @@ from krr_dask._solvers.capabilities import Capability
 from krr_dask._solvers.growth import Growth, Planner
 from krr_dask._solvers.local.basis import StagedBasis
 from krr_dask._solvers.local.cell_solvers import CellSolver, ExactCells
-from krr_dask._solvers.local.clustering import cluster_count
 from krr_dask._solvers.local.global_part import all_less_global
 from krr_dask._solvers.local.posterior import CellEvidence
 from krr_dask._solvers.local.records import as_records, none_of
@@ -27,6 +26,7 @@ from krr_dask._solvers.local.solver import prior_rows, solution_from
 from krr_dask._solvers.local.solving import grow_stage, residual_records, where_files_are_seen
 from krr_dask._solvers.local.stage import Stage
 from krr_dask._solvers.method import Plan, Training
+from krr_dask._space.clustering import cluster_count
 from krr_dask._types import Array
 from krr_dask.errors import InputError
 

@@ -14,7 +14,7 @@ import numpy as np
 from krr_dask._data.rows import taken
 from krr_dask._data.shuffle import mix
 from krr_dask._records import Record, stored
-from krr_dask._solvers.local.clustering import clustered, members_of, nearest
+from krr_dask._space.clustering import clustered, members_of, nearest
 from krr_dask._tiles.base import spans
 from krr_dask._tiles.distance import middle
 from krr_dask._types import Array

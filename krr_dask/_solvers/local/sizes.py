@@ -11,8 +11,8 @@ import numpy as np
 from krr_dask import _costs as costs
 from krr_dask._plan.memory import Needs
 from krr_dask._plan.shape import Request, Shape
-from krr_dask._solvers.local.clustering import MOST_OVERSIZE, cluster_count
 from krr_dask._solvers.local.partition import BLENDED_CELLS, CROWDED
+from krr_dask._space.clustering import MOST_OVERSIZE, cluster_count
 
 #: By default cells are as large as keeps a stage's factorisations within this many operations, between these sizes.
 _STAGE_OPERATIONS, FEWEST_ROWS, _MOST_ROWS = 1e11, 500, 2500

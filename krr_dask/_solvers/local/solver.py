@@ -12,13 +12,13 @@ from krr_dask._settings import Settings
 from krr_dask._solvers.base import Exported, RidgeProblem, Solution, Solver, relative
 from krr_dask._solvers.local.basis import StagedBasis
 from krr_dask._solvers.local.cell_solvers import ExactCells, TrendMoments
-from krr_dask._solvers.local.clustering import cluster_count
 from krr_dask._solvers.local.posterior import CellEvidence
 from krr_dask._solvers.local.records import Layout, as_records
 from krr_dask._solvers.local.sizes import Sizes
 from krr_dask._solvers.local.solving import solve_stage, where_files_are_seen
 from krr_dask._solvers.local.stage import Stage
 from krr_dask._solvers.method import Training
+from krr_dask._space.clustering import cluster_count
 from krr_dask._types import Array, State
 
 

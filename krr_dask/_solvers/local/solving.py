@@ -21,13 +21,13 @@ from krr_dask._runtime.regrouping import RegionRuns, regrouped
 from krr_dask._runtime.stages import once, resumed
 from krr_dask._solvers.local.additive import AdditivePart
 from krr_dask._solvers.local.cell_solvers import CellSolver
-from krr_dask._solvers.local.clustering import clustered, members_of, nearest
 from krr_dask._solvers.local.partition import Cells, Partition, Regions
 from krr_dask._solvers.local.placing import Placing
 from krr_dask._solvers.local.records import GROUP, HELD_OUT
 from krr_dask._solvers.local.sizes import Sizes
 from krr_dask._solvers.local.stage import Stage
 from krr_dask._solvers.local.table import CellTable
+from krr_dask._space.clustering import clustered, members_of, nearest
 from krr_dask._types import Array, State
 from krr_dask.errors import InputError, StorageError
 

@@ -13,8 +13,8 @@ from scipy.special import expit, log_expit
 from krr_dask._data.rows import Block
 from krr_dask._linalg import lapack
 from krr_dask._solvers.local.cell_solvers import CellFit, CellSolver
-from krr_dask._solvers.local.clustering import members_of
 from krr_dask._solvers.local.records import HELD_OUT
+from krr_dask._space.clustering import members_of
 from krr_dask._types import Array, Precision
 
 #: Up to this bound on its condition number, a cell is solved in float32. Its predictions then differ by about a

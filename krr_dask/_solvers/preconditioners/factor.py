@@ -150,7 +150,8 @@ class LowRankFactor:
         runner = self._rows.tasks
         order = np.argsort(recipe.index)
         pivots = rows.take(recipe.index[order])[np.argsort(order)]
-        extension = runner.share(Extension(self._kernel, pivots, recipe, folder, resident))
+        pivot_scale = self._scale[recipe.index, None].astype(np.float32)
+        extension = runner.share(Extension(self._kernel, pivots, pivot_scale, recipe, folder, resident))
         if self.extensions is not None:
             self.extensions = (
                 [*self.extensions, replace(extension, folder=None)] if resident and not runner.remote else None
@@ -175,6 +176,16 @@ class LowRankFactor:
             gram[: len(columns), len(columns) - columns.shape[1] : len(columns)] = columns
         mirror_upper(gram)
         return gram
+
+    def take_matrix(self) -> Array:
+        """Return F as one array, and release its panels. They must be in this process."""
+        matrix = np.empty((len(self.remaining), self.rank), self._first_precision)
+        self.extensions = None
+        while self._panels:
+            shard_panels = self._panels.pop()
+            for number, *block_panels in zip(self._shards[len(self._panels)], *shard_panels, strict=True):
+                matrix[self._slices[number]] = panels.values_of(block_panels)
+        return matrix
 
     @property
     def sharded(self) -> Sharded:

@@ -10,6 +10,7 @@ from krr_dask._operators.rows import RowStore
 from krr_dask._runtime.context import Context
 from krr_dask._solvers.preconditioners.base import ShiftedSystem
 from krr_dask._solvers.preconditioners.factor import LowRankFactor
+from krr_dask._tiles.bfloat16 import HAS_PRODUCTS
 from krr_dask._types import Array, Precision
 
 _LIKELY_STEPS = 70
@@ -45,6 +46,8 @@ class Growth:
         self._misses = 0
         #: After the last panel: the rank, the mean diagonal entry left, and what each new column took off the trace.
         self._rank, self._left, self._drop = 0, 0.0, 0.0
+        #: The power of the rank by which that entry last fell.
+        self._decay = 0.0
         distinct = len(np.unique(shifts))
         threads = context.runner.threads
         # Of a path's columns, half are still open in an average step.
@@ -71,10 +74,21 @@ class Growth:
         self._drop = max(before - self._left, 0) * len(factor.remaining) / (factor.rank - rank)
         finally_left = 0.0
         if rank and self._left > 0:  # the decay so far as a power of the rank, with a margin because it steepens
-            power = 1.5 * math.log(self._max_rank / factor.rank, factor.rank / rank)
-            finally_left = self._left * (self._left / before) ** power
+            self._decay = math.log(before / self._left, factor.rank / rank)
+            finally_left = self._left * (factor.rank / self._max_rank) ** (1.5 * self._decay)
         self._coarsen(factor, factor.rank - rank, finally_left)
         return self._pays(factor, factor.rank - rank, resident)
+
+    @property
+    def usually_left(self) -> float:
+        """The mean diagonal entry that the factor would leave at its usual rank, if it went on as it has."""
+        usual = usual_rank(self._system.rows.count, self._max_rank)
+        return float(self._left * min(self._rank / usual, 1) ** self._decay)
+
+    @property
+    def steps_seconds(self) -> float:
+        """About the time that CG's steps would take on one core, with the factor as it is."""
+        return min(self._steps, 2 * _LIKELY_STEPS) * self._step_seconds
 
     def _coarsen(self, factor: LowRankFactor, added: int, finally_left: float) -> None:
         """Lower the precision of later panels, once its errors would stay below what the last panel will leave."""
@@ -85,22 +99,19 @@ class Growth:
             factor.use_float32()
         crowded = 4 * rows * usual_rank(rows, self._max_rank) > self._factor_bytes
         # bfloat16 leaves errors of about 1e-4 of what a panel explains, in every later panel's entries.
-        if crowded and factor.precision is np.float32 and not factor.bfloat16 and self._left < 200 * finally_left:
+        is_fine = factor.precision is np.float32 and not factor.bfloat16 and self._left < 200 * finally_left
+        if is_fine and (crowded or HAS_PRODUCTS):
             factor.use_bfloat16()
 
     def _pays(self, factor: LowRankFactor, added: int, resident: bool) -> bool:
         """Return whether to go on, judging by whether the last ``added`` columns saved more time than they took."""
         rows = len(factor.remaining)
-        if not resident:
-            byte = costs.FILED_FACTOR_BYTE
-        elif factor.bfloat16:
-            byte = costs.BFLOAT16_FACTOR_BYTE
-        else:
-            byte = costs.FACTOR_BYTE
+        byte = costs.FACTOR_BYTE if resident else costs.FILED_FACTOR_BYTE
         entry = 2 * (factor.entry_bytes * byte + (self._columns - 1) / costs.FLOPS)
         applying = added * (rows * entry + factor.rank * self._solving)
         self._step_seconds += applying
-        making = rows * max(factor.row_bytes / 2, 2 * factor.rank) + self._decomposing * factor.rank**2
+        operations = factor.row_bytes / 2 if HAS_PRODUCTS else max(factor.row_bytes / 2, 2 * factor.rank)
+        making = rows * operations + self._decomposing * factor.rank**2
         cost = added * (making / costs.FLOPS + rows * costs.PANEL_ENTRY)
         earlier = self._steps
         self._steps = _expected_steps(self._drop, self._alpha, self._reduction)

@@ -4,13 +4,13 @@ import hashlib
 import itertools
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from krr_dask import _costs as costs
-from krr_dask._data.rows import loaded
 from krr_dask._linalg.factor import ShiftedInverse, add_gram, mirror_upper
 from krr_dask._linalg.threads import blas_threads
 from krr_dask._plan.shape import Request
@@ -19,7 +19,7 @@ from krr_dask._runtime.stages import resumed
 from krr_dask._solvers.preconditioners.base import Inverse, Preconditioner, Room, ShiftedSystem
 from krr_dask._solvers.preconditioners.factor import PANEL_COLUMNS, LowRankFactor, Sharded
 from krr_dask._solvers.preconditioners.growth import Growth, usual_rank
-from krr_dask._solvers.preconditioners.panels import Extension, Recipe
+from krr_dask._solvers.preconditioners.panels import Extension, Recipe, values_of
 from krr_dask._types import Array
 from krr_dask.kernels._bound import Traits
 
@@ -27,6 +27,9 @@ _log = logging.getLogger("krr_dask")
 _LEAST_RANK = 64
 #: A build that may last this long keeps its panels in files too, for a resumed fit or a lost worker's heir.
 _LONG_SECONDS = 8.0
+#: Each panel reads all the earlier ones, in three rounds of tasks. So for every so many rows, panels may be wider by
+#: their usual width, up to so many times that.
+_ROWS_PER_WIDTH, _MOST_WIDTHS = 250_000, 3
 
 
 class _Woodbury:
@@ -87,7 +90,7 @@ class ReusableFactor:
             with blas_threads(context.budget.threads):
                 for extension in self.extensions:
                     made.append(extension.of_block([0, X, None], scale, made))
-                add_gram(gram, np.hstack(list(map(loaded, made)), dtype=float))
+                add_gram(gram, values_of(made).astype(float))
             parts.append([[panel] for panel in made])
             rows.append([added])
         mirror_upper(gram)
@@ -103,6 +106,7 @@ class LowRank(Preconditioner):
     TASK_ROW_BYTES = 4 * 8 * PANEL_COLUMNS
 
     max_rank: int
+    widest_panel: int
     #: Memory for the factor, past which it spills, and whether the driver holds it.
     factor_bytes: float
     on_driver: bool
@@ -126,12 +130,18 @@ class LowRank(Preconditioner):
         core = square_bytes * rank**2 + rank * shape.row_bytes
         spare = max(0.0, spare - core)
         on_driver = not workers or (room.rows_on_driver and n <= 50_000 and spare >= 4 * n * min(rank, 3000))
-        factor = min(spare if on_driver else 0.8 * room.workers, 8.0 * n * rank)
+        free = spare if on_driver else 0.8 * room.workers
+        # What another width adds to the tasks: to their blocks, and to their sums, of which some wait to be merged.
+        width_bytes = request.threads * (cls.TASK_ROW_BYTES * room.block_rows + 4 * 8 * PANEL_COLUMNS * rank)
+        more_widths = int(max(0, min(n // _ROWS_PER_WIDTH, _MOST_WIDTHS - 1, 0.4 * free // width_bytes)))
+        factor = min(free - more_widths * width_bytes, 8.0 * n * rank)
+        held = factor + more_widths * width_bytes
         return cls(
-            driver_bytes=core + factor if on_driver else core,
-            worker_bytes=0 if on_driver else factor / workers,
+            driver_bytes=core + held if on_driver else core,
+            worker_bytes=0 if on_driver else held / workers,
             disk=max(0, 4 * n * usual_rank(n, rank) - factor),
             max_rank=rank,
+            widest_panel=PANEL_COLUMNS * (1 + more_widths),
             factor_bytes=factor,
             on_driver=on_driver,
             block_rows=room.block_rows,
@@ -159,10 +169,20 @@ class LowRank(Preconditioner):
         return (costs.COMPLETE_STEPS_PER_DIGIT if self._is_complete else costs.STEPS_PER_DIGIT) * -math.log10(tol)
 
     def build(self, context: Context, system: ShiftedSystem) -> Inverse:
+        return self.inverse(context, system, *self.grown(context, system))
+
+    def grown(
+        self, context: Context, system: ShiftedSystem, is_enough: Callable[[LowRankFactor, Growth], bool] | None = None
+    ) -> tuple[LowRankFactor, Growth]:
+        """Grow the factor while that pays, or until ``is_enough`` says so after a panel."""
         growth = Growth(context, system, self.max_rank, self.factor_bytes)
         factor = growth.start(system.rows.on_driver() if self.on_driver else system.rows)
         factor.extensions = [] if system.grows else None
-        self._grow(context, factor, growth)
+        self._grow(context, factor, growth, is_enough)
+        return factor, growth
+
+    def inverse(self, context: Context, system: ShiftedSystem, factor: LowRankFactor, growth: Growth) -> Inverse:
+        """Return the preconditioner of a factor that is complete."""
         _log.debug("Preconditioner of rank %d, with %d bytes a row.", factor.rank, factor.row_bytes)
         gram = factor.take_gram()
         shifts = growth.shifts(system.shifts)
@@ -171,7 +191,9 @@ class LowRank(Preconditioner):
         reusable = ReusableFactor(factor.sharded, factor.extensions, gram, shifts, system.rows.count, factor.row_bytes)
         return reusable.inverse(context)
 
-    def _grow(self, context: Context, factor: LowRankFactor, growth: Growth) -> None:
+    def _grow(
+        self, context: Context, factor: LowRankFactor, growth: Growth, is_enough: Callable[..., bool] | None
+    ) -> None:
         """Add panels while they pay, within the plan. Recipes from a checkpoint are replayed as far as they fit."""
         rows = len(factor.remaining)
         size = np.dtype(factor.precision).itemsize
@@ -188,7 +210,8 @@ class LowRank(Preconditioner):
             return context.budget.disk(folder) > needed and runner.sees(context.scratch)
 
         for number in itertools.count():
-            width = min(PANEL_COLUMNS, self.max_rank - factor.rank)
+            # The first panels stay narrow, since they set the precision and the pivots of the others.
+            width = min(max(PANEL_COLUMNS, factor.rank), self.widest_panel, self.max_rank - factor.rank)
             resident = rows * (factor.row_bytes + width * factor.entry_bytes) <= self.factor_bytes
             if width <= 0 or not (resident or has_disk(width)):  # a smaller rank is slower, but still right
                 return
@@ -206,5 +229,5 @@ class LowRank(Preconditioner):
             filed = not resident or (is_long and has_disk(max(usual - factor.rank, width)))
             factor.extend(recipe, folder / chain.hexdigest()[:16] if filed else None, resident)
             context.progress.update(f"rank {factor.rank:,}" if resident else f"rank {factor.rank:,}, spilling to disk")
-            if not growth.goes_on(factor, resident):
+            if not growth.goes_on(factor, resident) or (is_enough and is_enough(factor, growth)):
                 return

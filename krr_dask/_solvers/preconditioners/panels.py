@@ -1,8 +1,9 @@
 """The tasks that make and use the panels of a low-rank factor, each for one shard of the rows.
 
-A shard's panels are a list over the panels, each a list over its blocks.
+A shard's panels are a list over the panels, each a list over its blocks. A panel in bfloat16 is held as its bits.
 """
 
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from krr_dask._data.location import Location
 from krr_dask._data.rows import Deferred, loaded
 from krr_dask._operators.rows import select
 from krr_dask._records import Record, stored
+from krr_dask._tiles import bfloat16
 from krr_dask._tiles.base import spans
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import StorageError
@@ -35,25 +37,13 @@ class Recipe(Record):
     chain: str = stored("chain", "")
 
 
-def _as_bfloat16(panel: Array) -> Array:
-    """Round float32 values to their upper 16 bits."""
-    return ((panel.view(np.uint32) + 0x8000) >> 16).astype(np.uint16)
+def _is_bfloat16(panel: Array) -> bool:
+    return panel.dtype == np.uint16
 
 
 def _widened(panel: Array) -> Array:
     """Return a panel of bfloat16 bits as float32, and any other as it is."""
-    return np.left_shift(panel, 16, dtype=np.uint32).view(np.float32) if panel.dtype == np.uint16 else panel
-
-
-@dataclass(frozen=True)
-class _Bfloat16Panel(Deferred):
-    bits: Array
-
-    def load(self) -> Array:
-        return _widened(self.bits)
-
-    def __sizeof__(self) -> int:  # for Dask's account of a worker's memory
-        return self.bits.nbytes
+    return bfloat16.widened(panel) if _is_bfloat16(panel) else panel
 
 
 @dataclass(frozen=True)
@@ -63,7 +53,19 @@ class _Filed(Deferred):
     file: Location
 
     def load(self) -> Array:
-        return _widened(self.file.read_arrays()["panel"])
+        return self.file.read_arrays()["panel"]
+
+
+def values_of(block_panels: Iterable[Any]) -> Array:
+    """Return a block's rows of F, given its part of each panel."""
+    return np.hstack([_widened(loaded(panel)) for panel in block_panels])
+
+
+def _vectors_times(vectors: Array, panel: Array) -> Array:
+    """Multiply a panel, or its transpose, by vectors that are rows."""
+    if _is_bfloat16(panel):
+        return bfloat16.vectors_times(vectors, panel)
+    return vectors.astype(panel.dtype, copy=False) @ panel
 
 
 def diagonal(kernel: BoundKernel, handles: list[list[Any]]) -> Array:
@@ -77,6 +79,8 @@ class Extension:
 
     kernel: BoundKernel
     pivots: Matrix
+    #: The value of s at the pivots, as a column. The recipe's ``known`` times this is their rows of F.
+    pivot_scale: Array
     recipe: Recipe
     folder: Location | None
     resident: bool
@@ -90,16 +94,21 @@ class Extension:
         at = 0
         update = np.empty_like(rest)
         for earlier in map(loaded, panels):
-            if earlier.dtype != rest.dtype:
-                rest, update = rest.astype(earlier.dtype), np.empty(rest.shape, earlier.dtype)
-            pivot_rows = known[:, at : at + earlier.shape[1]].astype(earlier.dtype, copy=False)
-            rest -= np.matmul(pivot_rows, earlier.T, out=update)
+            precision = np.float32 if _is_bfloat16(earlier) else earlier.dtype
+            if precision != rest.dtype:
+                rest, update = rest.astype(precision), np.empty(rest.shape, precision)
+            pivot_rows = known[:, at : at + earlier.shape[1]].astype(precision, copy=False)
+            if _is_bfloat16(earlier) and bfloat16.HAS_PRODUCTS:
+                rest = np.ascontiguousarray(rest)
+                bits = bfloat16.rounded(pivot_rows * self.pivot_scale)
+                bfloat16.RightOperand.of(earlier.T).add_product(bits, rest, -1 / self.pivot_scale[:, 0])
+            else:
+                rest -= np.matmul(pivot_rows, _widened(earlier).T, out=update)
             at += earlier.shape[1]
         for part in spans(len(mixer), 128):  # the mixer is lower triangular
             np.matmul(mixer[part, : part.stop], rest[: part.stop], out=update[part])
         # Column by column in memory, where products with a vector run twice as fast.
-        panel = update.astype(mixer.dtype, copy=False).T
-        return _as_bfloat16(panel) if self.recipe.bfloat16 else panel
+        return (bfloat16.rounded(update) if self.recipe.bfloat16 else update.astype(mixer.dtype, copy=False)).T
 
     def of_block(self, handle: list[Any], scale: Array | None, panels: list[Any]) -> Array | Deferred:
         """Return one block's part of the new panel, in the form in which it is kept."""
@@ -113,9 +122,7 @@ class Extension:
             panel = self._computed(select(block, keep), scale, panels)
             if file:
                 file.write_arrays({"panel": panel})
-        if file and not self.resident:
-            return _Filed(file)
-        return _Bfloat16Panel(panel) if panel.dtype == np.uint16 else panel
+        return _Filed(file) if file and not self.resident else panel
 
 
 def new_panel(extension: Extension, handles: list[list[Any]], scales: list[Array | None], panels: Panels) -> list[Any]:
@@ -128,30 +135,42 @@ def joined(first: Sums, second: Sums) -> Sums:
     return np.concatenate([first[0], second[0]]), first[1] + second[1]
 
 
+def _products_with_last(earlier: list[Any], last: Array, values: Array) -> Iterator[Array]:
+    """Yield the product of each of a block's panels, transposed, with the last, whose widened ``values`` are given."""
+    operand = bfloat16.RightOperand.of(last) if _is_bfloat16(last) and bfloat16.HAS_PRODUCTS else None
+    for panel in map(loaded, [*earlier, last]):
+        if operand and _is_bfloat16(panel):
+            product = np.zeros((panel.shape[1], last.shape[1]), np.float32)
+            operand.add_product(panel.T, product)
+            yield product
+        else:
+            yield (values if panel is last else _widened(panel)).T @ values
+
+
 def last_sums(panels: Panels) -> Sums:
     """Return the shard's part of the last panel's ``Sums``."""
     explained = []
-    products = np.zeros((1, 1))
+    totals = [np.zeros((1, 1))] * len(panels)
     for *earlier, last in zip(*panels, strict=True):
         last = loaded(last)
-        explained.append(np.einsum("ij,ij->i", last, last))
-        products = products + np.vstack([*(loaded(panel).T @ last for panel in earlier), last.T @ last])
-    return np.concatenate(explained), products
+        values = _widened(last)
+        explained.append(np.einsum("ij,ij->i", values, values))
+        for number, product in enumerate(_products_with_last(earlier, last, values)):
+            totals[number] = totals[number] + product
+    return np.concatenate(explained), np.vstack(totals)
 
 
 def rows_of(panels: Panels, wanted: list[Array]) -> Array:
     """Return some rows of F. ``wanted`` has their positions within each block of the shard."""
-
-    def taken(panel: Any, rows: Array) -> Array:
-        return _widened(panel.bits[rows]) if isinstance(panel, _Bfloat16Panel) else loaded(panel)[rows]
-
-    return np.block([[taken(panel[i], rows) for panel in panels] for i, rows in enumerate(wanted) if len(rows)])
+    return np.vstack(
+        [values_of(loaded(panel[i])[rows] for panel in panels) for i, rows in enumerate(wanted) if len(rows)]
+    )
 
 
 def transposed_product(panels: Panels, vectors: list[Array]) -> Array:
     """Return the shard's part of ``F' vectors``, given the vectors' rows in each of its blocks."""
     parts = (
-        np.hstack([rows.T.astype(panel.dtype, copy=False) @ panel for panel in map(loaded, block_panels)]).T
+        np.hstack([_vectors_times(rows.T, panel) for panel in map(loaded, block_panels)]).T
         for rows, *block_panels in zip(vectors, *panels, strict=True)
     )
     return sum(parts, np.zeros((1, 1)))
@@ -161,10 +180,10 @@ def product(panels: Panels, vectors: Array) -> Array:
     """Return the shard's rows of ``F vectors``."""
     parts = []
     for block_panels in zip(*panels, strict=True):
-        out = 0
+        out = np.zeros((1, 1), vectors.dtype)
         at = 0
         for panel in map(loaded, block_panels):
-            out = out + vectors[at : at + panel.shape[1]].T.astype(panel.dtype, copy=False) @ panel.T
+            out = out + _vectors_times(vectors[at : at + panel.shape[1]].T, panel.T)
             at += panel.shape[1]
-        parts.append(np.asarray(out).T)
+        parts.append(out.T)
     return np.vstack(parts)

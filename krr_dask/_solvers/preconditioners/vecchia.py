@@ -1,11 +1,9 @@
 """Vecchia's inverses of ``K + diag(noise)``, which condition each row on its nearest earlier rows."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from krr_dask._linalg.factor import cholesky_solve, shifted_cholesky
 from krr_dask._records import Record, stored
 from krr_dask._space.conditioning import conditioned, with_targets
 from krr_dask._space.geometry import Geometry
@@ -14,7 +12,6 @@ from krr_dask._space.vecchia import VecchiaFactor
 from krr_dask._tiles.base import spans
 from krr_dask._types import Array
 
-Solve = Callable[[Array], Array]
 #: Past this share of noise in what a row's neighbours leave, a few neighbours no longer screen it from the rest.
 _NOISY = 0.1
 #: The shares of the noise that may stay with the kernel, tried in turn.
@@ -98,35 +95,21 @@ class VecchiaPattern:
     #: Where several patterns overlap, the share that this one has of each row's term in the inverse.
     shares: Array | float = 1.0
 
-    def _rows(self, rows: slice, noise: Array, factor: Array | None = None) -> tuple[Array, Array, Array]:
-        """Return these rows' weights on their neighbours and inverse variances, and their rows of ``Q^(1/2) F``."""
-        index, noises = with_targets(self.neighbors, rows, noise)
-        near = None if factor is None else factor[index]
-        less = None if near is None else near @ near.transpose(0, 2, 1)
-        weights, left = conditioned(self.geometry, self.points, index, noises, less=less)
-        weights = weights.astype(np.float32)
-        inverses = 1 / np.maximum(left[:, 0, 0], noise[rows])
-        if near is None:
-            return weights, inverses, np.zeros((0, 0))
-        return weights, inverses, np.sqrt(inverses)[:, None] * (near[:, -1] - (weights[:, None] @ near[:, :-1])[:, 0])
+    def _rows(self, rows: slice, noise: Array) -> tuple[Array, Array]:
+        """Return these rows' weights on their neighbours, and their inverse variances."""
+        weights, left = conditioned(self.geometry, self.points, *with_targets(self.neighbors, rows, noise))
+        return weights, 1 / np.maximum(left[:, 0, 0], noise[rows])
 
-    def _precision(self, noise: Array, factor: Array | None = None) -> tuple[VecchiaFactor, Array]:
-        """Return the sparse precision Q of ``K + diag(noise) - F F'``, and ``F' Q F``. Without a factor, F is empty."""
+    def _precision(self, noise: Array) -> VecchiaFactor:
+        """Return the sparse precision of ``K + diag(noise)``."""
         weights = np.empty(self.neighbors.shape, np.float32)
         inverses = np.empty(len(noise))
-        rank = 0 if factor is None else factor.shape[1]
 
-        def fill(rows: slice) -> Array:
-            whitened = []
-            for part in spans(rows.stop - rows.start, 32 if rank else TASK_ROWS):
-                piece = slice(rows.start + part.start, rows.start + part.stop)
-                weights[piece], inverses[piece], new = self._rows(piece, noise, factor)
-                whitened.append(new)
-            joined = np.vstack(whitened)
-            return joined.T @ joined
+        def fill(rows: slice) -> None:
+            weights[rows], inverses[rows] = self._rows(rows, noise)
 
-        grams = self.run(fill, zip(spans(len(noise), 2048 if rank else TASK_ROWS)))
-        return VecchiaFactor(self.neighbors, weights, self.shares * inverses), sum(grams, np.zeros((rank, rank)))
+        self.run(fill, zip(spans(len(noise), TASK_ROWS)))
+        return VecchiaFactor(self.neighbors, weights, self.shares * inverses)
 
     def inverse(self, noise: Array) -> VecchiaInverse:
         """Return the inverse of ``K + diag(noise)``. Where the noise is large, it approximates the latent process."""
@@ -135,19 +118,8 @@ class VecchiaPattern:
             # A row without a share is there to be conditioned on, for which its value must count in full.
             observed = np.where(self.shares, np.maximum(self.shares, _LEAST_SHARE), 1)
             for kept in _KEPT_NOISE:
-                latent = VecchiaInverse.of(self._precision(kept * noise)[0], observed / ((1 - kept) * noise))
+                latent = VecchiaInverse.of(self._precision(kept * noise), observed / ((1 - kept) * noise))
                 if latent.is_sound(noise):
                     return latent
                 del latent
-        return VecchiaInverse.of(self._precision(noise)[0])
-
-    def inverse_above(self, noise: Array, factor: Array) -> Solve:
-        """Return a solve with ``K + diag(noise)``, by Woodbury's identity, with neighbours for what ``F F'`` leaves."""
-        rest, gram = self._precision(noise, factor)
-        core = shifted_cholesky(gram, 1.0, 1)
-
-        def solve(vector: Array) -> Array:
-            projected = (rest @ vector) @ factor
-            return rest @ (vector - factor @ cholesky_solve(core, projected[:, None])[:, 0])
-
-        return solve
+        return VecchiaInverse.of(self._precision(noise))

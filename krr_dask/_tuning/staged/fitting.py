@@ -18,7 +18,6 @@ from krr_dask._runtime.stages import once
 from krr_dask._solvers.local.additive import AdditiveFit, AdditivePart, fit_additive, stepped
 from krr_dask._solvers.local.basis import MOST_STAGES
 from krr_dask._solvers.local.cell_solvers import CellSolver, ExactCells
-from krr_dask._solvers.local.clustering import cluster_count
 from krr_dask._solvers.local.global_part import all_less_global, global_stage, less_global
 from krr_dask._solvers.local.posterior import CellEvidence
 from krr_dask._solvers.local.records import Layout
@@ -27,6 +26,7 @@ from krr_dask._solvers.local.sizes import Sizes
 from krr_dask._solvers.local.solver import prior_rows
 from krr_dask._solvers.local.solving import SolvedStage, residual_records, solve_stage
 from krr_dask._solvers.local.stage import Stage
+from krr_dask._space.clustering import cluster_count
 from krr_dask._training.problem import Problem
 from krr_dask._tuning.learned.design import Design
 from krr_dask._tuning.learned.earlier import WarmStart

@@ -96,7 +96,7 @@ def _region_count(request: Request, sizing: _Sizing) -> int:
             return count
     refusals = (
         sizing.needs(rows / count).refusal(
-            request.budget, threads, f"The cg solver for {rows:,} rows", "Use solver='local'"
+            request.budget, threads, f"The cg solver for {rows:,} rows", "Use solver='nystrom'"
         )
         for count in candidates
     )
@@ -114,7 +114,6 @@ def _seconds(request: Request, sizing: _Sizing, count: int, steps: float, filed_
         disk=0,
         geometry=geometry,
         count=sizing.neighbors,
-        rank=0,
         factors=sizing.factors,
         threads=1,
         share=1,
