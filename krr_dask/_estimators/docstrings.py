@@ -147,7 +147,9 @@ PARAMETERS = {
         _one_of(choices.TilesName), "Whether an exact solver stores the kernel matrix in Zarr, or recomputes it."
     ),
     "tile_dir": Description("path or URL", "A folder that keeps the kernel matrix for later fits on the same rows."),
-    "block_size": Description("int", "The rows on each side of an exact solver's tile. None leaves it to the plan."),
+    "block_size": Description(
+        "int", "The rows on each side of an exact solver's tile, or in a region of a map. None leaves it to the plan."
+    ),
     "tol": Description(
         "float",
         "The accuracy to reach. For the squared loss it is the true residual over the norm of y, and for other losses "
@@ -194,7 +196,8 @@ PARAMETERS = {
     "summation": Description(
         _one_of(choices.SummationName),
         "How the cg solver multiplies by the kernel matrix. 'tree' is a fast multipole method, which serves one to "
-        "three dimensions in near-linear time.",
+        "three dimensions in near-linear time. 'regions' divides that among the workers, for maps that outgrow the "
+        "driver.",
     ),
     "target_transform": Description(
         _one_of(choices.TransformName),

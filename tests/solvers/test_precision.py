@@ -61,7 +61,7 @@ def test_a_smooth_kernel_at_a_tiny_penalty_soon_turns_to_float64(used):
     assert panels[0] == 8
 
 
-def test_a_factor_short_of_memory_is_halved(used, monkeypatch):
+def test_a_factor_short_of_memory_takes_bfloat16(used, monkeypatch):
     (X, y), (_, panels), plan = smooth_data(3000, 8), used, LowRank.plan
     monkeypatch.setattr(LowRank, "plan", lambda *a: replace(plan(*a), factor_bytes=12e6, max_rank=1500))
     model = KernelRidge(0.01, kernel="rbf", gamma=0.3, solver="cg", preconditioner="low_rank").fit(X, y)

@@ -66,10 +66,10 @@ def _margins(
 def _inverse(
     region: MapRegion, margins: Margins, place: _Place, received: Mail, *, geometry: Geometry, shift: float, count: int
 ) -> tuple[_RegionInverse, _Done]:
-    own = np.column_stack([geometry.places(region.X), place.gaps(region), region.scale**2, margins.shares])
-    rows = np.vstack([own, received.rows])
+    inside = np.column_stack([geometry.places(region.X), place.gaps(region), region.scale**2, margins.shares])
+    rows = np.vstack([inside, received.rows])
     # Rows of like gaps go by their regions' numbers, so that all the regions agree on their order.
-    by_region = np.insert(np.arange(len(own), len(rows)), received.offsets[place.number], np.arange(len(own)))
+    by_region = np.insert(np.arange(len(inside), len(rows)), received.offsets[place.number], np.arange(len(inside)))
     run = SerialRunner().map
     ranked, neighbors = neighbors_by_gaps(
         rows[by_region, :-3] * geometry.embedded_units, rows[by_region, -3], count, run
@@ -77,7 +77,7 @@ def _inverse(
     order = by_region[ranked].astype(np.int32)
     pattern = VecchiaPattern(geometry, rows[order, :-3], neighbors, run, rows[order, -1])
     noise = noises(geometry, shift, rows[order, -2])
-    del own, rows, by_region
+    del inside, rows, by_region
     return _RegionInverse(**vars(pattern.inverse(noise)), order=order), _Done()
 
 
@@ -93,14 +93,14 @@ def _applied(region: MapRegion, iterate: Iterate, *rest: Any, inverse_of: dict[i
     for column, number in inverse_of.items():
         inverse = inverses[number]
         out[inverse.order, column] = inverse(values[inverse.order, column])
-    own, reply = np.split(out, [len(region.scale)])
-    return Vectors(own), Mail(reply.copy(), received.offsets)
+    inside, reply = np.split(out, [len(region.scale)])
+    return Vectors(inside), Mail(reply.copy(), received.offsets)
 
 
 def _added_up(
-    region: MapRegion, margins: Margins, iterate: Iterate, own: Vectors, replies: Mail
+    region: MapRegion, margins: Margins, iterate: Iterate, inside: Vectors, replies: Mail
 ) -> tuple[Vectors, Array]:
-    values = (own.values + margins.means.T @ replies.rows) / region.scale[:, None]
+    values = (inside.values + margins.means.T @ replies.rows) / region.scale[:, None]
     return Vectors(values), np.vstack([column_dots(values, iterate.conjugate), region.basis.T @ values])
 
 
@@ -133,7 +133,8 @@ class RegionNeighbors:
         """
         received = delivered(rounds.read(_sent, [self.regions, self.margins, iterate]))
         work = partial(_applied, inverse_of=inverse_of)
-        own, replies = rounds.run(work, [self.regions, iterate, *self.inverses], zip(received))
-        steered, reports = rounds.run(_added_up, [self.regions, self.margins, iterate, own], zip(delivered(replies)))
+        inside, replies = rounds.run(work, [self.regions, iterate, *self.inverses], zip(received))
+        held = [self.regions, self.margins, iterate, inside]
+        steered, reports = rounds.run(_added_up, held, zip(delivered(replies)))
         products = np.sum(reports, axis=0)
         return steered, products[0], products[1:]

@@ -136,16 +136,18 @@ class _Summation:
         )
         return Product(vectors, sums if earlier is None else sums + earlier.sums), sources
 
-    def with_other_rows(self, region: MapRegion, own: Product, near: Array, roots: list[Array], far: Array) -> Product:
+    def with_other_rows(
+        self, region: MapRegion, inside: Product, near: Array, roots: list[Array], far: Array
+    ) -> Product:
         """Add what the other regions' sources give. ``far`` has the numbers of those whose roots count here."""
         sources = np.vstack([near, *(roots[number] for number in far)])
         if len(sources) == 0:
-            return own
+            return inside
         geometry = self._geometry
         chart, charges = np.split(sources, [len(geometry.columns)], axis=1)
         method = FastMultipole(geometry, tree_of(geometry, np.array(chart, order="C")), self.digits)
         sums = method.at(tree_of(geometry, geometry.chart(region.X)), method.charges(charges), self.precision)
-        return own.replace(sums=own.sums + sums)
+        return inside.replace(sums=inside.sums + sums)
 
 
 @dataclass(frozen=True)
@@ -170,14 +172,14 @@ def _second_round(
     summation: _Summation,
     measure: Callable[..., Array],
     region: MapRegion,
-    own: Product,
+    inside: Product,
     held: Any,
     near: Array,
     roots: list[Array],
     far: Array,
     checked: Array,
 ) -> tuple[Product, tuple[Array, Array]]:
-    product = summation.with_other_rows(region, own, near, roots, far)
+    product = summation.with_other_rows(region, inside, near, roots, far)
     return product, (product.sums[checked], measure(region, held, product))
 
 
@@ -197,7 +199,7 @@ class RegionTrees:
         summation = _Summation(self.kernel, digits, precision)
         held = [regions, *operand.held, *([] if earlier is None else [earlier])]
         work = partial(_first_round, summation, operand.make, earlier is not None)
-        own, sources = self.rounds.run(work, held, ((corners, checked.X, number) for number in range(len(corners))))
+        inside, sources = self.rounds.run(work, held, ((corners, checked.X, number) for number in range(len(corners))))
 
         assert self.kernel.traits.geometry is not None
         magnitudes = self.kernel.traits.geometry.variance * np.sqrt(sum(source.squares for source in sources))
@@ -211,6 +213,6 @@ class RegionTrees:
         by_region = zip(received, is_far.T, checked.positions, strict=True)
         arguments = ((mail.rows, roots, np.flatnonzero(far), positions) for mail, far, positions in by_region)
         finishing = partial(_second_round, summation, operand.measure)
-        product, reports = self.rounds.run(finishing, [regions, own, operand.held[0]], arguments)
+        product, reports = self.rounds.run(finishing, [regions, inside, operand.held[0]], arguments)
         checked_sums, measures = zip(*reports, strict=True)
         return Multiplied(product, direct, np.vstack(checked_sums), order, np.sum(measures, axis=0))
