@@ -11,8 +11,10 @@ from contenders import load, warm_up
 from harness import case, timed
 
 #: The fit of ``exact_million``: its rows and blocks, its panels and rank, and its products in float32 and float64.
-ROWS, BLOCKS, PANELS, RANK, ROUGH_PRODUCTS, EXACT_PRODUCTS = 1_000_000, 246, 18, 6912, 7, 1
+ROWS, BLOCKS, PANELS, RANK, ROUGH_PRODUCTS, EXACT_PRODUCTS = 1_000_000, 246, 7, 5943, 8, 1
 WORKERS, LINK_BYTES = 100, 1.25e9
+#: The columns of each panel in the small fits that are counted.
+NARROW_PANEL = 384
 
 
 def array_bytes(value):
@@ -159,14 +161,16 @@ def overheads(runs, rows):
     """Seconds that more workers do not shorten. Each is added in full, as if no other work went on meanwhile."""
 
     def each(stage, *names):
-        rounds = {"panels": lambda run: math.ceil(run["rank"] / 384), "steps": lambda run: run["iterations"] + 1}[stage]
+        def rounds(run):
+            return math.ceil(run["rank"] / NARROW_PANEL) if stage == "panels" else run["iterations"] + 1
+
         return lambda run: sum(run["counts"].get(f"{stage} {name}", 0) for name in names) / rounds(run)
 
     def total(run, name):
         return sum(run["counts"][f"{stage} {name}"] for stage in ("panels", "steps"))
 
     steps, longer, first = ROUGH_PRODUCTS + EXACT_PRODUCTS, ROWS / rows, runs[min(runs)]
-    higher = RANK / first["rank"]
+    higher = RANK / first["rank"] * RANK / PANELS / NARROW_PANEL
     tasks = PANELS * at_workers(runs, each("panels", "tasks")) + steps * at_workers(runs, each("steps", "tasks"))
     measured = np.array(
         [
@@ -175,7 +179,7 @@ def overheads(runs, rows):
         ]
     )
     task_seconds = np.polyfit(*measured.T, 1)[0]
-    # A panel's matrices grow with the rank, beside one number for each row; a step's vectors grow with the rows.
+    # A panel's matrices grow with the rank and its width, beside one number a row; a step's vectors grow with the rows.
     serial = PANELS * each("panels", "serial")(first) * higher + steps * each("steps", "serial")(first) * longer
     links = sum(
         PANELS * (higher * at_workers(runs, each("panels", *names), True) + 4 * ROWS)

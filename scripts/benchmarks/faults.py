@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import psutil
 from harness import case, krr_dask, measured, write_job
+from large_maps import IN_REGIONS, map_table
 
 KILLS = 30
 #: Rows and settings for each solver, sized to take several seconds.
@@ -24,6 +25,8 @@ JOBS = {
     "tiled": (30_000, {"solver": "nystrom", "n_components": 3000, "route": "tiled", "tol": 1e-8}),
     "primal": (3_000_000, {"kernel": "linear", "gamma": None}),
     "huber": (60_000, {"solver": "nystrom", "n_components": 300, "loss": "huber", "delta": 20, "tol": 1e-12}),
+    "cells": (20_000, {"solver": "cg", "preconditioner": "neighbors", "alpha": 0.01, "tol": 1e-8}),
+    "regions": (200_000, IN_REGIONS | {"gamma": None}),
 }
 
 
@@ -89,7 +92,8 @@ def faults(report):
     with tempfile.TemporaryDirectory() as name:
         folder, flights, whole = Path(name), pd.read_parquet(datasets.path("flights3m.parquet")), {}
         for solver, (rows, _) in JOBS.items():
-            flights.sample(rows, random_state=0).to_parquet(folder / f"{solver}.parquet")
+            table = map_table(rows) if solver == "regions" else flights.sample(rows, random_state=0)
+            table.to_parquet(folder / f"{solver}.parquet")
             measured(krr_dask("run", job(folder, solver, "")))
             whole[solver] = json.loads((folder / solver / "metrics.json").read_text())
             costs.append(whole[solver]["stage_seconds"]["checkpoints"] / whole[solver]["total_seconds"])

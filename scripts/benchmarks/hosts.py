@@ -13,6 +13,7 @@ import datasets
 import numpy as np
 import pandas as pd
 from harness import case, krr_dask, measured, write_job
+from large_maps import IN_REGIONS, map_table
 
 HOSTS = {"hub": 1, "driver": 2, "a": 3, "b": 4}
 S3 = {
@@ -114,53 +115,68 @@ def passes(rows, count):
         return np.diff(totals).tolist()
 
 
-@case
-def three_hosts(report):
-    """Three hosts sharing only S3, one cut off half-way; and the bytes moved in a pass."""
-    with tempfile.TemporaryDirectory() as name, network():
-        folder, model = Path(name), {"alpha": 0.01, "gamma": 0.15, "solver": "cg", "memory_limit": "600MB"}
-        pd.read_parquet(datasets.path("kin40k.parquet")).head(20_000).to_parquet(folder / "d.parquet")
+def traffic(report):
+    moved = {}
+    for rows in (20_000, 80_000, 200_000, 400_000):
+        code = (
+            f"import hosts; hosts.namespace = lambda host: f'krr-{os.getpid()}-{{host}}'; "
+            f"print(hosts.passes({rows}, 7))"
+        )
+        printed = measured(on("driver", [sys.executable, "-c", code]), {"PYTHONPATH": str(Path(__file__).parent)})
+        each = np.array(json.loads(printed[2])) / 1e6
+        # Blocks of rows move too, in the passes that give a worker tiles whose rows it does not hold.
+        moved[rows] = float(np.median(each))
+        report.add(f"krr_dask, a pass over {rows:,} rows", megabytes=moved[rows], most_megabytes=float(each.max()))
+    report.target("one task a thread: bytes for 4 times the rows", moved[80_000] / moved[20_000], most=6)
+    report.target("four tasks a thread: bytes for twice the rows", moved[400_000] / moved[200_000], most=3)
+
+
+def run_remotely(file, cut):
+    """Run a job on the driver's host, and with ``cut`` take a worker's host off the network once CG has begun."""
+    was_cut = False
+    command = on("driver", krr_dask("run", file))
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+        for line in process.stderr:
+            if cut and not was_cut and "iteration" in line:
+                ip("hub", "link", "set", "to-b", "down")
+                was_cut = True
+    if process.returncode or cut != was_cut:
+        raise RuntimeError(f"The run ended with status {process.returncode}: {line}")
+
+
+def compare_with_local(report, table, model):
+    """Fit on one machine, then on the three hosts, and then with one of them cut off."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        table.to_parquet(folder / "d.parquet")
         data = {"train": "d.parquet", "target": "y", "test_fraction": 0.2}
         measured(krr_dask("run", write_job(folder, "local", data, model)))
         expected = pd.read_parquet(folder / "local/predictions.parquet")
         with_s3(f"fs.mkdir('bucket'); fs.put({str(folder / 'd.parquet')!r}, 'bucket/d.parquet')")
-
-        moved = {}
-        for rows in (20_000, 80_000, 200_000, 400_000):
-            code = (
-                f"import hosts; hosts.namespace = lambda host: f'krr-{os.getpid()}-{{host}}'; "
-                f"print(hosts.passes({rows}, 7))"
-            )
-            printed = measured(on("driver", [sys.executable, "-c", code]), {"PYTHONPATH": str(Path(__file__).parent)})
-            each = np.array(json.loads(printed[2])) / 1e6
-            # Blocks of rows move too, in the passes that give a worker tiles whose rows it does not hold.
-            moved[rows] = float(np.median(each))
-            report.add(f"krr_dask, a pass over {rows:,} rows", megabytes=moved[rows], most_megabytes=float(each.max()))
-        report.target("one task a thread: bytes for 4 times the rows", moved[80_000] / moved[20_000], most=6)
-        report.target("four tasks a thread: bytes for twice the rows", moved[400_000] / moved[200_000], most=3)
-
+        remote = {"storage_options": S3, "cluster": {"address": SCHEDULER, "workers": 2}}
+        data["train"] = "s3://bucket/d.parquet"
         for label, cut in (("whole", False), ("one host cut off", True)):
-            rest = {
-                "output": f"s3://bucket/{cut}",
-                "storage_options": S3,
-                "cluster": {"address": SCHEDULER, "workers": 2},
-            }
-            file = write_job(folder, "remote", data | {"train": "s3://bucket/d.parquet"}, model, **rest)
-            started, was_cut = time.perf_counter(), False
-            with subprocess.Popen(
-                on("driver", krr_dask("run", file)), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
-            ) as process:
-                for line in process.stderr:
-                    if cut and not was_cut and "iteration" in line:
-                        ip("hub", "link", "set", "to-b", "down")
-                        was_cut = True
-            if process.returncode or cut != was_cut:
-                raise RuntimeError(f"The run '{label}' ended with status {process.returncode}: {line}")
-            seconds = time.perf_counter() - started
+            file = write_job(folder, "remote", data, model, output=f"s3://bucket/{cut}", **remote)
+            started = time.perf_counter()
+            run_remotely(file, cut)
+            report.add(f"krr_dask, {label}", seconds=time.perf_counter() - started)
             with_s3(f"fs.get('bucket/{cut}/predictions.parquet', {str(folder / 'found.parquet')!r})")
-            difference = (
-                np.abs(pd.read_parquet(folder / "found.parquet")["prediction"] - expected["prediction"]).max()
-                / expected["actual"].std()
-            )
-            report.add(f"krr_dask, {label}", seconds=seconds)
+            found = pd.read_parquet(folder / "found.parquet")
+            difference = np.abs(found["prediction"] - expected["prediction"]).max() / expected["actual"].std()
             report.target(f"{label}: largest difference from the local fit", float(difference), most=2e-5)
+
+
+@case
+def three_hosts(report):
+    """Three hosts sharing only S3, one cut off half-way; and the bytes moved in a pass."""
+    with network():
+        traffic(report)
+        table = pd.read_parquet(datasets.path("kin40k.parquet")).head(20_000)
+        compare_with_local(report, table, {"alpha": 0.01, "gamma": 0.15, "solver": "cg", "memory_limit": "600MB"})
+
+
+@case
+def map_hosts(report):
+    """The same hosts with a map in regions."""
+    with network():
+        compare_with_local(report, map_table(200_000), IN_REGIONS)

@@ -8,16 +8,24 @@ import time
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import psutil
 from driver import LINK_BYTES, WORKERS, Meter
 from harness import case, krr_dask, write_job
 from spatial import points
 
 MODEL = {"kernel": "matern", "nu": 0.5, "length_scale": 0.1, "alpha": 0.01, "fit_intercept": True, "solver": "exact"}
+#: A small fit by regions, for the benchmarks that break things.
+IN_REGIONS = MODEL | {"summation": "regions", "block_size": 30_000, "tol": 1e-8}
 CLUSTER = {"workers": 4, "memory_limit": "6GB"}
 ROWS, MOST_ROWS, MOST_REGIONS, CHUNK = 10**7, 10**8, 200, 250_000
 #: Allowed for ten times the rows: more steps, more regions with margins on all sides, and the largest region's excess.
 MORE_STEPS, MORE_MARGINS, IMBALANCE = 1.2, 1.2, 1.1
+
+
+def map_table(rows):
+    X, y = points(rows, 2, False)
+    return pd.DataFrame({"east": X[:, 0], "north": X[:, 1], "y": y})
 
 
 def written(folder, rows):

@@ -146,7 +146,7 @@ def near_linear(report):
 def ten_million(report):
     """Ten million uniform points in the plane, Matern 1/2. The limit leaves room for Python and the points."""
     own = report.run(
-        "krr_dask", fitted, data=(10**7, 2, False), alpha=0.01, nu=0.5, length_scale=0.1, memory_limit="1.4GB"
+        "krr_dask", fitted, data=(10**7, 2, False), alpha=0.01, nu=0.5, length_scale=0.1, memory_limit="1GB"
     )
     report.target("converged", own["converged"], least=1)
     report.target("minutes", own["seconds"] / 60, most=10)
