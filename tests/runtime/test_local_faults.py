@@ -1,20 +1,12 @@
 """The local solver gives one model, whatever is interrupted or killed, and on whichever workers."""
 
-import functools
-import importlib
-import os
-import pickle
-import signal
-import subprocess
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import dask.array as da
 import numpy as np
 import pytest
 import zarr
-from distributed import Client, LocalCluster, WorkerPlugin
+from distributed import Client, LocalCluster
 
 from krr_dask import AutoKernelClassifier, AutoKernelRegressor, KernelRidge, load_model
 from krr_dask._data.location import Location
@@ -24,6 +16,7 @@ from krr_dask._solvers.local import basis, solving, table
 from krr_dask._storage import model_reading, tables
 from krr_dask._tuning.learned import pool
 from krr_dask.errors import StorageError
+from tests.runtime.kills import Kills
 from tests.runtime.test_cluster import LOOPBACK
 from tests.runtime.test_resume import Recorder, bucket  # noqa: F401
 
@@ -56,47 +49,11 @@ def expected():
     return model.predict(NEW)
 
 
-def die_in(step, folder):
-    """Make this process kill itself in a step, unless one has done so before."""
-    module, name, fatal = STEPS[step]
-    module = importlib.import_module(f"krr_dask.{module}")
-    function, calls = getattr(module, name), []
-
-    @functools.wraps(function)
-    def dying(*arguments, **keywords):
-        calls.append(None)
-        if len(calls) == fatal and not (marker := Path(folder, step)).exists():
-            marker.touch()
-            os.kill(os.getpid(), signal.SIGKILL)
-        return function(*arguments, **keywords)
-
-    setattr(module, name, dying)
-
-
-class Dying(WorkerPlugin):
-    def __init__(self, folder):
-        self.folder = folder
-
-    def setup(self, worker):
-        for step in STEPS:
-            die_in(step, self.folder)
-
-
-def fit_until_killed(folder):
-    for step in STEPS:
-        die_in(step, folder)
-    Path(folder, "model").write_bytes(pickle.dumps(staged(work_dir=Path(folder, "work")).fit(X, Y)))
-
-
 @pytest.mark.slow
 @pytest.mark.heavy
 def test_the_driver_is_killed_in_each_step(tmp_path, expected):
-    code = f"from tests.runtime.test_local_faults import *; fit_until_killed({str(tmp_path)!r})"
-    statuses = []
-    while 0 not in statuses and len(statuses) <= len(STEPS):
-        statuses.append(subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2]).returncode)
-    assert statuses == [-signal.SIGKILL] * len(STEPS) + [0]
-    np.testing.assert_allclose(pickle.loads((tmp_path / "model").read_bytes()).predict(NEW), expected, atol=1e-4)
+    model = Kills(STEPS, tmp_path).fit_through_them(staged(work_dir=tmp_path / "work"), X, Y)
+    np.testing.assert_allclose(model.predict(NEW), expected, atol=1e-4)
 
 
 @pytest.mark.slow
@@ -104,9 +61,9 @@ def test_the_driver_is_killed_in_each_step(tmp_path, expected):
 def test_a_worker_is_killed_in_each_step(tmp_path, expected):
     given = KernelRidge(**GIVEN).fit(X, Y).predict(NEW)
     with LocalCluster(n_workers=2, threads_per_worker=1, **LOOPBACK) as cluster, Client(cluster) as client:
-        client.register_plugin(Dying(str(tmp_path)))
+        client.register_plugin(kills := Kills(STEPS, tmp_path))
         model = staged(work_dir=tmp_path / "work").fit(da.from_array(X, chunks=(2500, -1)), Y)
-        assert all((tmp_path / step).exists() for step in STEPS)
+        assert kills.have_all_happened
         np.testing.assert_allclose(model.predict(NEW), expected, atol=1e-4)
         np.testing.assert_allclose(KernelRidge(**GIVEN).fit(X, Y).predict(NEW), given, atol=1e-9)
 

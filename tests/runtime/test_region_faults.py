@@ -1,23 +1,16 @@
 """A fit by regions keeps what it has built, whatever is interrupted, killed or damaged."""
 
-import functools
-import importlib
-import os
-import pickle
-import signal
-import subprocess
-import sys
 from collections import Counter
-from pathlib import Path
 
 import dask.array as da
 import numpy as np
 import pytest
-from distributed import Client, LocalCluster, WorkerPlugin
+from distributed import Client, LocalCluster
 
 from krr_dask import KernelRidge
 from krr_dask._solvers.exact.regions import layout, preconditioner, vectors
 from tests.reference import field
+from tests.runtime.kills import Kills
 from tests.runtime.test_cluster import LOOPBACK
 from tests.runtime.test_resume import Recorder
 from tests.spatial.test_regions import MATERN, REGIONS, kept  # noqa: F401
@@ -27,10 +20,10 @@ X, Y = field(1600)
 SETTINGS = {"alpha": 0.01, "fit_intercept": True, "tol": 1e-8} | MATERN
 #: A function that runs in each part of the fit, and the call of it at which a process is killed.
 STEPS = {
-    "regions": ("layout", "_outline", 2),
-    "inverses": ("preconditioner", "neighbors_by_gaps", 2),
-    "products": ("products", "column_dots", 9),
-    "steps": ("vectors", "column_dots", 120),
+    "regions": ("_solvers.exact.regions.layout", "_outline", 2),
+    "inverses": ("_solvers.exact.regions.preconditioner", "neighbors_by_gaps", 2),
+    "products": ("_solvers.exact.regions.products", "column_dots", 9),
+    "steps": ("_solvers.exact.regions.vectors", "column_dots", 120),
 }
 
 
@@ -103,52 +96,16 @@ def test_it_resumes_with_another_size_of_region(tmp_path, recorder, calls, expec
     assert calls.keys() == {"stepped"}
 
 
-def die_in(step, folder):
-    """Make this process kill itself in a step, unless one has done so before."""
-    module, name, fatal = STEPS[step]
-    module = importlib.import_module(f"krr_dask._solvers.exact.regions.{module}")
-    function, made = getattr(module, name), []
-
-    @functools.wraps(function)
-    def dying(*arguments, **keywords):
-        made.append(None)
-        if len(made) >= fatal and not (marker := Path(folder, step)).exists():
-            marker.touch()
-            os.kill(os.getpid(), signal.SIGKILL)
-        return function(*arguments, **keywords)
-
-    setattr(module, name, dying)
-
-
-class Dying(WorkerPlugin):
-    def __init__(self, folder):
-        self.folder = folder
-
-    def setup(self, worker):
-        for step in STEPS:
-            die_in(step, self.folder)
-
-
-def fit_until_killed(folder):
-    for step in STEPS:
-        die_in(step, folder)
-    Path(folder, "model").write_bytes(pickle.dumps(model(work_dir=Path(folder, "work")).fit(X, Y)))
-
-
 @pytest.mark.slow
 def test_the_driver_is_killed_in_each_step(tmp_path, expected):
-    code = f"from tests.runtime.test_region_faults import *; fit_until_killed({str(tmp_path)!r})"
-    statuses = []
-    while 0 not in statuses and len(statuses) <= len(STEPS):
-        statuses.append(subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2]).returncode)
-    assert statuses == [-signal.SIGKILL] * len(STEPS) + [0]
-    np.testing.assert_allclose(pickle.loads((tmp_path / "model").read_bytes()).predict(X), expected, atol=1e-6)
+    fitted = Kills(STEPS, tmp_path).fit_through_them(model(work_dir=tmp_path / "work"), X, Y)
+    np.testing.assert_allclose(fitted.predict(X), expected, atol=1e-6)
 
 
 @pytest.mark.slow
 def test_a_worker_is_killed_in_each_step(tmp_path, expected):
     with LocalCluster(n_workers=2, threads_per_worker=1, **LOOPBACK) as cluster, Client(cluster) as client:
-        client.register_plugin(Dying(str(tmp_path)))
+        client.register_plugin(kills := Kills(STEPS, tmp_path))
         fitted = model().fit(da.from_array(X, chunks=(500, -1)), Y)
-        assert all((tmp_path / step).exists() for step in STEPS)
+        assert kills.have_all_happened
     np.testing.assert_allclose(fitted.predict(X), expected, atol=1e-6)
