@@ -81,5 +81,7 @@ def test_every_key_is_documented():
 def test_links_lead_somewhere():
     for page in PAGES:
         for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text("utf-8")):
-            content = (page.parent / target if target else page).read_bytes().lower()
+            content = (
+                (page.parent / target if target else page).read_bytes().lower().replace(b",", b"")
+            )  # as anchors do
             assert not anchor or f"# {anchor.replace('-', ' ')}\n".encode() in content, (page, target, anchor)
