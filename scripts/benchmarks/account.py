@@ -15,7 +15,7 @@ def accounted(data, **settings):
     from krr_dask._operators import triangle
     from krr_dask._runtime.sharing import allowed_threads
     from krr_dask._solvers.exact import dual
-    from krr_dask._solvers.preconditioners import low_rank
+    from krr_dask._solvers.preconditioners import cells, low_rank
 
     X, y, *_ = load(data)
     warm_up()
@@ -35,8 +35,9 @@ def accounted(data, **settings):
         setattr(owner, name, clocked)
 
     clock(dual, "collect", lambda _: "reading")
-    clock(low_rank.LowRank, "build", lambda _: "making the preconditioner")
-    clock(low_rank._Woodbury, "__call__", lambda _: "applying it")
+    for plan, inverse in ((low_rank.LowRank, low_rank._Woodbury), (cells.CellNeighbors, cells._ByShift)):
+        clock(plan, "build", lambda _: "making the preconditioner")
+        clock(inverse, "__call__", lambda _: "applying it")
     clock(triangle.TiledOperator, "product", lambda _: "Dask and idle threads")
     clock(triangle, "_product_task", lambda arguments: f"{np.dtype(arguments[0].precision)} tiles")
     total, _ = timed(lambda: KernelRidge(**settings).fit(X, y))

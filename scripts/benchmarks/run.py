@@ -12,6 +12,7 @@ for module in (
     "products",
     "exact",
     "account",
+    "limits",
     "approximate",
     "small_job",
     "scale",
