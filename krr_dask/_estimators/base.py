@@ -20,7 +20,7 @@ from krr_dask._estimators import inputs
 from krr_dask._estimators.applying import Prediction, Response
 from krr_dask._estimators.availability import available_with, require_novelty
 from krr_dask._estimators.features import Features
-from krr_dask._estimators.precomputed import row_numbers, stored_matrix
+from krr_dask._estimators.precomputed import numbered_rows, stored_matrix
 from krr_dask._estimators.service import Service, as_mappings
 from krr_dask._estimators.signatures import Folder, RowValues
 from krr_dask._formats.facts import Roles
@@ -148,7 +148,7 @@ class KernelEstimator(BaseEstimator):
                 K = features.X if is_lazy(features.X) and not named.is_frame(features.X) else None
                 matrix = stored_matrix(K) if K is not None and reads_in_place(settings) else None
                 if matrix is not None:
-                    given["X"] = row_numbers(matrix.row_offsets[-1])
+                    given["X"] = numbered_rows(matrix.row_offsets[-1])
                     features = Features.of(given["X"])
                 given = self._aligned(context, features, given)
                 classes, y = self._targets(given["y"], classes)

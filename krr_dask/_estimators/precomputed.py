@@ -20,7 +20,7 @@ from krr_dask._types import Array
 from krr_dask.errors import InputError
 
 
-def row_numbers(count: int) -> Array:
+def numbered_rows(count: int) -> Array:
     """Return what stands for the rows of a matrix that stays in storage."""
     return np.arange(float(count))[:, None]
 
@@ -68,7 +68,7 @@ def precomputed_values(estimator: Any, features: Features, diagonal: Any) -> Arr
     new = _as_array(features.X)
     diagonal = _diagonal(diagonal, new.shape[0])
     K = _training_matrix(estimator)
-    data = Data(rows_from_arrays(row_numbers(model.features)), matrix=stored_matrix(K))
+    data = Data(rows_from_arrays(numbered_rows(model.features)), matrix=stored_matrix(K))
     values = []
     with open_context(estimator.memory_limit) as context:
         if not is_lazy(K):  # it is not worth sending

@@ -5,7 +5,6 @@ from enum import Enum
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from krr_dask._export.graph import Graph, Traced, value_info
 from krr_dask._export.kernels import Value
@@ -14,7 +13,7 @@ from krr_dask._tables import dates
 from krr_dask._tables.binary import MATRIX
 from krr_dask._tables.coding import NO_LEVEL, Coding, Column, cycles_of
 from krr_dask._tables.labels import is_by_value
-from krr_dask._tables.numbers import parse_numbers
+from krr_dask._tables.numbers import gap_codes
 from krr_dask._types import Array
 
 ROWS = "rows"
@@ -93,7 +92,7 @@ class Columns:
         parts = []
         if coding.numeric:
             numbers = np.hstack([self._numbers(graph, column) for column in coding.numeric])
-            for code in parse_numbers(pa.array(coding.na_values, pa.string()), ".")[0]:
+            for code in gap_codes(coding.na_values):
                 numbers = np.where(numbers == code, np.nan, numbers)
             gaps = np.isnan(numbers)
             if coding.means:

@@ -15,7 +15,7 @@ from krr_dask._tables.arrow_values import is_period, period_starts
 from krr_dask._tables.dialect import Dialect
 from krr_dask._tables.file import Batch, note
 from krr_dask._tables.labels import BY_VALUE, as_text, is_by_value, respelt
-from krr_dask._tables.numbers import mask, matches, parse_numbers, readable
+from krr_dask._tables.numbers import gap_codes, mask, matches, parse_numbers, readable
 from krr_dask._types import Array, Matrix
 from krr_dask.errors import InputError
 
@@ -381,7 +381,7 @@ class CellReader:
         self._enter(batch)
         decimal = self._decimal(batch, [name for name, kind in kinds.items() if kind == "number"])
         out = []
-        codes = parse_numbers(pa.array(self.dialect.na_values, pa.string()), ".")[0] if self.dialect.na_values else None
+        codes = gap_codes(self.dialect.na_values) if self.dialect.na_values else None
         for name, kind in kinds.items():
             values = undictionaried(batch.columns[name])
             if kind == "vector" or is_vector(values):

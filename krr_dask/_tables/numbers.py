@@ -1,5 +1,6 @@
 """Numbers as people write them: decimal commas, grouped thousands, currency signs and percentages."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -51,3 +52,8 @@ def parse_numbers(text: Any, decimal: str) -> tuple[Array, Array]:
     if bare is not text:
         values = np.where(mask(pc.ends_with(text, "%")), values / 100, values)
     return values, ~good & mask(pc.is_valid(text))
+
+
+def gap_codes(na_values: Sequence[str]) -> Array:
+    """Return the numbers that stand for a missing value. A marker that is no number gives NaN, which equals nothing."""
+    return parse_numbers(pa.array(na_values, pa.string()), ".")[0]

@@ -11,11 +11,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from krr_dask._tables import dates
 from krr_dask._tables.coding import NO_LEVEL, OTHER_LEVEL, Coding, Column
-from krr_dask._tables.numbers import parse_numbers
+from krr_dask._tables.numbers import gap_codes
 from krr_dask._types import Array
 
 _NUMBERS = (float, int, np.floating, np.integer, np.bool_)
@@ -88,7 +87,7 @@ class PlainCoder:
         self.names = [column.name for column in coding.numeric + coding.texts]
         self._readers = [self._reader(column) for column in coding.numeric]
         self._levels = [_Level(column) for column in coding.texts]
-        self._gap_codes = parse_numbers(pa.array(coding.na_values, pa.string()), ".")[0] if coding.na_values else None
+        self._gap_codes = gap_codes(coding.na_values) if coding.na_values else None
         self._serves = len(coding.one_hot()) <= _MOST_FEATURES
 
     def _reader(self, column: Column) -> Callable[[Any], float]:

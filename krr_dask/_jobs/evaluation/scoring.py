@@ -17,7 +17,7 @@ from krr_dask._jobs.predict.known_noise import KnownVariances, known_in
 from krr_dask._jobs.predict.matching import match_columns, named_coding
 from krr_dask._jobs.predict.opening import open_predictor, open_table
 from krr_dask._jobs.predict.reading import Reader, predict_rows
-from krr_dask._jobs.predict.spool import Spool
+from krr_dask._jobs.predict.spool import USABLE, Spool
 from krr_dask._jobs.report.evaluate import learned_interval
 from krr_dask._jobs.report.metrics import Scored, model_metrics, take_sample
 from krr_dask._model.conformal import DEFAULT_LEVEL, ConformalScale
@@ -125,7 +125,7 @@ class Candidate:
         """Yield every row of the window. One that cannot be scored has NaN as its weight."""
         first = 0
         for values, table in self._spool:
-            usable = table[" usable"].to_numpy()
+            usable = table[USABLE].to_numpy()
             placed = np.zeros((len(usable), values.shape[1]))
             placed[usable] = values
             f, _, spread = self._predictor.split(placed)

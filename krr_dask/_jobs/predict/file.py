@@ -16,7 +16,7 @@ from krr_dask._jobs.predict.known_noise import KNOWN, KnownVariances, known_in
 from krr_dask._jobs.predict.matching import match_columns, named_coding
 from krr_dask._jobs.predict.opening import WORKING_BYTES, open_predictor, open_table, spare_bytes, work_beside
 from krr_dask._jobs.predict.reading import Reader, predict_rows
-from krr_dask._jobs.predict.spool import Spool, check_copied, prediction_columns
+from krr_dask._jobs.predict.spool import USABLE, Spool, check_copied, prediction_columns
 from krr_dask._model.novelty import Novelty, known_ranges
 from krr_dask._model.predict import Novelties, Predictor
 from krr_dask._runtime.budget import PROCESS_BYTES
@@ -127,7 +127,7 @@ class _FilePrediction:
     def tables(self, spool: Spool) -> Iterator[Any]:
         """Yield the output's tables, with empty predictions in the rows that could not be predicted."""
         for values, table in spool:
-            usable = table[" usable"].to_numpy()
+            usable = table[USABLE].to_numpy()
             positions = pa.array(np.cumsum(usable) - 1, mask=~usable)
             known = known_in(table)
             predicted = self._columns(values, None if known is None else known[usable])

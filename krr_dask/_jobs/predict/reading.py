@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from krr_dask._ingest.readers import Readers
-from krr_dask._jobs.predict.spool import Checkpoint, Item, Predicted, Reading, Spool
+from krr_dask._jobs.predict.spool import USABLE, Checkpoint, Item, Predicted, Reading, Spool
 from krr_dask._model.predict import Predictor
 from krr_dask._model.ranges import Ranges
 from krr_dask._runtime.context import Context
@@ -82,7 +82,7 @@ class Reader:
         columns = copied_columns(batch, self.keep)
         for annotate in self.annotators:
             columns |= annotate(cells, batch, X, usable)
-        return X, pa.table(columns | {" usable": usable}).filter(~is_blank)
+        return X, pa.table(columns | {USABLE: usable}).filter(~is_blank)
 
     def report(self, spool: Spool) -> None:
         """Warn of the oddities among the rows that a spool holds."""

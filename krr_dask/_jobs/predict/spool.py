@@ -17,6 +17,8 @@ from krr_dask._tables.packing import pack_table, unpack_table
 from krr_dask._types import Array, Matrix, State
 from krr_dask.errors import InputError, StorageError
 
+#: The column that marks the rows that have a prediction.
+USABLE = " usable"
 _FILE_ROWS = 1 << 17
 _FILE_SECONDS = 2.0
 

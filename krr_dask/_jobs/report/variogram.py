@@ -98,9 +98,8 @@ def semivariances(model: Model, block: Block, columns: list[int], longest: float
         first, second = rows[pairs[0]], pairs[1]
         directions = np.round(np.arctan2(up[pairs], across[pairs]) / np.pi * DIRECTIONS).astype(np.intp) % DIRECTIONS
         bins = directions * LAGS + np.minimum(distances[pairs] / longest * LAGS, LAGS - 1).astype(np.intp)
-        expected = (variances[first] + variances[second]) / 2 - signal * kernel.tile(block.X[rows], block.X).matrix()[
-            pairs
-        ]
+        covariances = signal * kernel.tile(block.X[rows], block.X).matrix()[pairs]
+        expected = (variances[first] + variances[second]) / 2 - covariances
         values = None, distances[pairs], (residuals[first] - residuals[second]) ** 2 / 2, expected
         sums += [np.bincount(bins, weights, sums.shape[1]) for weights in values]
     counts = np.where(sums[0] >= _FEWEST_PAIRS, sums[0], np.nan)
